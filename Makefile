@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# NVFlare starts `python3` for sites and trainers, so the environment has to come first on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint poc bench
+
+demo: .venv/installed
+	$(BIN)/nvflare-tensor-stream run digits
+
+poc: .venv/installed
+	$(BIN)/nvflare-tensor-stream poc digits
+
+# Simulations mostly sleep, so more workers than cores finish sooner.
+test: lint
+	$(BIN)/pytest -q -n 3 --dist loadgroup
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.rounds
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -m pip install -q torch==2.13.0 -e '.[dev]'
+	touch $@

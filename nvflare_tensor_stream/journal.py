@@ -1,0 +1,113 @@
+"""The record of a job's transfers that the server keeps in its job folder: one JSON object a line."""
+
+from __future__ import annotations
+
+import json
+import threading
+import time
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from .errors import TensorStreamError
+
+JOURNAL_VERSION = 1
+JOURNAL_NAME = "tensor_stream.jsonl"
+
+
+@dataclass(frozen=True)
+class Started:
+    time: float
+    codec: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A long transfer is under way."""
+
+    time: float
+    site: str
+    direction: str  # "down" is from the server to the site, "up" is back
+    done_bytes: int
+    raw_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Transfer:
+    time: float
+    site: str
+    task: str
+    round: int | None  # as NVFlare numbers it, from 0; None for tasks outside a round
+    direction: str
+    raw_bytes: int  # the size of the tensors, a tied one counted under each of its names
+    wire_bytes: int  # every message of the transfer in both directions, repeats included
+    skipped_bytes: int  # tensors that were not sent: already held, repeated, or all zero
+    seconds: float
+    retries: int
+    error: float  # norm of what quantisation lost, over the norm of the quantised differences
+    site_peak_bytes: int
+    server_peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """The numeric metrics in a site's result, as its filters left them."""
+
+    time: float
+    site: str
+    task: str
+    round: int | None
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A site's task failed. `fatal` is set when the whole job was stopped."""
+
+    time: float
+    site: str
+    task: str
+    round: int | None
+    message: str
+    fatal: bool
+
+
+@dataclass(frozen=True)
+class Ended:
+    time: float
+    status: str  # "finished", "aborted" or "failed"
+
+
+Record = Started | Progress | Transfer | Metrics | Failure | Ended
+_KINDS = {kind.__name__.lower(): kind for kind in (Started, Progress, Transfer, Metrics, Failure, Ended)}
+
+
+class Journal:
+    """Appends records. No descriptor stays open, and a reader sees each record at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+
+    def add(self, record: Record) -> None:
+        line = json.dumps({"version": JOURNAL_VERSION, "kind": type(record).__name__.lower(), **asdict(record)})
+        with self._lock, self.path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+    def start(self, codec: str) -> None:
+        self.add(Started(time.time(), codec))
+
+
+def parse_record(line: str) -> Record | None:
+    """One line of a journal, or None if it is cut short or of a kind that this release does not know."""
+    try:
+        stored = json.loads(line)
+        if stored["version"] > JOURNAL_VERSION:
+            raise TensorStreamError(
+                f"{JOURNAL_NAME} has format version {stored['version']}; upgrade nvflare-tensor-stream to read it"
+            )
+        kind = _KINDS[stored["kind"]]
+        record: Record = kind(**{field.name: stored[field.name] for field in fields(kind)})
+    except (ValueError, KeyError, TypeError):
+        return None
+    return record

@@ -1,0 +1,102 @@
+"""The options that every streaming component takes, and their checks. Light enough for the command line."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .errors import ConfigError
+
+EXACT_CODECS = ("raw", "zstd")
+MX_CODECS = ("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8")
+CODECS = EXACT_CODECS + MX_CODECS
+
+MIN_CHUNK_BYTES = 16 << 10
+# NVFlare's http driver drops the connection on a message of 4 MiB.
+MAX_CHUNK_BYTES = 3 << 20
+# Options that the server and every client must set alike.
+SHARED_OPTIONS = ("codec", "tasks", "train_tasks")
+
+
+@dataclass(frozen=True)
+class Options:
+    """One site's settings. docs/reference.md describes each."""
+
+    codec: str = "raw"
+    tasks: Sequence[str] | None = None
+    train_tasks: Sequence[str] = ("train",)
+    exact: Sequence[str] = ()
+    timeout: float = 300.0
+    folder: str | None = None
+    chunk_bytes: int = 2 << 20
+    window: int = 4
+    max_bytes: int = 4 << 40
+    max_tensors: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
+            raise ConfigError(f"unknown codec {self.codec!r}; the codecs are {', '.join(CODECS)}")
+        object.__setattr__(self, "codec", self.codec.lower())
+        for name in ("tasks", "train_tasks", "exact"):
+            if name != "tasks" or self.tasks is not None:
+                object.__setattr__(self, name, _patterns(name, getattr(self, name)))
+        if self.tasks == ():
+            raise ConfigError("tasks is empty, so nothing would be streamed; leave it out to stream every task")
+        if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
+            raise ConfigError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+        if self.folder is not None and not (isinstance(self.folder, str) and self.folder):
+            raise ConfigError(f"folder must be a path, not {self.folder!r}")
+        _check_whole("chunk_bytes", self.chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
+        _check_whole("window", self.window, 1, 64)
+        _check_whole("max_bytes", self.max_bytes, 1, 1 << 60)
+        _check_whole("max_tensors", self.max_tensors, 1, 1 << 30)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        """Checks a component's arguments. `None` stands for the default."""
+        for name in given:
+            if name not in OPTION_NAMES:
+                hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, OPTION_NAMES, 1))
+                raise ConfigError(f"unknown option {name!r}.{hint} The options are {', '.join(OPTION_NAMES)}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    @classmethod
+    def merge(cls, components: Iterable[Mapping[str, Any]]) -> Options:
+        """An option set on one of a site's components holds for all of them."""
+        merged: dict[str, Any] = {}
+        for given in components:
+            options = cls.parse(given)
+            for name in (name for name, value in given.items() if value is not None):
+                value = getattr(options, name)
+                if merged.setdefault(name, value) != value:
+                    raise ConfigError(
+                        f"one component sets {name} to {merged[name]!r} and another to {value!r}; set it once"
+                    )
+        return cls(**merged)
+
+    def streams(self, task_name: str) -> bool:
+        return self.tasks is None or matches(task_name, self.tasks)
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise ConfigError(f"{name} must be a list of names or shell-style patterns, not {value!r}")
+    return tuple(sorted(set(value)))
+
+
+def _check_whole(name: str, value: Any, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
