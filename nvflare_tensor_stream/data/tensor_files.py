@@ -1,0 +1,149 @@
+"""One tensor from a file, without running code that the file names."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .validation import ValidationError, existing_file
+
+if TYPE_CHECKING:
+    import torch
+
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK\x03\x04"
+# What the pickle of a tensor or an array refers to, apart from the names that `_TensorUnpickler` replaces.
+_HARMLESS = {
+    "_codecs.encode",
+    "builtins.bytes",
+    "__builtin__.bytes",
+    "collections.OrderedDict",
+    "numpy.dtype",
+    "numpy.core.numeric._frombuffer",
+    "numpy._core.numeric._frombuffer",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_tensor_v2",
+}
+
+
+class _NeedsPickle(Exception):
+    """The file holds the object that the message names, and only unrestricted unpickling builds it."""
+
+
+def load_tensor_from_file(
+    file_path: str | os.PathLike[str], device: str | torch.device | None = None, *, allow_pickle: bool = False
+) -> torch.Tensor:
+    """The tensor or array in a .pt, .pth, .np, .npy or .safetensors file, or in a pickle of any other name.
+
+    It comes back detached, on the CPU unless `device` is given. `allow_pickle=True` lets the file run any code.
+    """
+    import numpy as np
+    import torch
+
+    file = existing_file(file_path)
+    try:
+        target = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ValidationError(f"device {device!r} is not one that torch knows: {error}") from error
+    try:
+        found = _read(file, allow_pickle)
+    except ValidationError:
+        raise
+    except _NeedsPickle as error:
+        raise ValidationError(
+            f"{file} holds {error}, not a plain tensor or array. Loading that can run any code: "
+            "pass allow_pickle=True if you trust the file"
+        ) from None
+    except Exception as error:  # each reader fails on a damaged file with errors of its own
+        raise ValidationError(f"{file} is not a readable tensor file ({type(error).__name__}: {error})") from error
+
+    if isinstance(found, np.ndarray):
+        try:
+            found = torch.from_numpy(np.require(found, found.dtype.newbyteorder("="), "CW"))
+        except TypeError:
+            raise ValidationError(f"{file} holds an array of {found.dtype}, which no tensor can hold") from None
+    if not isinstance(found, torch.Tensor):
+        keys = f" with the keys {_some(list(found))}" if isinstance(found, Mapping) and found else ""
+        raise ValidationError(f"{file} holds a {type(found).__name__}{keys}, not one tensor")
+    return found.detach().to(target)
+
+
+def _read(file: Path, allow_pickle: bool) -> Any:
+    import numpy as np
+
+    suffix = file.suffix.lower()
+    if suffix == ".safetensors":
+        return _read_safetensors(file)
+    with file.open("rb") as stream:
+        magic = stream.read(len(_NPY_MAGIC))
+        stream.seek(0)
+        if magic == _NPY_MAGIC:
+            try:
+                return np.load(stream, allow_pickle=allow_pickle)
+            except ValueError as error:
+                if "allow_pickle" in str(error):
+                    raise _NeedsPickle("an array of Python objects") from None
+                raise
+        if suffix == ".npz":
+            raise ValidationError(
+                f"{file} holds an archive of the arrays {_some(np.load(stream).files)}, not one tensor"
+            )
+        if suffix in (".pt", ".pth") or magic.startswith(_ZIP_MAGIC):
+            return _read_torch(stream, allow_pickle)
+        return pickle.load(stream) if allow_pickle else _TensorUnpickler(stream).load()
+
+
+def _read_safetensors(file: Path) -> torch.Tensor:
+    from safetensors import safe_open
+
+    with safe_open(file, framework="pt") as tensors:
+        names = list(tensors.keys())
+        if len(names) != 1:
+            raise ValidationError(f"{file} holds {len(names)} tensors ({_some(names)}), not one")
+        # The tensor maps the file, which the caller may overwrite.
+        return tensors.get_tensor(names[0]).clone()
+
+
+def _read_torch(stream: Any, allow_pickle: bool) -> Any:
+    import numpy as np
+    import torch
+
+    arrays: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
+    arrays += {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
+    try:
+        # Leaving the block withdraws what it was given, so leave out what the caller's program allows already.
+        with torch.serialization.safe_globals(list(set(arrays) - set(torch.serialization.get_safe_globals()))):
+            return torch.load(stream, map_location="cpu", weights_only=not allow_pickle)
+    except pickle.UnpicklingError as error:
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise _NeedsPickle(refused[1]) from None
+        if allow_pickle:
+            raise
+        raise _NeedsPickle("data that torch's safe loader refuses") from None
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        import numpy as np
+
+        full_name = f"{module}.{name}"
+        if full_name == "torch.storage._load_from_bytes":
+            # The original unpickles its argument without restriction.
+            return lambda data: _read_torch(io.BytesIO(data), allow_pickle=False)
+        if full_name in ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"):
+            return lambda *_: np.empty(0)
+        if full_name == "numpy.ndarray":
+            # Only ever an argument of `_reconstruct`. Called, the class would read pointers from a buffer.
+            return None
+        if full_name not in _HARMLESS:
+            raise _NeedsPickle(full_name)
+        return super().find_class(module, name)
+
+
+def _some(names: list[Any]) -> str:
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
