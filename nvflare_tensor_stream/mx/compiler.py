@@ -1,0 +1,89 @@
+"""Turns a loop of `loops.py` into a numba function for one format and dtype, cached on disk where that is possible."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+from numba import njit, types
+from numba.extending import intrinsic
+
+from . import formats, loops, vectors
+
+_READ = types.Array(types.uint8, 1, "C", readonly=True)
+_WRITE = types.Array(types.uint8, 1, "C")
+# What each loop does with its buffers, in order.
+_BUFFERS = {
+    "encode": (_READ, _WRITE, _WRITE),
+    "decode": (_READ, _READ, _WRITE),
+    "apply_difference": (_READ, _READ, _READ, _WRITE),
+    "encode_difference": (_READ, _READ, _READ, _WRITE, _WRITE, _WRITE, _WRITE),
+}
+_compiling = threading.Lock()
+
+
+@functools.cache
+def kernel(loop: str, format: str, dtype: str, rule: str = "best") -> Callable[..., Any]:
+    """A function of a block count and the loop's buffers as byte arrays. It releases the GIL."""
+    with _compiling:
+        return _compile(loop, format, dtype, rule)
+
+
+@functools.cache
+def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any]:
+    variant = f"{loop}.{format}.{dtype}.{rule}"
+
+    def three(blocks: Any, a: Any, b: Any, c: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c))
+
+    def four(blocks: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c, d))
+
+    def seven(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c, d, e, f, g))
+
+    function: Any = {3: three, 4: four, 7: seven}[len(_BUFFERS[loop])]
+    signature = (types.intp, *_BUFFERS[loop])
+    try:
+        # numba names cache files after the function and numbers a function's variants without a lock, so two
+        # processes could file different code under one number. With a name for each variant there is only one.
+        function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"
+        return njit(signature, nogil=True, cache=True)(function)
+    except Exception as error:  # no writable folder, a full disk or a damaged file; any other error comes again below
+        logging.getLogger(__name__).debug("compiling %s without a cache: %s", variant, error)
+        return njit(signature, nogil=True)(function)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Of what shapes the code but lies outside this file, the only one that numba watches for changes."""
+    digest = hashlib.sha256(llvmlite.binding.get_host_cpu_name().encode())
+    for module in (formats, loops, vectors):
+        digest.update(Path(str(module.__file__)).read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@intrinsic(prefer_literal=True)
+def _emit(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
+    if not isinstance(variant, types.StringLiteral):
+        return None
+    loop, format, dtype, rule = variant.literal_value.split(".")
+    result = types.UniTuple(types.float64, 2) if loop == "encode_difference" else types.none
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        buffers = [
+            vectors.Buffer(builder, context.make_array(kind)(context, builder, builder.extract_value(args[2], place)))
+            for place, kind in enumerate(arrays)
+        ]
+        sums = getattr(loops, loop)(builder, formats.FORMATS[format], formats.DTYPES[dtype], rule, args[1], *buffers)
+        if sums is None:
+            return context.get_dummy_value()
+        return context.make_tuple(builder, result, [builder.extract_element(s.value, vectors.I32(0)) for s in sums])
+
+    return result(variant, blocks, arrays), generate

@@ -1,0 +1,198 @@
+"""The kernels' loops, emitted as vector code: one block of 32 values is one vector.
+
+Each loop handles whole blocks and checks no bounds; `kernels.py` does that. A block is read before any of it is
+written, so an output may be the same array as an input. `reference.py` states the same arithmetic plainly.
+"""
+
+from __future__ import annotations
+
+import math
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format
+from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
+
+# float16 goes through the same integer arithmetic as the elements: LLVM's own conversion calls a
+# runtime library, which numba does not link, on CPUs without an instruction for it.
+_HALF = Format("float16", 16, 10, -14, 15, 65504.0, infinity=0x7C00, first_nan=0x7C01)
+_MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00000
+
+
+def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
+    source, elements, scales = buffers
+    with cgutils.for_range(builder, blocks) as loop:
+        codes, scale, _ = _quantize(spec, dtype, rule, _load(dtype, source, loop.index))
+        elements.store(loop.index, _pack(spec, codes))
+        scales.store(loop.index, scale.convert("trunc", I8))
+
+
+def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
+    elements, scales, out = buffers
+    with cgutils.for_range(builder, blocks) as loop:
+        out.store(loop.index, _narrow(dtype, _decoded(spec, elements, scales, loop.index)))
+
+
+def apply_difference(
+    builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
+) -> None:
+    elements, scales, base, out = buffers
+    with cgutils.for_range(builder, blocks) as loop:
+        start = _load_or_zero(builder, dtype, base, loop.index)
+        out.store(loop.index, _narrow(dtype, start + _decoded(spec, elements, scales, loop.index)))
+
+
+def encode_difference(
+    builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
+) -> tuple[Vector, Vector]:
+    new, base, residual, elements, scales, applied, residual_out = buffers
+    lost_sum, whole_sum = (Variable(constant(builder, F64, 8, 0.0)) for _ in range(2))
+    with cgutils.for_range(builder, blocks) as loop:
+        index = loop.index
+        start = _load_or_zero(builder, dtype, base, index)
+        wanted = Variable(_load(dtype, new, index) - start)
+        with builder.if_then(residual.present):
+            wanted.set(wanted.get() + residual.load(index, F32, BLOCK))
+        difference = wanted.get()
+
+        codes, scale, values = _quantize(spec, dtype, rule, difference)
+        elements.store(index, _pack(spec, codes))
+        scales.store(index, scale.convert("trunc", I8))
+
+        stored = _narrow(dtype, start + values * _scale_value(scale))
+        lost = difference - (_widen(dtype, stored) - start)
+        with builder.if_then(applied.present):
+            applied.store(index, stored)
+        with builder.if_then(residual_out.present):
+            residual_out.store(index, lost)
+
+        # Squares are taken in units of the block's scale, where float32 neither overflows nor underflows.
+        unit, inverse = _scale_value(scale).convert("fpext", F64), _inverse_scale(scale)
+        for running, part in ((lost_sum, lost * inverse), (whole_sum, difference * inverse)):
+            running.set(running.get() + (part * part).total(8).convert("fpext", F64) * (unit * unit))
+    return lost_sum.get().total(), whole_sum.get().total()
+
+
+def _quantize(spec: Format, dtype: Dtype, rule: str, values: Vector) -> tuple[Vector, Vector, Vector]:
+    """A block's codes, its scale byte, and the codes' values before scaling."""
+    sign, magnitude = values.view(I32) & _SIGN, values.view(I32) & _MAGNITUDE
+    exponent = magnitude.greatest() >> 23
+    scale = (exponent - spec.max_exponent).at_least(0)
+    # In the dtype's top binade, rounding up to the next power of two would decode to infinity.
+    has_room = exponent.compare("<", dtype.max_exponent + SCALE_BIAS)
+    scaled = (values if spec.integer else magnitude.view(F32)) * _inverse_scale(scale)
+
+    if rule == "best":
+        near, far = _round(spec, scaled, has_room)[1] - scaled, _round(spec, scaled * 0.5, has_room)[1] * 2.0 - scaled
+        step_up = (near * near - far * far).total().compare(">", 0.0) & has_room
+        scale = scale.replace(step_up, scale + 1)
+        scaled = scaled * constant(values.builder, F32, 1, 1.0).replace(step_up, 0.5)
+
+    codes, rounded = _round(spec, scaled, has_room)
+    if not spec.integer:
+        codes, rounded = codes | (sign >> (32 - spec.bits)), (rounded.view(I32) | sign).view(F32)
+    not_finite = exponent.compare("==", 255)
+    return codes.convert("trunc", I8).replace(not_finite, 0), scale.replace(not_finite, NAN_SCALE), rounded
+
+
+def _round(spec: Format, scaled: Vector, has_room: Vector) -> tuple[Vector, Vector]:
+    """The codes and values of the nearest elements. A float format is given magnitudes."""
+    if not spec.integer:
+        return _round_magnitude(spec, scaled.at_most(spec.largest))
+    lowest = constant(scaled.builder, F32, 1, -spec.largest).replace(has_room, -2.0)
+    magic = 1.5 * 2.0 ** (23 - spec.mantissa_bits)
+    shifted = scaled.at_most(spec.largest).at_least(lowest) + magic
+    return shifted.view(I32), shifted - magic
+
+
+def _round_magnitude(spec: Format, magnitude: Vector) -> tuple[Vector, Vector]:
+    # Adding a power of two whose last place is the element's spacing makes the CPU round to it, ties to even,
+    # and leaves the number of steps in the sum's low bits.
+    dropped, lowest = 23 - spec.mantissa_bits, (spec.min_exponent + 127) << 23
+    binade = (magnitude.view(I32) & _EXPONENT).at_least(lowest)
+    magic = binade + (dropped << 23)
+    shifted = magnitude + magic.view(F32)
+    return shifted.view(I32) - magic + ((binade - lowest) >> dropped), shifted - magic.view(F32)
+
+
+def _element_values(spec: Format, codes: Vector) -> Vector:
+    if spec.integer:
+        return codes.convert("sitofp", F32) * 2.0**-spec.mantissa_bits
+    codes = codes.convert("zext", I32)
+    magnitude = codes & ((1 << (spec.bits - 1)) - 1)
+    normal = ((magnitude << (23 - spec.mantissa_bits)) + ((spec.min_exponent + 126) << 23)).view(F32)
+    # Read as a normal, a subnormal code gains a leading one. The second term removes it, and is the lesser only then.
+    value = normal.at_most(normal + normal - 2.0**spec.min_exponent)
+    if spec.infinity is not None:
+        value = value.replace(magnitude.compare("==", spec.infinity), math.inf)
+    if spec.first_nan is not None:
+        value = value.replace(magnitude.compare(">=", spec.first_nan), math.nan)
+    return (value.view(I32) | ((codes << (32 - spec.bits)) & _SIGN)).view(F32)
+
+
+def _scale_value(scale: Vector) -> Vector:
+    # Byte 0 is 2 ** -127, a subnormal float32.
+    return (scale << 23).at_least(1 << 22).replace(scale.compare("==", NAN_SCALE), _NAN).view(F32)
+
+
+def _inverse_scale(scale: Vector) -> Vector:
+    return ((scale.like(2 * SCALE_BIAS) - scale) << 23).at_least(1 << 22).view(F32)
+
+
+def _decoded(spec: Format, elements: Buffer, scales: Buffer, index: ir.Value) -> Vector:
+    codes = _unpack(spec, elements.load(index, I8, spec.block_bytes))
+    return _element_values(spec, codes) * _scale_value(scales.load(index, I8, 1).convert("zext", I32))
+
+
+def _pack(spec: Format, codes: Vector) -> Vector:
+    if spec.bits == 4:
+        pairs = codes.view(I16)
+        return (pairs | (pairs >> 4)).convert("trunc", I8)
+    if spec.bits == 6:
+        pairs = codes.view(I16)
+        fours = ((pairs & 0x3F) | ((pairs >> 2) & 0xFC0)).view(I32)
+        return ((fours & 0xFFF) | ((fours >> 4) & 0xFFF000)).view(I8).pick(i for i in range(BLOCK) if i % 4 < 3)
+    return codes
+
+
+def _unpack(spec: Format, packed: Vector) -> Vector:
+    """One code a lane, in its low bits. The bits above the code are left as they fall."""
+    if spec.bits == 4:
+        pairs = packed.convert("zext", I16)
+        return (pairs | (pairs << 4)).view(I8)
+    if spec.bits == 6:
+        fours = packed.pick(i // 4 * 3 + min(i % 4, 2) for i in range(BLOCK)).view(I32)
+        pairs = ((fours & 0xFFF) | ((fours << 4) & 0xFFF0000)).view(I16)
+        return ((pairs & 0x3F) | ((pairs << 2) & 0x3F00)).view(I8)
+    return packed
+
+
+def _load(dtype: Dtype, buffer: Buffer, index: ir.Value) -> Vector:
+    return _widen(dtype, buffer.load(index, F32 if dtype.itemsize == 4 else I16, BLOCK))
+
+
+def _load_or_zero(builder: ir.IRBuilder, dtype: Dtype, buffer: Buffer, index: ir.Value) -> Vector:
+    values = Variable(constant(builder, F32, BLOCK, 0.0))
+    with builder.if_then(buffer.present):
+        values.set(_load(dtype, buffer, index))
+    return values.get()
+
+
+def _widen(dtype: Dtype, stored: Vector) -> Vector:
+    if dtype.name == "bfloat16":
+        return (stored.convert("zext", I32) << 16).view(F32)
+    return _element_values(_HALF, stored) if dtype.name == "float16" else stored
+
+
+def _narrow(dtype: Dtype, values: Vector) -> Vector:
+    bits = values.view(I32)
+    if dtype.name == "bfloat16":
+        # Every NaN that gets here has zeros in its low half, so rounding cannot carry out of it.
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).convert("trunc", I16)
+    if dtype.name == "float16":
+        magnitude = bits & _MAGNITUDE
+        codes, _ = _round_magnitude(_HALF, magnitude.view(F32).at_most(65536.0))
+        codes = codes.replace(magnitude.compare(">", _EXPONENT), 0x7E00)
+        return (codes | ((bits >> 16) & 0x8000)).convert("trunc", I16)
+    return values

@@ -1,0 +1,97 @@
+"""The MX arithmetic in plain NumPy, written to be read. Tests hold the kernels and the torch path bit-equal to it.
+
+Values are float32 arrays here; `dtype` names the type that they were read from or are rounded to.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
+
+
+def element_values(spec: Format) -> np.ndarray:
+    """The value of every code."""
+    codes = np.arange(1 << spec.bits)
+    if spec.integer:
+        return codes.astype(np.int8) / 2**spec.mantissa_bits
+    negative, magnitude = np.divmod(codes, 1 << (spec.bits - 1))
+    exponent, mantissa = np.divmod(magnitude, 1 << spec.mantissa_bits)
+    significand = (exponent > 0) + mantissa / 2**spec.mantissa_bits
+    values = significand * 2.0 ** (np.maximum(exponent - 1, 0) + spec.min_exponent)
+    if spec.infinity is not None:
+        values[magnitude == spec.infinity] = np.inf
+    if spec.first_nan is not None:
+        values[magnitude >= spec.first_nan] = np.nan
+    return np.where(negative, -values, values)
+
+
+def scale_values() -> np.ndarray:
+    """The value of every scale byte."""
+    return np.append(2.0 ** (np.arange(NAN_SCALE) - SCALE_BIAS), np.nan)
+
+
+def encode(format: str, dtype: str, values: np.ndarray, rule: str) -> tuple[np.ndarray, np.ndarray]:
+    """The packed elements and the scale bytes."""
+    spec = get_format(format)
+    blocks = np.zeros((block_count(values.size), BLOCK), np.float32)
+    blocks.reshape(-1)[: values.size] = values
+    finite = np.isfinite(blocks).all(axis=1, keepdims=True)
+    blocks = np.where(finite, blocks, 0).astype(np.float64)
+
+    # The specification's rule: the block's largest power of two, over the element type's largest power of two.
+    exponent = np.frexp(np.maximum(np.abs(blocks).max(axis=1, keepdims=True), 2.0**-SCALE_BIAS))[1] - 1
+    scale = np.maximum(exponent - spec.max_exponent, -SCALE_BIAS)
+    has_room = exponent < get_dtype(dtype).max_exponent
+    scaled = blocks / 2.0**scale
+    codes = _nearest(spec, scaled, has_room)
+
+    if rule == "best":
+        table, wider = element_values(spec), _nearest(spec, scaled / 2, has_room)
+        near, far = (table[codes] - scaled).astype(np.float32), (table[wider] * 2 - scaled).astype(np.float32)
+        gain = near * near - far * far
+        while gain.shape[1] > 1:  # every implementation sums in this order, so that close calls fall the same way
+            gain = np.add(*np.hsplit(gain, 2))
+        step_up = (gain > 0) & has_room
+        codes, scale = np.where(step_up, wider, codes), scale + step_up
+
+    bits = np.unpackbits(codes.astype(np.uint8).reshape(-1, 1), axis=1, count=spec.bits, bitorder="little")
+    scales = np.where(finite, scale + SCALE_BIAS, NAN_SCALE).astype(np.uint8)
+    return np.packbits(bits, bitorder="little"), scales.ravel()
+
+
+def decode(format: str, elements: np.ndarray, scales: np.ndarray, count: int) -> np.ndarray:
+    spec = get_format(format)
+    codes = np.packbits(np.unpackbits(elements, bitorder="little").reshape(-1, spec.bits), axis=1, bitorder="little")
+    values = element_values(spec)[codes].reshape(-1, BLOCK) * scale_values()[scales, None]
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).ravel()[:count]
+
+
+def encode_difference(
+    format: str, dtype: str, new: np.ndarray, base: np.ndarray, residual: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The packed piece, what the receiver will hold, and the new residual."""
+    difference = new - base if residual is None else new - base + residual
+    packed = np.concatenate(encode(format, dtype, difference, "best"))
+    applied = apply_difference(format, dtype, packed, base)
+    return packed, applied, difference - (applied - base)
+
+
+def apply_difference(format: str, dtype: str, packed: np.ndarray, base: np.ndarray) -> np.ndarray:
+    elements, scales = np.split(packed, [packed.size - block_count(base.size)])
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = base + decode(format, elements, scales, base.size)
+    return torch.from_numpy(total).to(getattr(torch, dtype)).float().numpy()
+
+
+def _nearest(spec: Format, scaled: np.ndarray, has_room: np.ndarray) -> np.ndarray:
+    """The codes of the nearest elements. Ties go to the even code, and values beyond the range are clamped."""
+    if spec.integer:
+        return np.clip(np.rint(scaled * 2**spec.mantissa_bits), np.where(has_room, -128, -127), 127).astype(int) & 0xFF
+    magnitudes = element_values(spec)[: 1 << (spec.bits - 1)]
+    magnitudes = magnitudes[np.isfinite(magnitudes)]
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    below, above = (np.searchsorted(midpoints, np.abs(scaled), side) for side in ("left", "right"))
+    return np.where(below % 2 == 0, below, above) | (np.signbit(scaled).astype(int) << (spec.bits - 1))
