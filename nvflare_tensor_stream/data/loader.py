@@ -19,7 +19,7 @@ class InfiniteDataLoader(Generic[Batch]):
 
     def __init__(self, data_loader: Iterable[Batch], max_retries: int = 1) -> None:
         kind = type(data_loader)
-        # A bare iterator is its own `iter()`, so it cannot start over. Loaders that also define `__next__` have a length.
+        # A bare iterator cannot start over. A loader that defines `__next__` itself also has a length.
         if isinstance(data_loader, Iterator) and not hasattr(kind, "__len__"):
             raise ValidationError(f"data_loader is a {kind.__name__}, which cannot start over; pass the loader itself")
         if isinstance(data_loader, str | bytes) or not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")):

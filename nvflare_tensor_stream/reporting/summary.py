@@ -1,0 +1,252 @@
+"""Finds a job's journal and adds it up by round, by site and by task."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import TensorStreamError
+from ..journal import JOURNAL_NAME, Ended, Failure, Metrics, Progress, Record, Started, Transfer, parse_record
+from .training import tensorboard_metrics
+
+# The search is bounded, so that naming a home folder by mistake is answered at once.
+_MAX_DEPTH = 7
+_MAX_FOLDERS = 5000
+
+
+@dataclass
+class Totals:
+    """The sum of some transfers, and the metrics that each site reported with them."""
+
+    transfers: list[Transfer] = field(default_factory=list)
+    site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def raw_bytes(self) -> int:
+        return sum(transfer.raw_bytes for transfer in self.transfers)
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(transfer.wire_bytes for transfer in self.transfers)
+
+    @property
+    def skipped_bytes(self) -> int:
+        return sum(transfer.skipped_bytes for transfer in self.transfers)
+
+    @property
+    def retries(self) -> int:
+        return sum(transfer.retries for transfer in self.transfers)
+
+    @property
+    def seconds(self) -> float:
+        return sum(transfer.seconds for transfer in self.transfers)
+
+    @property
+    def seconds_per_round(self) -> float:
+        """Sites that were sampled unequally often compare by this. A job with no rounds counts its tasks instead."""
+        transfers = [transfer for transfer in self.transfers if transfer.round is not None] or self.transfers
+        turns = {transfer.task if transfer.round is None else transfer.round for transfer in transfers}
+        return sum(transfer.seconds for transfer in transfers) / max(len(turns), 1)
+
+    @property
+    def error(self) -> float:
+        return max((transfer.error for transfer in self.transfers), default=0.0)
+
+    @property
+    def site_peak_bytes(self) -> int:
+        return max((transfer.site_peak_bytes for transfer in self.transfers), default=0)
+
+    @property
+    def server_peak_bytes(self) -> int:
+        return max((transfer.server_peak_bytes for transfer in self.transfers), default=0)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's plain mean over the sites that reported it."""
+        values = defaultdict(list)
+        for reported in self.site_metrics.values():
+            for name, value in reported.items():
+                values[name].append(value)
+        return {name: sum(numbers) / len(numbers) for name, numbers in values.items()}
+
+    def direction(self, direction: str) -> Totals:
+        return Totals([transfer for transfer in self.transfers if transfer.direction == direction])
+
+    def by_site(self) -> dict[str, Totals]:
+        sites: dict[str, Totals] = defaultdict(Totals)
+        for transfer in self.transfers:
+            sites[transfer.site].transfers.append(transfer)
+        for site, metrics in self.site_metrics.items():
+            sites[site].site_metrics[site] = metrics
+        # Length first puts site-2 before site-10.
+        return {site: sites[site] for site in sorted(sites, key=lambda name: (len(name), name))}
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("raw_bytes", "wire_bytes", "skipped_bytes", "retries", "error", "site_peak_bytes", "server_peak_bytes")
+        return {
+            **{name: _finite(getattr(self, name)) for name in names},
+            "down_seconds": self.direction("down").seconds,
+            "up_seconds": self.direction("up").seconds,
+        }
+
+
+@dataclass
+class Summary:
+    workspace: Path
+    codec: str = "unknown"
+    status: str = "running"  # or the status of `Ended`
+    first_time: float = 0.0
+    last_time: float = 0.0
+    total: Totals = field(default_factory=Totals)
+    rounds: dict[int, Totals] = field(default_factory=dict)
+    tasks: dict[str, Totals] = field(default_factory=dict)  # those outside any round, by name
+    failures: list[Failure] = field(default_factory=list)
+    under_way: list[Progress] = field(default_factory=list)
+
+    @property
+    def slowest_site(self) -> str | None:
+        sites = self.total.by_site()
+        return max(sites, key=lambda site: sites[site].seconds_per_round, default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        def with_metrics(totals: Totals) -> dict[str, Any]:
+            return {**totals.to_json(), "metrics": {name: _finite(value) for name, value in totals.metrics.items()}}
+
+        def with_sites(totals: Totals) -> dict[str, Any]:
+            return {
+                **with_metrics(totals),
+                "sites": {site: with_metrics(own) for site, own in totals.by_site().items()},
+            }
+
+        return {
+            "workspace": str(self.workspace),
+            "status": self.status,
+            "codec": self.codec,
+            "slowest_site": self.slowest_site,
+            "total": self.total.to_json(),
+            "sites": {site: totals.to_json() for site, totals in self.total.by_site().items()},
+            "rounds": [{"round": number, **with_sites(totals)} for number, totals in self.rounds.items()],
+            "tasks": [{"task": name, **with_sites(totals)} for name, totals in self.tasks.items()],
+            "failures": [vars(failure) for failure in self.failures],
+        }
+
+
+def find_journal(workspace: Path) -> Path | None:
+    """The journal in or under a folder; of several, the one last written."""
+    return next(iter(_journals(workspace)), None)
+
+
+def load_summary(workspace: Path) -> Summary:
+    expected = "expected a simulator workspace or a folder from `nvflare job download`"
+    if not workspace.exists():
+        raise TensorStreamError(f"{workspace} does not exist; {expected}")
+    journals = _journals(workspace)
+    if not journals:
+        if not workspace.is_dir():
+            raise TensorStreamError(f"{workspace} is a file; {expected}")
+        raise TensorStreamError(f"{workspace} has no {JOURNAL_NAME}; {expected}, of a job that ran with streaming on")
+    # A live job and its download begin with the same record.
+    if len(jobs := {next(_records(journal), None): journal for journal in journals}) > 1:
+        some = ", ".join(sorted(str(journal.parent) for journal in jobs.values())[:3])
+        raise TensorStreamError(f"{workspace} holds {len(jobs)} jobs; name the folder of each, such as {some}")
+
+    journal = journals[0]
+    summary = _add_up(workspace, _records(journal))
+    if not summary.last_time and journal.stat().st_size:
+        raise TensorStreamError(f"{journal} has no readable record; expected one JSON object a line")
+    if summary.status in ("running", "finished"):
+        summary.status = _downloaded_status(journal) or summary.status
+    if summary.status != "running":
+        summary.under_way = []
+    # In the simulator, a site's own TensorBoard files lie beside the server's folder.
+    simulated = journal.parts[-3:-1] == ("server", "simulate_job")
+    root = journal.parents[2] if simulated else journal.parent
+    for number, site, name, value in tensorboard_metrics(root, summary.total.transfers):
+        summary.rounds[number].site_metrics.setdefault(site, {}).setdefault(name, value)
+    return summary
+
+
+def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
+    summary = Summary(workspace)
+    progress: dict[str, Progress] = {}
+    for record in records:
+        summary.first_time = summary.first_time or record.time
+        summary.last_time = max(summary.last_time, record.time)
+        if isinstance(record, Started):
+            summary.codec, summary.status = record.codec, "running"
+        elif isinstance(record, Ended):
+            summary.status = record.status
+        elif isinstance(record, Progress):
+            progress[record.site] = record
+        elif isinstance(record, Failure):
+            progress.pop(record.site, None)
+            summary.failures.append(record)
+        else:
+            if record.round is None:
+                totals = summary.tasks.setdefault(record.task, Totals())
+            else:
+                totals = summary.rounds.setdefault(record.round, Totals())
+            if isinstance(record, Metrics):
+                totals.site_metrics.setdefault(record.site, {}).update(record.values)
+            else:
+                progress.pop(record.site, None)
+                totals.transfers.append(record)
+                summary.total.transfers.append(record)
+    summary.rounds = dict(sorted(summary.rounds.items()))
+    summary.under_way = list(progress.values())
+    if any(failure.fatal for failure in summary.failures):
+        summary.status = "failed"
+    return summary
+
+
+def _records(journal: Path) -> Iterator[Record]:
+    with journal.open(encoding="utf-8-sig", errors="replace") as lines:
+        yield from filter(None, map(parse_record, lines))
+
+
+def _journals(workspace: Path) -> list[Path]:
+    if workspace.is_file():
+        return [workspace.resolve()] if workspace.suffix == ".jsonl" else []
+    found: set[Path] = set()
+    folders = deque([(workspace, 0)])
+    for _ in range(_MAX_FOLDERS):
+        if not folders:
+            break
+        folder, depth = folders.popleft()
+        try:
+            if (folder / JOURNAL_NAME).is_file():
+                found.add(folder.resolve() / JOURNAL_NAME)
+            elif depth < _MAX_DEPTH:
+                with os.scandir(folder) as entries:
+                    folders += [(Path(e.path), depth + 1) for e in entries if e.is_dir() and e.name[0] != "."]
+        except OSError:  # not ours to read, or removed by a running job
+            continue
+    return sorted(found, key=_modified, reverse=True)
+
+
+def _modified(file: Path) -> float:
+    try:
+        return file.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def _downloaded_status(journal: Path) -> str | None:
+    """NVFlare's own verdict, which also covers a server process that died before it could write the last record."""
+    try:
+        status = json.loads((journal.parent.parent / "meta.json").read_bytes())["status"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if not str(status).startswith("FINISHED:"):
+        return None
+    return {"FINISHED:COMPLETED": "finished", "FINISHED:ABORTED": "aborted"}.get(status, "failed")
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
