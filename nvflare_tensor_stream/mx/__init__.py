@@ -1,5 +1,6 @@
 """Tensors in the OCP Microscaling (MX) formats. numba is imported only when a CPU tensor is first packed."""
 
+from .params import from_params, to_params
 from .tensor import MXTensor, quantize
 from .utils import (
     get_logger,
@@ -13,6 +14,7 @@ from .utils import (
 
 __all__ = [
     "MXTensor",
+    "from_params",
     "get_logger",
     "get_uniform_random_number",
     "pack_uint4",
@@ -20,5 +22,6 @@ __all__ = [
     "set_seed",
     "tensor_size_fp4x2_to_hp",
     "tensor_size_hp_to_fp4x2",
+    "to_params",
     "unpack_uint4",
 ]

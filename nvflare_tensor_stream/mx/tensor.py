@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,8 +13,6 @@ import torch
 from . import torch_ops
 from .formats import BLOCK, Dtype, block_count, check_rule, get_dtype, get_format
 
-_MARK, _VERSION = "__mx__", 1
-_KEYS = (_MARK, "format", "shape", "dtype", "elements", "scales")
 _MAX_DIMENSIONS = 64
 # The most values that are copied at once from a tensor that is not contiguous.
 _PIECE = 1 << 18
@@ -34,7 +32,7 @@ class MXTensor:
         spec = get_format(self.format)
         _kind(self.dtype)
         object.__setattr__(self, "format", spec.name)
-        object.__setattr__(self, "shape", _checked_shape(self.shape))
+        object.__setattr__(self, "shape", checked_shape(self.shape))
         blocks = block_count(self.shape.numel())
         for name, shape in (("elements", (blocks, spec.block_bytes)), ("scales", (blocks,))):
             part = getattr(self, name)
@@ -77,33 +75,6 @@ class MXTensor:
 
             kernels.decode(self.format, kind.name, _bytes(self.elements), _bytes(self.scales), _bytes(flat))
         return out
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain values and two CPU tensors, which any NVFlare message can carry."""
-        values = (
-            _VERSION,
-            self.format,
-            list(self.shape),
-            _kind(self.dtype).name,
-            self.elements.cpu(),
-            self.scales.cpu(),
-        )
-        return dict(zip(_KEYS, values, strict=True))
-
-    @staticmethod
-    def is_dict(value: object) -> bool:
-        """Whether `value` claims to come from `to_dict`."""
-        return isinstance(value, Mapping) and _MARK in value
-
-    @classmethod
-    def from_dict(cls, packed: Mapping[str, Any]) -> MXTensor:
-        """The inverse of `to_dict`, safe on untrusted input. The two tensors may have become NumPy arrays."""
-        if not isinstance(packed, Mapping) or set(packed) != set(_KEYS):
-            raise ValueError(f"a packed MX tensor is a dict with exactly the keys {', '.join(_KEYS)}")
-        if type(packed[_MARK]) is not int or packed[_MARK] != _VERSION:
-            raise ValueError(f"the MX tensor has layout version {packed[_MARK]!r:.20}; this release reads {_VERSION}")
-        dtype = getattr(torch, get_dtype(packed["dtype"]).name)
-        return cls(packed["format"], packed["shape"], dtype, _tensor(packed["elements"]), _tensor(packed["scales"]))
 
 
 def quantize(tensor: torch.Tensor, format: str = "mxfp4", *, scale_rule: str = "floor") -> MXTensor:
@@ -158,7 +129,7 @@ def _kind(dtype: torch.dtype) -> Dtype:
     return get_dtype(str(dtype).removeprefix("torch."))
 
 
-def _checked_shape(shape: Any) -> torch.Size:
+def checked_shape(shape: Any) -> torch.Size:
     if not (
         isinstance(shape, list | tuple)
         and len(shape) <= _MAX_DIMENSIONS
@@ -183,12 +154,6 @@ def _bytes(tensor: torch.Tensor) -> np.ndarray:
     flat = tensor.contiguous().view(-1)
     # A tensor of one value counts as contiguous whatever its stride, but cannot be viewed as bytes unless it is 1.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-
-
-def _tensor(part: Any) -> Any:
-    if isinstance(part, np.ndarray) and part.dtype == np.uint8:
-        return torch.from_numpy(np.require(part, requirements=("C", "W")))
-    return part
 
 
 def _describe(value: Any) -> str:

@@ -1,0 +1,170 @@
+"""Federated fine-tuning of a Hugging Face language model on each site's own text. Simulates the job, or exports it."""
+
+import argparse
+import hashlib
+import importlib.util
+import math
+import os
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import quote
+
+from nvflare_tensor_stream.options import CODECS
+
+NAME = "causal_lm"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+TRAINER_ARGS = ("model", "data", "dtype", "learning_rate", "train_layers", "clients", "steps", "batch_size", "length")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
+
+
+def absolute(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder (%(default)s)")
+    add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and the passes (fp32)")
+    add("--data", type=absolute, metavar="DIR", help="text in DIR/SITE_NAME, or else DIR (Python's language reference)")
+    add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
+    add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
+    add("--checkpoint", type=absolute, metavar="FILE", help="start from this file on the server, not from --model")
+    add("--clients", type=positive, default=2, metavar="N", help="sites (%(default)s)")
+    add("--rounds", type=positive, default=2, metavar="N", help="rounds (%(default)s)")
+    add("--steps", type=positive, default=10, metavar="N", help="batches a round (%(default)s)")
+    add("--batch-size", type=positive, default=4, metavar="N", help="blocks in a batch (%(default)s)")
+    add("--length", type=positive, default=64, metavar="N", help="tokens in a block (%(default)s)")
+    add("--learning-rate", type=float, default=1e-4, metavar="RATE", help="AdamW's (%(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="for batch order and dropout (%(default)s)")
+    add("--workspace", type=absolute, default="workspace", metavar="DIR", help=f"simulate in DIR/{NAME} (workspace)")
+    add("--export", action="store_true", help="write the job folder instead of simulating")
+    add("--export-dir", type=absolute, default="fl_job", metavar="DIR", help=f"export to DIR/{NAME} (fl_job)")
+    args = parser.parse_args()
+    del sys.argv[1:]  # or importing NVFlare would act on --export a second time
+
+    if not 0 < args.learning_rate < math.inf:
+        parser.error(f"--learning-rate must be positive, not {args.learning_rate}")
+    if args.length < 2:
+        parser.error("--length must be at least 2")
+    if not args.export and any(mark in args.workspace for mark in " \t\n'\"\\"):
+        parser.error(f"NVFlare cannot simulate in {args.workspace!r}; choose a --workspace without spaces or quotes")
+    # NVFlare empties the job's folder first.
+    replaced = Path(args.export_dir if args.export else args.workspace, NAME).resolve()
+    for path in filter(None, (__file__, args.model, args.data, args.checkpoint)):
+        if Path(path).resolve().is_relative_to(replaced):
+            parser.error(f"{path} is in {replaced}, which would be emptied; move it, or choose another folder")
+    if os.path.isdir(absolute(args.model)):
+        args.model = absolute(args.model)
+    return args
+
+
+def check_inputs(args: argparse.Namespace) -> None:
+    """Finds now what would otherwise fail at a site, a minute later."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ValueError("this job needs transformers: pip install 'nvflare-tensor-stream[transformers]'")
+    if not args.export:  # an exported job's files are on other machines
+        import corpus
+
+        for number in range(1, args.clients + 1) if args.data else ():
+            corpus.text_files(args.data, f"site-{number}")
+        if args.checkpoint and not os.path.exists(args.checkpoint):
+            raise ValueError(f"--checkpoint {args.checkpoint} does not exist")
+
+    from transformers import AutoConfig
+
+    longest = getattr(AutoConfig.from_pretrained(args.model), "max_position_embeddings", None)
+    if longest and args.length > longest:
+        raise ValueError(f"--length is {args.length}, but {args.model} reads at most {longest} tokens")
+
+
+def write_checkpoint(model_name: str, dtype: str) -> str:
+    """Saves the pretrained weights in the user's cache, where an exported job still finds them later."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(model_name).to(getattr(torch, DTYPES[dtype]))
+    # A tied tensor is stored once, under its first name, as transformers stores it.
+    unique = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
+    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if name in unique}
+
+    folder = Path(absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "nvflare-tensor-stream")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{NAME}-{hashlib.sha256(model_name.encode()).hexdigest()[:12]}-{dtype}.safetensors"
+    # Replaced whole, because a running job may be reading the old file.
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        save_file(weights, Path(staging, path.name), metadata={"format": "pt"})
+        os.replace(Path(staging, path.name), path)
+    return str(path)
+
+
+def build_recipe(args: argparse.Namespace, checkpoint: str):
+    from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+    from nvflare.client.config import ExchangeFormat
+    from nvflare.recipe import add_experiment_tracking
+
+    from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+
+    given = {name: value for name in (*TRAINER_ARGS, "seed") if (value := getattr(args, name)) is not None}
+    recipe = FedAvgRecipe(
+        name=NAME,
+        min_clients=args.clients,
+        num_rounds=args.rounds,
+        train_script="client.py",
+        train_args=" ".join(f"--{name.replace('_', '-')}={quote(str(value))}" for name, value in given.items()),
+        aggregator=DiskAggregator(),
+        model_persistor=SafetensorsPersistor(checkpoint),
+        server_expected_format=ExchangeFormat.PYTORCH,  # NumPy has no bf16
+        key_metric="loss",
+        key_metric_mode="min",
+    )
+    add_experiment_tracking(recipe, "tensorboard")
+    enable_streaming(recipe, codec=args.codec)
+    return recipe
+
+
+def simulate(recipe, args: argparse.Namespace) -> None:
+    from nvflare.recipe import SimEnv
+
+    from nvflare_tensor_stream.data import parse_tensorboard_as_dict
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // args.clients, 1)))
+    workspace = Path(recipe.run(SimEnv(num_clients=args.clients, workspace_root=args.workspace)).get_result())
+
+    # The simulator also exits with 0 after some failures, so the results decide.
+    results = workspace / "server" / "simulate_job"
+    model = results / "app_server" / "FL_global_model.safetensors"
+    losses = parse_tensorboard_as_dict(results / "tb_events", ["train_loss", "loss"]) if model.exists() else None
+    if losses is None or len(losses["train_loss"]) < args.rounds * args.clients:
+        raise RuntimeError(f"the job did not finish; the cause is above, and in the logs under {workspace}")
+    for step, loss in losses["loss"].groupby("step")["value"].mean().items():
+        print(f"Held-out loss at the start of round {step}: {loss:.4f}")
+    print(f"The trained model is {model}")
+
+
+def main() -> None:
+    args = parse_args()
+    try:
+        check_inputs(args)
+        checkpoint = args.checkpoint or write_checkpoint(args.model, args.dtype)
+        # NVFlare bundles the trainer by its path from the working folder.
+        os.chdir(Path(__file__).resolve().parent)
+        recipe = build_recipe(args, checkpoint)
+        if args.export:
+            recipe.export(args.export_dir)
+            print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {checkpoint}")
+        else:
+            simulate(recipe, args)
+    except (OSError, ValueError, RuntimeError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
