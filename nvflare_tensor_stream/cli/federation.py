@@ -1,0 +1,123 @@
+"""A real NVFlare federation on this machine, made from the template and driven by the stock `nvflare` command."""
+
+from __future__ import annotations
+
+import errno
+import json
+import shutil
+import site
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import ConfigError, TensorStreamError
+from .bundled import TEMPLATE
+from .logs import last_output
+from .processes import Processes
+
+_START_SECONDS = 120.0
+
+
+def require_free_port(port: int) -> None:
+    with socket.socket() as probe:
+        # As the server does, so that the closing connections of the last run do not count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except (OSError, OverflowError) as error:
+            reason = "is taken" if getattr(error, "errno", None) == errno.EADDRINUSE else f"cannot be used ({error})"
+            raise ConfigError(f"port {port} {reason}; choose another with --port") from None
+
+
+class Federation:
+    """Its sites run until `processes` is closed."""
+
+    def __init__(self, folder: Path, sites: Sequence[str], port: int, processes: Processes) -> None:
+        self.folder = processes.plain_folder(folder)
+        self.sites = list(sites)
+        self._processes = processes
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+
+        project = yaml.safe_load(TEMPLATE.read_text())
+        server, client, admin = (
+            next(entry for entry in project["participants"] if entry["type"] == kind)
+            for kind in ("server", "client", "admin")
+        )
+        server.update(fed_learn_port=port, admin_port=port)
+        project["participants"] = [server, *({**client, "name": name} for name in sites), admin]
+        (self.folder / "project.yml").write_text(yaml.safe_dump(project, sort_keys=False))
+        kits = self.folder / "poc" / project["name"] / "prod_00"
+        self.kits = {"server": kits / server["name"], **{name: kits / name for name in sites}}
+        self.admin_kit = kits / admin["name"]
+
+    def start(self) -> None:
+        self._nvflare("poc", "prepare", "-i", str(self.folder / "project.yml"))
+        self._start_sites(["server"], "Server started")
+        self._start_sites(self.sites, "Successfully registered client")
+
+    def submit(self, job: Path) -> str:
+        return str(self._job("submit", "-j", str(job))["job_id"])
+
+    def wait(self, job_id: str, meanwhile: Callable[[], object] = lambda: None) -> str:
+        """The job's final status, such as FINISHED:COMPLETED."""
+        return str(self._job("wait", job_id, "--interval", "1", meanwhile=meanwhile)["status"])
+
+    def download(self, job_id: str, target: Path) -> None:
+        shutil.move(self._job("download", job_id, "-o", str(self.folder / "downloads"))["path"], target)
+
+    def _start_sites(self, names: Sequence[str], ready: str) -> None:
+        # With --once the kit's script runs the site in the foreground, and does not restart it when it fails.
+        for name in names:
+            script = self.kits[name] / "startup" / "sub_start.sh"
+            self._running[name] = self._processes.start(["bash", script, "--once"], self.kits[name])
+        deadline = time.monotonic() + _START_SECONDS
+        for name in names:
+            log = self.kits[name] / "log.txt"
+            while not (log.exists() and ready in last_output(log)):
+                self._check_sites()
+                if time.monotonic() > deadline:
+                    raise TensorStreamError(
+                        f"{name} did not start in {_START_SECONDS:.0f} s; see {self._processes.log}"
+                    )
+                self._processes.tick()
+
+    def _check_sites(self) -> None:
+        for name, process in self._running.items():
+            if process.poll() is not None:
+                raise TensorStreamError(f"{name} stopped with status {process.returncode}; see {self._processes.log}")
+
+    def _job(self, *arguments: str, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        return self._nvflare("job", *arguments, "--startup-kit", str(self.admin_kit), meanwhile=meanwhile)
+
+    def _nvflare(self, *arguments: str, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        # The command records its workspace and active admin kit in the home folder, so it gets one of its own.
+        home = self.folder / "home"
+        home.mkdir(exist_ok=True)
+        env = {
+            "HOME": str(home),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "NVFLARE_POC_WORKSPACE": str(self.folder / "poc"),
+        }
+        answer = home / "answer.json"
+        command = [self._processes.python, "-m", "nvflare.cli", "--format", "json", *arguments]
+
+        def keep_watch() -> bool:
+            meanwhile()
+            self._check_sites()
+            return False
+
+        self._processes.wait(self._processes.start(command, home, env, answer), keep_watch)
+        try:
+            reply = json.loads(answer.read_text().strip().rpartition("\n")[2])
+        except ValueError:
+            reply = {}
+        # A job that failed is an error to `job wait`, but comes with its data.
+        if not isinstance(data := reply.get("data"), dict):
+            problem = reply.get("message") or f"see {self._processes.log}"
+            raise TensorStreamError(f"`nvflare {' '.join(arguments[:2])}` failed: {problem}")
+        return data

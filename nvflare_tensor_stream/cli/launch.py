@@ -1,0 +1,84 @@
+"""What `run` and `poc` share: their arguments, the workspace and the closing words."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from ..errors import TensorStreamError
+from ..options import CODECS
+from ..reporting.summary import find_journal, load_summary
+from ..reporting.table import print_summary
+from ..reporting.wording import counted, printable
+from .bundled import bundled_jobs
+from .display import Display
+from .job import Changes, Job, find_job, stage_job
+from .processes import Processes, exit_on_signals
+from .watch import Watch
+from .workspace import Workspace, choose_workspace, claim_workspace, find_model, shown
+
+
+@dataclass(frozen=True)
+class Outcome:
+    watch: Watch
+    results: Path  # the server's job folder
+    refusal: str | None  # NVFlare's own word that the job failed
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
+    jobs = ", ".join(bundled_jobs())
+    parser.add_argument("job", metavar="JOB", help=f"a bundled job ({jobs}), a job folder, or a folder with a job.py")
+    parser.add_argument("--workspace", metavar="DIR", type=Path, help=f"where to work (default: workspace/JOB{suffix})")
+    parser.add_argument("--clients", metavar="N", type=positive, help="the number of sites (default: the job's)")
+    parser.add_argument("--rounds", metavar="N", type=positive, help="the number of rounds (default: the job's)")
+    parser.add_argument(
+        "--codec",
+        metavar="CODEC",
+        type=str.lower,
+        choices=CODECS,
+        help="one of %(choices)s; also adds streaming to a job that lacks it",
+    )
+    parser.epilog = "Arguments after -- go to the job's job.py."
+    parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
+
+
+def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processes, Display], Outcome]) -> int:
+    source = find_job(args.job)
+    root = choose_workspace(args.workspace, source, args.workspace_suffix)
+    changes = Changes(args.clients, args.rounds, args.codec, args.job_arguments)
+    console = Console()
+    with exit_on_signals(), claim_workspace(root) as workspace:
+        log = shown(workspace.log)
+        with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
+            display.stage = "preparing the job"
+            job = stage_job(source, workspace, changes, processes)
+            display.rounds = job.rounds
+            rounds = f", {counted(job.rounds, 'round')}" if job.rounds else ""
+            display.say(f"{source.name}: {counted(len(job.sites), 'site')}{rounds}. NVFlare's output goes to {log}")
+            outcome = execute(job, workspace, processes, display)
+            watch = outcome.watch
+            failed = outcome.refusal is not None or watch.failed()
+            cause = (watch.cause() or outcome.refusal or "it ended before its workflow did") if failed else None
+
+        if cause is not None:
+            raise TensorStreamError(printable(f"{source.name} failed: {cause} (see {log})"))
+        console.print()
+        if find_journal(outcome.results):
+            print_summary(load_summary(Path(shown(root))), console)
+        else:
+            display.say(f"{source.name} finished. It does not stream its tensors; try it with --codec raw.")
+        if watch.errors:
+            display.say(f"NVFlare logged {counted(watch.errors, 'error')}, first on {watch.first_error}", "yellow")
+        model = find_model(outcome.results)
+        display.say(f"Model: {shown(model)}" if model else f"Results: {shown(outcome.results)}", "bold")
+    return 0

@@ -1,0 +1,142 @@
+"""Follows a running job through its journal and its sites' logs, and judges it by them.
+
+The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..journal import Ended, Failure, Record, parse_record
+from .display import Display
+from .logs import TRACEBACK, Entry, Tail, exception_line, job_traceback, last_output, parse_entries, printed_traceback
+
+SERVER = "server"
+_ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
+_WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
+_RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
+_PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
+
+
+class Watch:
+    def __init__(self, display: Display, logs: Iterable[tuple[str, Path]], journal: Path, output: Path) -> None:
+        self.display = display
+        self.errors = 0
+        self.first_error: str | None = None
+        # When the job became certain to fail, by the monotonic clock.
+        self.doomed_at: float | None = None
+        self._logs = [(site, Tail(path)) for site, path in logs]
+        self._journal = Tail(journal)
+        self._output = output
+        self._causes: list[str] = []
+        self._raised: set[tuple[str, str]] = set()
+        self._relayed: dict[str, list[str]] = {}
+        self._site_failure: str | None = None
+        self._last_results: dict[str, str] = {}
+        self._workflow_running = False
+        self._workflow_ended = False
+
+    def poll(self) -> None:
+        # Logs first: once they show a new round, the journal holds all of the last one.
+        events: list[Entry | Record] = [
+            entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())
+        ]
+        events += filter(None, map(parse_record, self._journal.lines()))
+        for event in sorted(events, key=lambda event: event.time):
+            if isinstance(event, Entry):
+                self._read_entry(event)
+            else:
+                self._read_record(event)
+
+    def close(self) -> None:
+        self._journal.close()
+        for _, tail in self._logs:
+            tail.close()
+
+    def failed(self) -> bool:
+        """For a job that is over. One that outlived some sites' errors has not failed, unless it lost them all."""
+        all_lost = bool(self._last_results) and "OK" not in self._last_results.values()
+        return self.doomed_at is not None or not self._workflow_ended or all_lost
+
+    def cause(self) -> str | None:
+        if not self._raised and (printed := printed_traceback(last_output(self._output))):
+            site, traceback = printed
+            if not self._causes and "in <module>" in traceback:
+                self._show_traceback(site, traceback)
+        return next(iter(self._causes), None) or self._site_failure or self.first_error
+
+    def _doom(self) -> None:
+        self.doomed_at = self.doomed_at or time.monotonic()
+
+    def _read_record(self, record: Record) -> None:
+        if isinstance(record, Failure):
+            self._site_failure = self._site_failure or f"{record.site}: {record.message}"
+            if record.fatal:
+                self._causes.append(record.message)
+                self._doom()
+        elif isinstance(record, Ended) and record.status != "finished":
+            self._doom()
+        self.display.add(record)
+
+    def _read_entry(self, entry: Entry) -> None:
+        if entry.site == SERVER:
+            self._read_server(entry)
+        if entry.logger == "ExternalProcessBackend":
+            self._read_relayed(entry)
+        if entry.level not in ("ERROR", "CRITICAL"):
+            return
+        self.errors += 1
+        if traceback := job_traceback(entry):
+            self._show_traceback(entry.site, traceback)
+        text = exception_line(entry.message) if entry.message.startswith(TRACEBACK) else entry.message
+        text = text.removeprefix(_PANIC).strip().partition("\n")[0]
+        self.first_error = self.first_error or f"{entry.site}: {text}"
+
+    def _read_server(self, entry: Entry) -> None:
+        if (started := _ROUND.match(entry.message)) and self.doomed_at is None:
+            self.display.begin_round(int(started[1]), entry.time)
+        elif entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
+            if not self._workflow_ended:
+                lost = _WORKER_LOST.match(entry.message)
+                died = f"{lost[1]}: its process died, as it would if it crashed or ran out of memory" if lost else None
+                self._causes.append(died or entry.message)
+                self._doom()
+        elif entry.logger != "ServerRunner":
+            return
+        elif entry.message.startswith("starting workflow"):
+            self._workflow_running, self._workflow_ended = True, False
+        elif entry.message.startswith("Workflow: ") and entry.message.endswith("finalizing ..."):
+            self._workflow_running, self._workflow_ended = False, True
+            if not self.failed():
+                self.display.end_round(entry.time)
+                self.display.stage = "finishing"
+        elif entry.message.startswith(_PANIC) or (
+            entry.message.startswith("asked to abort") and self._workflow_running
+        ):
+            self._doom()
+        elif result := _RESULT.search(entry.context):
+            self._last_results[result[1]] = result[2]
+
+    def _read_relayed(self, entry: Entry) -> None:
+        """A trainer in a process of its own has its output logged a line at a time."""
+        if entry.message == TRACEBACK:
+            self._relayed[entry.site] = [entry.message]
+        elif entry.site in self._relayed:
+            self._relayed[entry.site].append(entry.message)
+            if not entry.message.startswith(" "):
+                self._show_traceback(entry.site, "\n".join(self._relayed.pop(entry.site)))
+
+    def _show_traceback(self, site: str, traceback: str) -> None:
+        exception = exception_line(traceback)
+        if (site, exception) in self._raised:
+            return
+        if any(exception == earlier for _, earlier in self._raised):
+            self.display.say(f"{site} raised the same error", "bold red")
+        else:
+            self.display.say(f"{site} raised an error:", "bold red")
+            self.display.say(traceback)
+        self._raised.add((site, exception))
+        self._causes.append(f"{site}: {exception}")

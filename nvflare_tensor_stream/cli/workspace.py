@@ -1,0 +1,90 @@
+"""The folder that `run` and `poc` work in. Only what an earlier run made there is ever deleted."""
+
+from __future__ import annotations
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ConfigError
+
+_MARKER = ".nvflare-tensor-stream"
+_MODEL_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".h5", ".keras", ".joblib"}
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @property
+    def job(self) -> Path:
+        return self.root / "job"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "nvflare.log"
+
+    @property
+    def simulator(self) -> Path:
+        return self.root / "simulator"
+
+    @property
+    def federation(self) -> Path:
+        return self.root / "federation"
+
+    @property
+    def result(self) -> Path:
+        return self.root / "result"
+
+
+def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
+    """Never inside the job, which would change the user's folder and be submitted with it, keys and all."""
+    if given is None:
+        here = Path.cwd()
+        given = (job.parent if here.is_relative_to(job) else here) / "workspace" / f"{job.name}{suffix}"
+    root = given.expanduser().resolve()
+    if root.is_relative_to(job) or job.is_relative_to(root):
+        raise ConfigError(
+            f"the job {job} and the workspace {root} lie one inside the other; choose another --workspace"
+        )
+    return root
+
+
+@contextmanager
+def claim_workspace(root: Path) -> Iterator[Workspace]:
+    """Locks the folder and clears the last run from it."""
+    if root.exists() and not (root / _MARKER).is_file() and (not root.is_dir() or any(root.iterdir())):
+        raise ConfigError(f"{root} is not empty and was not made by this command; choose another --workspace")
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / _MARKER).open("a") as marker:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another run is using {root}; wait for it or choose another --workspace") from None
+        # A federation's private keys stay out of git, whichever repository this lies in.
+        (root / ".gitignore").write_text("*\n")
+        workspace = Workspace(root)
+        for path in (workspace.job, workspace.log, workspace.simulator, workspace.federation, workspace.result):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        yield workspace
+
+
+def find_model(results: Path) -> Path | None:
+    """The last global model in a server's job folder."""
+    saved = [
+        path
+        for path in results.rglob("*")
+        if path.suffix in _MODEL_SUFFIXES
+        and not {"custom", "config", "cross_site_val"} & {*path.relative_to(results).parts}
+    ]
+    return max(saved, key=lambda path: (path.stem == "FL_global_model", path.stat().st_mtime), default=None)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
