@@ -64,7 +64,7 @@ def load_tensor_from_file(
 
     if isinstance(found, np.ndarray):
         try:
-            found = torch.from_numpy(np.require(found, found.dtype.newbyteorder("="), "CW"))
+            found = torch.from_numpy(np.require(found, found.dtype.newbyteorder("="), ["C", "W"]))
         except TypeError:
             raise ValidationError(f"{file} holds an array of {found.dtype}, which no tensor can hold") from None
     if not isinstance(found, torch.Tensor):

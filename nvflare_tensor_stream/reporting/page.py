@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from itertools import takewhile
 
 from ..units import duration, size
 from . import plots, wording
@@ -18,7 +18,7 @@ _HEAD = """<!DOCTYPE html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Tensor stream report</title>
 <style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1d2430; background: #fff; max-width: 1080px; margin: 0 auto;
+body { font: 15px/1.5 system-ui, sans-serif; color: #1d2430; background: #fff; max-width: 1120px; margin: 0 auto;
   padding: 24px 24px 48px; overflow-wrap: break-word }
 h1 { font-size: 26px; margin: 0 0 12px }
 h2 { font-size: 19px; margin: 32px 0 6px; padding-top: 16px; border-top: 1px solid #d9dde3 }
@@ -27,6 +27,7 @@ p { margin: 2px 0 }
 .pair { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); gap: 16px 40px;
   margin-top: 20px }
 figure { margin: 0; min-width: 0 }
+figure table { font-size: 13px }
 figcaption, summary { font-weight: 600 }
 svg { width: 100%; height: auto; display: block; margin-top: 6px }
 .scroll { overflow-x: auto; margin: 8px 0 }
@@ -61,10 +62,14 @@ def _labels(summaries: Sequence[Summary]) -> list[str]:
         names = [paths[0][-1]] * len(paths)
     else:
         shortest = min(map(len, paths))
-        start = min(len(os.path.commonprefix(paths)), shortest - 1)
-        end = min(len(os.path.commonprefix([parts[::-1] for parts in paths])), shortest - 1 - start)
+        start = min(_shared(paths), shortest - 1)
+        end = min(_shared([parts[::-1] for parts in paths]), shortest - 1 - start)
         names = ["/".join(parts[start : len(parts) - end]) for parts in paths]
     return [wording.printable(f"{name} ({i + 1})" if names.count(name) > 1 else name) for i, name in enumerate(names)]
+
+
+def _shared(paths: Sequence[Sequence[str]]) -> int:
+    return len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
 
 
 def _overview(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Grid:
@@ -95,7 +100,7 @@ def _comparisons(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterato
         yield _figure(title, "The mean over sites, one point a round.", plots.metric_by_bytes(jobs, name))
     yield _figure("Bytes by round", "Summed over sites and both directions.", plots.bytes_by_round(jobs))
     if any(job.total.error for job in jobs.values()):
-        note = "The share of a difference's norm that waits for the next round, at the worst site."
+        note = "The share of a difference left for later rounds, at the worst site."
         yield _figure("Quantisation error", note, plots.error_by_round(jobs))
     else:
         yield _figure("Quantisation error", "None: every tensor arrived exactly.", "")
@@ -109,12 +114,12 @@ def _section(label: str, job: Summary) -> Iterator[str]:
         yield '<div class="pair">'
         if job.rounds:
             yield _figure("Transfer time by site and round", "Training time is not included.", plots.time_by_site(job))
-        yield _figure("Sites", "Totals for the whole job.", _table(wording.sites_grid(job)))
+        yield _figure("Sites", "Totals for the whole job. Memory is the peak.", _table(wording.sites_grid(job)))
         yield "</div>"
     grid = wording.rounds_grid(job, wording.metric_names([job]))
     if grid.rows:
         yield f"<details{' open' if len(grid.rows) <= _OPEN_ROWS else ''}><summary>Rounds</summary>"
-        yield '<p class="note">Share is bytes sent over tensor bytes. Longest is the slowest site\'s transfer time.</p>'
+        yield '<p class="note">Share is bytes sent over tensor bytes. Time is the slowest site\'s, down and up.</p>'
         yield f"{_table(grid)}</details>"
 
 

@@ -91,7 +91,7 @@ def failures(summary: Summary) -> list[str]:
 def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
     """A row for each round, then one for each task outside the rounds. Columns that would be all zero are left out."""
     lossy = summary.total.error > 0
-    headers = ["Round", "Tensors", "Sent", "Share", "Longest", *["Error"] * lossy, *map(printable, metrics)]
+    headers = ["Round", "Tensors", "Sent", "Share", "Time", *["Error"] * lossy, *map(printable, metrics)]
     rows = []
     for label, totals in (*summary.rounds.items(), *summary.tasks.items()):
         longest = max((own.seconds for own in totals.by_site().values()), default=0.0)
@@ -117,4 +117,4 @@ def sites_grid(summary: Summary) -> Grid:
         ]
         for site, own in summary.total.by_site().items()
     ]
-    return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Peak memory"], rows)
+    return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory"], rows)

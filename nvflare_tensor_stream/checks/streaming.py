@@ -1,0 +1,180 @@
+"""Whether the streaming components are complete, well configured and in agreement across the sites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ConfigError
+from ..options import MX_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
+from .classes import PACKAGE, our_class
+from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
+from .finding import Finding, nearest
+
+_PARTS = ("TensorSender", "TensorReceiver", "ContextCleaner")
+_BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
+_NVFLARE_STREAMERS = "nvflare.app_opt.tensor_stream."
+_NVFLARE_QUANTISER = "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"
+_SPEC_KEYS = (*CLASS_KEYS, "id", "args", "disabled", "config_type")
+# What each class takes. Importing them would import torch, so a test holds this equal to their signatures.
+ARGUMENTS = {
+    **dict.fromkeys(_PARTS, OPTION_NAMES),
+    "TensorClientStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout"),
+    "TensorServerStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout", "wait_send_task_data_all_clients_timeout"),
+    "DiskAggregator": ("aggregation_weights", "exclude_vars", "folder"),
+    "SafetensorsPersistor": ("checkpoint", "exchange_format"),
+    "MXUnpackFilter": (),
+}
+
+
+@dataclass(frozen=True)
+class _Site:
+    config: SiteConfig
+    parts: list[str]
+    options: Options
+    unknown: set[str]  # options that are wrong, or that only the site can fill in
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.config.file.parts[-3:])
+
+
+def check_streaming(configs: Sequence[SiteConfig]) -> list[Finding]:
+    findings: list[Finding] = []
+    sites = [_read_site(config, findings) for config in configs]
+    in_use = any(site.parts for site in sites)
+    servers = [site for site in sites if site.config.side == "server"]
+    for site in sites:
+        findings += _check_rivals(site, in_use)
+        for server in servers if site.config.side == "client" else ():
+            findings += _check_pair(server, site)
+    if not in_use and servers and not findings:
+        fix = f"add {_entry(_BUNDLES['server'])} to its components, and {_BUNDLES['client']} to the clients'"
+        findings.append(Finding("warning", servers[0].config.file, "the job has no streaming components", fix))
+    return findings
+
+
+def _entry(name: str) -> str:
+    identifier = "".join(f"_{char.lower()}" if char.isupper() else char for char in name)[1:]
+    return f'{{"id": "{identifier}", "path": "{PACKAGE}.{name}"}}'
+
+
+def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
+    def report(problem: str, fix: str) -> None:
+        findings.append(Finding("error", config.file, problem, fix))
+
+    parts: list[str] = []
+    settings, unknown = [], set()
+    for component in config.components:
+        name = our_class(component)
+        if not (name and component.enabled):
+            continue
+        args = _known_arguments(config, component, findings)
+        if name == "MXUnpackFilter" and not component.section.endswith("_filters"):
+            report(f"{name} is under {component.section}, where no filter runs", "move it to task_result_filters")
+        if name == "SafetensorsPersistor":
+            findings += _check_checkpoint(config, component)
+        if name not in _PARTS and name not in _BUNDLES.values():
+            continue
+        if component.section != "components":
+            report(f"{name} is under {component.section}", 'move it to "components"')
+        parts += [name] if name in _PARTS else _PARTS
+        valid = {}
+        for option in (option for option in args if option in OPTION_NAMES):
+            try:
+                Options.parse({option: args[option]})
+                valid[option] = args[option]
+            except ConfigError as error:
+                report(f"{name}: {error}", f"correct {option}, or remove it to get the default")
+        settings.append(valid)
+        # A misspelt option is reported once, not again as a disagreement between sites.
+        unknown |= {nearest(key, OPTION_NAMES) or key for key in component.args if key not in valid}
+    for part in (part for part in _PARTS if parts.count(part) > 1):
+        report(f"has {part} more than once; {_BUNDLES[config.side]} contains one too", "keep only one")
+    try:
+        options = Options.merge(settings)
+    except ConfigError as error:
+        report(str(error), "give the option to one component only; it holds for all of the site's")
+        options, unknown = Options(), set(OPTION_NAMES)
+    return _Site(config, parts, options, unknown)
+
+
+def _known_arguments(config: SiteConfig, component: Component, findings: list[Finding]) -> dict[str, Any]:
+    """The arguments that the class takes and whose values the file settles."""
+    name, accepted = component.class_name, ARGUMENTS[component.class_name]
+    for key in (key for key in component.spec if key not in _SPEC_KEYS):
+        if key in accepted or key.lower().startswith(("arg", "kwarg", "param", "option")):
+            fix = 'move it into "args"' if key in accepted else 'rename it to "args"'
+            findings.append(Finding("error", config.file, f"NVFlare ignores the key {key!r} of {name}", fix))
+    known = {}
+    for key, value in component.args.items():
+        if key not in accepted:
+            meant = nearest(key, accepted)
+            fix = f"write {meant!r}" if meant else f"remove it; {name} takes {', '.join(accepted) or 'nothing'}"
+            findings.append(Finding("error", config.file, f"{name} has no option {key!r}", fix))
+        elif unresolved := [
+            item for item in (value if isinstance(value, list) else [value]) if type(item) is Unresolved
+        ]:
+            for variable in (item.name for item in unresolved if not item.set_by_site):
+                problem = f"{key} of {name} is the variable {{{variable}}}, which is not defined"
+                findings.append(Finding("error", config.file, problem, f'define "{variable}" at the top of this file'))
+        else:
+            known[key] = value
+    return known
+
+
+def _check_checkpoint(config: SiteConfig, component: Component) -> Iterator[Finding]:
+    checkpoint = component.args.get("checkpoint")
+    if checkpoint is None:
+        fix = 'add "checkpoint": a safetensors file, a Hugging Face folder or a .pt file'
+        yield Finding("error", config.file, "SafetensorsPersistor has no checkpoint", fix)
+    elif isinstance(checkpoint, str) and checkpoint[:1] not in "/~<" and not (config.custom / checkpoint).exists():
+        problem = f"the checkpoint {checkpoint!r} is not in {config.custom.parent.name}/custom"
+        yield Finding("error", config.file, problem, "put it there, or give its absolute path on the server")
+
+
+def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
+    for site, peer in ((server, client), (client, server)):
+        if not site.parts:
+            if peer.parts:
+                problem = f"has no streaming components, though {peer.label} has"
+                fix = f"add {_entry(_BUNDLES[site.config.side])} to its components"
+                yield Finding("error", site.config.file, problem, fix)
+            continue
+        for part in (part for part in _PARTS if part not in site.parts):
+            problem = f"has no {part}; a site that streams needs {', '.join(_PARTS[:2])} and {_PARTS[2]}"
+            yield Finding("error", site.config.file, problem, f"add {_entry(part)} to its components")
+    if server.parts and client.parts:
+        for option in (option for option in SHARED_OPTIONS if option not in server.unknown | client.unknown):
+            ours, theirs = getattr(client.options, option), getattr(server.options, option)
+            if ours != theirs:
+                problem = f"{option} is {_shown(ours)} here, but {_shown(theirs)} in {server.label}"
+                yield Finding("error", client.config.file, problem, f"give {option} the same value in both files")
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else repr(list(value) if isinstance(value, tuple) else value)
+
+
+def _check_rivals(site: _Site, in_use: bool) -> Iterator[Finding]:
+    file, options = site.config.file, site.options
+    for component in (each for each in site.config.components if each.enabled):
+        path = component.class_path
+        if path.startswith(_NVFLARE_STREAMERS):
+            fix = "remove it" if site.parts else f"change its path to {PACKAGE}.{_BUNDLES[site.config.side]}"
+            problem = f"{path} is NVFlare's own streamer, which cannot run beside ours"
+            yield Finding("error" if in_use else "warning", file, problem, fix)
+        lossy = [task for task in component.tasks if matches(task, options.train_tasks) and options.streams(task)]
+        if options.codec not in MX_CODECS or not lossy:
+            continue
+        if path == _NVFLARE_QUANTISER:
+            problem = f"ModelQuantizer and the codec {options.codec} would both quantise the task {lossy[0]!r}"
+            fix = 'remove ModelQuantizer and ModelDequantizer from the server and the clients, or set "codec": "raw"'
+            yield Finding("error", file, problem, fix)
+        elif our_class(component) == "MXUnpackFilter":
+            problem = (
+                f"the trainer quantises its own update for MXUnpackFilter, and the codec {options.codec} quantises too"
+            )
+            fix = 'set "codec": "raw", or remove the filter and send the update unpacked'
+            yield Finding("warning", file, problem, fix)

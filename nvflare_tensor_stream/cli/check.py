@@ -1,0 +1,26 @@
+"""Find what would make a job fail, before submitting it."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..checks import check_job
+from ..reporting.wording import counted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", metavar="JOB_FOLDER", type=Path, help="the folder to be given to `nvflare job submit`"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = check_job(args.folder.expanduser())
+    for finding in findings:
+        print(finding)
+    errors = sum(finding.is_error for finding in findings)
+    warnings = sum(finding.severity == "warning" for finding in findings)
+    verdict = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}" if errors or warnings else "nothing found"
+    print(f"{args.folder}: {verdict}")
+    return 1 if errors else 0

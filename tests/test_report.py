@@ -1,0 +1,166 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from nvflare_tensor_stream.cli import main
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Failure, Metrics, Progress, Started
+from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
+from tests.workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
+
+
+@pytest.fixture
+def report(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*arguments):
+        assert main(["report", *map(str, arguments)]) == 0
+        out = capsys.readouterr().out
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
+
+    return run
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(file.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+
+    def handle_data(self, data):
+        self.texts.append((self.tags[-1] if self.tags else None, data))
+
+
+def test_json_sums_bytes_and_averages_metrics(tmp_path, report):
+    journal = simulated(tmp_path)
+    journal.add(transfer("site-1", None, "down", task="validate", wire=77))
+    journal.add(Metrics(START, "site-1", "validate", None, {"loss": float("nan")}))
+    result = report(tmp_path, "--json")
+    assert [(r["round"], r["raw_bytes"], r["wire_bytes"]) for r in result["rounds"]] == [
+        (n, 16000, 4000) for n in range(3)
+    ]
+    assert [r["metrics"]["accuracy"] for r in result["rounds"]] == pytest.approx([0.015, 0.115, 0.215])
+    assert [(t["task"], t["wire_bytes"], t["metrics"]) for t in result["tasks"]] == [("validate", 77, {"loss": None})]
+    assert (result["status"], result["slowest_site"], result["total"]["wire_bytes"]) == ("finished", "site-2", 12077)
+    assert "\nvalidate " in report(tmp_path)
+
+
+def test_the_slowest_site_is_judged_by_round_not_by_how_often_it_was_sampled(tmp_path, report):
+    records = [transfer("often", n, "down", seconds=2) for n in range(5)] + [transfer("once", 0, "down", seconds=3)]
+    write_journal(tmp_path, records)
+    assert "Slowest site: once, 3.00 s of transfers a round (the others: 2.00 s)." in report(tmp_path)
+
+
+def test_a_running_job_with_half_a_line(tmp_path, report):
+    journal = simulated(tmp_path, end=None)
+    journal.add(Progress(START + 400, "site-2", "up", 1 << 20, 4 << 20, 9.0))
+    with journal.path.open("a") as file:
+        file.write('{"version": 1, "kind": "tran')
+    text = report(tmp_path)
+    assert "running" in text and "3 rounds" in text and "Under way from site-2: 1.0 MiB of 4.0 MiB" in text
+
+
+def test_a_job_that_failed_before_any_transfer(tmp_path, report):
+    write_journal(tmp_path, [Started(START, "raw"), Failure(START, "site-1", "train", 0, "no receiver\nadd one", True)])
+    text = report(tmp_path, "--html", tmp_path / "page.html")
+    message = "site-1 failed in round 0, which stopped the job: no receiver\nadd one"
+    assert "failed after" in text and message in text
+    assert any(message in data for _, data in Page(tmp_path / "page.html").texts)
+    assert report(tmp_path, "--json")["rounds"] == []
+
+
+def test_a_download_takes_nvflares_verdict_when_the_server_died(tmp_path):
+    download = tmp_path / "downloads" / "job-id"
+    shutil.copytree(simulated(tmp_path / "live", end=None).path.parent, download / "workspace")
+    (download / "meta.json").write_text('{"status": "FINISHED:ABNORMAL"}')
+    assert find_journal(tmp_path / "downloads") == download / "workspace" / JOURNAL_NAME
+    for folder in (download, download / "workspace", download.parent):
+        assert load_summary(folder).status == "failed"
+
+
+@pytest.mark.parametrize("name", ["missing", "empty", "file", "garbage", "two"])
+def test_a_wrong_folder_gets_one_line(tmp_path, capsys, name):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    write_journal(tmp_path / "garbage", []).path.write_bytes(b"\xff\x00")
+    for number in range(2):
+        write_journal(tmp_path / "two" / str(number), [Started(START + number, "raw")])
+    assert main(["report", str(tmp_path / name)]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1 and name in err
+    assert ("holds 2 jobs" if name == "two" else "expected") in err
+
+
+# For each round, (seconds after the round began, step) of each point. A round's last point has the round as its value.
+NUMBERINGS = {
+    "rounds": lambda n: [(20, n)],
+    "rounds from 1": lambda n: [(20, n + 1)],
+    "no steps": lambda n: [(20, 0)],
+    "batches": lambda n: [(10 + batch, 4 * n + batch) for batch in range(4)],
+    "epochs that start over": lambda n: [(10 + epoch, epoch) for epoch in range(3)],
+    "arriving in the next round": lambda n: [(ROUND_SECONDS + 2, 50 * n)],
+    "every other round": lambda n: [(20, n // 2)] * (n % 2 == 0),
+    "only in the first round": lambda n: [(10 + epoch, epoch) for epoch in range(3)] * (n == 0),
+    "only in the last round": lambda n: [(20, 0)] * (n == 2),
+}
+
+
+@pytest.mark.parametrize("numbering", NUMBERINGS)
+def test_a_trainers_points_find_their_rounds(tmp_path, numbering):
+    folder = simulated(tmp_path).path.parent
+    points = {n: NUMBERINGS[numbering](n) for n in range(3)}
+    events = [
+        scalar("loss", n if point == own[-1] else -1, point[1], START + n * ROUND_SECONDS + point[0])
+        for n, own in points.items()
+        for point in own
+    ]
+    write_events(folder / "tb_events" / "site-1", events)
+    rounds = load_summary(tmp_path).rounds
+    assert [totals.metrics.get("loss") for totals in rounds.values()] == [n if points[n] else None for n in range(3)]
+
+
+def test_which_tensorboard_tags_count(tmp_path):
+    events = simulated(tmp_path, rounds=1).path.parent / "tb_events"
+    write_events(events / "site-1", [scalar("accuracy", 9), scalar("tensor_stream/seconds", 9), scalar("loss", 1)])
+    write_events(events / "site-1" / "val_f1", [scalar("val", 0.5)])
+    write_events(tmp_path / "site-2" / "simulate_job" / "tb_events", [scalar("loss", 2)])
+    assert load_summary(tmp_path).rounds[0].metrics == {"accuracy": pytest.approx(0.015), "loss": 1.5, "val/f1": 0.5}
+
+
+def test_names_stay_text(tmp_path, report):
+    site, metric = "_<b>[/red]$\\x$", "<script>[bold]$a$\x1b[2J"
+    journal = simulated(tmp_path / "<i>", sites=["a", site], metric=metric)
+    journal.add(Failure(START, site, "train", 0, "</pre><img src=x>", False))
+    text = report(tmp_path / "<i>", "--html", tmp_path / "page.html")
+    shown = metric.replace("\x1b", "\\x1b")
+    assert site in text and shown in text and "\x1b" not in text
+    page = Page(tmp_path / "page.html")
+    assert not {"b", "i", "img", "script"} & set(page.tags)
+    assert {("text", site), ("td", site), ("text", shown), ("th", shown)} <= set(page.texts)
+
+
+def test_one_page_compares_workspaces_and_loads_nothing(tmp_path, report):
+    folders = [tmp_path / name / "simulator" for name in ("lossy", "exact")]
+    simulated(folders[0])
+    simulated(folders[1], sites=[f"site-{n}" for n in range(12)], error=0)
+    result = report(*folders, "--json", "--html", tmp_path / "new" / "page.html")
+    assert [job["codec"] for job in result["workspaces"]] == ["mxfp4", "raw"]
+    page = Page(tmp_path / "new" / "page.html")
+    assert page.tags.count("svg") == 5
+    assert {("text", "lossy"), ("text", "exact"), ("text", "9 others")} <= set(page.texts)
+    assert all(link.startswith("#") for link in page.links)
+
+
+def test_a_long_wide_job_fits_the_terminal(tmp_path, report):
+    journal = simulated(tmp_path, rounds=200)
+    journal.add(Metrics(START, "site-1", "train", 0, {f"other_metric_{n}": n for n in range(9)}))
+    lines = report(tmp_path).splitlines()
+    header = next(line for line in lines if line.startswith("Round"))
+    assert len(lines) < 55 and "accuracy" in header and "other_metric_8" not in header
+    assert any(line.startswith("199 ") for line in lines)
+    assert any(line.startswith("Also in") and "other_metric_8" in line for line in lines)
