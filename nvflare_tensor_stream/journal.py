@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import threading
-import time
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -93,9 +92,6 @@ class Journal:
         line = json.dumps({"version": JOURNAL_VERSION, "kind": type(record).__name__.lower(), **asdict(record)})
         with self._lock, self.path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
-
-    def start(self, codec: str) -> None:
-        self.add(Started(time.time(), codec))
 
 
 def parse_record(line: str) -> Record | None:

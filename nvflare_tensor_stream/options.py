@@ -19,7 +19,7 @@ MIN_CHUNK_BYTES = 16 << 10
 # NVFlare's http driver drops the connection on a message of 4 MiB.
 MAX_CHUNK_BYTES = 3 << 20
 # Options that the server and every client must set alike.
-SHARED_OPTIONS = ("codec", "tasks", "train_tasks")
+SHARED_OPTIONS = ("codec", "tasks", "train_tasks", "chunk_bytes")
 
 
 @dataclass(frozen=True)

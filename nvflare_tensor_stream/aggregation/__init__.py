@@ -1,0 +1,1 @@
+"""Aggregation and checkpoints for models that are larger than the server's memory."""

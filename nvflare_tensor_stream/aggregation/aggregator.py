@@ -1,0 +1,171 @@
+"""`DiskAggregator`."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import threading
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLMetaKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.app_common.abstract.model import ModelLearnableKey
+from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
+from nvflare.app_common.aggregators.weighted_aggregation_helper import (
+    WeightedAggregationHelper,
+    filter_aggregatable_metrics,
+)
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+
+from ..components import internals
+from ..components.base import StreamComponent
+from ..errors import ConfigError, PayloadError, StorageError, TensorStreamError
+from ..recipe import PACKAGE
+from ..store.folder import Folder
+from .folding import Mean
+from .persistor import is_streamed
+
+
+class DiskAggregator(ModelAggregator):
+    """FedAvg whose running sum and result are files, so its memory does not depend on the model's size.
+
+    Args:
+        aggregation_weights: A factor for each site's weight, by name. By default the workflow's.
+        exclude_vars: A regular expression for tensors that keep their global value. By default the workflow's.
+        folder: Where the files go. By default where the streaming components keep theirs.
+    """
+
+    __module__ = PACKAGE
+
+    def __init__(
+        self,
+        aggregation_weights: dict[str, float] | None = None,
+        exclude_vars: str | None = None,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(aggregation_weights, dict | None) or not all(
+            isinstance(weight, int | float) and 0 <= weight < math.inf
+            for weight in (aggregation_weights or {}).values()
+        ):
+            raise ConfigError(f"aggregation_weights must map sites to numbers from 0 up, not {aggregation_weights!r}")
+        try:
+            re.compile(exclude_vars or "")
+        except (re.error, TypeError) as error:
+            raise ConfigError(f"exclude_vars is not a regular expression: {error}") from None
+        self.aggregation_weights = aggregation_weights
+        self.exclude_vars = exclude_vars
+        self.folder = None if folder is None else os.fspath(folder)
+        self._files: Folder | None = None
+        self._lock = threading.Lock()
+        self.reset_stats()
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        super().handle_event(event_type, fl_ctx)
+        if event_type == EventType.END_RUN and self._files:
+            self.reset_stats()
+            self._files.remove()
+
+    def reset_stats(self) -> None:
+        self._mean: Mean | None = None
+        self._metrics: WeightedAggregationHelper | None = WeightedAggregationHelper()
+        self._sites: list[dict[str, Any]] = []
+        self._broken: StorageError | None = None
+
+    def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
+        """The entry point of ScatterAndGather."""
+        self.fl_ctx = fl_ctx
+        model = FLModelUtils.from_shareable(shareable)
+        model.meta["client_name"] = fl_ctx.get_peer_context().get_identity_name()
+        try:
+            self.accept_model(model)
+        except TensorStreamError as error:
+            self.error(str(error))
+            return False
+        return True
+
+    def accept_model(self, model: FLModel) -> None:
+        """Adds a result whole, or raises and leaves the sum as it was."""
+        site = (model.meta or {}).get("client_name", "an unnamed site")
+        weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * _steps(model)
+        excluded, differences = self._setting("exclude_vars"), model.params_type == ParamsType.DIFF
+        params = {k: v for k, v in (model.params or {}).items() if not (excluded and re.search(excluded, str(k)))}
+        with self._lock:
+            mean = self._mean = self._mean or Mean(self._global_model(), self._folder())
+            try:
+                checked = mean.check(params, differences, weight)
+            except PayloadError as error:
+                raise PayloadError(f"rejected the result of {site}: {error}") from None
+            if not weight:
+                return
+            try:
+                with self._folder().needing(mean.disk_bytes):
+                    mean.add(checked, differences, weight)
+            except StorageError as error:  # part of this result may be in the sum, so the round is lost
+                self._broken = error
+                raise
+            self._sites.append({"name": site, "weight": weight, "weight_key": "effective_fedavg_metric_weight"})
+            if model.metrics is None:
+                self._metrics = None
+            elif self._metrics is not None:
+                self._metrics.add(filter_aggregatable_metrics(model.metrics), weight, site, model.current_round)
+
+    def aggregate_model(self) -> FLModel:
+        with self._lock:
+            if self._broken:
+                raise self._broken
+            if self._mean is None or not self._sites:
+                raise TensorStreamError("no site's result was accepted in this round; the log says why for each")
+            with self._folder().needing(self._mean.disk_bytes):
+                weights = self._mean.result()
+            metrics = (self._metrics and self._metrics.get_result()) or None
+            info = {"metric_source": "client_reported_flmodel_metrics", "site_weights": self._sites}
+            self.reset_stats()
+        return FLModel(
+            params=weights if is_streamed(self.fl_ctx) else dict(weights),
+            params_type=ParamsType.FULL,
+            metrics=metrics,
+            meta={AppConstants.METRICS_AGGREGATION_INFO: {**info, "use_contribution_sites": True}},
+        )
+
+    def _setting(self, name: str) -> Any:
+        """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
+        return getattr(self, name) or getattr(internals.controller(self._context()), name, None)
+
+    def _global_model(self) -> dict[str, Any]:
+        learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
+        weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
+        if not weights:  # FedAvg publishes a model that it was given directly only after the first round
+            given = getattr(internals.controller(self._context()), "model", None)
+            weights = given.params if isinstance(given, FLModel) else given
+        if not isinstance(weights, dict) or not weights:
+            raise ConfigError(
+                "DiskAggregator needs an initial model; give the job a persistor such as SafetensorsPersistor"
+            )
+        return weights
+
+    def _folder(self) -> Folder:
+        if self._files is None:
+            shared = (h.folder for h in internals.handlers(self._context()) if isinstance(h, StreamComponent))
+            parent = self.folder or next(filter(None, shared), None)
+            self._files = internals.working_folder(self._context(), parent, "tensor_stream_sums")
+        return self._files
+
+    def _context(self) -> FLContext:
+        if self.fl_ctx is None:
+            raise ConfigError("DiskAggregator has had no START_RUN event; it works only inside a job")
+        return self.fl_ctx
+
+
+def _steps(model: FLModel) -> float:
+    """As in stock FedAvg, a result without a usable count of steps weighs 1."""
+    steps = (model.meta or {}).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND, 1)
+    try:
+        return float(steps) if 0 < float(steps) < math.inf else 1.0
+    except (TypeError, ValueError, OverflowError):
+        return 1.0

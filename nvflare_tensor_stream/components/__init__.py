@@ -1,0 +1,1 @@
+"""The NVFlare components: events in, calls out."""

@@ -1,0 +1,59 @@
+"""What each end tells the other about its set-up, so that a mismatch stops the first task and names the fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..options import SHARED_OPTIONS, Options
+from ..wire.message import WIRE_VERSION
+
+_COUNTERPARTS = {"sender": "receiver", "receiver": "sender"}
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """Every wire version has a "version" here, whatever else changes."""
+
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, options: Options, roles: Iterable[str], problem: str | None) -> Greeting:
+        shared = {name: getattr(options, name) for name in SHARED_OPTIONS}
+        shared = {name: list(value) if isinstance(value, tuple) else value for name, value in shared.items()}
+        return cls({"version": WIRE_VERSION, "roles": sorted(roles), "problem": problem, **shared})
+
+    def has(self, role: str) -> bool:
+        return role in self.fields["roles"]
+
+    def mismatch(self, me: str, peer: str, theirs: Any) -> str | None:
+        mine = self.fields
+        if mine["problem"]:
+            return f"on {me}, {mine['problem']}"
+        if not isinstance(theirs, dict):
+            if not any(self.has(role) for role in _COUNTERPARTS):
+                return None
+            return (
+                f"{peer} has no streaming components, but {me} has. Add TensorSender, TensorReceiver and "
+                f"ContextCleaner to the job config of {peer}, or call enable_streaming after the job has its clients"
+            )
+        if theirs.get("version") != WIRE_VERSION:
+            return (
+                f"{peer} speaks wire version {theirs.get('version')!r:.20} and {me} speaks {WIRE_VERSION}. "
+                "Install the same release of nvflare-tensor-stream on every site"
+            )
+        if theirs.get("problem"):
+            return f"on {peer}, {theirs['problem']!s:.500}"
+        their_roles = theirs["roles"] if isinstance(theirs.get("roles"), list) else []
+        for role, counterpart in _COUNTERPARTS.items():
+            if self.has(role) != (counterpart in their_roles):
+                lacking, missing = (peer, counterpart) if self.has(role) else (me, role)
+                return f"{lacking} has no Tensor{missing.title()}, which the other end needs. Add it to its job config"
+        for name in SHARED_OPTIONS:
+            if theirs.get(name) != mine[name]:
+                return (
+                    f"{peer} has {name} {theirs.get(name)!r:.200} and {me} has {mine[name]!r}. "
+                    "Set it to the same value in both job configs"
+                )
+        return None

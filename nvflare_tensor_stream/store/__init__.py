@@ -1,0 +1,1 @@
+"""What lives on disk: received results, replicas and residuals."""

@@ -1,0 +1,74 @@
+"""Tensors and encoded frames in files."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from ..wire.plan import Digest, inspect, spans
+from ..wire.tensors import Bytes, Readable
+from .folder import DiskFile, Folder
+
+
+@dataclass(eq=False)
+class Blob:
+    """A tensor's bytes, and the digest that they had when they were written."""
+
+    file: DiskFile
+    digest: bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.file.nbytes
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self.file.read(offset, length)
+
+    def intact(self, piece_bytes: int) -> bool:
+        return has_digest(self, self.digest, piece_bytes)
+
+
+def has_digest(source: Readable, digest: bytes, piece_bytes: int) -> bool:
+    try:
+        return inspect(source, piece_bytes).digest == digest
+    except OSError:
+        return False
+
+
+class BlobWriter:
+    def __init__(self, folder: Folder, nbytes: int, piece_bytes: int, *, temporary: bool) -> None:
+        self._file = folder.create(nbytes, temporary=temporary)
+        self._digest = Digest(nbytes, piece_bytes)
+
+    def write(self, offset: int, piece: Bytes) -> None:
+        self._file.write(offset, piece)
+        self._digest.add(offset, piece)
+
+    def close(self) -> Blob:
+        return Blob(self._file, self._digest.value())
+
+
+def store_blob(folder: Folder, source: Readable, piece_bytes: int, *, temporary: bool) -> Blob:
+    writer = BlobWriter(folder, source.nbytes, piece_bytes, temporary=temporary)
+    for offset, length in spans(source.nbytes, piece_bytes):
+        writer.write(offset, source.read(offset, length))
+    return writer.close()
+
+
+class Spool:
+    """A tensor's frames, encoded once and read as often as they are asked for."""
+
+    def __init__(self, folder: Folder, most_bytes: int) -> None:
+        self._file = folder.create(most_bytes)
+        self._ends = array("q", [0])
+
+    def append(self, frame: Any) -> None:
+        self._file.write(self._ends[-1], frame)
+        self._ends.append(self._ends[-1] + len(frame))
+
+    def close(self) -> None:
+        self._file.shrink(self._ends[-1])
+
+    def frame(self, number: int) -> Bytes:
+        return self._file.read(self._ends[number], self._ends[number + 1] - self._ends[number])

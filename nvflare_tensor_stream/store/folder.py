@@ -1,0 +1,155 @@
+"""A site's private working folder and the files in it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import mmap
+import os
+import secrets
+import shutil
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ..errors import StorageError
+from ..units import size
+from ..wire.tensors import Bytes
+
+log = logging.getLogger(__name__)
+
+# Without it, Linux refuses a writable private mapping that is larger than the machine's memory.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_ADVICE = "Free some space, or set the option 'folder' to a writable disk"
+
+
+class DiskFile:
+    """Read and written with system calls, so that a full disk or a damaged file is an error and not a signal.
+
+    It holds no descriptor: a model can have more tensors than a process may have open files.
+    """
+
+    def __init__(self, path: Path, nbytes: int) -> None:
+        self.path = path
+        self.nbytes = nbytes
+
+    def read(self, offset: int, length: int) -> Bytes:
+        data = np.empty(length, np.uint8)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            if os.preadv(descriptor, [data.data], offset) != length:
+                raise OSError(f"{self.path.name} has been cut short")
+        finally:
+            os.close(descriptor)
+        return data
+
+    def write(self, offset: int, data: Any) -> None:
+        view = memoryview(data)
+        descriptor = os.open(self.path, os.O_WRONLY)
+        try:
+            while view:
+                written = os.pwrite(descriptor, view, offset)
+                view, offset = view[written:], offset + written
+        finally:
+            os.close(descriptor)
+
+    def shrink(self, nbytes: int) -> None:
+        os.truncate(self.path, nbytes)
+        self.nbytes = nbytes
+
+    def delete(self) -> None:
+        _unlink(self.path)
+
+
+class MappedFile:
+    """A file that no longer changes. It outlives its name, and its space returns when the last view of it is gone."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def view(self) -> Bytes:
+        """A new copy-on-write view: writing to it changes neither the file nor any other view."""
+        if not os.fstat(self._descriptor).st_size:
+            return np.empty(0, np.uint8)
+        flags, protection = mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+        return np.frombuffer(mmap.mmap(self._descriptor, 0, flags, protection), np.uint8)
+
+
+class Folder:
+    """Made on first use. Files get random names: nothing that a peer says becomes a path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._ready = False
+        self._removed = False
+
+    def create(self, nbytes: int, *, temporary: bool = True) -> DiskFile:
+        """A file with its space reserved. A temporary one is deleted with the object that this returns."""
+        self.prepare()
+        file = DiskFile(self.path / secrets.token_hex(12), nbytes)
+        descriptor = os.open(file.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            if nbytes > shutil.disk_usage(self.path).free:
+                raise OSError("No space left on device")
+            if nbytes and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, nbytes)
+            else:
+                os.ftruncate(descriptor, nbytes)
+        except OSError:
+            file.delete()
+            raise
+        finally:
+            os.close(descriptor)
+        if temporary:
+            weakref.finalize(file, _unlink, file.path)
+        return file
+
+    def prepare(self) -> None:
+        if self._removed:
+            raise OSError("the job has ended")
+        if self._ready and self.path.is_dir():
+            return
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.is_symlink() or self.path.stat().st_uid != os.geteuid():
+            raise OSError("it is a link, or belongs to another user")
+        self.path.chmod(0o700)
+        if not self._ready and _file_system(self.path) in ("tmpfs", "ramfs"):
+            log.warning(
+                "%s is RAM-backed, so what is kept there counts as memory; set the option 'folder' to a disk", self.path
+            )
+        self._ready = True
+
+    @contextlib.contextmanager
+    def needing(self, nbytes: int, advice: str = _ADVICE) -> Iterator[None]:
+        """Turns a failure of the disk into an error that says how much space the work takes."""
+        try:
+            yield
+        except OSError as error:
+            free = ""
+            with contextlib.suppress(OSError):
+                free = f" and {size(shutil.disk_usage(self.path).free)} is free"
+            cause = error.strerror or error
+            raise StorageError(
+                f"cannot use the folder {self.path} ({cause}): {size(nbytes)} is needed{free}. {advice}"
+            ) from None
+
+    def remove(self) -> None:
+        self._removed = True
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _file_system(path: Path) -> str:
+    path = path.resolve()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "")

@@ -1,0 +1,173 @@
+"""The chunk, merge and DXO functions, with the signatures of `nvflare.app_opt.tensor_stream.utils`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from nvflare.apis.dxo import DXO, DataKind, from_shareable
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.job_def import SERVER_SITE_NAME
+
+from .wire.tree import DROP, Path, map_leaves, path_name
+
+__all__ = [
+    "chunk_tensors_from_params",
+    "clean_task_data",
+    "clean_task_result",
+    "copy_non_tensor_params",
+    "get_dxo_from_ctx",
+    "get_targets_from_ctx_and_prop_key",
+    "get_topic_for_ctx_prop_key",
+    "merge_params_dicts",
+    "to_numpy_recursive",
+    "update_params_with_tensors",
+]
+
+Params = dict[Any, Any]
+
+_TOPICS = {FLContextKey.TASK_DATA: "task_data", FLContextKey.TASK_RESULT: "task_result"}
+
+
+def chunk_tensors_from_params(
+    params: Params, parent_keys: Sequence[Any] | None = None, chunk_size: int | None = 10
+) -> Iterator[tuple[Path, dict[Any, torch.Tensor]]]:
+    """Yields (path of a dict, up to `chunk_size` of its tensors), inner dicts first. Arrays come out as tensors."""
+    if chunk_size is not None and chunk_size <= 0:
+        raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
+    path = tuple(parent_keys or ())
+    for key, value in params.items():
+        if isinstance(value, dict):
+            yield from chunk_tensors_from_params(value, (*path, key), chunk_size)
+    own = ((key, _to_torch((*path, key), value)) for key, value in list(params.items()) if _is_tensor(value))
+    while chunk := dict(islice(own, chunk_size)):
+        yield path, chunk
+
+
+def update_params_with_tensors(
+    params: Params, parents: Sequence[Any], tensors: Params, to_ndarray: bool = False
+) -> None:
+    """Puts `tensors` into the dict at the path `parents`, making dicts on the way. An error changes nothing."""
+    values = _with_arrays(tensors, tuple(parents)) if to_ndarray else tensors
+    for key in parents:
+        params = params.setdefault(key, {})
+        if not isinstance(params, dict):
+            raise ValueError(f"Expected dict at key '{key}', but found {type(params)}")
+    params.update(values)
+
+
+def merge_params_dicts(base_params: Params, new_params: Params, to_ndarray: bool = False) -> Params:
+    """Merges `new_params` into `base_params` at every depth, and returns `base_params`. New values win."""
+    for key, value in (_with_arrays(new_params, ()) if to_ndarray else new_params).items():
+        both_dicts = isinstance(value, dict) and isinstance(base_params.get(key), dict)
+        base_params[key] = merge_params_dicts(base_params[key], value) if both_dicts else value
+    return base_params
+
+
+def copy_non_tensor_params(params: Params) -> Params:
+    """New dicts without the tensors, and without the inner dicts that this leaves empty."""
+    return _without_empty(map_leaves(params, lambda _, leaf: DROP if _is_tensor(leaf) else leaf, dicts_only=True))
+
+
+def to_numpy_recursive(obj: Any) -> Any:
+    """A tensor, or dicts of them, as arrays. A CPU tensor shares its memory with its array; a GPU tensor is copied."""
+
+    def convert(path: Path, leaf: Any) -> Any:
+        if _is_tensor(leaf):
+            return _to_numpy(path, leaf)
+        if callable(getattr(leaf, "numpy", None)):
+            return leaf.numpy()
+        raise ValueError(f"Unsupported object type: {type(leaf)}{_at(path)}")
+
+    return map_leaves(obj, convert, dicts_only=True)
+
+
+def get_dxo_from_ctx(fl_ctx: FLContext, ctx_prop_key: str, tasks: Sequence[str]) -> DXO:
+    """The weights or weight differences under that key, if the current task is one of `tasks`."""
+    name, shareable = fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx.get_prop(ctx_prop_key)
+    if not name:
+        raise ValueError("No task name found in FLContext.")
+    if name not in tasks:
+        raise ValueError(f"Task name '{name}' not part of configured tasks: {tasks}")
+    if shareable is None:
+        raise ValueError(f"No task found in FLContext. There is nothing under '{ctx_prop_key}'.")
+    dxo = from_shareable(shareable)
+    if dxo.data_kind not in (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF):
+        raise ValueError(f"Skipping task, data kind is not WEIGHTS or WEIGHT_DIFF: {dxo.data_kind}")
+    return dxo
+
+
+def get_topic_for_ctx_prop_key(ctx_prop_key: str) -> str:
+    """The topic under which task data, or a result, travels."""
+    if ctx_prop_key not in _TOPICS:
+        raise ValueError(f"Unsupported context property key: {ctx_prop_key}")
+    return _TOPICS[ctx_prop_key]
+
+
+def get_targets_from_ctx_and_prop_key(fl_ctx: FLContext, ctx_prop_key: str) -> list[str]:
+    """Where it goes: task data to the peer that asked for it, and a result to the server."""
+    if get_topic_for_ctx_prop_key(ctx_prop_key) == "task_result":
+        return [SERVER_SITE_NAME]
+    peer = fl_ctx.get_peer_context()
+    if peer is None:
+        raise ValueError("No peer context found in FLContext, so the task data has no target.")
+    return [peer.get_identity_name()]
+
+
+def clean_task_data(fl_ctx: FLContext) -> None:
+    """Gives the context's task data a DXO without tensors. The old DXO, which other clients may share, is untouched."""
+    _clean(fl_ctx, FLContextKey.TASK_DATA)
+
+
+def clean_task_result(fl_ctx: FLContext) -> None:
+    """Gives the context's result a DXO without tensors. The old DXO is untouched."""
+    _clean(fl_ctx, FLContextKey.TASK_RESULT)
+
+
+def _clean(fl_ctx: FLContext, key: str) -> None:
+    shareable = fl_ctx.get_prop(key)
+    dxo = shareable.get("DXO") if isinstance(shareable, dict) else None
+    if not isinstance(dxo, dict) or not isinstance(dxo.get("data"), dict):
+        raise ValueError(f"No DXO found in FLContext under '{key}'.")
+    shareable["DXO"] = {**dxo, "data": copy_non_tensor_params(dxo["data"])}
+    fl_ctx.put(key, shareable, private=True, sticky=False)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _at(path: Path) -> str:
+    return f" at {path_name(path)!r}" if path else ""
+
+
+def _to_numpy(path: Path, value: Any) -> Any:
+    try:
+        return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+    except (TypeError, RuntimeError, NotImplementedError) as error:
+        raise ValueError(f"Cannot convert the {value.dtype} tensor{_at(path)} to NumPy: {error}") from None
+
+
+def _to_torch(path: Path, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    if not value.dtype.isnative or any(stride < 0 for stride in value.strides):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(value)
+    except TypeError as error:
+        raise ValueError(f"{error} (the array{_at(path)})") from None
+
+
+def _with_arrays(params: Params, path: Path) -> Params:
+    converted: Params = map_leaves(params, _to_numpy, dicts_only=True, path=path)
+    return converted
+
+
+def _without_empty(params: Params) -> Params:
+    pruned = {key: _without_empty(value) if isinstance(value, dict) else value for key, value in params.items()}
+    return {key: value for key, value in pruned.items() if not isinstance(value, dict) or value}

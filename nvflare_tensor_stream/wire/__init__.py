@@ -1,0 +1,1 @@
+"""What crosses the link: payloads, manifests, plans and messages. No NVFlare and no I/O."""

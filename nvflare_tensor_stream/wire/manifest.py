@@ -1,0 +1,141 @@
+"""A payload as a skeleton, a list of tensor descriptions, and the tensors' bytes."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import PayloadError, PeerError
+from ..options import Options
+from .message import WIRE_VERSION, expect
+from .tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_dtype, is_tensor
+from .tree import Path, map_leaves, path_name
+
+MAX_DIMENSIONS = 32
+MAX_NAME_CHARS = 4096
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """In the skeleton, the string "<tag>:<i>" stands for tensor i. The tag is random, so no user's string does."""
+
+    tag: str
+    specs: list[Spec]
+    ties: dict[int, int]  # tensor -> the earlier tensor that it is the same view as
+    skeleton: dict[Any, Any]
+
+    @property
+    def raw_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
+
+    @property
+    def distinct_bytes(self) -> int:
+        return self.raw_bytes - sum(self.specs[index].nbytes for index in self.ties)
+
+    def pack(self) -> dict[str, Any]:
+        tensors = [[s.name, s.dtype, list(s.shape), s.kind, self.ties.get(i, -1)] for i, s in enumerate(self.specs)]
+        return {"version": WIRE_VERSION, "tag": self.tag, "tensors": tensors, "skeleton": self.skeleton}
+
+    @classmethod
+    def parse(cls, packed: Any, options: Options) -> Manifest:
+        """Checks everything that a peer claims, and allocates nothing on its word."""
+        version = expect(packed, dict, "the manifest").get("version")
+        if type(version) is not int or version != WIRE_VERSION:
+            raise PeerError(f"the manifest is not in wire version {WIRE_VERSION}; install one release on all sites")
+        rows = expect(packed.get("tensors"), list, "the manifest's tensors")
+        check_limits(len(rows), 0, options)
+        specs: list[Spec] = []
+        ties = {}
+        for index, row in enumerate(rows):
+            spec, tie = _parse_row(row)
+            if tie != -1:
+                if (
+                    not 0 <= tie < index
+                    or tie in ties
+                    or (specs[tie].layout, specs[tie].kind) != (spec.layout, spec.kind)
+                ):
+                    raise PeerError(f"the manifest ties {spec.key!r} to a tensor that is not like it")
+                ties[index] = tie
+            specs.append(spec)
+        tag = expect(packed.get("tag"), str, "the manifest's tag")
+        manifest = cls(tag, specs, ties, expect(packed.get("skeleton"), dict, "the manifest's skeleton"))
+        check_limits(len(specs), manifest.distinct_bytes, options)
+        manifest.join([None] * len(specs))
+        return manifest
+
+    def join(self, tensors: Sequence[Any]) -> dict[Any, Any]:
+        """The payload, with every tensor in its place."""
+        waiting = {f"{self.tag}:{index}": tensor for index, tensor in enumerate(tensors)}
+
+        def place(_: Path, leaf: Any) -> Any:
+            if not (isinstance(leaf, str) and leaf.startswith(f"{self.tag}:")):
+                return leaf
+            if leaf not in waiting:
+                raise PeerError("the manifest's skeleton names a tensor twice, or one that is not listed")
+            return waiting.pop(leaf)
+
+        try:
+            content: dict[Any, Any] = map_leaves(self.skeleton, place)
+        except PayloadError as error:
+            raise PeerError(f"the manifest's skeleton is too deep: {error}") from None
+        if waiting:
+            raise PeerError(f"the manifest's skeleton has no place for {len(waiting)} of its tensors")
+        return content
+
+
+def split(
+    content: dict[Any, Any], check_leaf: Callable[[str, Any], None] | None = None
+) -> tuple[Manifest, list[TensorBytes]]:
+    """Takes the tensors out of a copy of `content`. `check_leaf` may refuse a value that stays in the skeleton."""
+    tag = secrets.token_hex(8)
+    sources: list[TensorBytes] = []
+    names: set[str] = set()
+    views: dict[Hashable, int] = {}
+    ties: dict[int, int] = {}
+
+    def take(path: Path, leaf: Any) -> Any:
+        if not is_tensor(leaf):
+            if check_leaf and not isinstance(leaf, str | bytes | float | None):
+                check_leaf(path_name(path), leaf)
+            return leaf
+        index, name = len(sources), path_name(path)[: MAX_NAME_CHARS - 16]
+        source = TensorBytes(f"{name}#{index}" if name in names else name, leaf)
+        if len(source.spec.shape) > MAX_DIMENSIONS:
+            raise PayloadError(f"cannot carry {source.spec.key!r}: it has more than {MAX_DIMENSIONS} dimensions")
+        names.add(name)
+        sources.append(source)
+        if (first := views.setdefault(source.memory(), index)) != index:
+            ties[index] = first
+        return f"{tag}:{index}"
+
+    skeleton = map_leaves(content, take)
+    return Manifest(tag, [source.spec for source in sources], ties, skeleton), sources
+
+
+def check_limits(count: int, nbytes: int, options: Options) -> None:
+    if not 0 <= count <= options.max_tensors:
+        raise PeerError(f"{count} tensors are over the limit of {options.max_tensors}; raise max_tensors to allow it")
+    if not 0 <= nbytes <= options.max_bytes:
+        raise PeerError(f"{nbytes} bytes are over the limit of {options.max_bytes}; raise max_bytes to allow it")
+
+
+def _parse_row(row: Any) -> tuple[Spec, int]:
+    if len(expect(row, list, "a tensor in the manifest")) != 5:
+        raise PeerError("a tensor in the manifest does not have five fields")
+    name, dtype, shape, kind, tie = (
+        expect(value, wanted, "a field of a tensor in the manifest")
+        for value, wanted in zip(row, (str, str, list, str, int), strict=True)
+    )
+    if len(name) > MAX_NAME_CHARS:
+        raise PeerError(f"a tensor's name in the manifest is longer than {MAX_NAME_CHARS} characters")
+    if kind not in (TORCH, NUMPY, SCALAR) or not is_dtype(dtype, kind):
+        raise PeerError(f"the manifest gives {name!r} an unknown dtype: {kind[:20]!r} {dtype[:40]!r}")
+    if len(shape) > (0 if kind == SCALAR else MAX_DIMENSIONS) or any(type(n) is not int or n < 0 for n in shape):
+        raise PeerError(f"the manifest gives {name!r} an impossible shape")
+    spec = Spec(name, dtype, tuple(shape), kind)
+    # An empty tensor has no bytes to limit, but its strides still have to fit 64 bits.
+    if Spec(name, dtype, tuple(n or 1 for n in shape), kind).nbytes >= 1 << 62:
+        raise PeerError(f"the manifest gives {name!r} an impossible shape")
+    return spec, tie
