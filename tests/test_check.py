@@ -93,8 +93,8 @@ def test_errors_exit_1_and_warnings_0(tmp_path, capsys):
 @pytest.mark.parametrize("name", OUR_CLASSES)
 def test_the_table_of_arguments_matches_the_classes(name):
     parameters = inspect.signature(getattr(nvflare_tensor_stream, name)).parameters.values()
-    accepted = {parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD}
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+    accepted = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    if any(each.kind == each.VAR_KEYWORD for each in parameters):
         accepted |= set(OPTION_NAMES)
     assert set(ARGUMENTS[name]) == accepted
 
@@ -106,7 +106,8 @@ FAULTS = {
     "one side only": (server(), client([]), "client", "TensorClientStreamer"),
     "no receiver": (server(parts()[::2]), client(), "server", "has no TensorReceiver"),
     "disabled": (server(), client([*parts()[1:], {**parts()[0], "disabled": True}]), "client", "has no TensorSender"),
-    "twice": (server([*parts(), {**parts()[0], "id": "again"}]), client(), "server", "more than once"),
+    "no cleaner": (server(), client(parts()[:2]), "client", "has no ContextCleaner"),
+    "quoted number": (server([ours("TensorServerStreamer", tensor_send_timeout="9")]), client(), "server", "a number"),
     "codecs differ": (server(MX), client(), "client", "codec is 'raw' here, but 'mxfp4'"),
     "tasks differ": (server(), client(parts(tasks=["train"])), "client", "tasks is ['train'] here"),
     "set twice": (server([*MX[::2], ours("TensorReceiver", codec="zstd")]), client(MX), "server", "set it once"),
@@ -165,6 +166,18 @@ SOUND = {
 @pytest.mark.parametrize("case", SOUND)
 def test_sound_jobs_have_no_findings(tmp_path, case):
     assert check_job(write_job(tmp_path, *SOUND[case])) == []
+
+
+def test_streaming_one_way_is_only_a_warning(tmp_path):
+    findings = check_job(write_job(tmp_path, server(parts()[::2]), client(parts()[1:])))
+    assert [(each.severity, "one direction" in each.problem) for each in findings] == [("warning", True)] * 2
+
+
+def test_a_checkpoint_in_the_job_or_on_the_server(tmp_path):
+    for number, checkpoint in enumerate(["m.pt", "/models/m.pt", "{WORKSPACE}/m.pt"]):
+        job = write_job(tmp_path / str(number), server([*parts(), ours("SafetensorsPersistor", checkpoint=checkpoint)]))
+        (job / "app" / "config" / "m.pt").touch()
+        assert check_job(job) == []
 
 
 def test_each_deployed_app_is_compared_with_the_server(tmp_path):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,8 @@ from .classes import PACKAGE, our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
 
-_PARTS = ("TensorSender", "TensorReceiver", "ContextCleaner")
+# Each part, and the one that the other end then needs.
+_PARTS = {"TensorSender": "TensorReceiver", "TensorReceiver": "TensorSender", "ContextCleaner": "ContextCleaner"}
 _BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
 _NVFLARE_STREAMERS = "nvflare.app_opt.tensor_stream."
 _NVFLARE_QUANTISER = "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"
@@ -31,7 +34,7 @@ ARGUMENTS = {
 @dataclass(frozen=True)
 class _Site:
     config: SiteConfig
-    parts: list[str]
+    parts: set[str]
     options: Options
     unknown: set[str]  # options that are wrong, or that only the site can fill in
 
@@ -64,7 +67,7 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
     def report(problem: str, fix: str) -> None:
         findings.append(Finding("error", config.file, problem, fix))
 
-    parts: list[str] = []
+    parts: set[str] = set()
     settings, unknown = [], set()
     for component in config.components:
         name = our_class(component)
@@ -73,13 +76,17 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
         args = _known_arguments(config, component, findings)
         if name == "MXUnpackFilter" and not component.section.endswith("_filters"):
             report(f"{name} is under {component.section}, where no filter runs", "move it to task_result_filters")
+        if type(args.get("tensor_send_timeout") or 0) not in (int, float):
+            report(f"tensor_send_timeout of {name} is not a number", "give it in seconds, without quotes")
+        if args.get("exchange_format") not in (None, "pytorch", "numpy"):
+            report(f"{name} has no exchange_format {args['exchange_format']!r}", "write 'pytorch' or 'numpy'")
         if name == "SafetensorsPersistor":
             findings += _check_checkpoint(config, component)
         if name not in _PARTS and name not in _BUNDLES.values():
             continue
         if component.section != "components":
             report(f"{name} is under {component.section}", 'move it to "components"')
-        parts += [name] if name in _PARTS else _PARTS
+        parts.update([name] if name in _PARTS else _PARTS)
         valid = {}
         for option in (option for option in args if option in OPTION_NAMES):
             try:
@@ -90,8 +97,6 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
         settings.append(valid)
         # A misspelt option is reported once, not again as a disagreement between sites.
         unknown |= {nearest(key, OPTION_NAMES) or key for key in component.args if key not in valid}
-    for part in (part for part in _PARTS if parts.count(part) > 1):
-        report(f"has {part} more than once; {_BUNDLES[config.side]} contains one too", "keep only one")
     try:
         options = Options.merge(settings)
     except ConfigError as error:
@@ -125,12 +130,15 @@ def _known_arguments(config: SiteConfig, component: Component, findings: list[Fi
 
 
 def _check_checkpoint(config: SiteConfig, component: Component) -> Iterator[Finding]:
-    checkpoint = component.args.get("checkpoint")
-    if checkpoint is None:
+    checkpoint, app = component.args.get("checkpoint"), config.custom.parent
+    if not checkpoint:
         fix = 'add "checkpoint": a safetensors file, a Hugging Face folder or a .pt file'
         yield Finding("error", config.file, "SafetensorsPersistor has no checkpoint", fix)
-    elif isinstance(checkpoint, str) and checkpoint[:1] not in "/~<" and not (config.custom / checkpoint).exists():
-        problem = f"the checkpoint {checkpoint!r} is not in {config.custom.parent.name}/custom"
+    # A path that is absolute, or has a site's variable in it, is one on the server.
+    elif not re.search(r"^[/~]|<\$?\w+>", str(checkpoint)) and not any(
+        os.path.exists(app / folder / str(checkpoint)) for folder in ("config", "custom", ".")
+    ):
+        problem = f"the checkpoint {checkpoint!r} is not in {app.name}/config or {app.name}/custom"
         yield Finding("error", config.file, problem, "put it there, or give its absolute path on the server")
 
 
@@ -143,8 +151,18 @@ def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
                 yield Finding("error", site.config.file, problem, fix)
             continue
         for part in (part for part in _PARTS if part not in site.parts):
-            problem = f"has no {part}; a site that streams needs {', '.join(_PARTS[:2])} and {_PARTS[2]}"
-            yield Finding("error", site.config.file, problem, f"add {_entry(part)} to its components")
+            fix = f"add {_entry(part)} to its components"
+            if _PARTS[part] in peer.parts:
+                yield Finding(
+                    "error", site.config.file, f"has no {part}, though {peer.label} has a {_PARTS[part]}", fix
+                )
+            elif peer.parts:
+                loss = (
+                    "finished tasks keep their memory and files"
+                    if part == _PARTS[part]
+                    else "one direction is not streamed"
+                )
+                yield Finding("warning", site.config.file, f"has no {part}, so {loss}", fix)
     if server.parts and client.parts:
         for option in (option for option in SHARED_OPTIONS if option not in server.unknown | client.unknown):
             ours, theirs = getattr(client.options, option), getattr(server.options, option)

@@ -33,7 +33,9 @@ def share(totals: Totals) -> str:
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}"
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3e}"
 
 
 def metric_names(summaries: Iterable[Summary]) -> list[str]:
@@ -83,7 +85,9 @@ def failures(summary: Summary) -> list[str]:
     entries = []
     for (site, message, fatal), where in places.items():
         again = f" and {counted(len(where) - 1, 'more time')}" if len(where) > 1 else ""
-        text = f"{site or 'The job'} failed{where[0]}{again}{', which stopped the job' if fatal and site else ''}: "
+        text = f"{site} failed{where[0]}{again}{', which stopped the job' if fatal else ''}: "
+        if fatal and not where[0]:
+            text = "The job was stopped: "
         entries.append(printable(text) + "\n".join(map(printable, message.expandtabs(4).splitlines())))
     return entries
 
