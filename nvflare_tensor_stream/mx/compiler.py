@@ -12,6 +12,7 @@ from typing import Any
 
 import llvmlite.binding
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import formats, loops, vectors
@@ -77,10 +78,9 @@ def _emit(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
     result = types.UniTuple(types.float64, 2) if loop == "encode_difference" else types.none
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        buffers = [
-            vectors.Buffer(builder, context.make_array(kind)(context, builder, builder.extract_value(args[2], place)))
-            for place, kind in enumerate(arrays)
-        ]
+        values = cgutils.unpack_tuple(builder, args[2])
+        given = [context.make_array(kind)(context, builder, value) for kind, value in zip(arrays, values, strict=True)]
+        buffers = [vectors.Buffer(builder, array.data, array.nitems) for array in given]
         sums = getattr(loops, loop)(builder, formats.FORMATS[format], formats.DTYPES[dtype], rule, args[1], *buffers)
         if sums is None:
             return context.get_dummy_value()

@@ -70,8 +70,9 @@ def encode_difference(
     lost, total = run(whole, new, base, residual, elements, scales, applied, residual_out)
     if count % BLOCK:
         last_new, last_base = _last_block(new, whole, kind.itemsize), _last_block(base, whole, kind.itemsize)
-        last_residual, last_elements = _last_block(residual, whole, 4), elements[whole * spec.block_bytes :]
-        sums = run(1, last_new, last_base, last_residual, last_elements, scales[whole:], last_new, last_residual)
+        last_residual = _last_block(residual, whole, 4)
+        inputs = last_new, last_base, last_residual if residual.size else _ABSENT
+        sums = run(1, *inputs, elements[whole * spec.block_bytes :], scales[whole:], last_new, last_residual)
         _put_last_block(applied, whole, last_new)
         _put_last_block(residual_out, whole, last_residual)
         lost, total = lost + sums[0], total + sums[1]

@@ -7,6 +7,9 @@ written, so an output may be the same array as an input. `reference.py` states t
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -17,15 +20,16 @@ from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
 # float16 goes through the same integer arithmetic as the elements: LLVM's own conversion calls a
 # runtime library, which numba does not link, on CPUs without an instruction for it.
 _HALF = Format("float16", 16, 10, -14, 15, 65504.0, infinity=0x7C00, first_nan=0x7C01)
+# In blocks: how many are packed together, and how far ahead memory is fetched.
+_GROUP, _AHEAD = 16, 64
 _MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00000
 
 
 def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
     source, elements, scales = buffers
-    with cgutils.for_range(builder, blocks) as loop:
-        codes, scale, _ = _quantize(spec, dtype, rule, _load(dtype, source, loop.index))
-        elements.store(loop.index, _pack(spec, codes))
-        scales.store(loop.index, scale.convert("trunc", I8))
+    read = partial(_load, dtype, source)
+    with _encoding(builder, spec, dtype, rule, blocks, read, elements, scales) as (index, *_):
+        _look_ahead(builder, source, index, dtype.itemsize)
 
 
 def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
@@ -48,18 +52,17 @@ def encode_difference(
 ) -> tuple[Vector, Vector]:
     new, base, residual, elements, scales, applied, residual_out = buffers
     lost_sum, whole_sum = (Variable(constant(builder, F64, 8, 0.0)) for _ in range(2))
-    with cgutils.for_range(builder, blocks) as loop:
-        index = loop.index
-        start = _load_or_zero(builder, dtype, base, index)
-        wanted = Variable(_load(dtype, new, index) - start)
+
+    def read(index: ir.Value) -> Vector:
+        wanted = Variable(_load(dtype, new, index) - _load_or_zero(builder, dtype, base, index))
         with builder.if_then(residual.present):
             wanted.set(wanted.get() + residual.load(index, F32, BLOCK))
-        difference = wanted.get()
+        return wanted.get()
 
-        codes, scale, values = _quantize(spec, dtype, rule, difference)
-        elements.store(index, _pack(spec, codes))
-        scales.store(index, scale.convert("trunc", I8))
-
+    with _encoding(builder, spec, dtype, rule, blocks, read, elements, scales) as (index, difference, scale, values):
+        for buffer, itemsize in ((new, dtype.itemsize), (base, dtype.itemsize), (residual, 4)):
+            _look_ahead(builder, buffer, index, itemsize)
+        start = _load_or_zero(builder, dtype, base, index)
         stored = _narrow(dtype, start + values * _scale_value(scale))
         lost = difference - (_widen(dtype, stored) - start)
         with builder.if_then(applied.present):
@@ -74,26 +77,64 @@ def encode_difference(
     return lost_sum.get().total(), whole_sum.get().total()
 
 
-def _quantize(spec: Format, dtype: Dtype, rule: str, values: Vector) -> tuple[Vector, Vector, Vector]:
-    """A block's codes, its scale byte, and the codes' values before scaling."""
-    sign, magnitude = values.view(I32) & _SIGN, values.view(I32) & _MAGNITUDE
-    exponent = magnitude.greatest() >> 23
-    scale = (exponent - spec.max_exponent).at_least(0)
+@contextmanager
+def _encoding(
+    builder: ir.IRBuilder,
+    spec: Format,
+    dtype: Dtype,
+    rule: str,
+    blocks: ir.Value,
+    read: Callable[[ir.Value], Vector],
+    elements: Buffer,
+    scales: Buffer,
+) -> Iterator[tuple[ir.Value, Vector, Vector, Vector]]:
+    """Packs the blocks that `read` gives. The `with` body runs for each: its index, values, scale and elements.
+
+    A block's steps form one long chain, each waiting for the last. Taking a group of blocks through one step at a
+    time lets the CPU overlap them.
+    """
+    kept, exponents, chosen = (Buffer.on_stack(builder, _GROUP * size) for size in (4 * BLOCK, 4, 4))
+    with cgutils.for_range_slice(builder, blocks.type(0), blocks, blocks.type(_GROUP)) as (first, _):
+        left = builder.sub(blocks, first)
+        count = builder.select(builder.icmp_signed("<", left, left.type(_GROUP)), left, left.type(_GROUP))
+
+        with cgutils.for_range(builder, count) as loop:
+            values = read(builder.add(first, loop.index))
+            exponent = (values.view(I32) & _MAGNITUDE).greatest() >> 23
+            kept.store(loop.index, values)
+            exponents.store(loop.index, exponent)
+            chosen.store(loop.index, (exponent - spec.max_exponent).at_least(0))
+
+        if rule == "best":
+            with cgutils.for_range(builder, count) as loop:
+                scale, has_room = chosen.load(loop.index, I32, 1), _has_room(dtype, exponents.load(loop.index, I32, 1))
+                scaled = _scaled(spec, kept.load(loop.index, F32, BLOCK), scale)
+                near = _round(spec, scaled, has_room)[1] - scaled
+                far = _round(spec, scaled * 0.5, has_room)[1] * 2.0 - scaled
+                step_up = (near * near - far * far).total().compare(">", 0.0) & has_room
+                chosen.store(loop.index, scale + step_up.convert("zext", I32))
+
+        with cgutils.for_range(builder, count) as loop:
+            index, values = builder.add(first, loop.index), kept.load(loop.index, F32, BLOCK)
+            scale, exponent = chosen.load(loop.index, I32, 1), exponents.load(loop.index, I32, 1)
+            codes, rounded = _round(spec, _scaled(spec, values, scale), _has_room(dtype, exponent))
+            if not spec.integer:
+                sign = values.view(I32) & _SIGN
+                codes, rounded = codes | (sign >> (32 - spec.bits)), (rounded.view(I32) | sign).view(F32)
+            not_finite = exponent.compare("==", 255)
+            scale = scale.replace(not_finite, NAN_SCALE)
+            elements.store(index, _pack(spec, codes.convert("trunc", I8)).replace(not_finite, 0))
+            scales.store(index, scale.convert("trunc", I8))
+            yield index, values, scale, rounded
+
+
+def _has_room(dtype: Dtype, exponent: Vector) -> Vector:
     # In the dtype's top binade, rounding up to the next power of two would decode to infinity.
-    has_room = exponent.compare("<", dtype.max_exponent + SCALE_BIAS)
-    scaled = (values if spec.integer else magnitude.view(F32)) * _inverse_scale(scale)
+    return exponent.compare("<", dtype.max_exponent + SCALE_BIAS)
 
-    if rule == "best":
-        near, far = _round(spec, scaled, has_room)[1] - scaled, _round(spec, scaled * 0.5, has_room)[1] * 2.0 - scaled
-        step_up = (near * near - far * far).total().compare(">", 0.0) & has_room
-        scale = scale.replace(step_up, scale + 1)
-        scaled = scaled * constant(values.builder, F32, 1, 1.0).replace(step_up, 0.5)
 
-    codes, rounded = _round(spec, scaled, has_room)
-    if not spec.integer:
-        codes, rounded = codes | (sign >> (32 - spec.bits)), (rounded.view(I32) | sign).view(F32)
-    not_finite = exponent.compare("==", 255)
-    return codes.convert("trunc", I8).replace(not_finite, 0), scale.replace(not_finite, NAN_SCALE), rounded
+def _scaled(spec: Format, values: Vector, scale: Vector) -> Vector:
+    return (values if spec.integer else (values.view(I32) & _MAGNITUDE).view(F32)) * _inverse_scale(scale)
 
 
 def _round(spec: Format, scaled: Vector, has_room: Vector) -> tuple[Vector, Vector]:
@@ -166,6 +207,12 @@ def _unpack(spec: Format, packed: Vector) -> Vector:
         pairs = ((fours & 0xFFF) | ((fours << 4) & 0xFFF0000)).view(I16)
         return ((pairs & 0x3F) | ((pairs << 2) & 0x3F00)).view(I8)
     return packed
+
+
+def _look_ahead(builder: ir.IRBuilder, buffer: Buffer, index: ir.Value, itemsize: int) -> None:
+    # A group is read in one burst, so memory would otherwise idle while it is being packed.
+    with builder.if_then(buffer.present):
+        buffer.prefetch(builder.add(index, index.type(_AHEAD)), BLOCK * itemsize)
 
 
 def _load(dtype: Dtype, buffer: Buffer, index: ir.Value) -> Vector:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from llvmlite import ir
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 _BITS = {I8: 8, I16: 16, I32: 32, I64: 64, F32: 32, F64: 64}
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,12 +129,19 @@ class Variable:
 
 
 class Buffer:
-    """An array argument, seen as a row of equal vectors. It need not be aligned, and an empty one is absent."""
+    """Memory seen as a row of equal vectors. It need not be aligned."""
 
-    def __init__(self, builder: ir.IRBuilder, array: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, data: ir.Value, nbytes: ir.Value) -> None:
         self._builder = builder
-        self._data = builder.bitcast(array.data, I8.as_pointer())
-        self.present = builder.icmp_signed("!=", array.nitems, array.nitems.type(0))
+        self._data = builder.bitcast(data, I8.as_pointer())
+        self.present = builder.icmp_signed("!=", nbytes, nbytes.type(0))
+
+    @classmethod
+    def on_stack(cls, builder: ir.IRBuilder, nbytes: int) -> Buffer:
+        with builder.goto_entry_block():
+            data = builder.alloca(ir.ArrayType(I8, nbytes))
+        data.align = _CACHE_LINE
+        return cls(builder, data, I64(nbytes))
 
     def _address(self, index: ir.Value, kind: ir.VectorType) -> ir.Value:
         offset = self._builder.mul(index, index.type(kind.count * _BITS[kind.element] // 8))
@@ -145,3 +152,13 @@ class Buffer:
 
     def store(self, index: ir.Value, vector: Vector) -> None:
         self._builder.store(vector.value, self._address(index, vector.value.type), align=1)
+
+    def prefetch(self, index: ir.Value, nbytes: int) -> None:
+        """Asks for a vector to be brought into the cache. This never faults, even beyond the buffer's end."""
+        hint = self._builder.module.declare_intrinsic(
+            "llvm.prefetch.p0", fnty=ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        )
+        start = self._builder.mul(index, index.type(nbytes))
+        for line in range(0, nbytes, _CACHE_LINE):
+            address = self._builder.gep(self._data, [self._builder.add(start, start.type(line))])
+            self._builder.call(hint, [address, I32(0), I32(3), I32(1)])  # to read, keep in every level, as data

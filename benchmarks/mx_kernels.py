@@ -1,0 +1,112 @@
+"""The MX kernels on one thread, beside memcpy and torchao: python -m benchmarks.mx_kernels"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+
+from nvflare_tensor_stream import mx
+from nvflare_tensor_stream.mx import kernels
+from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS, packed_size
+
+# The stream calls the difference kernels on pieces of this size.
+PIECE_BYTES = 256 << 10
+# torchao is tried on slices of each of these many values, and its best is reported.
+TORCHAO_SLICES = (1 << 16, 1 << 18, 1 << 20)
+
+
+def rate(work: Callable[[], object], nbytes: int, repeats: int) -> float:
+    """GB/s of unpacked data: the median of several runs, after one that compiles and touches the pages."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return nbytes / statistics.median(seconds[1:]) / 1e9
+
+
+def torchao_rates(data: torch.Tensor, out: torch.Tensor, size: int, repeats: int) -> tuple[float, float]:
+    element = torch.float4_e2m1fn_x2
+
+    def encode() -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return [to_mx(part, element, BLOCK) for part in data.split(size)]
+
+    def decode() -> None:
+        for (scales, elements), part in zip(packed, out.split(size), strict=True):
+            part.copy_(to_dtype(elements, scales, element, BLOCK, data.dtype))
+
+    packed = encode()
+    return rate(encode, data.nbytes, repeats), rate(decode, data.nbytes, repeats)
+
+
+def difference_rates(format: str, dtype: str, new: np.ndarray, base: np.ndarray, repeats: int) -> tuple[float, float]:
+    """Piece by piece as in a client's upload and download, with a residual and without fresh allocations."""
+    count = PIECE_BYTES // DTYPES[dtype].itemsize
+    new, base = new.reshape(-1, PIECE_BYTES), base.reshape(-1, PIECE_BYTES)
+    residuals, out = np.zeros((len(new), count), np.float32), np.empty_like(base)
+    packed = np.empty((len(new), packed_size(format, count)), np.uint8)
+
+    def encode() -> None:
+        for piece, held, residual, result in zip(new, base, residuals, packed, strict=True):
+            kernels.encode_difference(format, dtype, piece, held, residual, result, None, residual)
+
+    def apply() -> None:
+        for piece, held, result in zip(packed, base, out, strict=True):
+            kernels.apply_difference(format, dtype, piece, held, result)
+
+    return rate(encode, new.nbytes, repeats), rate(apply, new.nbytes, repeats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mi-values", type=int, default=64, help="the tensor's size, in units of 2**20 values")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+    data = torch.randn(args.mi_values << 20).to(getattr(torch, args.dtype))
+    trained, out = data + 0.01 * torch.randn_like(data), torch.zeros_like(data)
+    data_bytes, trained_bytes, out_bytes = (tensor.view(torch.uint8).numpy() for tensor in (data, trained, out))
+    measure = partial(rate, nbytes=data.nbytes, repeats=args.repeats)
+    print(f"{args.mi_values} Mi {args.dtype} values, one thread, GB/s of unpacked data\n")
+    print(
+        "| Format | Encode | Encode, `best` | Decode | Encode difference | Apply difference | Error | Error, `best` |"
+    )
+    print("| --- " * 8 + "|")
+
+    rates = {}
+    for format in FORMATS:
+        rates[format] = (
+            measure(partial(mx.quantize, data, format)),
+            measure(partial(mx.quantize, data, format, scale_rule="best")),
+            measure(partial(mx.quantize(data, format).dequantize, out=out)),
+            *difference_rates(format, args.dtype, trained_bytes, data_bytes, args.repeats),
+        )
+        sample = data[: 1 << 20]
+        restored = (
+            mx.quantize(sample, format, scale_rule=rule).dequantize(torch.float32) for rule in ("floor", "best")
+        )
+        errors = (f"{(values - sample).norm() / sample.float().norm():.2%}" for values in restored)
+        print("|", " | ".join((f"`{format}`", *(f"{value:.1f}" for value in rates[format]), *errors)), "|")
+
+    memcpy = measure(partial(np.copyto, out_bytes, data_bytes))
+    print(f"\nmemcpy: {memcpy:.1f}. MXFP4 decodes at {rates['mxfp4'][2] / memcpy:.2f} of that.")
+    slowest = max(ours / theirs for row in rates.values() for ours, theirs in zip(rates["mxfp4"], row, strict=True))
+    print(f"In every column, the other formats are within {slowest:.2f}x of MXFP4.")
+    if args.dtype != "float16":  # which torchao does not take
+        part = slice(8 << 20)  # its rate depends on the slice, and it is slow
+        trials = [torchao_rates(data[part], out[part], size, args.repeats) for size in TORCHAO_SLICES]
+        encode, decode = map(max, zip(*trials, strict=True))
+        print(f"torchao MXFP4: encode {encode:.2f}, decode {decode:.2f}.", end=" ")
+        print(f"Ours is {rates['mxfp4'][0] / encode:.0f}x and {rates['mxfp4'][2] / decode:.0f}x that.")
+
+
+if __name__ == "__main__":
+    main()
