@@ -20,6 +20,7 @@ from ..units import duration, size
 
 _PLAIN_PROGRESS_SECONDS = 10.0
 _MAX_SITE_ROWS = 12
+_BAR_WIDTH = 12  # a row has to fit 80 columns
 
 
 @dataclass
@@ -87,7 +88,8 @@ class Display:
             self.say(f"{record.site}: {record.message}", "red")
         elif isinstance(record, Transfer | Metrics):
             if isinstance(record, Transfer):
-                self._sites[record.site] = f"working on {record.task}" if record.direction == "down" else "waiting"
+                doing = "training" if record.task == "train" else record.task
+                self._sites[record.site] = doing if record.direction == "down" else "waiting"
             if record.round is not None:
                 self._count(record, record.round)
 
@@ -118,7 +120,7 @@ class Display:
         clock = f"{minutes}:{seconds:02}"
         name = Text(printable(self.name), "bold")
         if self._round and self.rounds:
-            bar = ProgressBar(self.rounds, self._rounds_done, width=16)
+            bar = ProgressBar(self.rounds, self._rounds_done, width=_BAR_WIDTH)
             tally = Text(f"{self._rounds_done} of {self.rounds} rounds done, {clock}")
             grid.add_row(self._spinner, name, Text(f"round {self._round.number}"), bar, tally)
         else:
@@ -130,7 +132,7 @@ class Display:
             if isinstance(state, str):
                 grid.add_row("", Text(printable(site)), Text(printable(state), "red" if state == "failed" else "dim"))
             else:
-                bar = ProgressBar(state.raw_bytes, state.done_bytes, width=16)
+                bar = ProgressBar(state.raw_bytes, state.done_bytes, width=_BAR_WIDTH)
                 grid.add_row("", Text(printable(site)), Text(_verb(state)), bar, Text(_figures(state)))
         hidden = len(sites) - _MAX_SITE_ROWS
         return Group(grid, Text(f"  and {hidden} more sites", "dim")) if hidden > 0 else grid

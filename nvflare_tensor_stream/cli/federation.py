@@ -56,7 +56,7 @@ class Federation:
         self.admin_kit = kits / admin["name"]
 
     def start(self) -> None:
-        self._nvflare("poc", "prepare", "-i", str(self.folder / "project.yml"))
+        self._provision()
         self._start_sites(["server"], "Server started")
         self._start_sites(self.sites, "Successfully registered client")
 
@@ -70,11 +70,16 @@ class Federation:
     def download(self, job_id: str, target: Path) -> None:
         shutil.move(self._job("download", job_id, "-o", str(self.folder / "downloads"))["path"], target)
 
-    def _start_sites(self, names: Sequence[str], ready: str) -> None:
+    def _provision(self) -> None:
+        self._nvflare("poc", "prepare", "-i", str(self.folder / "project.yml"))
+
+    def _site_command(self, name: str) -> list[str]:
         # With --once the kit's script runs the site in the foreground, and does not restart it when it fails.
+        return ["bash", str(self.kits[name] / "startup" / "sub_start.sh"), "--once"]
+
+    def _start_sites(self, names: Sequence[str], ready: str) -> None:
         for name in names:
-            script = self.kits[name] / "startup" / "sub_start.sh"
-            self._running[name] = self._processes.start(["bash", script, "--once"], self.kits[name])
+            self._running[name] = self._processes.start(self._site_command(name), self.kits[name])
         deadline = time.monotonic() + _START_SECONDS
         for name in names:
             log = self.kits[name] / "log.txt"

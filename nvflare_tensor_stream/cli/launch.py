@@ -9,14 +9,16 @@ from pathlib import Path
 
 from rich.console import Console
 
+from ..checks import check_job
 from ..errors import TensorStreamError
 from ..options import CODECS
 from ..reporting.summary import find_journal, load_summary
 from ..reporting.table import print_summary
 from ..reporting.wording import counted, printable
 from .bundled import bundled_jobs
+from .changes import Changes, Job, configure
 from .display import Display
-from .job import Changes, Job, find_job, stage_job
+from .job import find_job, is_script, stage_job
 from .processes import Processes, exit_on_signals
 from .watch import Watch
 from .workspace import Workspace, choose_workspace, claim_workspace, find_model, shown
@@ -55,13 +57,15 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
 def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processes, Display], Outcome]) -> int:
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
-    changes = Changes(args.clients, args.rounds, args.codec, args.job_arguments)
     console = Console()
     with exit_on_signals(), claim_workspace(root) as workspace:
         log = shown(workspace.log)
         with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
             display.stage = "preparing the job"
-            job = stage_job(source, workspace, changes, processes)
+            changes = Changes(args.clients, args.rounds, args.codec)
+            changes = stage_job(source, workspace, changes, args.job_arguments, processes)
+            job = configure(workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"))
+            processes.share_cores(len(job.sites))
             display.rounds = job.rounds
             rounds = f", {counted(job.rounds, 'round')}" if job.rounds else ""
             display.say(f"{source.name}: {counted(len(job.sites), 'site')}{rounds}. NVFlare's output goes to {log}")
@@ -71,6 +75,9 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
             cause = (watch.cause() or outcome.refusal or "it ended before its workflow did") if failed else None
 
         if cause is not None:
+            for finding in check_job(job.folder if is_script(source) else source):
+                if finding.is_error:
+                    display.say(str(finding), "yellow")
             raise TensorStreamError(printable(f"{source.name} failed: {cause} (see {log})"))
         console.print()
         if find_journal(outcome.results):

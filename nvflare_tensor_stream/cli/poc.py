@@ -8,9 +8,9 @@ from functools import partial
 
 from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
+from .changes import Job
 from .display import Display
 from .federation import Federation, require_free_port
-from .job import Job
 from .launch import Outcome, add_job_arguments, launch, positive
 from .processes import Processes
 from .watch import SERVER, Watch

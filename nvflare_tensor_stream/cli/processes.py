@@ -29,6 +29,7 @@ class Processes(ExitStack):
         super().__init__()
         self.log = log
         self._while_waiting = while_waiting
+        self._defaults = {"PYTHONUNBUFFERED": "1"}
         self._keepers: list[subprocess.Popen[bytes]] = []
         executable = Path(sys.executable)
         if executable.is_relative_to(sys.prefix):
@@ -40,6 +41,11 @@ class Processes(ExitStack):
             self.stop()
         finally:
             super().__exit__(*exception)
+
+    def share_cores(self, sites: int) -> None:
+        """Each site's torch would otherwise start a thread for every core, and they would spin against each other."""
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._defaults["OMP_NUM_THREADS"] = str(max(1, cores // sites))
 
     def plain_path(self, folder: Path) -> Path:
         """The folder, or a link to it if NVFlare would trip over its name."""
@@ -75,7 +81,7 @@ class Processes(ExitStack):
             environment["PYTHONPATH"] = os.pathsep.join(
                 map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep))
             )
-        environment.update({"PYTHONUNBUFFERED": "1", **(env or {})})
+        environment = {**self._defaults, **environment, **(env or {})}
         with self.log.open("ab") as log, (output or self.log).open("wb" if output else "ab") as stdout:
             keeper = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.keeper", *map(str, command)],

@@ -7,8 +7,8 @@ import time
 from contextlib import closing
 
 from ..journal import JOURNAL_NAME
+from .changes import Job
 from .display import Display
-from .job import Job
 from .launch import Outcome, add_job_arguments, launch
 from .processes import Processes
 from .watch import SERVER, Watch

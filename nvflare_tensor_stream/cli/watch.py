@@ -17,7 +17,9 @@ from .logs import TRACEBACK, Entry, Tail, exception_line, job_traceback, last_ou
 SERVER = "server"
 _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
+_SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
 _RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
+_DIED = "its process died, as it would if it crashed or ran out of memory"
 _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
 
 
@@ -35,6 +37,7 @@ class Watch:
         self._raised: set[tuple[str, str]] = set()
         self._relayed: dict[str, list[str]] = {}
         self._site_failure: str | None = None
+        self._site_lost: str | None = None
         self._last_results: dict[str, str] = {}
         self._workflow_running = False
         self._workflow_ended = False
@@ -66,7 +69,7 @@ class Watch:
             site, traceback = printed
             if not self._causes and "in <module>" in traceback:
                 self._show_traceback(site, traceback)
-        return next(iter(self._causes), None) or self._site_failure or self.first_error
+        return next(iter(self._causes), None) or self._site_failure or self.first_error or self._site_lost
 
     def _doom(self) -> None:
         self.doomed_at = self.doomed_at or time.monotonic()
@@ -101,9 +104,11 @@ class Watch:
         elif entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
             if not self._workflow_ended:
                 lost = _WORKER_LOST.match(entry.message)
-                died = f"{lost[1]}: its process died, as it would if it crashed or ran out of memory" if lost else None
-                self._causes.append(died or entry.message)
+                self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
                 self._doom()
+        elif lost := _SITE_LOST.match(entry.message):
+            self._site_lost = f"{lost[1]}: {_DIED}"
+            self._doom()
         elif entry.logger != "ServerRunner":
             return
         elif entry.message.startswith("starting workflow"):

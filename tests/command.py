@@ -1,0 +1,126 @@
+"""Runs the real command as a user would, on a small NumPy job that starts quickly."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import psutil
+
+TRAINER = """\
+import os
+import time
+
+import nvflare.client as flare
+
+flare.init()
+site = flare.get_site_name()
+while flare.is_running():
+    task = flare.receive()
+    if site == "site-2" and task.current_round == 1:
+        {fault}
+    params = {{key: value + int(site[-1]) for key, value in task.params.items()}}
+    flare.send(flare.FLModel(params=params, meta={{"NUM_STEPS_CURRENT_ROUND": 1}}))
+"""
+
+
+def write_job(folder, fault="pass", client_components=(), rounds=3):
+    """FedAvg from [1, 2], to which site-N adds N. `fault` is a statement that site-2 runs in round 1."""
+    workflow = {
+        "id": "controller",
+        "path": "nvflare.app_common.workflows.fedavg.FedAvg",
+        "args": {"num_clients": 2, "num_rounds": rounds},
+    }
+    persistor = {
+        "id": "persistor",
+        "path": "nvflare.app_common.np.np_model_persistor.NPModelPersistor",
+        "args": {"model": [1.0, 2.0]},
+    }
+    executor = {
+        "path": "nvflare.app_common.executors.client_api_executor.ClientAPIExecutor",
+        "args": {"execution_mode": "in_process", "task_script_path": "trainer.py", "params_exchange_format": "numpy"},
+    }
+    files = {
+        "meta.json": {"name": folder.name, "min_clients": 2, "deploy_map": {"app": ["@ALL"]}},
+        "app/config/config_fed_server.json": {
+            "format_version": 2,
+            "server": {"task_request_interval": 0.2},
+            "workflows": [workflow],
+            "components": [persistor],
+        },
+        "app/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": ["train"], "executor": executor}],
+            "components": list(client_components),
+        },
+        "app/custom/trainer.py": TRAINER.format(fault=fault),
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+
+
+class Command:
+    """Everything that the command starts inherits a tag, by which `processes` finds it whoever its parent is."""
+
+    def __init__(self, *arguments, cwd, program=("-m", "nvflare_tensor_stream.cli"), **env):
+        self._tag = uuid.uuid4().hex
+        # No environment of ours on the path, as when the command is run by its full name.
+        env = {**os.environ, "PATH": os.defpath, "COLUMNS": "120", "TEST_COMMAND_TAG": self._tag, **env}
+        self.process = subprocess.Popen(
+            [sys.executable, *program, *map(str, arguments)],
+            cwd=cwd,
+            env=env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def processes(self):
+        return [
+            " ".join(process.info["cmdline"] or [])
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if (process.info["environ"] or {}).get("TEST_COMMAND_TAG") == self._tag
+        ]
+
+    def finish(self):
+        try:
+            self.out, self.err = self.process.communicate(timeout=360)
+        finally:
+            self.process.kill()
+        self.status = self.process.returncode
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()

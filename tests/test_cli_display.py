@@ -1,0 +1,141 @@
+"""What is shown, and the verdict, for given journals and logs."""
+
+import io
+import re
+from dataclasses import replace
+from datetime import datetime
+
+import pytest
+from rich.console import Console
+
+from nvflare_tensor_stream.cli.display import Display
+from nvflare_tensor_stream.cli.logs import Tail
+from nvflare_tensor_stream.cli.watch import Watch
+from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Transfer
+
+MIB = 1 << 20
+START = 1_700_000_000.0
+DOWN = Transfer(START, "site-1", "train", 0, "down", 8 * MIB, MIB, 0, 1.0, 0, 0.0, 0, 0)
+
+
+class Scene:
+    def __init__(self, folder, terminal=False):
+        self.folder, self.output = folder, io.StringIO()
+        console = Console(file=self.output, force_terminal=terminal, force_interactive=terminal, width=80, _environ={})
+        self.display = Display(console, "job")
+        self.journal = Journal(folder / "journal")
+        (folder / "output").touch()
+        logs = [(site, folder / site) for site in ("server", "site-1", "site-2")]
+        self.watch = Watch(self.display, logs, self.journal.path, folder / "output")
+        self.log("starting workflow controller", 0)
+
+    def log(self, message, second, site="server", logger="ServerRunner", level="INFO", context=""):
+        when = datetime.fromtimestamp(START + second).strftime("%Y-%m-%d %H:%M:%S,000")
+        with (self.folder / site).open("a") as file:
+            file.write(f"{when} - {logger} - {level} - [identity={site}{context}] - {message}\n")
+
+    def result(self, site, code):
+        self.log("finished processing client result", 5, context=f", peer={site}, peer_run=a, peer_rc={code}")
+
+    def finish(self):
+        self.log("Workflow: controller finalizing ...", 9)
+        self.watch.poll()
+        self.watch.close()
+        return self.output.getvalue()
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return Scene(tmp_path)
+
+
+def test_a_line_a_round_with_bytes_summed_and_metrics_averaged(scene):
+    scene.log("\n-----\n   Round 0 started.   \n-----", 1, logger="FedAvg")
+    for site, accuracy in (("site-1", 0.5), ("site-2", 0.7)):
+        scene.journal.add(replace(DOWN, time=START + 2, site=site))
+        scene.journal.add(Metrics(START + 3, site, "train", 0, {"[bold]acc\n\x1b": accuracy}))
+    # This workflow's log does not announce round 1, and a result of round 0 comes late.
+    scene.journal.add(replace(DOWN, time=START + 5, round=1))
+    scene.journal.add(replace(DOWN, time=START + 6, direction="up"))
+    assert scene.finish().splitlines() == [
+        r"round 0  3.00 s  sent 2.0 MiB for 16.0 MiB  [bold]acc\n\x1b 0.6000",
+        "round 1  5.00 s  sent 1.0 MiB for 8.0 MiB",
+    ]
+    assert not scene.watch.failed()
+
+
+def test_long_transfer_gets_an_occasional_plain_line(scene):
+    for second in range(1, 13):
+        scene.journal.add(Progress(START + second, "site-1", "up", second * MIB, 100 * MIB, second))
+    assert scene.finish().splitlines() == [
+        "  site-1 sending 1% of 100.0 MiB, 1.0 MiB/s, 99 s left",
+        "  site-1 sending 11% of 100.0 MiB, 1.0 MiB/s, 89 s left",
+    ]
+
+
+def test_terminal_shows_what_each_site_is_doing(tmp_path):
+    scene = Scene(tmp_path, terminal=True)
+    scene.display.rounds = 3
+    scene.journal.add(DOWN)
+    scene.journal.add(Progress(START + 1, "[red]b", "down", 25 * MIB, 100 * MIB, 5))
+    with scene.display:
+        scene.watch.poll()
+        scene.display.refresh()
+    screen = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", scene.finish())
+    assert re.search(r"job +round 0 .* 0 of 3 rounds done", screen)
+    assert re.search(r"site-1 +training", screen)
+    assert re.search(r"\[red\]b +receiving .* 25% of 100.0 MiB, 5.0 MiB/s, 15 s left", screen)
+
+
+@pytest.mark.parametrize(("other", "failed"), [("OK", False), ("EXECUTION_EXCEPTION", True)])
+def test_job_that_outlived_errors_failed_only_if_every_site_did(scene, other, failed):
+    scene.journal.add(Failure(START + 4, "site-2", "train", 0, "its disk is full", False))
+    scene.result("site-2", "EXECUTION_EXCEPTION")
+    scene.result("site-1", other)
+    assert "site-2: its disk is full" in scene.finish()
+    assert (scene.watch.failed(), scene.watch.cause()) == (failed, "site-2: its disk is full")
+
+
+@pytest.mark.parametrize("record", [Ended(START + 5, "aborted"), Failure(START + 5, "site-1", "train", 0, "no", True)])
+def test_journal_can_fail_a_job_whose_logs_are_clean(scene, record):
+    scene.journal.add(DOWN)
+    scene.journal.add(record)
+    assert "round 0" not in scene.finish()
+    assert scene.watch.failed()
+
+
+def test_traceback_of_a_trainer_in_its_own_process_is_shown_once(scene):
+    lines = ["Traceback (most recent call last):", '  File "/train.py", line 3, in <module>', "KeyError: 'x'"]
+    for site in ("site-1", "site-2"):
+        for line in lines:
+            scene.log(line, 2, site, "ExternalProcessBackend")
+    assert scene.finish().splitlines() == ["site-1 raised an error:", *lines, "site-2 raised the same error"]
+    assert scene.watch.cause() == "site-1: KeyError: 'x'"
+
+
+def test_failed_import_is_found_among_other_sites_output(scene):
+    frame = '  File "/w/app_site-2/custom/train.py", line 1, in <module>'
+    noise = "\x1b[38m2025-01-01 00:00:00,000 - ClientRunner - INFO - started\x1b[0m"
+    (scene.folder / "output").write_text(f"{frame}\n{noise}\n    import x\nModuleNotFoundError: No module named 'x'\n")
+    scene.log("in-process trainer is no longer available", 2, "site-2", level="ERROR")
+    scene.finish()
+    assert scene.watch.cause() == "site-2: ModuleNotFoundError: No module named 'x'"
+    assert f"{frame}\n    import x\n" in scene.output.getvalue()
+
+
+def test_tail_follows_a_log_through_half_lines_rotation_and_deletion(tmp_path):
+    path = tmp_path / "log.txt"
+    tail = Tail(path)
+    assert tail.lines() == []
+    with path.open("wb", buffering=0) as first:
+        first.write(b"one\ntw")
+        assert tail.lines() == ["one"]
+        first.write(b"o \xff\n")
+    path.rename(tmp_path / "log.txt.1")
+    with path.open("wb", buffering=0) as second:
+        second.write(b"three\n")
+        assert tail.lines() == ["two \ufffd", "three"]
+        path.unlink()
+        second.write(b"four\n")
+    assert tail.lines() == ["four"]
+    tail.close()

@@ -1,0 +1,238 @@
+"""What the command does before NVFlare starts: arguments, the job's copy and the workspace."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from nvflare_tensor_stream.cli import main
+from nvflare_tensor_stream.cli.bundled import TEMPLATE, bundled_jobs
+from nvflare_tensor_stream.cli.changes import Changes, configure
+from nvflare_tensor_stream.cli.job import find_job, stage_job
+from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.workspace import claim_workspace
+from nvflare_tensor_stream.errors import ConfigError
+from tests.command import edit_json, snapshot, write_job
+
+SERVER, CLIENT = "app/config/config_fed_server.json", "app/config/config_fed_client.json"
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_job(tmp_path / "job")
+
+
+def changed(job, warnings=None, **changes):
+    result = configure(job, Changes(**changes), job, (warnings if warnings is not None else []).append)
+    return result, json.loads((job / SERVER).read_text()), json.loads((job / CLIENT).read_text())
+
+
+def set_workflow_args(job, **args):
+    edit_json(job / SERVER, lambda config: config["workflows"][0].update(args=args))
+
+
+def test_help_imports_no_heavy_library():
+    code = (
+        "import contextlib, sys\n"
+        "from nvflare_tensor_stream.cli import main\n"
+        "for command in ([], ['run'], ['poc'], ['copy'], ['check'], ['report']):\n"
+        "    with contextlib.suppress(SystemExit):\n"
+        "        main([*command, '--help'])\n"
+        "print(sorted({'torch', 'numba', 'pandas', 'matplotlib'} & set(sys.modules)))\n"
+    )
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert output.count("usage:") == 6 and output.endswith("\n[]\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "choose a command"),
+        (["run", "digits", "--codec", "fp4"], "mxfp4"),
+        (["run", "digits", "--clients", "0"], "at least 1"),
+        (["poc", "digits", "--rounds", "1.5"], "at least 1"),
+        (["copy", "mnist"], "digits_mx"),
+    ],
+)
+def test_bad_arguments(arguments, expected, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert expected in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["digitz"], "neither a folder nor a bundled job (causal_lm, digits, digits_mx)"),
+        (["job/app/custom"], "expected a folder that holds meta.json or job.py"),
+        (["job", "--workspace", "job/work"], "one inside the other"),
+        (["job", "--workspace", "."], "one inside the other"),
+        (["digits", "--workspace", "job"], "was not made by this command"),
+        (["digits", "--workspace", "job/meta.json"], "was not made by this command"),
+        (["job", "--", "--steps", "3"], "are for a job.py"),
+        (["digits", "--workspace", "job/meta.json/below"], "Not a directory"),
+    ],
+)
+def test_refusals_are_one_line_and_lose_nothing(job, arguments, expected, capsys):
+    before = snapshot(job)
+    assert main(["run", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert expected in line
+    assert snapshot(job) == before
+
+
+def test_reused_workspace_loses_only_the_last_run(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/data").write_text("mine")
+    with claim_workspace(tmp_path / "work") as workspace:
+        write_job(workspace.job)
+        workspace.result.symlink_to(tmp_path / "elsewhere")
+        (workspace.root / "report.html").write_text("mine")
+    with claim_workspace(tmp_path / "work"):
+        assert [path.name for path in workspace.root.glob("[!.]*")] == ["report.html"]
+    assert (tmp_path / "elsewhere/data").read_text() == "mine"
+
+
+def test_job_is_found_by_its_file_or_parent_and_an_unrelated_folder_hides_no_bundled_job(job):
+    assert find_job("job/meta.json") == find_job(".") == job
+    Path("digits").mkdir()
+    assert find_job("digits") == bundled_jobs()["digits"]
+    assert find_job(write_job(Path("digits")).name) == Path("digits").resolve()
+
+
+def test_bare_app_becomes_a_job(job, tmp_path):
+    with claim_workspace(tmp_path / "work") as workspace, Processes(workspace.log) as processes:
+        stage_job(find_job("job/app"), workspace, Changes(), [], processes)
+    assert changed(workspace.job)[0].sites == ["site-1", "site-2"]
+
+
+def test_script_gets_the_flags_that_it_knows_and_its_own_arguments(job, tmp_path):
+    (tmp_path / "script").mkdir()
+    (tmp_path / "script/job.py").write_text(
+        "import shutil, sys  # takes '--codec'\nshutil.copytree('../job', sys.argv[3] + '/job')\nprint(sys.argv[4:])\n"
+    )
+    with claim_workspace(tmp_path / "work") as workspace, Processes(workspace.log) as processes:
+        left = stage_job(tmp_path / "script", workspace, Changes(3, 4, "zstd"), ["--data", "a b"], processes)
+    assert left == Changes(clients=3, rounds=4)
+    assert workspace.log.read_text() == "['--codec', 'zstd', '--data', 'a b']\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("1 / 0", "ZeroDivisionError"), ("raise SystemExit('error: no data')", "failed: no data"), ("", "0 job folders")],
+)
+def test_script_that_exports_nothing(tmp_path, script, expected, capsys):
+    (tmp_path / "script").mkdir()
+    (tmp_path / "script/job.py").write_text(script)
+    assert main(["run", str(tmp_path / "script"), "--workspace", str(tmp_path / "work")]) == 1
+    assert expected in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("sampled", "wanted", "expected"), [(4, 6, 6), (4, 1, 1), (2, 6, 2), (3, 2, 2)])
+def test_clients_changes_a_count_of_all_sites_and_keeps_a_sample(job, sampled, wanted, expected):
+    edit_json(job / "meta.json", lambda meta: meta.update(min_clients=4))
+    set_workflow_args(job, num_clients=sampled)
+    result, server, _ = changed(job, clients=wanted)
+    assert len(result.sites) == json.loads((job / "meta.json").read_text())["min_clients"] == wanted
+    assert server["workflows"][0]["args"]["num_clients"] == expected
+
+
+def test_variables_are_followed_and_changed(job):
+    set_workflow_args(job, num_clients="{num_clients}", num_rounds="{length}")
+    edit_json(job / SERVER, lambda config: config.update(num_clients=3, length=7))
+    edit_json(job / CLIENT, lambda config: config.update(num_clients=3))
+    result, *_ = changed(job)
+    assert (len(result.sites), result.rounds) == (3, 7)
+    result, server, client = changed(job, clients=5, rounds=2)
+    assert (server["num_clients"], client["num_clients"], result.rounds) == (5, 5, 2)
+
+
+def test_rounds_reaches_a_workflow_that_left_the_argument_out_but_none_that_lacks_it(job):
+    set_workflow_args(job)
+    assert changed(job, rounds=2)[1]["workflows"][0]["args"] == {"num_rounds": 2}
+    evaluation = {"id": "a", "path": "nvflare.app_common.workflows.cross_site_model_eval.CrossSiteModelEval"}
+    edit_json(job / SERVER, lambda config: config.update(workflows=[evaluation]))
+    with pytest.raises(ConfigError, match="--rounds does not apply"):
+        changed(job, rounds=2)
+
+
+def test_sites_named_in_the_deploy_map(job):
+    edit_json(job / "meta.json", lambda meta: meta.update(deploy_map={"app": ["server", "north", "south"]}))
+    assert changed(job)[0].sites == ["north", "south"]
+    with pytest.raises(ConfigError, match="names north, south"):
+        changed(job, clients=3)
+    edit_json(job / "meta.json", lambda meta: meta.update(deploy_map={"app": ["server", "../north"]}))
+    with pytest.raises(ConfigError, match="not a site's name"):
+        changed(job)
+
+
+def test_codec_adds_the_streamers_once(job):
+    changed(job, codec="raw")
+    _, server, client = changed(job, codec="mxfp4")
+    assert [(entry["path"], entry["args"]) for entry in server["components"][1:] + client["components"]] == [
+        ("nvflare_tensor_stream.TensorServerStreamer", {"codec": "mxfp4"}),
+        ("nvflare_tensor_stream.TensorClientStreamer", {"codec": "mxfp4"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "warned"),
+    [
+        ("config_fed_server.conf", lambda c: f"# HOCON\r\n{json.dumps(c)[1:-1]}".encode(), False),
+        ("config_fed_server.yml", lambda c: yaml.safe_dump(c).encode(), None),
+        ("config_fed_server.json", lambda c: json.dumps(c).encode("utf-8-sig"), True),
+        ("Config_Fed_Server.JSON", lambda c: json.dumps(c).encode("utf-16"), True),
+    ],
+)
+def test_configs_as_people_save_them(job, name, save, warned):
+    config = json.loads((job / SERVER).read_text())
+    (job / SERVER).unlink()
+    (job / SERVER).with_name(name).write_bytes(save(config))
+    warnings = []
+    config["workflows"][0]["args"]["num_rounds"] = 9
+    assert changed(job, warnings, rounds=9)[1] == config
+    assert len(list((job / "app/config").iterdir())) == 2
+    assert warned is None or bool(warnings) == warned
+
+
+def test_broken_config_is_named_in_the_users_folder(job, capsys):
+    (job / SERVER).write_text('{"workflows": [')
+    assert main(["run", "job"]) == 1
+    assert f"{job / SERVER}: is not valid JSON" in capsys.readouterr().err
+
+
+def test_copy_makes_a_job_and_never_overwrites(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["copy", "digits"]) == main(["check", "digits"]) == main(["copy", "poc_workspace", "federation"]) == 0
+    assert (tmp_path / "federation/project.yml").read_text() == TEMPLATE.read_text()
+    (tmp_path / "digits/meta.json").write_text("mine")
+    assert main(["copy", "digits"]) == 1
+    assert "exists already" in capsys.readouterr().err
+    assert (tmp_path / "digits/meta.json").read_text() == "mine"
+
+
+def test_wheel_carries_the_jobs_and_the_template(tmp_path):
+    root = Path(__file__).parent.parent
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=root, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        wheel.extractall(tmp_path / "installed")
+    assert "nvflare_tensor_stream/py.typed" in names
+    assert all(name.startswith("nvflare_tensor_stream") and not name.endswith(".pyc") for name in names)
+    # The working folder comes first on the path, so this is the wheel's code and not the checkout's.
+    code = (
+        "from nvflare_tensor_stream.cli import bundled, main\n"
+        "assert 'installed' in bundled.TEMPLATE.parts\n"
+        "for name in (*bundled.bundled_jobs(), 'poc_workspace'):\n"
+        "    assert main(['copy', name, '../copies/' + name]) == 0\n"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "installed", check=True, capture_output=True)
+    for name, folder in {**bundled_jobs(), "poc_workspace": TEMPLATE.parent}.items():
+        expected = {path: content for path, content in snapshot(folder).items() if "__pycache__" not in path.parts}
+        assert snapshot(tmp_path / "copies" / name) == expected
