@@ -21,6 +21,6 @@ def run(args: argparse.Namespace) -> int:
         print(finding)
     errors = sum(finding.is_error for finding in findings)
     warnings = sum(finding.severity == "warning" for finding in findings)
-    verdict = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}" if errors or warnings else "nothing found"
+    verdict = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}" if findings else "nothing found"
     print(f"{args.folder}: {verdict}")
     return 1 if errors else 0

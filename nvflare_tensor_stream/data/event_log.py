@@ -29,7 +29,9 @@ Point = tuple[str, float, int, float]  # tag, wall time, step, value
 
 def find_event_files(folder: Path) -> list[Path]:
     """Every event file under a folder. Their names begin with the time, so each run's files come oldest first."""
-    return sorted(file for file in folder.rglob("*tfevents*") if file.is_file() and is_event_file(file))
+    # `os.walk` passes over a folder that a running job removes meanwhile.
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if "tfevents" in name)
+    return sorted(file for file in files if file.is_file() and is_event_file(file))
 
 
 def is_event_file(file: Path) -> bool:

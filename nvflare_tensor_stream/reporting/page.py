@@ -45,9 +45,9 @@ def render_page(summaries: Sequence[Summary]) -> str:
     jobs = dict(zip(_labels(summaries), summaries, strict=True))
     metrics = wording.metric_names(summaries)
     parts = [_HEAD, _table(_overview(jobs, metrics[:2]))]
-    parts += [
-        f"<pre>{escape(f'{label}: {entry}')}</pre>" for label, job in jobs.items() for entry in wording.failures(job)
-    ]
+    for label, job in jobs.items():
+        prefix = f"{label}: " if len(jobs) > 1 else ""
+        parts += [f"<pre>{escape(prefix + entry)}</pre>" for entry in wording.failures(job)]
     if any(job.rounds for job in summaries):
         parts += ['<div class="pair">', *_comparisons(jobs, metrics), "</div>"]
     for label, job in jobs.items():
