@@ -70,8 +70,7 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
-@intrinsic(prefer_literal=True)
-def _emit(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
+def _type_loop(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
     if not isinstance(variant, types.StringLiteral):
         return None
     loop, format, dtype, rule = variant.literal_value.split(".")
@@ -87,3 +86,6 @@ def _emit(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
         return context.make_tuple(builder, result, [builder.extract_element(s.value, vectors.I32(0)) for s in sums])
 
     return result(variant, blocks, arrays), generate
+
+
+_emit: Any = intrinsic(prefer_literal=True)(_type_loop)
