@@ -160,7 +160,7 @@ def load_summary(workspace: Path) -> Summary:
     summary = _add_up(workspace, _records(journal))
     if not summary.last_time and journal.stat().st_size:
         raise TensorStreamError(f"{journal} has no readable record; expected one JSON object a line")
-    if summary.status in ("running", "finished"):
+    if summary.status != "failed":
         summary.status = _downloaded_status(journal) or summary.status
     if summary.status != "running":
         summary.under_way = []
