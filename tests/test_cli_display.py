@@ -65,11 +65,11 @@ def test_a_line_a_round_with_bytes_summed_and_metrics_averaged(scene):
 
 
 def test_long_transfer_gets_an_occasional_plain_line(scene):
-    for second in range(1, 13):
+    for second in range(1, 23):
         scene.journal.add(Progress(START + second, "site-1", "up", second * MIB, 100 * MIB, second))
     assert scene.finish().splitlines() == [
-        "  site-1 sending 1% of 100.0 MiB, 1.0 MiB/s, 99 s left",
-        "  site-1 sending 11% of 100.0 MiB, 1.0 MiB/s, 89 s left",
+        "  site-1 sending 10% of 100.0 MiB, 1.0 MiB/s, 90 s left",
+        "  site-1 sending 20% of 100.0 MiB, 1.0 MiB/s, 80 s left",
     ]
 
 
@@ -96,7 +96,7 @@ def test_job_that_outlived_errors_failed_only_if_every_site_did(scene, other, fa
     assert (scene.watch.failed(), scene.watch.cause()) == (failed, "site-2: its disk is full")
 
 
-@pytest.mark.parametrize("record", [Ended(START + 5, "aborted"), Failure(START + 5, "site-1", "train", 0, "no", True)])
+@pytest.mark.parametrize("record", [Ended(START + 5, "failed"), Failure(START + 5, "site-1", "train", 0, "no", True)])
 def test_journal_can_fail_a_job_whose_logs_are_clean(scene, record):
     scene.journal.add(DOWN)
     scene.journal.add(record)

@@ -80,7 +80,8 @@ class Display:
     def add(self, record: Record) -> None:
         if isinstance(record, Progress):
             self._sites[record.site] = record
-            if not self._live and record.time - self._progress_printed.get(record.site, 0) >= _PLAIN_PROGRESS_SECONDS:
+            unmentioned = min(record.seconds, record.time - self._progress_printed.get(record.site, 0))
+            if not self._live and unmentioned >= _PLAIN_PROGRESS_SECONDS:
                 self._progress_printed[record.site] = record.time
                 self.say(f"  {record.site} {_verb(record)} {_figures(record)}")
         elif isinstance(record, Failure):

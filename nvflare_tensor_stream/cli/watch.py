@@ -80,7 +80,7 @@ class Watch:
             if record.fatal:
                 self._causes.append(record.message)
                 self._doom()
-        elif isinstance(record, Ended) and record.status != "finished":
+        elif isinstance(record, Ended) and record.status == "failed":
             self._doom()
         self.display.add(record)
 
