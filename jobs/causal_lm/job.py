@@ -14,7 +14,7 @@ from nvflare_tensor_stream.options import CODECS
 
 NAME = "causal_lm"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
-TRAINER_ARGS = ("model", "data", "dtype", "learning_rate", "train_layers", "clients", "steps", "batch_size", "length")
+TRAINER_ARGS = "model data dtype learning_rate train_layers clients steps batch_size length seed"
 
 
 def positive(text: str) -> int:
@@ -43,7 +43,7 @@ def parse_args() -> argparse.Namespace:
     add("--length", type=positive, default=64, metavar="N", help="tokens in a block (%(default)s)")
     add("--learning-rate", type=float, default=1e-4, metavar="RATE", help="AdamW's (%(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="for batch order and dropout (%(default)s)")
-    add("--workspace", type=absolute, default="workspace", metavar="DIR", help=f"simulate in DIR/{NAME} (workspace)")
+    add("--workspace", type=absolute, default="workspace/recipes", metavar="DIR", help=f"simulate in DIR/{NAME}")
     add("--export", action="store_true", help="write the job folder instead of simulating")
     add("--export-dir", type=absolute, default="fl_job", metavar="DIR", help=f"export to DIR/{NAME} (fl_job)")
     args = parser.parse_args()
@@ -112,7 +112,7 @@ def build_recipe(args: argparse.Namespace, checkpoint: str):
 
     from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
 
-    given = {name: value for name in (*TRAINER_ARGS, "seed") if (value := getattr(args, name)) is not None}
+    given = {name: value for name in TRAINER_ARGS.split() if (value := getattr(args, name)) is not None}
     recipe = FedAvgRecipe(
         name=NAME,
         min_clients=args.clients,

@@ -1,0 +1,187 @@
+"""The bundled jobs, judged by the models that they leave."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nvflare_tensor_stream import mx
+from nvflare_tensor_stream.data import parse_tensorboard_as_dict
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, Transfer, parse_record
+
+from . import tiny_gpt2
+
+JOBS = Path(__file__).resolve().parents[1] / "jobs"
+JOB_PY = JOBS / "causal_lm/job.py"
+DIGITS_TASK = JOBS / "digits/app/custom/digits_task.py"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in the test's folder, with a cache folder of its own and no model hub."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+
+    def run(*arguments, status=0):
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return tiny_gpt2.build(tmp_path_factory.mktemp("models") / "tiny {gpt2} 100%")
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return runpy.run_path(str(JOBS / "causal_lm/corpus.py"))
+
+
+def simulate(python, job, workspace):
+    python("-m", "nvflare.cli", "simulator", job, "-w", workspace, "-n", 2, "-t", 2)
+    return workspace / "server/simulate_job"
+
+
+def records(results, kind):
+    lines = (results / JOURNAL_NAME).read_text().splitlines()
+    return [record for record in map(parse_record, lines) if isinstance(record, kind)]
+
+
+def share_sent(results, round):
+    transfers = [transfer for transfer in records(results, Transfer) if transfer.round == round]
+    assert len(transfers) == 4
+    return sum(transfer.wire_bytes for transfer in transfers) / sum(transfer.raw_bytes for transfer in transfers)
+
+
+def assert_loss_falls_at_both_sites(results):
+    losses = parse_tensorboard_as_dict(results / "tb_events", ["loss"])["loss"].pivot(index="step", columns="run")
+    assert losses["value"].shape == (2, 2)
+    assert (losses["value"].loc[1] < 0.95 * losses["value"].loc[0]).all()
+
+
+def test_digits_learns_in_under_a_fifth_of_the_bytes(python, tmp_path):
+    results = simulate(python, JOBS / "digits", tmp_path / "simulator")
+    task = runpy.run_path(str(DIGITS_TASK))
+    model = task["Net"]()
+    model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
+    assert task["evaluate"](model, task["load_splits"]()[1])["accuracy"] >= 0.95
+    assert all(share_sent(results, round) < 0.2 for round in range(1, 6))
+
+    reported = {(record.site, record.round): record.values["accuracy"] for record in records(results, Metrics)}
+    assert reported["site-1", 0] < 0.3 and reported["site-1", 5] == reported["site-2", 5] >= 0.93
+    logged = parse_tensorboard_as_dict(results / "tb_events", ["accuracy"])["accuracy"]
+    assert {(row.run, row.step): row.value for row in logged.itertuples()} == pytest.approx(reported)
+
+
+@pytest.mark.parametrize("sites", [1, 2, 3, 25])
+def test_the_sites_share_the_training_images_unevenly_and_none_is_held_out(sites):
+    task = runpy.run_path(str(DIGITS_TASK))
+    train, held_out = task["load_splits"]()
+    indices = [task["site_index"](f"site-{number}", sites) for number in range(1, sites + 1)]
+    shares = [task["site_share"](train, index, sites).indices for index in indices]
+    assert sorted(image for share in shares for image in share) == list(range(len(train)))
+    assert all(shares) and not set(train.indices) & set(held_out.indices)
+    assert sites == 1 or max(map(len, shares)) > 1.3 * min(map(len, shares))
+    assert task["site_index"]("hospital", sites) in indices
+
+
+def test_both_digits_jobs_carry_the_same_task():
+    assert (JOBS / "digits_mx/app/custom/digits_task.py").read_text() == DIGITS_TASK.read_text()
+
+
+def test_digits_mx_makes_up_in_later_updates_for_what_packing_lost(monkeypatch):
+    monkeypatch.syspath_prepend(JOBS / "digits_mx/app/custom")
+    pack_update = runpy.run_path(str(JOBS / "digits_mx/app/custom/trainer.py"))["pack_update"]
+    mx.set_seed(0)
+    received, residuals, total = {"w": torch.randn(64, 64), "b": torch.randn(64)}, {}, 0
+    trained = {name: tensor + 0.01 * torch.randn_like(tensor) for name, tensor in received.items()}
+    for _ in range(10):
+        update = mx.from_params(pack_update(trained, received, residuals, "mxfp4"))
+        total += update["w"].dequantize()
+    wanted = 10 * (trained["w"] - received["w"])
+    assert (total - wanted).norm() < 0.02 * wanted.norm()
+    assert torch.equal(update["b"], trained["b"] - received["b"])
+
+
+@pytest.mark.xdist_group("causal_lm")
+def test_causal_lm_trains_its_last_layer_on_each_sites_files(python, gpt2, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    for site, text in (("site-1", "the cat sat on the mat. "), ("site-2", "a dog dug in the fog. ")):
+        (tmp_path / "my text" / site).mkdir(parents=True)
+        (tmp_path / "my text" / site / "notes.txt").write_text(text * 100)
+    output = python(JOB_PY, "--model", gpt2, "--data", "my text", "--train-layers", 1, "--learning-rate", 0.01)
+    results = tmp_path / "workspace/recipes/causal_lm/server/simulate_job"
+    saved = results / "app_server/FL_global_model.safetensors"
+    assert f"The trained model is {saved}" in output
+    assert_loss_falls_at_both_sites(results)
+
+    folder = shutil.copytree(gpt2, tmp_path / "trained")
+    shutil.copy(saved, folder / "model.safetensors")
+    before, after = (dict(AutoModelForCausalLM.from_pretrained(path).named_parameters()) for path in (gpt2, folder))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if name.startswith(("transformer.h.1.", "transformer.ln_f."))}
+    trained_share = sum(before[name].numel() for name in changed) / sum(map(torch.numel, before.values()))
+    assert share_sent(results, 1) < trained_share + 0.05
+
+
+@pytest.mark.xdist_group("causal_lm")
+def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
+    options = ["--model", gpt2, "--dtype", "bf16", "--codec", "mxfp4", "--learning-rate", 0.003]
+    python(JOB_PY, "--export", "--export-dir", "out", *options)
+    (exported,) = (tmp_path / "out").iterdir()
+    job = exported.rename(tmp_path / "moved")
+    assert {path.name for path in job.glob("*/custom/*")} == {"client.py", "corpus.py"}
+    client = json.loads((job / "app/config/config_fed_client.json").read_text())
+    assert client["executors"][0]["executor"]["args"]["task_script_path"] == "client.py"
+
+    results = simulate(python, job, tmp_path / "simulator")
+    assert_loss_falls_at_both_sites(results)
+    assert share_sent(results, 1) < 0.35
+    saved = load_file(results / "app_server/FL_global_model.safetensors")
+    assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--codec", "fp4"], 2, "mxfp4"),
+        (["--rounds", "0"], 2, "at least 1"),
+        (["--workspace", "a b"], 2, "without spaces"),
+        (["--workspace", ".", "--checkpoint", "causal_lm/model.safetensors"], 2, "would be emptied"),
+        (["--checkpoint", "absent.safetensors"], 1, "absent.safetensors does not exist"),
+        (["--data", "absent"], 1, "site-1 has no text"),
+    ],
+)
+def test_causal_lm_refuses_bad_arguments_before_it_starts(python, tmp_path, arguments, status, message):
+    output = python(JOB_PY, *arguments, status=status)
+    assert message in output.splitlines()[-1] and "Traceback" not in output
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_reads_alike_however_it_was_saved(corpus, tmp_path):
+    text = "Grüße\nagain\n"
+    for name, encoding in (("a.txt", "utf-8"), ("b.TXT", "utf-8-sig"), ("c.md", "utf-16")):
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    (tmp_path / "site-2").mkdir()
+    (tmp_path / "site-2/private.txt").write_bytes(text.encode("latin-1"))
+    assert corpus["documents"](str(tmp_path), "site-1", 2) == [text] * 3
+    with pytest.raises(ValueError, match=r"private\.txt is neither UTF-8 nor UTF-16"):
+        corpus["documents"](str(tmp_path), "site-2", 2)
+
+
+def test_the_default_text_differs_by_site(corpus):
+    texts = [corpus["documents"](None, f"site-{number}", 3)[0] for number in (1, 2, 3)]
+    assert min(map(len, texts)) > 50_000
+    assert not any(texts[a][:2000] in texts[b] for a in range(3) for b in range(3) if a != b)
