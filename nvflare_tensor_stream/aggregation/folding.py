@@ -113,8 +113,7 @@ class Mean:
                     mean = self._read_sum(slot, first, count) / slot.weight
                     data = _moved(spec, data, mean)
                 file.write(offsets[name] + first * spec.itemsize, data)
-        mapped = MappedFile(file.path)
-        file.delete()
+        mapped = MappedFile(file)
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
         return MappedWeights.of({name: Place(mapped, offsets[name], spec) for name, spec in specs.items()})

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import PeerError
-from ..mx.formats import packed_size
+from ..mx.formats import block_count, packed_size
 from ..options import MX_CODECS, Options, matches
 from ..wire.manifest import Manifest
 from ..wire.plan import FLOATS
 from ..wire.tensors import WEIGHTS_PREFIX, Bytes
+from .parts import PART_OVERHEAD, expand, squeeze
 
 MIN_ELEMENTS = 1024
 # Variances have to stay non-negative, which a quantised difference does not promise.
@@ -41,7 +41,7 @@ class DifferenceCodec:
         self.format = format
 
     def bound(self, length: int, element: str) -> int:
-        return packed_size(self.format, length // FLOATS[element])
+        return sum(self._sizes(length, element)) + 2 * PART_OVERHEAD
 
     def encode(
         self,
@@ -52,22 +52,30 @@ class DifferenceCodec:
         *,
         applied: Bytes | None = None,
         residual_out: Bytes | None = None,
-    ) -> tuple[Bytes, Loss]:
+    ) -> tuple[bytes, Loss]:
         """Quantises piece - base + residual. `applied` gets what `decode` will give, `residual_out` what was lost."""
         from ..mx import kernels  # numba is loaded only by jobs that use an MX codec
 
-        frame = np.empty(self.bound(len(piece), element), np.uint8)
+        elements, scales = self._sizes(len(piece), element)
+        packed = np.empty(elements + scales, np.uint8)
         old, new = (None if part is None else part.view(np.float32) for part in (residual, residual_out))
-        return frame, Loss(*kernels.encode_difference(self.format, element, piece, base, old, frame, applied, new))
+        loss = Loss(*kernels.encode_difference(self.format, element, piece, base, old, packed, applied, new))
+        return squeeze([packed[:elements], packed[elements:]]), loss
 
     def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
         from ..mx import kernels
 
-        if len(frame) != self.bound(length, element):
-            raise PeerError(f"an MX piece has {len(frame)} bytes instead of {self.bound(length, element)}")
+        sizes = self._sizes(length, element)
+        parts = zip(expand(frame, sizes), sizes, strict=True)
+        packed = np.concatenate([np.zeros(size, np.uint8) if part is None else part for part, size in parts])
         piece = np.empty(length, np.uint8)
-        kernels.apply_difference(self.format, element, np.frombuffer(frame, np.uint8), base, piece)
+        kernels.apply_difference(self.format, element, packed, base, piece)
         return piece
+
+    def _sizes(self, length: int, element: str) -> tuple[int, int]:
+        """A frame's two parts: the elements of all blocks, and their scales."""
+        count = length // FLOATS[element]
+        return packed_size(self.format, count) - block_count(count), block_count(count)
 
 
 def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:

@@ -16,6 +16,7 @@ from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from .. import memory
 from ..errors import ConfigError, TaskOver, TensorStreamError
 from ..options import Options
+from ..store.buffers import Buffers
 from ..transfer.client import ClientTask
 from ..transfer.ticket import Ticket
 from ..transport.cell import cell_link
@@ -61,13 +62,14 @@ class ClientSite:
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
         self._folder = internals.working_folder(fl_ctx, options.folder, "tensor_stream_store")
+        self._buffers = Buffers()
         self._gate = _Gate()
         self.handlers: dict[tuple[str, str], Callable[[FLContext], None]] = {
             ("site", EventType.BEFORE_PULL_TASK): self._greet,
             ("site", EventType.BEFORE_TASK_DATA_FILTER): self._receive,
             ("site", EventType.AFTER_TASK_EXECUTION): self._note_executed,
             ("site", EventType.AFTER_SEND_TASK_RESULT): self._finish,
-            ("site", EventType.END_RUN): lambda _: self._folder.remove(),
+            ("site", EventType.END_RUN): self._end,
             ("sender", EventType.AFTER_TASK_RESULT_FILTER): self._send,
             ("cleaner", EventType.BEFORE_PULL_TASK): self._clean,
         }
@@ -105,6 +107,7 @@ class ClientSite:
     def _note_executed(self, fl_ctx: FLContext) -> None:
         if pulled := fl_ctx.get_prop(_STATE):
             pulled.executed = True
+            self._buffers.start_keeping()
 
     def _send(self, fl_ctx: FLContext) -> None:
         pulled = fl_ctx.get_prop(_STATE)
@@ -149,13 +152,20 @@ class ClientSite:
         """NVFlare holds a task's data until it asks for the next, so this is the first chance."""
         memory.collect()
 
+    def _end(self, fl_ctx: FLContext) -> None:
+        self._buffers.take([])
+        self._folder.remove()
+
     def _open(self, ticket: Ticket, fl_ctx: FLContext) -> ClientTask:
         signal, task_name = fl_ctx.get_run_abort_signal(), fl_ctx.get_prop(FLContextKey.TASK_NAME)
 
         def on_progress(meter: Meter) -> None:
             log_progress(route(self._name, "server", meter.direction == "up", task_name), meter)
 
-        return ClientTask(ticket, self._folder, self.options, lambda: bool(signal and signal.triggered), on_progress)
+        def aborted() -> bool:
+            return bool(signal and signal.triggered)
+
+        return ClientTask(ticket, self._folder, self._buffers, self.options, aborted, on_progress)
 
     def _link(self, pulled: _Pulled, ctx_prop_key: str, fl_ctx: FLContext) -> Link:
         return cell_link(fl_ctx.get_engine().get_cell(), pulled.address, get_topic_for_ctx_prop_key(ctx_prop_key))

@@ -45,19 +45,22 @@ class ServerSite:
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
         self._failed = False
+        self._in_round = False
         self.handlers: dict[tuple[str, str], Callable[[FLContext], None]] = {
             ("site", EventType.START_RUN): self._start,
             ("site", EventType.BEFORE_TASK_DATA_FILTER): self._note_unfiltered,
             ("site", EventType.AFTER_TASK_DATA_FILTER): self._send,
             ("site", EventType.AFTER_TASK_RESULT_FILTER): self._note_result,
             ("site", EventType.FATAL_SYSTEM_ERROR): self._note_fatal,
-            ("site", EventType.END_RUN): self._end,
+            ("site", EventType.START_WORKFLOW): lambda _: self._server.start_over(),
+            ("site", EventType.ABOUT_TO_END_RUN): self._note_outcome,
+            ("site", EventType.END_RUN): lambda _: self._server.close(),
             ("receiver", EventType.BEFORE_TASK_RESULT_FILTER): self._receive,
             ("cleaner", EventType.BEFORE_PROCESS_TASK_REQUEST): self._sweep,
             ("cleaner", EventType.AFTER_PROCESS_SUBMISSION): self._forget_result,
             ("cleaner", AppEventType.BEFORE_AGGREGATION): self._sweep,
-            ("cleaner", AppEventType.ROUND_STARTED): self._sweep,
-            ("cleaner", EventType.END_WORKFLOW): self._sweep,
+            ("cleaner", AppEventType.ROUND_STARTED): partial(self._turn, in_round=True),
+            ("cleaner", EventType.END_WORKFLOW): partial(self._turn, in_round=False),
         }
 
     def _start(self, fl_ctx: FLContext) -> None:
@@ -160,14 +163,21 @@ class ServerSite:
         for task in self._server.assignments():
             if internals.standing_task(fl_ctx, task.task_id) is None:
                 self._server.release(task.client, task.task_id)
-        memory.collect()
+        if not self._in_round:
+            memory.collect()
+
+    def _turn(self, fl_ctx: FLContext, *, in_round: bool) -> None:
+        """Where a workflow has rounds, one collection as each starts frees the most, and holds up no client."""
+        self._in_round = False
+        self._sweep(fl_ctx)
+        self._in_round = in_round
 
     def _note_fatal(self, fl_ctx: FLContext) -> None:
         if not self._failed:
             self._failed = True
             self._monitor.failure("server", "", None, str(fl_ctx.get_prop(FLContextKey.EVENT_DATA)), fatal=True)
 
-    def _end(self, fl_ctx: FLContext) -> None:
+    def _note_outcome(self, fl_ctx: FLContext) -> None:
+        """By END_RUN the simulator has raised the abort signal, whatever the outcome."""
         signal = fl_ctx.get_run_abort_signal()
         self._monitor.end("failed" if self._failed else "aborted" if signal and signal.triggered else "finished")
-        self._server.close()

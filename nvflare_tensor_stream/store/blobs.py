@@ -67,8 +67,5 @@ class Spool:
         self._file.write(self._ends[-1], frame)
         self._ends.append(self._ends[-1] + len(frame))
 
-    def close(self) -> None:
-        self._file.shrink(self._ends[-1])
-
     def frame(self, number: int) -> Bytes:
         return self._file.read(self._ends[number], self._ends[number + 1] - self._ends[number])

@@ -10,7 +10,7 @@ import secrets
 import shutil
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # Without it, Linux refuses a writable private mapping that is larger than the machine's memory.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_SMALLEST_SPARE_BYTES = 1 << 20
+_MEMORY_PER_SPARE_BYTE = 8
 _ADVICE = "Free some space, or set the option 'folder' to a writable disk"
 
 
@@ -58,57 +60,102 @@ class DiskFile:
         finally:
             os.close(descriptor)
 
-    def shrink(self, nbytes: int) -> None:
-        os.truncate(self.path, nbytes)
-        self.nbytes = nbytes
-
-    def delete(self) -> None:
-        _unlink(self.path)
-
 
 class MappedFile:
-    """A file that no longer changes. It outlives its name, and its space returns when the last view of it is gone."""
+    """A file that no longer changes. It stays readable for as long as any view of it exists."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, file: Path | DiskFile) -> None:
+        self._file = file
+        self._descriptor = os.open(file.path if isinstance(file, DiskFile) else file, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
     def view(self) -> Bytes:
         """A new copy-on-write view: writing to it changes neither the file nor any other view."""
         if not os.fstat(self._descriptor).st_size:
             return np.empty(0, np.uint8)
-        flags, protection = mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
-        return np.frombuffer(mmap.mmap(self._descriptor, 0, flags, protection), np.uint8)
+        mapping = _Mapping(self._descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE)
+        mapping.file = self._file
+        return np.frombuffer(mapping, np.uint8)
+
+
+class _Mapping(mmap.mmap):
+    file: Path | DiskFile  # keeps a temporary file from being reused
 
 
 class Folder:
-    """Made on first use. Files get random names: nothing that a peer says becomes a path."""
+    """Made on first use. Files get random names: nothing that a peer says becomes a path.
+
+    Each round needs files of the sizes that the last one is done with. Writing over a file that is still cached is
+    several times faster than filling a new one, so some are kept as spares, up to a share of the machine's memory.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._ready = False
         self._removed = False
+        # Finalisers change these from any thread at any moment, so only single, atomic operations are used on them.
+        self._temporary: set[Path] = set()
+        self._spares: dict[Path, int] = {}
+        self._most_spare_bytes = psutil.virtual_memory().total // _MEMORY_PER_SPARE_BYTE
 
     def create(self, nbytes: int, *, temporary: bool = True) -> DiskFile:
-        """A file with its space reserved. A temporary one is deleted with the object that this returns."""
+        """A file of any content, with its space reserved. A temporary one lasts as long as the object returned."""
         self.prepare()
-        file = DiskFile(self.path / secrets.token_hex(12), nbytes)
-        descriptor = os.open(file.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
+        file = DiskFile(self._take_spare(nbytes) or self._reserve(nbytes), nbytes)
+        if temporary:
+            self._temporary.add(file.path)
+            weakref.finalize(file, self._release, file.path, nbytes)
+        return file
+
+    def sweep(self, keep: Collection[str], *, reuse: bool) -> None:
+        """Lets go of the files that are not temporary, but for those named. `reuse` if nothing can still write."""
+        with contextlib.suppress(OSError):
+            for path in list(self.path.iterdir()):
+                if not (path.name in keep or path in self._temporary or path in self._spares):
+                    self._release(path, _size(path) if reuse else 0)
+
+    def _take_spare(self, nbytes: int) -> Path | None:
+        for path, spare_bytes in self._spares.copy().items():
+            if spare_bytes == nbytes and self._spares.pop(path, None) and _size(path) == nbytes:
+                return path
+        return None
+
+    def _reserve(self, nbytes: int) -> Path:
+        if nbytes > shutil.disk_usage(self.path).free:
+            self._trim_spares(0)
             if nbytes > shutil.disk_usage(self.path).free:
                 raise OSError("No space left on device")
+        path = self.path / secrets.token_hex(12)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
             if nbytes and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, nbytes)
             else:
                 os.ftruncate(descriptor, nbytes)
         except OSError:
-            file.delete()
+            _unlink(path)
             raise
         finally:
             os.close(descriptor)
-        if temporary:
-            weakref.finalize(file, _unlink, file.path)
-        return file
+        return path
+
+    def _release(self, path: Path, nbytes: int) -> None:
+        if _SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
+            self._spares[path] = nbytes
+            self._trim_spares(self._most_spare_bytes)
+        else:
+            _unlink(path)
+        self._temporary.discard(path)
+
+    def _trim_spares(self, most_bytes: int) -> None:
+        spares = self._spares.copy()
+        excess = sum(spares.values()) - most_bytes
+        for path, nbytes in spares.items():
+            if excess <= 0:
+                return
+            if self._spares.pop(path, None):
+                _unlink(path)
+            excess -= nbytes
 
     def prepare(self) -> None:
         if self._removed:
@@ -147,6 +194,13 @@ class Folder:
 def _unlink(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 def _file_system(path: Path) -> str:

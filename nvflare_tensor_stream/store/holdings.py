@@ -38,13 +38,18 @@ class Holdings:
             log.warning("starting afresh, because the index in %s is damaged (%r)", folder.path, error)
 
     def settle(self, counted: str) -> None:
-        """Commits the staged residuals if theirs is the last result that the server counted, and else drops them."""
-        if self.staged_for and self.staged_for == counted:
+        """Commits the staged residuals if theirs is the last result that the server counted, and else drops them.
+
+        With none counted yet, the server has started on another model, and no residual applies.
+        """
+        if not counted:
+            self.residuals = {}
+        elif self.staged_for == counted:
             self.residuals = self.staged
         self.staged, self.staged_for = {}, ""
 
     def save(self) -> None:
-        """Writes the index, and deletes every file that it does not name."""
+        """Writes the index, and lets go of every file that it does not name."""
         shelves: dict[str, dict[str, Blob]] = {shelf: getattr(self, shelf) for shelf in _SHELVES}
         index = {
             "version": STORE_VERSION,
@@ -60,13 +65,11 @@ class Holdings:
         file = self.folder.create(len(data), temporary=False)
         file.write(0, data)
         os.replace(file.path, self.folder.path / _INDEX)
-        self.sweep()
+        self.sweep(reuse=True)
 
-    def sweep(self) -> None:
-        named = {blob.file.path.name for shelf in _SHELVES for blob in getattr(self, shelf).values()} | {_INDEX}
-        for path in self.folder.path.iterdir() if self.folder.path.is_dir() else ():
-            if path.name not in named:
-                DiskFile(path, 0).delete()
+    def sweep(self, *, reuse: bool) -> None:
+        named = {blob.file.path.name for shelf in _SHELVES for blob in getattr(self, shelf).values()}
+        self.folder.sweep({*named, _INDEX}, reuse=reuse)
 
     def _load(self, index: dict[str, Any]) -> None:
         if (index["version"], index["run"]) != (STORE_VERSION, self.run):

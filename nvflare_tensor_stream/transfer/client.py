@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import memory
 from ..options import Options
+from ..store.buffers import Buffers
 from ..store.folder import Folder
 from ..store.holdings import Holdings
 from ..transport.channel import Channel, Link
@@ -25,23 +26,26 @@ class ClientTask:
         self,
         ticket: Ticket,
         folder: Folder,
+        buffers: Buffers,
         options: Options,
         aborted: Callable[[], bool],
         on_progress: Callable[[Meter], None],
     ) -> None:
         self._ticket = ticket
+        self._buffers = buffers
         self._options = options
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
         self._holdings = Holdings(folder, ticket.run)
         self._holdings.settle(ticket.counted)
+        self._holdings.sweep(reuse=True)
 
     def download(self, packed_manifest: Any, link: Link) -> tuple[dict[Any, Any], Meter]:
         manifest = Manifest.parse(packed_manifest, self._options)
         with self._transfer("down", manifest, manifest.distinct_bytes, link) as (channel, meter):
             download = Download(manifest, self._ticket.training, self._holdings, channel, self._options, meter)
-            content = download.run()
+            content = download.run(self._buffers)
         self._received = download.received
         return content, meter
 
@@ -66,7 +70,7 @@ class ClientTask:
             try:
                 yield channel, meter
             finally:
-                self._holdings.sweep()
+                self._holdings.sweep(reuse=False)
         error = channel.call("done", channel.retries, meter.error, memory.peak_bytes())
         meter.error = expect(error, float, "the server's last answer")
         meter.wire_bytes, meter.retries = channel.wire_bytes, channel.retries

@@ -6,12 +6,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import psutil
 
 from ..errors import PeerError, TensorStreamError
 from ..options import Options
 from ..store.blobs import Blob
+from ..store.buffers import Buffers
 from ..store.folder import DiskFile
 from ..store.holdings import Holdings
 from ..transport.channel import Channel
@@ -40,9 +40,9 @@ class Received:
 class _Memory:
     """A tensor being received. The trainer will change it in place, so a copy that is to be kept goes to disk now."""
 
-    def __init__(self, nbytes: int, copy: DiskFile | None) -> None:
-        self.nbytes = nbytes
-        self.data = np.empty(nbytes, np.uint8)  # NumPy asks for huge pages, which fill several times faster
+    def __init__(self, data: Bytes, copy: DiskFile | None) -> None:
+        self.nbytes = len(data)
+        self.data = data
         self._copy = copy
 
     def read(self, offset: int, length: int) -> Bytes:
@@ -69,12 +69,13 @@ class Download:
         self._blobs: dict[bytes, Blob] = {}  # checked, or being written by this transfer
         self._kept: dict[str, Blob] = {}
 
-    def run(self) -> dict[Any, Any]:
+    def run(self, buffers: Buffers) -> dict[Any, Any]:
         manifest, holdings = self._manifest, self._holdings
-        if manifest.distinct_bytes > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
+        if manifest.distinct_bytes > (most := psutil.virtual_memory().total + psutil.swap_memory().total):
             raise TensorStreamError(
-                f"the task's tensors take {size(manifest.distinct_bytes)}; this site has {size(memory)}"
+                f"the task's tensors take {size(manifest.distinct_bytes)}; this site has {size(most)}"
             )
+        memory = buffers.take([0 if i in manifest.ties else spec.nbytes for i, spec in enumerate(manifest.specs)])
         with Pipeline(self._channel, self._options, self._fetch) as pipeline:
             for page in pages(manifest.specs, self._options.chunk_bytes):
                 held = [self._held(manifest.specs[index]) for index in page]
@@ -82,7 +83,7 @@ class Download:
                 if len(expect(rows, list, "the plan")) != len(page):
                     raise PeerError("the plan does not cover the tensors that it was asked for")
                 for index, row, blobs in zip(page, rows, held, strict=True):
-                    pipeline.add(self._add(index, Entry.parse(row), blobs))
+                    pipeline.add(self._add(index, Entry.parse(row), blobs, memory[index]))
             pipeline.drain()
         if wrong := self._assembly.finish():
             raise PeerError(
@@ -109,7 +110,7 @@ class Download:
                 del shelf[spec.name]
         return held
 
-    def _add(self, index: int, entry: Entry, held: list[Blob]) -> list[tuple[int, int]]:
+    def _add(self, index: int, entry: Entry, held: list[Blob], data: Bytes) -> list[tuple[int, int]]:
         spec, tie = self._manifest.specs[index], self._manifest.ties.get(index)
         if (entry.nbytes, entry.element) != (spec.nbytes, element_of(spec)) or tie != (
             entry.ref if entry.method == Method.TIED else None
@@ -127,7 +128,7 @@ class Download:
                 self._blobs[entry.digest] = Blob(copy, entry.digest)
             if entry.digest in self._blobs:
                 self._kept[spec.name] = self._blobs[entry.digest]
-        self._buffers.append(_Memory(spec.nbytes, copy) if tie is None else self._buffers[tie])
+        self._buffers.append(_Memory(data, copy) if tie is None else self._buffers[tie])
         return self._assembly.add(entry, self._buffers[-1] if tie is None else None, base)
 
     def _fetch(self, first: int, count: int) -> None:

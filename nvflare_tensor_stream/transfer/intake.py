@@ -97,13 +97,9 @@ class Intake:
             raise PeerError("the result arrived without its tensors")
         if [spec.nbytes for spec in manifest.specs] != [entry.nbytes for entry in self.entries]:
             raise PeerError("the result's manifest does not match the tensors that were uploaded")
-        data = MappedFile(self._file.path).view()
-        self._file.delete()
+        data = MappedFile(self._file).view()
         views = (data[region.start : region.start + region.nbytes] for region in self._regions)
         return manifest.join([spec.wrap(view) for spec, view in zip(manifest.specs, views, strict=True)])
-
-    def discard(self) -> None:
-        self._file.delete()
 
     def _base(self, entry: Entry) -> Sent | None:
         if entry.method == Method.HELD and entry.ref == NO_REF:

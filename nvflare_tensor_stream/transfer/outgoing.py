@@ -58,5 +58,4 @@ def spool_planes(folder: Folder, source: Readable, element: str, base: Readable 
     spool = Spool(folder, sum(codec.bound(length, element) for _, length in pieces))
     for offset, length in pieces:
         spool.append(codec.encode(source.read(offset, length), element, base.read(offset, length) if base else None))
-    spool.close()
     return spool

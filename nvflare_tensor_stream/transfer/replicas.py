@@ -69,6 +69,10 @@ class _Replica:
     spared: bool = False  # a client returned it unchanged
     changed: bool = False  # a client trained it
 
+    def stale(self, facts: Facts) -> bool:
+        """It approximates a value that now has to travel exactly."""
+        return self.blob.digest != self.source and not (self.quantisable and facts.quantisable)
+
     @property
     def frozen(self) -> bool:
         """Then the next G differs only by the rounding of an average, which XOR carries exactly in few bytes."""
@@ -94,7 +98,7 @@ class Replicas:
                 replica = None
             if not request.training:
                 return self._exact(request, replica)
-            if replica is None or replica.source != request.facts.digest:
+            if replica is None or replica.source != request.facts.digest or replica.stale(request.facts):
                 replica = self._advance(request, replica)
             answer = replica and self._from_replica(request, replica)
             if replica and answer is None:
@@ -140,6 +144,11 @@ class Replicas:
             blob = store_blob(self._folder, source, self._piece_bytes, temporary=True)
             self._blobs[blob.digest] = blob
         return blob
+
+    def start_over(self) -> None:
+        """The next model may be unrelated to this one, so it is sent exactly."""
+        for replica in self._replicas.copy().values():
+            replica.quantisable = False
 
     def clear(self) -> None:
         self._replicas.clear()

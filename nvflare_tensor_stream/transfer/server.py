@@ -92,6 +92,11 @@ class Server:
                 del self._by_client[client], self._by_token[session.token]
                 session.close()
 
+    def start_over(self) -> None:
+        """A new workflow: its first model travels exactly, and nothing lost before is added to its results."""
+        self._replicas.start_over()
+        self._counted.clear()
+
     def close(self) -> None:
         for assignment in self.assignments():
             self.release(assignment.client)

@@ -101,8 +101,6 @@ class Session:
     def close(self) -> None:
         memory.note_garbage(self._disk_bytes)
         self._closed = True
-        if self._intake:
-            self._intake.discard()
         self._offer = self._intake = None
         self._calls = {}
 

@@ -1,0 +1,55 @@
+"""A frame made of parts of known sizes, each compressed on its own, since each has its own statistics.
+
+A part is a 4-byte length and its data. Length 0 stands for zeros, the part's own size for bytes stored as they are,
+and anything else for a zstd frame.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from ..errors import PeerError
+from ..wire.tensors import Bytes
+
+_LENGTH = struct.Struct("<I")
+PART_OVERHEAD = _LENGTH.size
+# Tensors gain from entropy coding, not from matches: looking only for long ones is faster, and no larger.
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=True)
+
+
+def squeeze(parts: Iterable[Bytes | None]) -> bytes:
+    """None is a part of zeros."""
+    compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+    frame: list[Any] = []
+    for part in parts:
+        data: Any = b"" if part is None else min(part.data, compressor.compress(part.data), key=len)
+        frame += [_LENGTH.pack(len(data)), data]
+    return b"".join(frame)
+
+
+def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:
+    """Parts of exactly these sizes, or `PeerError`."""
+    view, offset = memoryview(frame), 0
+    decompressor = zstandard.ZstdDecompressor()
+    parts: list[Bytes | None] = []
+    try:
+        for size in sizes:
+            (length,) = _LENGTH.unpack_from(view, offset)
+            data: Any = view[offset + _LENGTH.size :][:length]
+            offset += _LENGTH.size + length
+            if length and length != size:
+                # The library allocates what the zstd header declares, so that is checked first.
+                if zstandard.frame_content_size(data) != size:
+                    raise ValueError("a part declares the wrong size")
+                data = decompressor.decompress(data)
+            parts.append(np.frombuffer(data, np.uint8, size) if length else None)
+        if offset != len(view):
+            raise ValueError("the parts do not add up to the frame")
+    except (ValueError, struct.error, zstandard.ZstdError) as error:
+        raise PeerError(f"a compressed piece is malformed: {error}") from None
+    return parts
