@@ -15,7 +15,6 @@ from pathlib import Path
 from statistics import mean
 
 from nvflare_tensor_stream.data import load_from_json, save_to_json
-from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 from nvflare_tensor_stream.options import MX_CODECS
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
@@ -29,13 +28,6 @@ def run(folder: Path, *arguments: object) -> None:
         status = subprocess.call([sys.executable, *map(str, arguments)], stdout=log, stderr=log, env=environment)
     if status:
         sys.exit(f"a run failed; see {log.name}")
-
-
-def share_sent(results: Path) -> float:
-    """Bytes sent over tensor bytes, in the rounds after the first."""
-    records = map(parse_record, (results / JOURNAL_NAME).read_text().splitlines())
-    transfers = [record for record in records if isinstance(record, Transfer) and record.round]
-    return sum(transfer.wire_bytes for transfer in transfers) / sum(transfer.raw_bytes for transfer in transfers)
 
 
 def digits(seed: int, codec: str, folder: Path) -> dict[str, float]:
@@ -54,7 +46,7 @@ def digits(seed: int, codec: str, folder: Path) -> dict[str, float]:
     task = runpy.run_path(str(job / "app/custom/digits_task.py"))
     model = task["Net"]()
     model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
-    return task["evaluate"](model, task["load_splits"]()[1]) | {"sent": share_sent(results)}
+    return task["evaluate"](model, task["load_splits"]()[1])
 
 
 def causal_lm(dtype: str, codec: str, folder: Path) -> dict[str, float]:
@@ -76,20 +68,20 @@ def causal_lm(dtype: str, codec: str, folder: Path) -> dict[str, float]:
 
     results, before = folder / "causal_lm/server/simulate_job", loss()
     model.load_state_dict(load_file(results / "app_server/FL_global_model.safetensors"), strict=False)
-    return {"before": before, "loss": loss(), "sent": share_sent(results)}
+    return {"before": before, "loss": loss()}
 
 
 def report(results: dict[str, dict[str, float]], codec: str) -> None:
-    print(f"| Job and measure | `raw` | `{codec}` | Difference | `{codec}` bytes |\n" + "| --- " * 5 + "|")
+    print(f"| Job and measure | `raw` | `{codec}` | Difference |\n" + "| --- " * 4 + "|")
     pairs = {f"seed {seed}": [results[f"digits-{seed}-{name}"] for name in ("raw", codec)] for seed in SEEDS}
     pairs["mean"] = [{key: mean(r[key] for r in runs) for key in runs[0]} for runs in zip(*pairs.values(), strict=True)]
     for label, (exact, lossy) in pairs.items():
         a, b = exact["accuracy"], lossy["accuracy"]
-        print(f"| digits accuracy, {label} | {a:.2%} | {b:.2%} | {100 * (b - a):+.2f} points | {lossy['sent']:.1%} |")
+        print(f"| digits accuracy, {label} | {a:.2%} | {b:.2%} | {100 * (b - a):+.2f} points |")
     for dtype in DTYPES:
         exact, lossy = (results[f"causal_lm-{dtype}-{name}"] for name in ("raw", codec))
         a, b = exact["loss"], lossy["loss"]
-        print(f"| distilgpt2 loss, {dtype} | {a:.4f} | {b:.4f} | {b / a - 1:+.2%} | {lossy['sent']:.1%} |")
+        print(f"| distilgpt2 loss, {dtype} | {a:.4f} | {b:.4f} | {b / a - 1:+.2%} |")
     print(f"\nThe pretrained model's held-out loss is {exact['before']:.4f}.")
 
 
