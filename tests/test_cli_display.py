@@ -123,6 +123,13 @@ def test_failed_import_is_found_among_other_sites_output(scene):
     assert f"{frame}\n    import x\n" in scene.output.getvalue()
 
 
+def test_reasons_for_not_scheduling_are_kept(scene):
+    for result in ("missing required site north", "scheduled"):
+        scene.log(f"Try to schedule job 1-2, get result: ({result}).", 1, logger="DefaultJobScheduler")
+    scene.finish()
+    assert scene.watch.postponements == ["missing required site north"]
+
+
 def test_tail_follows_a_log_through_half_lines_rotation_and_deletion(tmp_path):
     path = tmp_path / "log.txt"
     tail = Tail(path)

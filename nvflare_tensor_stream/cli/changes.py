@@ -51,7 +51,7 @@ def configure(folder: Path, changes: Changes, source: Path, warn: Callable[[str]
             for note in notes:
                 warn(note)
             files.append((path, kind, config))
-            if not findings:
+            if all(finding.severity == "note" for finding in findings):
                 usable[path] = copy.deepcopy(config)
 
     meta, configs = files[0][2], [(kind, config) for _, kind, config in files[1:]]

@@ -8,6 +8,7 @@ from functools import partial
 
 from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
+from ..reporting.wording import printable
 from .changes import Job
 from .display import Display
 from .federation import Federation, require_free_port
@@ -37,7 +38,14 @@ def _deploy(job: Job, workspace: Workspace, processes: Processes, display: Displ
     display.stage = "deploying"
     logs = [(site, folder / "log.txt") for site, kit in federation.kits.items() for folder in (kit, kit / job_id)]
     with closing(Watch(display, logs, federation.kits[SERVER] / job_id / JOURNAL_NAME, workspace.log)) as watch:
-        status = federation.wait(job_id, watch.poll)
+
+        def keep_watch() -> None:
+            watch.poll()
+            # The server would go on trying for an hour, and here no site or resource is still to come.
+            if len(watch.postponements) > 1:
+                raise TensorStreamError(f"the server cannot schedule the job: {printable(watch.postponements[-1])}")
+
+        status = federation.wait(job_id, keep_watch)
         watch.poll()
     completed = status == "FINISHED:COMPLETED"
     display.stage = "downloading"

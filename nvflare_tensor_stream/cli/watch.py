@@ -18,6 +18,7 @@ SERVER = "server"
 _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
 _SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
+_SCHEDULING = re.compile(r"Try to schedule job \S+ get result: \((.*)\)\.", re.DOTALL)
 _RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
 _DIED = "its process died, as it would if it crashed or ran out of memory"
 _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
@@ -28,6 +29,8 @@ class Watch:
         self.display = display
         self.errors = 0
         self.first_error: str | None = None
+        # Why the server put off starting the job, each time that it did.
+        self.postponements: list[str] = []
         # When the job became certain to fail, by the monotonic clock.
         self.doomed_at: float | None = None
         self._logs = [(site, Tail(path)) for site, path in logs]
@@ -106,6 +109,9 @@ class Watch:
                 lost = _WORKER_LOST.match(entry.message)
                 self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
                 self._doom()
+        elif (scheduling := _SCHEDULING.match(entry.message)) and scheduling[1] != "scheduled":
+            self.postponements.append(scheduling[1])
+            self.display.stage = "waiting to be scheduled"
         elif lost := _SITE_LOST.match(entry.message):
             self._site_lost = f"{lost[1]}: {_DIED}"
             self._doom()
