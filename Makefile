@@ -20,8 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.rounds
+bench: .venv/installed
+	$(BIN)/python -m pip install -q torch==2.13.0 -e '.[bench]'
+	$(BIN)/python -m benchmarks.rounds --plot docs/benchmark.png
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

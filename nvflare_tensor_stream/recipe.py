@@ -25,7 +25,8 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     from .components.base import StreamComponent, is_stock_streamer
     from .components.streamers import TensorClientStreamer, TensorServerStreamer
 
-    job = recipe if isinstance(recipe, FedJob) else getattr(recipe, "_job", None) or getattr(recipe, "job", None)
+    given: Any = recipe
+    job = given if isinstance(given, FedJob) else getattr(given, "_job", None) or getattr(given, "job", None)
     if not isinstance(job, FedJob):
         raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
     Options.parse({"codec": codec, **options})
@@ -36,11 +37,11 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
         raise ConfigError("streaming is already enabled for this job; call enable_streaming once")
 
     client = TensorClientStreamer(codec=codec, **options)
-    if recipe is job:
+    if given is job:
         for site in [site for site in job._deploy_map if site != SERVER_SITE_NAME] or [ALL_SITES]:
             job.to(client, site, id="tensor_stream")
     else:
-        recipe._add_to_client_apps(client, id="tensor_stream")  # type: ignore[attr-defined]
+        given._add_to_client_apps(client, id="tensor_stream")
     job.to_server(TensorServerStreamer(codec=codec, **options), id="tensor_stream")
 
     exchange = getattr(recipe, "server_expected_format", None)

@@ -138,6 +138,8 @@ class DiskAggregator(ModelAggregator):
         return getattr(self, name) or getattr(internals.controller(self._context()), name, None)
 
     def _global_model(self) -> dict[str, Any]:
+        if any(kind.__name__ == "FedOpt" for kind in type(internals.controller(self._context())).__mro__):
+            raise ConfigError("FedOpt would take DiskAggregator's weights for a difference; use its own aggregation")
         learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
         weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
         if not weights:  # FedAvg publishes a model that it was given directly only after the first round

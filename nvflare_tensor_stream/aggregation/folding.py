@@ -141,12 +141,14 @@ def _differs(slot: _Slot, source: TensorBytes, first: int, count: int, differenc
 
 
 def _difference(slot: _Slot, source: TensorBytes, first: int, count: int, differences: bool) -> NDArray[Any]:
+    whole = not differences and all("int" in each.spec.dtype for each in (source, slot.current))
+    exact = np.dtype(np.int64) if whole else slot.sum_dtype  # fp64 has too few digits for a large counter
     with np.errstate(all="ignore"):
-        new = _numbers(source.spec, _bytes(source, first, count), slot.sum_dtype)
+        new = _numbers(source.spec, _bytes(source, first, count), exact)
         if differences:
             return new
-        difference: NDArray[Any] = new - _numbers(slot.current.spec, _bytes(slot.current, first, count), slot.sum_dtype)
-        return difference
+        difference: NDArray[Any] = new - _numbers(slot.current.spec, _bytes(slot.current, first, count), exact)
+        return difference.astype(slot.sum_dtype, copy=False)
 
 
 def _bytes(source: TensorBytes, first: int, count: int) -> Bytes:

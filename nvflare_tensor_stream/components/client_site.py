@@ -102,6 +102,8 @@ class ClientSite:
         except Exception as error:
             task_name = fl_ctx.get_prop(FLContextKey.TASK_NAME)
             pulled.failure = self._report(f"{self._name} could not receive task {task_name}", error, fl_ctx)
+            if isinstance(error, TaskOver):  # after an abort NVFlare runs no filter, so the gate would log nothing
+                log.warning(pulled.failure)
             internals.prepend_data_filter(fl_ctx, task_name, self._gate)
 
     def _note_executed(self, fl_ctx: FLContext) -> None:

@@ -66,9 +66,10 @@ class ServerMonitor:
             name: getattr(meter, name)
             for name in ("raw_bytes", "wire_bytes", "skipped_bytes", "seconds", "retries", "error")
         }
-        peaks = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
-        where = time.time(), task.client, task.task_name, task.round, meter.direction
-        self._add(journal.Transfer(*where, **figures, **peaks))
+        peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
+        self._add(
+            journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **figures, **peaks)
+        )
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
         prefix = TAG_PREFIX if task.training else f"{TAG_PREFIX}/{task.task_name}"
         scalars = {f"{prefix}/{meter.direction}/{name}": value for name, value in figures.items()}

@@ -116,7 +116,7 @@ class Folder:
 
     def _take_spare(self, nbytes: int) -> Path | None:
         for path, spare_bytes in self._spares.copy().items():
-            if spare_bytes == nbytes and self._spares.pop(path, None) and _size(path) == nbytes:
+            if spare_bytes == nbytes and self._spares.pop(path, 0) > 0 and _size(path) == nbytes:
                 return path
         return None
 

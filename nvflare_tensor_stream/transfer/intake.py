@@ -70,9 +70,9 @@ class Intake:
         bases = [self._base(entry) for entry in entries]
         if any(entry.method == Method.HELD and not base for entry, base in zip(entries, bases, strict=True)):
             return False
-        for base in {id(base): base for base in bases if base}.values():
+        for sent in {id(base): base for base in bases if base}.values():
             check()
-            if not has_digest(base.source, base.facts.digest, self.assembly.pieces.piece_bytes):
+            if not has_digest(sent.source, sent.facts.digest, self.assembly.pieces.piece_bytes):
                 return False
         for entry, base in zip(entries, bases, strict=True):
             check()

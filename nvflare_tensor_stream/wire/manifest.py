@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import PayloadError, PeerError
 from ..options import Options
-from .message import WIRE_VERSION, expect
+from .message import WIRE_VERSION, expect, expect_row
 from .tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_dtype, is_tensor
 from .tree import Path, map_leaves, path_name
 
@@ -122,12 +122,7 @@ def check_limits(count: int, nbytes: int, options: Options) -> None:
 
 
 def _parse_row(row: Any) -> tuple[Spec, int]:
-    if len(expect(row, list, "a tensor in the manifest")) != 5:
-        raise PeerError("a tensor in the manifest does not have five fields")
-    name, dtype, shape, kind, tie = (
-        expect(value, wanted, "a field of a tensor in the manifest")
-        for value, wanted in zip(row, (str, str, list, str, int), strict=True)
-    )
+    name, dtype, shape, kind, tie = expect_row(row, (str, str, list, str, int), "a tensor in the manifest")
     if len(name) > MAX_NAME_CHARS:
         raise PeerError(f"a tensor's name in the manifest is longer than {MAX_NAME_CHARS} characters")
     if kind not in (TORCH, NUMPY, SCALAR) or not is_dtype(dtype, kind):

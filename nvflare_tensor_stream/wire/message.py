@@ -33,7 +33,7 @@ class Message:
 
     def pack(self) -> bytearray:
         header = msgpack.packb([self.header, [len(frame) for frame in self.frames]])
-        packed = bytearray().join([_PREFIX.pack(0, 0, len(header)), header, *map(memoryview, self.frames)])
+        packed = bytearray().join([_PREFIX.pack(0, 0, len(header)), header, *(memoryview(f) for f in self.frames)])
         checksum = xxhash.xxh3_64_intdigest(memoryview(packed)[_CHECKED_FROM:], WIRE_VERSION)
         _PREFIX.pack_into(packed, 0, WIRE_VERSION, checksum, len(header))
         return packed
@@ -69,6 +69,12 @@ def unpack(data: memoryview) -> Any:
         return msgpack.unpackb(data)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise PeerError(f"a message's header is not valid msgpack ({type(error).__name__})") from None
+
+
+def expect_row(row: Any, kinds: Sequence[type], what: str) -> list[Any]:
+    if len(expect(row, list, what)) != len(kinds):
+        raise PeerError(f"{what} does not have {len(kinds)} fields")
+    return [expect(value, kind, f"a field of {what}") for value, kind in zip(row, kinds, strict=True)]
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from ..errors import PeerError
-from .message import MESSAGE_OVERHEAD, expect
+from .message import MESSAGE_OVERHEAD, expect_row
 from .tensors import Bytes, Readable, Spec
 
 DIGEST_BYTES = 16
@@ -60,12 +60,8 @@ class Entry:
 
     @classmethod
     def parse(cls, row: Any) -> Entry:
-        if len(expect(row, list, "a plan entry")) != 6:
-            raise PeerError("a plan entry does not have six fields")
-        method, element, nbytes, digest, ref, replica = (
-            expect(value, kind, "a field of a plan entry")
-            for value, kind in zip(row, (int, str, int, bytes, int, bool), strict=True)
-        )
+        kinds = int, str, int, bytes, int, bool
+        method, element, nbytes, digest, ref, replica = expect_row(row, kinds, "a plan entry")
         if not 0 <= method < len(Method) or element not in WIDTHS or len(digest) != DIGEST_BYTES or ref < NO_REF:
             raise PeerError("a plan entry has an unknown method or element type, or a bad digest or reference")
         if nbytes < 0 or nbytes % WIDTHS[element] or (method == Method.MX and element not in FLOATS):

@@ -1,0 +1,154 @@
+"""Runs a job in the simulator, in a network namespace of its own, and watches it from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
+
+from .workload import Case, distance_from_exact, export
+
+MIB = 1 << 20
+_SAMPLE_SECONDS = 0.02
+
+
+@dataclass
+class Run:
+    """A simulation under way."""
+
+    folder: Path
+    process: psutil.Popen
+    server: int | None = None
+    clients: set[int] = field(default_factory=set)
+    peaks: dict[int, int] = field(default_factory=dict)
+
+    def marks(self, kind: str) -> list[dict]:
+        path = self.folder / "marks.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [mark for mark in map(json.loads, lines) if mark["mark"] == kind]
+
+    def transfers(self) -> list[Transfer]:
+        lines = [
+            line for path in self.folder.glob(f"*/server/*/{JOURNAL_NAME}") for line in path.read_text().splitlines()
+        ]
+        return [record for record in map(parse_record, lines) if isinstance(record, Transfer)]
+
+    def in_namespace(self, command: str) -> None:
+        user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
+        subprocess.run(["nsenter", "-t", str(self.process.pid), *user, "--net", *shlex.split(command)], check=True)
+
+
+@dataclass(frozen=True)
+class Result:
+    """Medians of the rounds after the first."""
+
+    seconds: float  # from a round's start to the start of aggregation
+    whole_seconds: float  # until the model is saved
+    mib: float
+    server_mib: float
+    client_mib: float
+    distance: float
+    reported_mib: float  # the bytes in our journal
+    total_mib: float  # of all rounds
+
+
+def anonymous_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+    return 0
+
+
+def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
+    """`watch` is called a few times a second."""
+    with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as name:
+        folder = Path(name)
+        with _simulate(case, folder) as run:
+            _follow(run, watch)
+        starts, gathered, saved = (run.marks(kind) for kind in ("start", "gathered", "saved"))
+        if len(saved) != case.rounds:
+            raise RuntimeError(f"{case} finished {len(saved)} rounds:\n{(folder / 'log.txt').read_text()[-4000:]}")
+        if not all(mark["offloaded"] for mark in run.marks("result")):
+            raise RuntimeError("disk offload did not take effect, so this is not the tuned baseline")
+
+        def median(ends: list[dict], key: str) -> float:
+            spans = [end[key] - start[key] for start, end in zip(starts, ends, strict=True)]
+            return statistics.median(spans[1:] or spans)
+
+        transfers = run.transfers()
+        reported = [sum(t.wire_bytes for t in transfers if t.round == round) for round in range(case.rounds)]
+        result = Result(
+            seconds=median(gathered, "time"),
+            whole_seconds=median(saved, "time"),
+            mib=median(gathered, "bytes") / MIB,
+            server_mib=run.peaks[run.server] / MIB,
+            client_mib=max(run.peaks[pid] for pid in run.clients) / MIB,
+            distance=distance_from_exact(case, folder / "workspace"),
+            reported_mib=statistics.median(reported[1:] or reported) / MIB,
+            total_mib=(gathered[-1]["bytes"] - starts[0]["bytes"]) / MIB,
+        )
+    print(
+        f"{case}: {result.seconds:.2f} s ({result.whole_seconds:.2f} s with saving), {result.mib:.1f} MiB a round, "
+        f"server {result.server_mib:.0f} MiB, client {result.client_mib:.0f} MiB, {result.distance:.2%} from exact",
+        flush=True,
+    )
+    return result
+
+
+def verdict(claim: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+    met = value >= at_least if at_least is not None else value <= at_most
+    goal = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
+    print(f"{'met   ' if met else 'MISSED'} {claim}: {value:.4g} ({goal})", flush=True)
+    return met
+
+
+@contextlib.contextmanager
+def _simulate(case: Case, folder: Path) -> Iterator[Run]:
+    job = export(case, folder)
+    os.sync()  # so that no run pays for writing out the one before
+    setup = "ip link set lo up"
+    if case.mbit:
+        setup += f" && tc qdisc add dev lo root tbf rate {case.mbit}mbit burst 1mb latency 400ms"
+    simulator = [sys.executable, "-m", "nvflare.private.fed.app.simulator.simulator", str(job)]
+    simulator += ["-w", str(folder / "workspace"), "-n", str(case.clients), "-t", str(case.clients)]
+    unshare = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
+    with (folder / "log.txt").open("w") as log:
+        command = [*unshare, "sh", "-c", f"{setup} && exec {shlex.join(simulator)}"]
+        process = psutil.Popen(command, stdout=log, stderr=log, cwd=folder, env={**environment, **case.environment})
+    try:
+        yield Run(folder, process)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in [*process.children(recursive=True), process]:
+                child.kill()
+
+
+def _follow(run: Run, watch: Callable[[Run], None] | None) -> None:
+    for tick in itertools.count():
+        if run.process.poll() is not None:
+            return
+        if tick % 10 == 0:
+            run.server = run.server or next((mark["pid"] for mark in run.marks("server")), None)
+            if not run.marks("gathered"):
+                with contextlib.suppress(psutil.Error):
+                    children = run.process.children(recursive=True)
+                    run.clients |= {child.pid for child in children if "simulator_worker" in " ".join(child.cmdline())}
+            if watch:
+                watch(run)
+        for pid in filter(None, (run.server, *run.clients)):
+            run.peaks[pid] = max(run.peaks.get(pid, 0), anonymous_bytes(pid))
+        time.sleep(_SAMPLE_SECONDS)

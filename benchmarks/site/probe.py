@@ -1,0 +1,47 @@
+"""A server component that notes the clock and the kernel's byte counter as rounds start and end."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.app_common.app_event_type import AppEventType
+
+MARKS = {
+    AppEventType.ROUND_STARTED: "start",
+    AppEventType.BEFORE_AGGREGATION: "gathered",
+    AppEventType.AFTER_LEARNABLE_PERSIST: "saved",
+}
+
+
+def loopback_bytes() -> int:
+    (line,) = [line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:")]
+    return int(line.partition(":")[2].split()[0])
+
+
+class Probe(FLComponent):
+    def __init__(self, output: str = "", offload: bool = False):
+        super().__init__()
+        self.output = output
+        self.offload = offload
+
+    def handle_event(self, event_type, fl_ctx):
+        if event_type == EventType.START_RUN:
+            self._note("server", pid=os.getpid())
+        elif event_type in MARKS:
+            self._note(MARKS[event_type], time=time.time(), bytes=loopback_bytes())
+        if self.offload and event_type == AppEventType.ROUND_STARTED:
+            # In the simulator the offload flag lands on the parent cell, where it does nothing.
+            engine = fl_ctx.get_engine()
+            flags = {key: value for key, value in engine.get_cell().get_fobs_context().items() if "offload" in key}
+            engine.server.job_cell.update_fobs_context(flags)
+        elif self.offload and event_type == EventType.AFTER_TASK_RESULT_FILTER:
+            tensors = fl_ctx.get_prop(FLContextKey.TASK_RESULT)["DXO"]["data"].values()
+            self._note("result", offloaded=all(hasattr(tensor, "materialize") for tensor in tensors))
+
+    def _note(self, mark, **values):
+        with open(self.output, "a") as file:
+            file.write(json.dumps({"mark": mark, **values}) + "\n")

@@ -1,0 +1,85 @@
+"""Components that the simulated jobs use to note what happens."""
+
+from pathlib import Path
+
+import torch
+from awkward import NO_TENSORS, awkward_payload
+from nvflare.apis.controller_spec import Task
+from nvflare.apis.dxo import DXO, DataKind, from_shareable
+from nvflare.apis.dxo_filter import DXOFilter
+from nvflare.apis.event_type import EventType
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.workflows.model_controller import ModelController
+
+
+def note(fl_ctx, name, value):
+    folder = Path(fl_ctx.get_workspace().get_root_dir()).absolute().parent / "notes"
+    folder.mkdir(exist_ok=True)
+    torch.save(value, folder / name, pickle_protocol=5)  # the lower protocols lose an array's byte order
+
+
+class Recorder(FLComponent):
+    """Notes each workflow's final model, and who answered in each of its rounds."""
+
+    def __init__(self):
+        super().__init__()
+        self.answers = []
+
+    def handle_event(self, event_type, fl_ctx):
+        if event_type == EventType.BEFORE_PROCESS_SUBMISSION:
+            round = fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_cookie(AppConstants.CONTRIBUTION_ROUND)
+            self.answers.append((round, fl_ctx.get_peer_context().get_identity_name()))
+        elif event_type == EventType.END_WORKFLOW:
+            weights = fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)["weights"]
+            model = {name: torch.as_tensor(value).clone() for name, value in weights.items()}
+            note(fl_ctx, fl_ctx.get_prop(FLContextKey.WORKFLOW), (model, self.answers))
+            self.answers = []
+
+
+class Shift(DXOFilter):
+    """A server filter that gives site-1 a model of its own."""
+
+    def __init__(self, tensor=""):
+        super().__init__([DataKind.WEIGHTS], None)
+        self.tensor = tensor
+
+    def process_dxo(self, dxo, shareable, fl_ctx):
+        if self.tensor in dxo.data and fl_ctx.get_peer_context().get_identity_name() == "site-1":
+            return DXO(dxo.data_kind, {**dxo.data, self.tensor: dxo.data[self.tensor] + 7}, dict(dxo.meta))
+        return None
+
+
+class Withhold(DXOFilter):
+    """A client's privacy filter."""
+
+    def __init__(self):
+        super().__init__([DataKind.WEIGHTS], None)
+
+    def process_dxo(self, dxo, shareable, fl_ctx):
+        if "private" not in dxo.data:
+            return None
+        meta = {key: value for key, value in dxo.meta.items() if key != "initial_metrics"}
+        return DXO(dxo.data_kind, {"private": dxo.data["private"].clip(-1, 1)}, meta)
+
+
+class Echoes(ModelController):
+    """Sends payloads that are no models, and notes what comes back."""
+
+    def __init__(self):
+        super().__init__(persistor_id="")
+
+    def run(self):
+        answers = []
+        for payload in (awkward_payload(), NO_TENSORS):
+            task = Task("echo", DXO(DataKind.APP_DEFINED, payload).to_shareable())
+            self.send_and_wait(task, self.fl_ctx, ["site-2"], abort_signal=self.abort_signal)
+            answers.append(from_shareable(task.client_tasks[0].result).data)
+        note(self.fl_ctx, "echoes", answers)
+
+
+class Echo(Executor):
+    def execute(self, task_name, shareable, fl_ctx, abort_signal):
+        return from_shareable(shareable).to_shareable()

@@ -1,0 +1,101 @@
+"""Real ends, a faulty link, restarts and skipped rounds: every outcome is the right payload or a named error."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from nvflare_tensor_stream.errors import Retry, TaskOver
+
+from .ends import Faults, Federation, assert_same, bits, dxo, moved, random_model
+
+sites = st.sampled_from("abc")
+seeds = st.integers(0, 2**16)
+changes = st.sampled_from([["w0"], ["w0", "w1"], ["w0", "w1", "w2"], ["none"]])
+SIGMA = 0.01
+
+
+class Rounds(RuleBasedStateMachine):
+    @initialize(codec=st.sampled_from(["mxfp4", "raw", "zstd"]), rate=st.sampled_from([0.1, 0.3, 0]), seed=seeds)
+    def start(self, codec, rate, seed):
+        self.root = Path(tempfile.mkdtemp())
+        self.federation = Federation(self.root, codec=codec)
+        self.federation.faults = self.faults = Faults(rate, seed)
+        self.model, self.lossy = random_model(size=6000), codec == "mxfp4"
+        self.open, self.in_step = {}, {}
+
+    def teardown(self):
+        if hasattr(self, "root"):
+            shutil.rmtree(self.root)
+
+    def assert_right(self, got, wanted):
+        if not self.lossy:
+            return assert_same(got, wanted)
+        for name in wanted:
+            assert (got[name] - wanted[name]).square().mean().sqrt() < 0.35 * SIGMA
+
+    @rule(site=sites, seed=seeds, only=changes)
+    def next_round(self, site, seed, only):
+        self.model, self.in_step = moved(self.model, seed, SIGMA, only), {}
+        self.fetch(site)
+
+    @rule(site=sites)
+    def fetch(self, site):
+        task = self.federation.fetch(site, self.model)
+        self.assert_right(task.model, self.model)
+        self.open[site] = task, self.model
+        for name, tensor in task.model.items():
+            if not torch.equal(tensor, self.model[name]):
+                assert self.in_step.setdefault(name, bits(tensor)) == bits(tensor), "the replicas disagree"
+
+    @precondition(lambda self: self.open)
+    @rule(pick=seeds, seed=seeds, only=changes, differences=st.booleans(), counted=st.booleans())
+    def answer(self, pick, seed, only, differences, counted):
+        task, sent = self.open.pop(sorted(self.open)[pick % len(self.open)])
+        trained = moved(task.model, seed, SIGMA, only)
+        change = {name: trained[name] - task.model[name] for name in sent}
+        manifest = task.upload(dxo(change if differences else trained), "WEIGHT_DIFF" if differences else "WEIGHTS")
+        if counted:
+            wanted = {name: sent[name] + change[name] for name in sent} if self.lossy else trained
+            self.assert_right(task.take(manifest)["DXO"]["data"], change if differences else wanted)
+
+    @rule(site=sites)
+    def validate(self, site):
+        self.open.pop(site, None)
+        assert_same(self.federation.fetch(site, self.model, training=False).model, self.model)
+
+    @rule(site=sites, messages=st.integers(0, 9))
+    def die_midway(self, site, messages):
+        self.open.pop(site, None)
+        left = iter(range(messages))
+
+        def dying(deliver, request):
+            if next(left, None) is None:
+                self.federation.aborted = True
+                raise Retry("killed")
+            return deliver(request)
+
+        self.federation.faults = dying
+        try:
+            task = self.federation.fetch(site, self.model)
+            self.assert_right(task.model, self.model)
+            task.upload(dxo(moved(task.model, messages, SIGMA)))
+        except TaskOver as error:
+            assert "aborted" in str(error)
+        self.federation.faults, self.federation.aborted = self.faults, False
+
+    @rule(owner=st.sampled_from(["a", "b", "c"]), pick=seeds, wipe=st.booleans())
+    def damage_disk(self, owner, pick, wipe):
+        files = sorted((self.root / owner).glob("*"), key=lambda path: (path.stat().st_size, path.read_bytes()))
+        if wipe:
+            shutil.rmtree(self.root / owner, ignore_errors=True)
+        elif files:
+            files[pick % len(files)].write_bytes(b"\xff" * files[pick % len(files)].stat().st_size)
+
+
+TestRounds = Rounds.TestCase
+TestRounds.settings = settings(derandomize=True, max_examples=60, stateful_step_count=25, deadline=None, database=None)
