@@ -22,7 +22,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python -m pip install -q torch==2.13.0 -e '.[bench]'
-	$(BIN)/python -m benchmarks.rounds --plot docs/benchmark.png
+	$(BIN)/python -m benchmarks.rounds
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import itertools
 import json
@@ -63,13 +64,22 @@ class Result:
     client_mib: float
     distance: float
     reported_mib: float  # the bytes in our journal
-    total_mib: float  # of all rounds
+    reporting_seconds: float  # the mean of all rounds
 
 
 def anonymous_bytes(pid: int) -> int:
     with contextlib.suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
     return 0
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
 
 
 def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
@@ -98,11 +108,20 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             client_mib=max(run.peaks[pid] for pid in run.clients) / MIB,
             distance=distance_from_exact(case, folder / "workspace"),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
-            total_mib=(gathered[-1]["bytes"] - starts[0]["bytes"]) / MIB,
+            reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
         )
+        rounds = [f"{end['time'] - start['time']:.1f}" for start, end in zip(starts, gathered, strict=True)]
+        cpu = {
+            kind: statistics.median(
+                end["cpu"][kind] - start["cpu"][kind] for start, end in zip(starts, gathered, strict=True)
+            )
+            for kind in ("user", "system", "iowait", "idle")
+        }
     print(
         f"{case}: {result.seconds:.2f} s ({result.whole_seconds:.2f} s with saving), {result.mib:.1f} MiB a round, "
-        f"server {result.server_mib:.0f} MiB, client {result.client_mib:.0f} MiB, {result.distance:.2%} from exact",
+        f"server {result.server_mib:.0f} MiB, client {result.client_mib:.0f} MiB, {result.distance:.2e} from exact\n"
+        f"  rounds of {', '.join(rounds[:8])} s; core-seconds a round: "
+        + ", ".join(f"{seconds:.1f} {kind}" for kind, seconds in cpu.items()),
         flush=True,
     )
     return result
@@ -113,6 +132,18 @@ def verdict(claim: str, value: float, *, at_least: float | None = None, at_most:
     goal = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
     print(f"{'met   ' if met else 'MISSED'} {claim}: {value:.4g} ({goal})", flush=True)
     return met
+
+
+def main(description: str, *parts: Callable[[], list[bool]]) -> int:
+    """Runs the parts that the command line names, or all. The exit status says whether every goal was met."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(by_name)}; all by default")
+    names = parser.parse_args().parts or by_name
+    if unknown := set(names) - set(by_name):
+        parser.error(f"there is no part {unknown.pop()!r}; the parts are {', '.join(by_name)}")
+    verdicts = [met for name in names for met in by_name[name]()]
+    return int(not all(verdicts))
 
 
 @contextlib.contextmanager

@@ -23,4 +23,5 @@ def draw(path: Path, panels: dict[str, dict[str, float]]) -> None:
         axes.set(xticks=[], xlim=(0, 1.18 * max(values.values())), ylim=(4.6, -0.6))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
+    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -1,14 +1,14 @@
 """The reference workload, ours beside NVFlare's in one run: python -m benchmarks.rounds [PART ...]"""
 
-import argparse
 import sys
 from functools import cache
 from pathlib import Path
 
-from .harness import Result, measure, verdict
+from .harness import Result, main, measure, verdict
 from .plot import draw
 from .workload import Case
 
+PLOT = Path("workspace/benchmark.png")
 GIGABIT = 1000
 TENSOR_MIB = 4 * Case.mib  # down to two clients and back
 
@@ -61,9 +61,17 @@ def frozen() -> list[bool]:
     return [verdict("raw with 90% frozen, bytes over plain's", raw.mib / plain.mib, at_most=0.15)]
 
 
-def plot(path: Path) -> None:
+def reporting() -> list[bool]:
+    """The time is taken inside the server: it is far less than one round differs from the next."""
+    result = run("raw", tracked=True)
+    return [
+        verdict("raw, share of a round spent on reporting", result.reporting_seconds / result.seconds, at_most=0.02)
+    ]
+
+
+def plot() -> list[bool]:
     draw(
-        path,
+        PLOT,
         {
             "Seconds a round, loopback": {v: run(v).seconds for v in ("streamers", "plain", "tuned", "raw", "mxfp4")},
             "Seconds a round, 1 Gbit/s": {v: run(v, mbit=GIGABIT).seconds for v in ("tuned", "float16", "mxfp4")},
@@ -74,23 +82,9 @@ def plot(path: Path) -> None:
             },
         },
     )
-
-
-PARTS = {part.__name__: part for part in (exact, clients, packed, drift, frozen)}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--plot", type=Path, help="draw the README's plot there")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
-    met = [outcome for name in arguments.parts or PARTS for outcome in PARTS[name]()]
-    if arguments.plot:
-        plot(arguments.plot)
-    return not all(met)
+    print(f"drew {PLOT}")
+    return []
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(__doc__, exact, packed, clients, drift, frozen, reporting, plot))

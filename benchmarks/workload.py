@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.recipe import add_experiment_tracking
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -19,7 +21,9 @@ SITE = Path(__file__).parent / "site"
 sys.path.insert(0, str(SITE))
 
 import noise  # noqa: E402
-from probe import Probe  # noqa: E402
+from probe import Probe, loopback_bytes  # noqa: E402
+
+__all__ = ["Case", "distance_from_exact", "export", "loopback_bytes"]
 
 PEERS = ("plain", "tuned", "streamers", "float16")
 
@@ -33,6 +37,8 @@ class Case:
     mbit: int = 0  # the link's rate, shared by all sites; 0 leaves loopback as it is
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
+    eager: bool = False  # clients ask for a task every 0.1 s, and not every 2 s
+    tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
 
     def __str__(self) -> str:
         extras = {f"{self.mbit} Mbit/s": self.mbit, f"{self.frozen:.0%} frozen": self.frozen, "on disk": self.disk}
@@ -51,6 +57,9 @@ def export(case: Case, folder: Path) -> Path:
     if case.disk:
         checkpoint = folder / "initial.safetensors"
         save_file({name: noise.initial(name, shape) for name, shape in noise.shapes(case.mib).items()}, checkpoint)
+        with checkpoint.open() as file:  # the server reads it from the disk, on its own account
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         arguments = {"aggregator": DiskAggregator(), "model_persistor": SafetensorsPersistor(checkpoint)}
     if case.variant == "tuned":
         arguments.update(enable_tensor_disk_offload=True, server_memory_gc_rounds=1, client_memory_gc_rounds=1)
@@ -63,7 +72,11 @@ def export(case: Case, folder: Path) -> Path:
         server_expected_format="pytorch",
         **arguments,
     )
-    recipe._job.to_server(Probe(str(folder / "marks.jsonl"), offload=case.variant == "tuned"))
+    recipe._job.to_server(Probe(str(folder / "marks.jsonl"), case.variant == "tuned", case.tracked))
+    if case.eager:
+        recipe._job.to_server({"server": {"task_request_interval": 0.1}})
+    if case.tracked:
+        add_experiment_tracking(recipe, "tensorboard")
     if case.variant == "streamers":
         recipe.enable_tensor_streaming()
     elif case.variant == "float16":

@@ -1,10 +1,11 @@
-"""A server component that notes the clock and the kernel's byte counter as rounds start and end."""
+"""A server component that notes the clock and the kernel's counters as rounds start and end."""
 
 import json
 import os
 import time
 from pathlib import Path
 
+import psutil
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
@@ -17,22 +18,29 @@ MARKS = {
 }
 
 
-def loopback_bytes() -> int:
-    (line,) = [line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:")]
+def loopback_bytes(pid: int | str = "self") -> int:
+    lines = Path(f"/proc/{pid}/net/dev").read_text().splitlines()
+    (line,) = [line for line in lines if line.strip().startswith("lo:")]
     return int(line.partition(":")[2].split()[0])
 
 
 class Probe(FLComponent):
-    def __init__(self, output: str = "", offload: bool = False):
+    def __init__(self, output: str = "", offload: bool = False, timed: bool = False):
         super().__init__()
         self.output = output
         self.offload = offload
+        self.timed = timed
+        if timed:
+            from nvflare_tensor_stream.components.monitor import ServerMonitor
+
+            for name in ("progress", "transfer", "metrics"):
+                setattr(ServerMonitor, name, self._timing(getattr(ServerMonitor, name)))
 
     def handle_event(self, event_type, fl_ctx):
         if event_type == EventType.START_RUN:
             self._note("server", pid=os.getpid())
         elif event_type in MARKS:
-            self._note(MARKS[event_type], time=time.time(), bytes=loopback_bytes())
+            self._note(MARKS[event_type], time=time.time(), bytes=loopback_bytes(), cpu=psutil.cpu_times()._asdict())
         if self.offload and event_type == AppEventType.ROUND_STARTED:
             # In the simulator the offload flag lands on the parent cell, where it does nothing.
             engine = fl_ctx.get_engine()
@@ -41,6 +49,14 @@ class Probe(FLComponent):
         elif self.offload and event_type == EventType.AFTER_TASK_RESULT_FILTER:
             tensors = fl_ctx.get_prop(FLContextKey.TASK_RESULT)["DXO"]["data"].values()
             self._note("result", offloaded=all(hasattr(tensor, "materialize") for tensor in tensors))
+
+    def _timing(self, method):
+        def timed(*arguments):
+            start = time.perf_counter()
+            method(*arguments)
+            self._note("reporting", seconds=time.perf_counter() - start)
+
+        return timed
 
     def _note(self, mark, **values):
         with open(self.output, "a") as file:
