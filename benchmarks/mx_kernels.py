@@ -15,7 +15,7 @@ from nvflare_tensor_stream.mx import kernels
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS, packed_size
 
 # The stream calls the difference kernels on pieces of this size.
-PIECE_BYTES = 256 << 10
+PIECE_BYTES = 512 << 10
 # torchao is tried on slices of each of these many values, and its best is reported.
 TORCHAO_SLICES = (1 << 16, 1 << 18, 1 << 20)
 

@@ -1,5 +1,6 @@
 """A real server end and real client ends, joined by a link that can misbehave."""
 
+import contextlib
 import random
 from collections import Counter
 
@@ -25,6 +26,15 @@ def ignore(*_):
 
 def dxo(data):
     return {"DXO": {"data": data}}
+
+
+def stored_files(folder):
+    """A temporary file may go at any moment."""
+    files = {}
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            files[path] = path.read_bytes()
+    return files
 
 
 class Faults:
@@ -98,7 +108,7 @@ class Federation:
         return task
 
     def stored_bytes(self, site):
-        return sum(path.stat().st_size for path in (self.root / site).glob("*"))
+        return sum(map(len, stored_files(self.root / site).values()))
 
 
 class Task:

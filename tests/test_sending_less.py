@@ -156,7 +156,7 @@ def test_the_server_keeps_one_replica_and_one_encoding(tmp_path, codec):
     federation, model = Federation(tmp_path, codec=codec), random_model()
     model, _ = run_round(federation, model, 0)
     sizes = [(federation.fetch(site, model), federation.stored_bytes("server"))[1] for site in "abc"]
-    assert sizes[0] == sizes[2] < (1.2 if codec == "mxfp4" else 1.9) * nbytes(model)
+    assert sizes[0] == sizes[2] < (1.2 if codec == "mxfp4" else 2.1) * nbytes(model)
 
 
 def damage(folder, how):

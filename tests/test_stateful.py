@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from nvflare_tensor_stream.errors import Retry, TaskOver
 
-from .ends import Faults, Federation, assert_same, bits, dxo, moved, random_model
+from .ends import Faults, Federation, assert_same, bits, dxo, moved, random_model, stored_files
 
 sites = st.sampled_from("abc")
 seeds = st.integers(0, 2**16)
@@ -30,7 +30,7 @@ class Rounds(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "root"):
-            shutil.rmtree(self.root)
+            shutil.rmtree(self.root, ignore_errors=True)
 
     def assert_right(self, got, wanted):
         if not self.lossy:
@@ -90,11 +90,12 @@ class Rounds(RuleBasedStateMachine):
 
     @rule(owner=st.sampled_from(["a", "b", "c"]), pick=seeds, wipe=st.booleans())
     def damage_disk(self, owner, pick, wipe):
-        files = sorted((self.root / owner).glob("*"), key=lambda path: (path.stat().st_size, path.read_bytes()))
+        files = sorted(stored_files(self.root / owner).items(), key=lambda file: (len(file[1]), file[1]))
         if wipe:
             shutil.rmtree(self.root / owner, ignore_errors=True)
         elif files:
-            files[pick % len(files)].write_bytes(b"\xff" * files[pick % len(files)].stat().st_size)
+            path, data = files[pick % len(files)]
+            path.write_bytes(b"\xff" * len(data))
 
 
 TestRounds = Rounds.TestCase

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..options import MX_CODECS, Options, matches
 from ..wire.manifest import Manifest
 from ..wire.plan import FLOATS
 from ..wire.tensors import WEIGHTS_PREFIX, Bytes
-from .parts import PART_OVERHEAD, expand, squeeze
+from .parts import PART_OVERHEAD, Squeezer, expand
 
 MIN_ELEMENTS = 1024
 # Variances have to stay non-negative, which a quantised difference does not promise.
@@ -40,6 +41,10 @@ class DifferenceCodec:
     def __init__(self, format: str) -> None:
         self.format = format
 
+    @cached_property
+    def _squeezer(self) -> Squeezer:
+        return Squeezer()
+
     def bound(self, length: int, element: str) -> int:
         return sum(self._sizes(length, element)) + 2 * PART_OVERHEAD
 
@@ -60,7 +65,7 @@ class DifferenceCodec:
         packed = np.empty(elements + scales, np.uint8)
         old, new = (None if part is None else part.view(np.float32) for part in (residual, residual_out))
         loss = Loss(*kernels.encode_difference(self.format, element, piece, base, old, packed, applied, new))
-        return squeeze([packed[:elements], packed[elements:]]), loss
+        return self._squeezer.frame([packed[:elements], packed[elements:]]), loss
 
     def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
         from ..mx import kernels

@@ -7,6 +7,7 @@ and anything else for a zstd frame.
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,16 +21,33 @@ _LENGTH = struct.Struct("<I")
 PART_OVERHEAD = _LENGTH.size
 # Tensors gain from entropy coding, not from matches: looking only for long ones is faster, and no larger.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=True)
+_WORTHWHILE_SHARE = 0.95
+_REST_FRAMES = 7
 
 
-def squeeze(parts: Iterable[Bytes | None]) -> bytes:
-    """None is a part of zeros."""
-    compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
-    frame: list[Any] = []
-    for part in parts:
-        data: Any = b"" if part is None else min(part.data, compressor.compress(part.data), key=len)
-        frame += [_LENGTH.pack(len(data)), data]
-    return b"".join(frame)
+class Squeezer:
+    """Makes one tensor's frames, in order. A part that barely shrinks is stored as it is for the next few frames."""
+
+    def __init__(self) -> None:
+        self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+        self._rests: Counter[int] = Counter()
+
+    def frame(self, parts: Iterable[Bytes | None]) -> bytes:
+        """None is a part of zeros."""
+        frame: list[Any] = []
+        for index, part in enumerate(parts):
+            data = b"" if part is None else self._shrink(index, part.data)
+            frame += [_LENGTH.pack(len(data)), data]
+        return b"".join(frame)
+
+    def _shrink(self, index: int, part: memoryview) -> bytes | memoryview:
+        if self._rests[index]:
+            self._rests[index] -= 1
+            return part
+        packed = self._compressor.compress(part)
+        if len(packed) > _WORTHWHILE_SHARE * len(part):
+            self._rests[index] = _REST_FRAMES
+        return packed if len(packed) < len(part) else part
 
 
 def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:

@@ -6,16 +6,21 @@ once they are apart from the low bytes.
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..wire.plan import WIDTHS
 from ..wire.tensors import Bytes
-from .parts import PART_OVERHEAD, expand, squeeze
+from .parts import PART_OVERHEAD, Squeezer, expand
 
 
 class PlaneCodec:
+    @cached_property
+    def _squeezer(self) -> Squeezer:
+        return Squeezer()
+
     def bound(self, length: int, element: str) -> int:
         return length + PART_OVERHEAD * WIDTHS[element]
 
@@ -24,7 +29,9 @@ class PlaneCodec:
         words = (piece if base is None else piece ^ base).view(f"<u{width}")
         used = int(np.bitwise_or.reduce(words))
         shifts = range(0, 8 * width, 8)
-        return squeeze((words >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts)
+        return self._squeezer.frame(
+            (words >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts
+        )
 
     def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
         width = WIDTHS[element]

@@ -6,6 +6,8 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..wire.plan import Digest, inspect, spans
 from ..wire.tensors import Bytes, Readable
 from .folder import DiskFile, Folder
@@ -27,6 +29,29 @@ class Blob:
 
     def intact(self, piece_bytes: int) -> bool:
         return has_digest(self, self.digest, piece_bytes)
+
+
+class Checked:
+    """Reads a blob piece by piece, and so learns whether it is intact without a pass of its own.
+
+    Whatever was made from it counts only if `intact()` is true after the last piece.
+    """
+
+    def __init__(self, blob: Blob, piece_bytes: int) -> None:
+        self.nbytes, self.digest = blob.nbytes, blob.digest
+        self._blob = blob
+        self._seen = Digest(blob.nbytes, piece_bytes)
+
+    def read(self, offset: int, length: int) -> Bytes:
+        try:
+            data = self._blob.read(offset, length)
+        except OSError:
+            return np.zeros(length, np.uint8)
+        self._seen.add(offset, data)
+        return data
+
+    def intact(self) -> bool:
+        return self._seen.value() == self.digest
 
 
 def has_digest(source: Readable, digest: bytes, piece_bytes: int) -> bool:

@@ -35,7 +35,7 @@ class Holdings:
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            log.warning("starting afresh, because the index in %s is damaged (%r)", folder.path, error)
+            log.warning("starting afresh, because the index in %s is damaged (%s)", folder.path, error)
 
     def settle(self, counted: str) -> None:
         """Commits the staged residuals if theirs is the last result that the server counted, and else drops them.

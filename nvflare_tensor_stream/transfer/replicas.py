@@ -16,7 +16,7 @@ import numpy as np
 
 from ..codecs.differences import DifferenceCodec, Loss
 from ..options import Options
-from ..store.blobs import Blob, BlobWriter, Spool, store_blob
+from ..store.blobs import Blob, BlobWriter, Checked, Spool, store_blob
 from ..store.folder import Folder
 from ..wire.plan import NO_REF, Entry, Facts, Method, element_of, piece_size, spans
 from ..wire.tensors import Readable, Spec
@@ -162,8 +162,7 @@ class Replicas:
         if old and facts.quantisable and old.quantisable and not old.frozen and old.holders & {*request.audience}:
             if facts.digest in request.holds:
                 return old
-            if old.blob.intact(self._piece_bytes):
-                step = self._quantise(request, old.blob)
+            if step := self._quantise(request, Checked(old.blob, self._piece_bytes)):
                 assert step.blob is not None
                 new = self._replicas[request.key] = _Replica(request.spec, facts.digest, step.blob, True, step)
                 return new
@@ -219,7 +218,8 @@ class Replicas:
             spool = self._spools[key] = spool_planes(self._folder, request.source, element, base, self._piece_bytes)
         return _Step(Method.ZSTD, base_digest, spool)
 
-    def _quantise(self, request: Request, base: Blob) -> _Step:
+    def _quantise(self, request: Request, base: Checked) -> _Step | None:
+        """None if the base is damaged."""
         source, element = request.source, request.spec.dtype
         key = (element, base.digest, request.facts.digest)
         if (step := self._steps.get(key)) is not None:
@@ -233,6 +233,8 @@ class Replicas:
             step.spool.append(frame)
             step.loss.add(loss)
             writer.write(offset, applied)
+        if not base.intact():
+            return None
         step.blob = writer.close()
         self._steps[key] = step
         return step

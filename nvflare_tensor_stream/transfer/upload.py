@@ -11,7 +11,7 @@ import numpy as np
 from ..codecs.differences import DifferenceCodec, Loss, lossy_tensors
 from ..errors import PayloadError, PeerError
 from ..options import Options
-from ..store.blobs import Blob, BlobWriter, Spool, store_blob
+from ..store.blobs import Blob, BlobWriter, Checked, Spool, store_blob
 from ..store.holdings import Holdings
 from ..transport.channel import Channel
 from ..transport.meter import Meter
@@ -137,31 +137,38 @@ class Upload:
             return self._repeat(Method.COPY, first)
         entry = replace(entry, ref=sent.index if sent and base else NO_REF)
         if quantise:
-            return self._quantise(entry, source, base, residual)
-        if self._options.codec == "zstd":
+            choice = self._quantise(entry, source, base, residual)
+        elif self._options.codec == "zstd":
             spool = spool_planes(self._holdings.folder, source, element, base, self._piece_bytes)
-            return _Choice(replace(entry, method=Method.ZSTD), spool)
-        return _Choice(entry, source)
+            choice = _Choice(replace(entry, method=Method.ZSTD), spool)
+        else:
+            return _Choice(entry, source)
+        for what, used, shelf in (
+            ("copy", base, self._holdings.trained),
+            ("residual", residual, self._holdings.residuals),
+        ):
+            if used and not used.intact():
+                log.warning("the stored %s of %r is damaged, so the result is sent without it", what, spec.key)
+                del shelf[spec.name], self._seen[same]
+                return self._choose(index, use_bases)
+        return choice
 
     def _repeat(self, method: Method, first: int) -> _Choice:
         choice = self._choices[first]
         entry = replace(choice.entry, method=method, ref=first, digest=bytes(DIGEST_BYTES))
         return _Choice(entry, unchanged=choice.unchanged, residual=choice.residual)
 
-    def _base(self, sent: Received | None) -> Blob | None:
+    def _base(self, sent: Received | None) -> Checked | None:
         blob = self._holdings.trained.get(sent.spec.name) if sent and sent.replica else None
-        return blob if sent and blob and blob.digest == sent.digest and blob.intact(self._piece_bytes) else None
+        return Checked(blob, self._piece_bytes) if sent and blob and blob.digest == sent.digest else None
 
-    def _residual(self, spec: Spec) -> Blob | None:
+    def _residual(self, spec: Spec) -> Checked | None:
         blob = self._holdings.residuals.get(spec.name)
         if blob is None or blob.nbytes != 4 * spec.count:
             return None
-        if not blob.intact(2 * self._piece_bytes if spec.itemsize == 2 else self._piece_bytes):
-            log.warning("the stored residual of %r is damaged, and starts again from zero", spec.key)
-            return None
-        return blob
+        return Checked(blob, 4 // spec.itemsize * self._piece_bytes)
 
-    def _quantise(self, entry: Entry, source: TensorBytes, base: Blob | None, residual: Blob | None) -> _Choice:
+    def _quantise(self, entry: Entry, source: TensorBytes, base: Checked | None, residual: Checked | None) -> _Choice:
         codec, folder, loss = DifferenceCodec(self._options.codec), self._holdings.folder, Loss()
         pieces = list(spans(entry.nbytes, self._piece_bytes))
         spool = Spool(folder, sum(codec.bound(length, entry.element) for _, length in pieces))

@@ -20,7 +20,7 @@ NO_REF = -1
 # Naming a smaller tensor by its digest saves too little to pay for a file.
 MIN_HELD_BYTES = 256
 
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 512 << 10
 _ENTRY_BYTES = 64
 _FIRST_PAGE_BYTES, _LAST_PAGE_BYTES = 8 << 20, 64 << 20
 
