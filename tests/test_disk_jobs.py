@@ -60,7 +60,7 @@ def test_the_stock_recipe_with_a_server_filter_and_cross_site_evaluation(tmp_pat
     assert not list(simulation.workspace.rglob("tensor_stream_s*"))
 
 
-def test_without_streaming_and_then_a_new_job_from_its_result(tmp_path):
+def test_without_streaming_and_then_a_new_job_from_its_result_in_which_a_site_is_rejected(tmp_path):
     start = arithmetic.Net("gathered").state_dict()
     torch.save(start, tmp_path / "start.pt")
     job = FedJob("first", min_clients=2)
@@ -75,5 +75,9 @@ def test_without_streaming_and_then_a_new_job_from_its_result(tmp_path):
     assert "without streaming, NVFlare loads the model to send it; add enable_streaming" in first.output
     torch.testing.assert_close(load_file(saved(first))["gathered"], start["gathered"] + change(2))
 
-    second = Simulation(enable_streaming(recipe(saved(first), 1)), tmp_path / "second")
-    torch.testing.assert_close(load_file(saved(second))["gathered"], start["gathered"] + change(2) + change(1))
+    job = recipe(saved(first), 1)
+    job.add_client_output_filter(parts.Spoil(), tasks=["train"])
+    second = Simulation(enable_streaming(job), tmp_path / "second")
+    assert "rejected the result of site-2: 'gathered' has a value that is not finite" in second.output
+    expected = start["gathered"] + change(2) + arithmetic.step("site-1", 0)
+    torch.testing.assert_close(load_file(saved(second))["gathered"], expected)

@@ -49,7 +49,8 @@ def load_weights(model: torch.nn.Module, weights: dict) -> None:
 
 def batch_loss(model: torch.nn.Module, tokens: torch.Tensor, bf16: bool) -> torch.Tensor:
     tokens = tokens.to(model.device)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+    # Most CPUs emulate bf16, many times slower than they compute in fp32.
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16 and model.device.type == "cuda"):
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 

@@ -31,7 +31,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder (%(default)s)")
-    add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and the passes (fp32)")
+    add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and a GPU's passes (fp32)")
     add("--data", type=absolute, metavar="DIR", help="text in DIR/SITE_NAME, or else DIR (Python's language reference)")
     add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
@@ -68,7 +68,7 @@ def parse_args() -> argparse.Namespace:
 def check_inputs(args: argparse.Namespace) -> None:
     """Finds now what would otherwise fail at a site, a minute later."""
     if importlib.util.find_spec("transformers") is None:
-        raise ValueError("this job needs transformers: pip install 'nvflare-tensor-stream[transformers]'")
+        raise ValueError("this job needs transformers: pip install transformers")
     if not args.export:  # an exported job's files are on other machines
         import corpus
 

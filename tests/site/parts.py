@@ -65,6 +65,18 @@ class Withhold(DXOFilter):
         return DXO(dxo.data_kind, {"private": dxo.data["private"].clip(-1, 1)}, meta)
 
 
+class Spoil(DXOFilter):
+    """Puts a NaN in the results of site-2."""
+
+    def __init__(self):
+        super().__init__([DataKind.WEIGHT_DIFF], None)
+
+    def process_dxo(self, dxo, shareable, fl_ctx):
+        if fl_ctx.get_identity_name() == "site-2":
+            dxo.data["gathered"][-1] = float("nan")
+        return dxo
+
+
 class Echoes(ModelController):
     """Sends payloads that are no models, and notes what comes back."""
 
