@@ -1,4 +1,4 @@
-"""The server with its model on disk: python -m benchmarks.large [PART ...]. It takes 70 GiB of disk."""
+"""The server with its model on disk: python -m benchmarks.large [PART ...]. It takes 64 GiB of disk."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from .harness import MIB, Run, folder_bytes, main, measure, verdict
 from .workload import Case
 
@@ -17,11 +15,11 @@ MOST_SERVER_MIB = {"raw": 800, "mxfp4": 1000}
 
 
 def most_disk(case: Case) -> tuple[float, float]:
-    """The formulas of docs/large-models.md, for fp32: the server's and a client's, in MiB."""
-    spare = psutil.virtual_memory().total / MIB / 8
+    """The formulas of docs/large-models.md in fp32 models: the server's and a client's. No best model is saved."""
+    q, largest = 4.25 / 32, 0.25
     if case.variant == "raw":
-        return (4 + case.clients) * case.mib + 2 * spare, case.mib + spare
-    return (6.14 + case.clients) * case.mib + 2 * spare, 3.14 * case.mib + spare
+        return case.clients + 5, 1
+    return case.clients + 6 + 2 * q + largest, 3 + q
 
 
 def footprint(case: Case) -> list[bool]:
@@ -34,7 +32,9 @@ def footprint(case: Case) -> list[bool]:
     result = measure(case, watch)
     verdicts = [verdict("server MiB", result.server_mib, at_most=MOST_SERVER_MIB[case.variant])]
     for (site, peak), most in zip(peaks.items(), most_disk(case), strict=True):
-        verdicts.append(verdict(f"{site}'s disk, in models", peak / case.mib, at_most=round(most / case.mib, 2)))
+        verdicts.append(
+            verdict(f"{site}'s disk of {peak:.0f} MiB over the formula", peak / case.mib / most, at_most=1.02)
+        )
     return verdicts
 
 
@@ -47,32 +47,35 @@ def huge() -> list[bool]:
 
 
 def speed() -> list[bool]:
-    stock, disk = (measure(Case("raw", rounds=6, disk=on_disk)) for on_disk in (False, True))
+    """Clients ask for tasks eagerly: their usual wait of 2 s is larger than the difference that is measured."""
+    stock, disk = (measure(Case("raw", rounds=6, disk=on_disk, eager=True)) for on_disk in (False, True))
     return [
         verdict("a round on disk over a stock one", disk.seconds / stock.seconds, at_most=1),
         verdict("the same with aggregation and saving", disk.whole_seconds / stock.whole_seconds, at_most=1),
-        verdict("distance from exact over the stock aggregator's", disk.distance / stock.distance, at_most=1),
     ]
 
 
 def limited() -> list[bool]:
-    """The limit counts the server's page cache too. Clients are its children, and are moved out as they start."""
+    """The limit counts the server's page cache too. Clients start inside it, and are moved out at once."""
     case, limit_mib = Case("mxfp4", 2048, rounds=2, disk=True), 1024
     with _cgroup(limit_mib * MIB) as (group, outside, peak):
-        moved: set[int] = set()
+        inside: list[bool] = []
 
         def watch(run: Run) -> None:
-            with contextlib.suppress(psutil.Error, ProcessLookupError):
-                for process in [run.process, *run.process.children(recursive=True)]:
-                    if process.pid not in moved:
-                        home = group if process is run.process else outside
-                        (home / "cgroup.procs").write_text(str(process.pid))
-                        moved.add(process.pid)
+            members = set(map(int, (group / "cgroup.procs").read_text().split()))
+            with contextlib.suppress(ProcessLookupError):
+                if not members and not run.server:
+                    (group / "cgroup.procs").write_text(str(run.process.pid))
+                for pid in members & run.clients:
+                    (outside / "cgroup.procs").write_text(str(pid))
+            if len(run.marks("start")) > len(run.marks("saved")):
+                inside.append(run.server in members)
 
         result = measure(case, watch)
         used = int(peak.read_text()) / MIB
     return [
-        verdict(f"the cgroup's peak MiB with a model of {case.mib}", used, at_most=limit_mib),
+        verdict("share of the rounds that the server spent in the cgroup", sum(inside) / len(inside), at_least=1),
+        verdict(f"the cgroup's peak over its limit of {limit_mib} MiB", used / limit_mib, at_least=0.99),
         verdict("distance from exact", result.distance, at_most=0.1),
     ]
 

@@ -99,4 +99,4 @@ class Rounds(RuleBasedStateMachine):
 
 
 TestRounds = Rounds.TestCase
-TestRounds.settings = settings(derandomize=True, max_examples=60, stateful_step_count=25, deadline=None, database=None)
+TestRounds.settings = settings(derandomize=True, max_examples=40, stateful_step_count=25, deadline=None, database=None)

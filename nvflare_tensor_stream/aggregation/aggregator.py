@@ -98,14 +98,14 @@ class DiskAggregator(ModelAggregator):
         with self._lock:
             mean = self._mean = self._mean or Mean(self._global_model(), self._folder())
             try:
-                checked = mean.check(params, differences, weight)
+                update = mean.check(params, differences, weight)
             except PayloadError as error:
                 raise PayloadError(f"rejected the result of {site}: {error}") from None
             if not weight:
                 return
             try:
                 with self._folder().needing(mean.disk_bytes):
-                    mean.add(checked, differences, weight)
+                    mean.add(update)
             except StorageError as error:  # part of this result may be in the sum, so the round is lost
                 self._broken = error
                 raise

@@ -6,7 +6,7 @@ nothing in fp32, and a part that nobody changed is never touched.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,12 +18,15 @@ from ..errors import PayloadError
 from ..store.folder import DiskFile, Folder, MappedFile
 from ..wire.plan import spans
 from ..wire.tensors import NUMPY, SCALAR, TORCH, Bytes, Spec, TensorBytes, is_tensor, numpy_dtype
-from .mapped import STEP_BYTES, MappedWeights, Place, same_bytes
+from .mapped import STEP_BYTES, MappedWeights, Place, in_parallel, same_bytes
 
 _STEP = STEP_BYTES // 4
+_BATCH_STEPS = 16
 _ALIGNMENT = 64
 # A weighted difference beyond this could overflow the sum.
 _LARGEST_TERM = 1e34
+
+Step = tuple[int, int]  # its first element, and how many it has
 
 
 @dataclass
@@ -32,10 +35,24 @@ class _Slot:
     sum_dtype: np.dtype[Any]
     offset: int
     weight: float = 0.0
-    summed: set[int] = field(default_factory=set)  # the steps that have a sum, by their first element
+    # Steps go by their first element.
+    summed: set[int] = field(default_factory=set)
+    peaks: dict[int, float] = field(default_factory=dict)  # of the current values
 
-    def steps(self) -> Iterator[tuple[int, int]]:
-        return spans(self.current.spec.count, _STEP)
+    def batches(self) -> list[list[Step]]:
+        """A thread takes one at a time."""
+        steps = list(spans(self.current.spec.count, _STEP))
+        return [steps[at : at + _BATCH_STEPS] for at in range(0, len(steps), _BATCH_STEPS)]
+
+
+@dataclass(frozen=True)
+class Update:
+    """A result that is known to fit: its tensors, and the steps in which they differ from the global model."""
+
+    slots: list[_Slot]
+    changes: list[tuple[_Slot, TensorBytes, list[Step]]]
+    differences: bool
+    weight: float
 
 
 class Mean:
@@ -57,17 +74,15 @@ class Mean:
             self._sum_bytes += current.spec.count * slot.sum_dtype.itemsize
         self.disk_bytes = self._sum_bytes + sum(slot.current.nbytes for slot in self._slots.values())
 
-    def check(
-        self, params: Mapping[str, Any], differences: bool, weight: float
-    ) -> dict[str, tuple[TensorBytes, list[int]]]:
-        """Reads a whole result and changes nothing. Returns each tensor with the steps in which it differs."""
+    def check(self, params: Mapping[str, Any], differences: bool, weight: float) -> Update:
+        """Reads a whole result, and leaves the sum as it is."""
         sources = {}
         for name, value in params.items():
             if not is_tensor(value):
                 raise PayloadError(f"{name!r} is a {type(value).__name__}, not a tensor")
             sources[name] = TensorBytes(str(name), value)
         known = {source.memory() for name, source in sources.items() if name in self._slots}
-        checked = {}
+        slots, work = [], []
         for name, source in sources.items():
             if name not in self._slots:
                 if source.memory() in known:  # another name of a tied tensor, which checkpoints often leave out
@@ -78,25 +93,21 @@ class Mean:
                 raise PayloadError(f"{name!r} has shape {source.spec.shape}, not {slot.current.spec.shape}")
             if source.spec.kind != TORCH and numpy_dtype(source.spec.dtype).kind not in "biufc":
                 raise PayloadError(f"{name!r} has the dtype {source.spec.dtype}, which is not numeric")
-            checked[name] = (
-                source,
-                [first for first, count in slot.steps() if _differs(slot, source, first, count, differences, weight)],
-            )
-        return checked
+            slots.append(slot)
+            work += [(slot, source, steps) for steps in slot.batches()]
 
-    def add(self, checked: Mapping[str, tuple[TensorBytes, list[int]]], differences: bool, weight: float) -> None:
-        for name, (source, steps) in checked.items():
-            slot = self._slots[name]
-            slot.weight += weight
-            for first in steps:
-                if self._sums is None:
-                    self._sums = self._folder.create(self._sum_bytes)
-                count = min(_STEP, source.spec.count - first)
-                term = _difference(slot, source, first, count, differences) * weight
-                if first in slot.summed:
-                    term += self._read_sum(slot, first, count)
-                self._sums.write(slot.offset + first * slot.sum_dtype.itemsize, term.view(np.uint8))
-                slot.summed.add(first)
+        def changed(batch: tuple[_Slot, TensorBytes, list[Step]]) -> tuple[_Slot, TensorBytes, list[Step]]:
+            slot, source, steps = batch
+            return slot, source, [step for step in steps if _differs(slot, source, *step, differences, weight)]
+
+        return Update(slots, [batch for batch in in_parallel(changed, work) if batch[2]], differences, weight)
+
+    def add(self, update: Update) -> None:
+        if update.changes and self._sums is None:
+            self._sums = self._folder.create(self._sum_bytes)
+        for slot in update.slots:
+            slot.weight += update.weight
+        in_parallel(lambda batch: self._fold(update, *batch), update.changes)
 
     def result(self) -> MappedWeights:
         """The new global model, in the old one's dtypes."""
@@ -105,18 +116,33 @@ class Mean:
             offsets[name] = end
             end += -(-slot.current.nbytes // _ALIGNMENT) * _ALIGNMENT
         file = self._folder.create(end)
-        for name, slot in self._slots.items():
-            spec = slot.current.spec
-            for first, count in slot.steps():
-                data = _bytes(slot.current, first, count)
-                if first in slot.summed:
-                    mean = self._read_sum(slot, first, count) / slot.weight
-                    data = _moved(spec, data, mean)
-                file.write(offsets[name] + first * spec.itemsize, data)
+        work = [(slot, steps, offsets[name]) for name, slot in self._slots.items() for steps in slot.batches()]
+        in_parallel(lambda batch: self._write(file, *batch), work)
         mapped = MappedFile(file)
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
         return MappedWeights.of({name: Place(mapped, offsets[name], spec) for name, spec in specs.items()})
+
+    def _fold(self, update: Update, slot: _Slot, source: TensorBytes, steps: list[Step]) -> None:
+        assert self._sums is not None
+        for first, count in steps:
+            term = _difference(slot, source, first, count, update.differences)
+            # A difference as it was sent may be the sender's own memory.
+            term = np.multiply(term, update.weight, out=None if update.differences else term)
+            if first in slot.summed:
+                term += self._read_sum(slot, first, count)
+            self._sums.write(slot.offset + first * slot.sum_dtype.itemsize, term.view(np.uint8))
+            slot.summed.add(first)
+
+    def _write(self, file: DiskFile, slot: _Slot, steps: list[Step], offset: int) -> None:
+        spec = slot.current.spec
+        for first, count in steps:
+            data = _bytes(slot.current, first, count)
+            if first in slot.summed:
+                mean = self._read_sum(slot, first, count)
+                mean /= slot.weight
+                data = _moved(spec, data, mean)
+            file.write(offset + first * spec.itemsize, data)
 
     def _read_sum(self, slot: _Slot, first: int, count: int) -> NDArray[Any]:
         assert self._sums is not None
@@ -127,17 +153,24 @@ class Mean:
 def _differs(slot: _Slot, source: TensorBytes, first: int, count: int, differences: bool, weight: float) -> bool:
     data = _bytes(source, first, count)
     if differences:
-        if not data.any():
+        if not (data[:64].any() or data.any()):
             return False
     elif source.spec.dtype == slot.current.spec.dtype and same_bytes(data, _bytes(slot.current, first, count)):
         return False
-    difference = _difference(slot, source, first, count, differences)
-    if difference.dtype.kind == "c":
-        difference = np.abs(difference)
-    largest = max(float(difference.max()), -float(difference.min()))
-    if not largest * weight < _LARGEST_TERM:
+    if not differences and first not in slot.peaks:
+        slot.peaks[first] = _peak(slot.current.spec, _bytes(slot.current, first, count), slot.sum_dtype)
+    largest = _peak(source.spec, data, slot.sum_dtype) + (0 if differences else slot.peaks[first])
+    if not largest * max(weight, 1) < _LARGEST_TERM:
         raise PayloadError(f"{source.spec.name!r} has a value that is not finite, or too large to sum")
     return True
+
+
+def _peak(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    with np.errstate(all="ignore"):
+        values = _numbers(spec, data, dtype)
+        values = np.abs(values) if dtype.kind == "c" else values
+        return max(float(values.max()), -float(values.min()))
 
 
 def _difference(slot: _Slot, source: TensorBytes, first: int, count: int, differences: bool) -> NDArray[Any]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,10 @@ from ..wire.tensors import Bytes, Spec, TensorBytes, is_tensor
 
 # Bytes of a tensor that are worked on at a time. It fits the processor's cache.
 STEP_BYTES = 512 << 10
+_MOST_THREADS = 8
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,10 @@ class MappedWeights(dict[str, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         fresh = _views(self.places)
         # A component may have replaced a tensor or written to it. That one is really copied.
+        same = in_parallel(lambda name: name in fresh and same_tensor(self[name], fresh[name]), self)
         return {
-            name: fresh[name] if name in fresh and same_tensor(value, fresh[name]) else copy.deepcopy(value, memo)
-            for name, value in self.items()
+            name: fresh[name] if unchanged else copy.deepcopy(value, memo)
+            for (name, value), unchanged in zip(self.items(), same, strict=True)
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +65,13 @@ def same_tensor(first: Any, second: Any) -> bool:
 
 def same_bytes(first: Bytes, second: Bytes) -> bool:
     word = np.uint8 if len(first) % 8 else np.uint64
-    return bool(np.array_equal(first.view(word), second.view(word)))
+    return first[:64].tobytes() == second[:64].tobytes() and bool(np.array_equal(first.view(word), second.view(word)))
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """NumPy and file calls release the GIL. No thread is still working when this returns or raises."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "tensor_stream") as pool:
+        return list(pool.map(work, items))
 
 
 def _views(places: Mapping[str, Place]) -> dict[str, Any]:
