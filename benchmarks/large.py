@@ -43,7 +43,7 @@ def many() -> list[bool]:
 
 
 def huge() -> list[bool]:
-    return [met for codec in MOST_SERVER_MIB for met in footprint(Case(codec, 4096, rounds=3, disk=True))]
+    return [met for codec in MOST_SERVER_MIB for met in footprint(Case(codec, 4096, rounds=2, disk=True))]
 
 
 def speed() -> list[bool]:

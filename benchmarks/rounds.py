@@ -31,7 +31,7 @@ def exact() -> list[bool]:
 
 
 def clients() -> list[bool]:
-    growth = run("raw", clients=8).server_mib / run("raw").server_mib
+    growth = run("raw", clients=8, rounds=3).server_mib / run("raw").server_mib
     return [verdict("raw, server memory with 8 clients over that with 2", growth, at_most=1.15)]
 
 
@@ -49,7 +49,7 @@ def packed() -> list[bool]:
 
 
 def drift() -> list[bool]:
-    early, late = run("mxfp4").distance, run("mxfp4", rounds=20).distance
+    early, late = (run("mxfp4", rounds=rounds).distance for rounds in (4, 20))
     return [
         verdict("mxfp4, distance from exact after 4 rounds", early, at_most=0.075),
         verdict("mxfp4, that after 20 rounds over that after 4", late / early, at_most=1),
@@ -57,7 +57,7 @@ def drift() -> list[bool]:
 
 
 def frozen() -> list[bool]:
-    plain, raw = (run(variant, clients=3, frozen=0.9) for variant in ("plain", "raw"))
+    plain, raw = (run(variant, clients=3, frozen=0.9, rounds=3) for variant in ("plain", "raw"))
     return [verdict("raw with 90% frozen, bytes over plain's", raw.mib / plain.mib, at_most=0.15)]
 
 

@@ -33,7 +33,7 @@ class Case:
     variant: str  # one of PEERS, or one of our codecs
     mib: int = 512
     clients: int = 2
-    rounds: int = 4
+    rounds: int = 5
     mbit: int = 0  # the link's rate, shared by all sites; 0 leaves loopback as it is
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
     disk: bool = False  # DiskAggregator and SafetensorsPersistor

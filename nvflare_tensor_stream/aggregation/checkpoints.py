@@ -83,6 +83,9 @@ def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[s
             for source in sources:
                 for span in spans(source.nbytes, 8 * STEP_BYTES):
                     file.write(source.read(*span).data)
+                    if span[1] >= STEP_BYTES and hasattr(os, "posix_fadvise"):
+                        # The disk starts now, not at the fsync, and what it has written leaves the cache.
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
