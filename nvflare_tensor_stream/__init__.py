@@ -28,6 +28,8 @@ _HOMES = {
     "TensorStreamError": "errors",
     "enable_streaming": "recipe",
 }
+# The classes that a job config can name.
+_JOB_CLASSES = tuple(name for name, home in _HOMES.items() if home.startswith(("aggregation.", "components.")))
 
 __all__ = [
     "AllowListBuilder",

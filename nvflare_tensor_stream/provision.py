@@ -9,22 +9,12 @@ from pathlib import Path
 
 from nvflare.lighter.spec import Builder, Project, ProvisionContext
 
+from . import _JOB_CLASSES
 from .errors import ConfigError
+from .recipe import PACKAGE
 
 # Single classes, not the package's prefix, which would also admit everything that our modules import.
-ALLOWED_CLASSES = tuple(
-    f"nvflare_tensor_stream.{name}"
-    for name in (
-        "ContextCleaner",
-        "DiskAggregator",
-        "MXUnpackFilter",
-        "SafetensorsPersistor",
-        "TensorClientStreamer",
-        "TensorReceiver",
-        "TensorSender",
-        "TensorServerStreamer",
-    )
-)
+ALLOWED_CLASSES = tuple(f"{PACKAGE}.{name}" for name in _JOB_CLASSES)
 _KEY = "class_allow_list"
 _CLASS_OR_PREFIX = re.compile(r"(?:[A-Za-z_]\w*\.)+(?:[A-Za-z_]\w*)?")
 

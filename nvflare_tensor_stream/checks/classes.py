@@ -12,13 +12,10 @@ import nvflare
 from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
 
 from .. import _HOMES
+from .. import _JOB_CLASSES as OUR_CLASSES
+from ..recipe import PACKAGE
 from .config import Component, SiteConfig, named_classes
 from .finding import Finding, nearest
-
-PACKAGE = "nvflare_tensor_stream"
-OUR_CLASSES = tuple(
-    name for name in _HOMES if name not in ("AllowListBuilder", "TensorStreamError", "enable_streaming")
-)
 
 
 def our_class(component: Component) -> str | None:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..options import MX_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
-from .classes import PACKAGE, our_class
+from ..recipe import PACKAGE
+from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
 
