@@ -36,7 +36,7 @@ def share(tasks, direction=None):
 
 @pytest.mark.parametrize("codec", MX_CODECS)
 def test_mx_rounds_take_their_formats_share_and_start_exactly(tmp_path, codec):
-    federation, model = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), random_model()
+    federation, model = Federation(tmp_path, codec=codec, chunk_bytes=64 << 10), random_model()
     second, tasks = run_round(federation, model, 0)
     assert_same(tasks["a"].model, model)
     _, tasks = run_round(federation, second, 1)

@@ -82,8 +82,10 @@ class Download:
                 rows = self._channel.call("plan", page.start, [[blob.digest for blob in blobs] for blobs in held])
                 if len(expect(rows, list, "the plan")) != len(page):
                     raise PeerError("the plan does not cover the tensors that it was asked for")
+                pieces = []
                 for index, row, blobs in zip(page, rows, held, strict=True):
-                    pipeline.add(self._add(index, Entry.parse(row), blobs, memory[index]))
+                    pieces += self._add(index, Entry.parse(row), blobs, memory[index])
+                pipeline.add(pieces)
             pipeline.drain()
         if wrong := self._assembly.finish():
             raise PeerError(

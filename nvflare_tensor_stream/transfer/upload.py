@@ -87,10 +87,12 @@ class Upload:
                 # The server declines a page if its copy of a base has changed since it sent the task.
                 if not (self._declare(page, use_bases=True) or self._declare(page, use_bases=False)):
                     raise PeerError("the server declined tensors that need no base")
+                pieces = []
                 for choice in self._choices[page.start :]:
-                    pipeline.add(self._outgoing.add(choice.entry, choice.frames))
+                    pieces += self._outgoing.add(choice.entry, choice.frames)
                     if not choice.entry.method.has_pieces:
                         self._meter.advance(choice.entry.nbytes, skipped=True)
+                pipeline.add(pieces)
             pipeline.drain()
         if wrong := expect(self._channel.call("verify"), list, "the server's verdict"):
             key = next((spec.key for index, spec in enumerate(manifest.specs) if index == wrong[0]), "a tensor")
