@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import mean
 
 from nvflare_tensor_stream.data import load_from_json, save_to_json
-from nvflare_tensor_stream.options import MX_CODECS
+from nvflare_tensor_stream.options import LOSSY_CODECS
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
 SEEDS, DTYPES = (0, 1, 2), ("fp32", "bf16")
@@ -87,7 +87,7 @@ def report(results: dict[str, dict[str, float]], codec: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--codec", choices=MX_CODECS, default="mxfp4")
+    parser.add_argument("--codec", choices=LOSSY_CODECS, default="mxfp4")
     parser.add_argument("--workspace", type=Path, default=Path("workspace/accuracy"))
     parser.add_argument("--runs", type=int, help="stop after this many new simulations, of the ten")
     args = parser.parse_args()

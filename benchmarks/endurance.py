@@ -45,7 +45,7 @@ def _outage(codec: str, share: float) -> list[bool]:
 
 
 def soak() -> list[bool]:
-    cases = (Case(codec, mib=32, rounds=200, disk=codec != "raw", eager=True) for codec in ("raw", "mxfp4"))
+    cases = (Case(codec, mib=32, rounds=200, disk=codec != "raw") for codec in ("raw", "mxfp4"))
     return [met for case in cases for met in _soak(case)]
 
 

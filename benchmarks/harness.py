@@ -13,8 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
 import psutil
@@ -57,14 +57,24 @@ class Run:
 class Result:
     """Medians of the rounds after the first."""
 
-    seconds: float  # from a round's start to the start of aggregation
-    whole_seconds: float  # until the model is saved
+    seconds: float  # from a round's start to the next one's
     mib: float
     server_mib: float
     client_mib: float
+    server_cpu: float  # seconds
+    client_cpu: float
+    server_written: float  # in models, by /proc/PID/io
+    client_written: float
     distance: float
     reported_mib: float  # the bytes in our journal
     reporting_seconds: float  # the mean of all rounds
+
+    def __str__(self) -> str:
+        return (
+            f"{self.seconds:.2f} s and {self.mib:.1f} MiB a round, {self.distance:.2e} from exact; "
+            f"server {self.server_mib:.0f} MiB, {self.server_cpu:.2f} CPU s, {self.server_written:.2f} models written; "
+            f"client {self.client_mib:.0f} MiB, {self.client_cpu:.2f} CPU s, {self.client_written:.2f} models written"
+        )
 
 
 def anonymous_bytes(pid: int) -> int:
@@ -94,37 +104,38 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
         if not all(mark["offloaded"] for mark in run.marks("result")):
             raise RuntimeError("disk offload did not take effect, so this is not the tuned baseline")
 
-        def median(ends: list[dict], key: str) -> float:
-            spans = [end[key] - start[key] for start, end in zip(starts, ends, strict=True)]
+        ends = [*starts[1:], *run.marks("end")]
+
+        def median(key: str, since: list[dict] = starts, until: list[dict] = ends) -> float:
+            spans = [end[key] - start[key] for start, end in zip(since, until, strict=True)]
             return statistics.median(spans[1:] or spans)
 
         transfers = run.transfers()
         reported = [sum(t.wire_bytes for t in transfers if t.round == round) for round in range(case.rounds)]
         result = Result(
-            seconds=median(gathered, "time"),
-            whole_seconds=median(saved, "time"),
-            mib=median(gathered, "bytes") / MIB,
+            seconds=median("time"),
+            mib=median("bytes") / MIB,
             server_mib=run.peaks[run.server] / MIB,
             client_mib=max(run.peaks[pid] for pid in run.clients) / MIB,
+            server_cpu=median("server_cpu"),
+            client_cpu=median("client_cpu"),
+            server_written=median("server_written") / MIB / case.mib,
+            client_written=median("client_written") / MIB / case.mib,
             distance=distance_from_exact(case, folder / "workspace"),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
             reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
         )
-        rounds = [f"{end['time'] - start['time']:.1f}" for start, end in zip(starts, gathered, strict=True)]
-        cpu = {
-            kind: statistics.median(
-                end["cpu"][kind] - start["cpu"][kind] for start, end in zip(starts, gathered, strict=True)
-            )
-            for kind in ("user", "system", "iowait", "idle")
-        }
+    rounds = [f"{end['time'] - start['time']:.1f}" for start, end in zip(starts, ends, strict=True)]
     print(
-        f"{case}: {result.seconds:.2f} s ({result.whole_seconds:.2f} s with saving), {result.mib:.1f} MiB a round, "
-        f"server {result.server_mib:.0f} MiB, client {result.client_mib:.0f} MiB, {result.distance:.2e} from exact\n"
-        f"  rounds of {', '.join(rounds[:8])} s; core-seconds a round: "
-        + ", ".join(f"{seconds:.1f} {kind}" for kind, seconds in cpu.items()),
+        f"{case}: {result}\n  rounds of {', '.join(rounds[:8])} s, "
+        f"{median('time', gathered, saved):.2f} s of each in aggregating and saving",
         flush=True,
     )
     return result
+
+
+def median_of(results: Sequence[Result]) -> Result:
+    return Result(*map(statistics.median, zip(*map(astuple, results), strict=True)))
 
 
 def verdict(claim: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:

@@ -33,11 +33,10 @@ class Case:
     variant: str  # one of PEERS, or one of our codecs
     mib: int = 512
     clients: int = 2
-    rounds: int = 5
+    rounds: int = 4
     mbit: int = 0  # the link's rate, shared by all sites; 0 leaves loopback as it is
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
-    eager: bool = False  # clients ask for a task every 0.1 s, and not every 2 s
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
 
     def __str__(self) -> str:
@@ -73,7 +72,7 @@ def export(case: Case, folder: Path) -> Path:
         **arguments,
     )
     recipe._job.to_server(Probe(str(folder / "marks.jsonl"), case.variant == "tuned", case.tracked))
-    if case.eager:
+    if case.variant == "tuned":
         recipe._job.to_server({"server": {"task_request_interval": 0.1}})
     if case.tracked:
         add_experiment_tracking(recipe, "tensorboard")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .provision import AllowListBuilder
     from .recipe import enable_streaming
 
+PACKAGE = __name__
 _HOMES = {
     "AllowListBuilder": "provision",
     "ContextCleaner": "components.cleaner",

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import difflib
+import fnmatch
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from typing import Any
 
+from .codecs import TABLE
 from .errors import ConfigError
 
-EXACT_CODECS = ("raw", "zstd")
-MX_CODECS = ("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8")
-CODECS = EXACT_CODECS + MX_CODECS
+CODECS = tuple(TABLE)
+LOSSY_CODECS = tuple(name for name, row in TABLE.items() if row.lossy)
 
 MIN_CHUNK_BYTES = 16 << 10
 # NVFlare's http driver drops the connection on a message of 4 MiB.
 MAX_CHUNK_BYTES = 3 << 20
+MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "tasks", "train_tasks", "chunk_bytes")
 
@@ -33,9 +35,10 @@ class Options:
     timeout: float = 300.0
     folder: str | None = None
     chunk_bytes: int = 2 << 20
-    window: int = 4
+    window: int = MAX_WINDOW
     max_bytes: int = 4 << 40
     max_tensors: int = 1_000_000
+    eager: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -51,9 +54,11 @@ class Options:
         if self.folder is not None and not (isinstance(self.folder, str) and self.folder):
             raise ConfigError(f"folder must be a path, not {self.folder!r}")
         _check_whole("chunk_bytes", self.chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
-        _check_whole("window", self.window, 1, 64)
+        _check_whole("window", self.window, 1, MAX_WINDOW)
         _check_whole("max_bytes", self.max_bytes, 1, 1 << 60)
         _check_whole("max_tensors", self.max_tensors, 1, 1 << 30)
+        if not isinstance(self.eager, bool):
+            raise ConfigError(f"eager must be true or false, not {self.eager!r}")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -86,7 +91,14 @@ OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    return matcher(patterns)(name)
+
+
+def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """Tells whether a name is one of `patterns`, or matches one as a shell would."""
+    literal = set(patterns)
+    expression = re.compile("|".join(map(fnmatch.translate, sorted(literal))) or "(?!)")
+    return lambda name: name in literal or bool(expression.match(name))
 
 
 def _patterns(name: str, value: Any) -> tuple[str, ...]:

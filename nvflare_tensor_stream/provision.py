@@ -9,9 +9,8 @@ from pathlib import Path
 
 from nvflare.lighter.spec import Builder, Project, ProvisionContext
 
-from . import _JOB_CLASSES
+from . import _JOB_CLASSES, PACKAGE
 from .errors import ConfigError
-from .recipe import PACKAGE
 
 # Single classes, not the package's prefix, which would also admit everything that our modules import.
 ALLOWED_CLASSES = tuple(f"{PACKAGE}.{name}" for name in _JOB_CLASSES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,8 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import SERVER_SITE_NAME
 
-from .wire.tree import DROP, Path, map_leaves, path_name
+from .protocol.tensors import is_tensor
+from .protocol.tree import DROP, Path, children, map_leaves, path_name, rebuilt
 
 __all__ = [
     "chunk_tensors_from_params",
@@ -34,18 +35,34 @@ _TOPICS = {FLContextKey.TASK_DATA: "task_data", FLContextKey.TASK_RESULT: "task_
 
 
 def chunk_tensors_from_params(
-    params: Params, parent_keys: Sequence[Any] | None = None, chunk_size: int | None = 10
-) -> Iterator[tuple[Path, dict[Any, torch.Tensor]]]:
-    """Yields (path of a dict, up to `chunk_size` of its tensors), inner dicts first. Arrays come out as tensors."""
+    params: Params,
+    parent_keys: Sequence[Any] | None = None,
+    chunk_size: int | None = 10,
+    *,
+    any_container: bool = False,
+    keep_arrays: bool = False,
+) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Yields (path of a dict, up to `chunk_size` of its tensors), inner dicts first. Arrays come out as tensors.
+
+    `any_container` also enters lists, tuples and DXO objects. `keep_arrays` yields arrays, and NumPy's scalars too, as
+    they are.
+    """
     if chunk_size is not None and chunk_size <= 0:
         raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
-    path = tuple(parent_keys or ())
-    for key, value in params.items():
-        if isinstance(value, dict):
-            yield from chunk_tensors_from_params(value, (*path, key), chunk_size)
-    own = ((key, _to_torch((*path, key), value)) for key, value in list(params.items()) if _is_tensor(value))
-    while chunk := dict(islice(own, chunk_size)):
-        yield path, chunk
+    wanted = is_tensor if keep_arrays else _is_tensor
+
+    def walk(node: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
+        found = []
+        for key, value in list(children(node, path, dicts_only=not any_container) or ()):
+            if wanted(value):
+                found.append((key, value))
+            else:
+                yield from walk(value, (*path, key))
+        own = ((key, value if keep_arrays else _to_torch((*path, key), value)) for key, value in found)
+        while chunk := dict(islice(own, chunk_size)):
+            yield path, chunk
+
+    yield from walk(params, tuple(parent_keys or ()))
 
 
 def update_params_with_tensors(
@@ -60,16 +77,32 @@ def update_params_with_tensors(
     params.update(values)
 
 
-def merge_params_dicts(base_params: Params, new_params: Params, to_ndarray: bool = False) -> Params:
-    """Merges `new_params` into `base_params` at every depth, and returns `base_params`. New values win."""
+def merge_params_dicts(
+    base_params: Params, new_params: Params, to_ndarray: bool = False, *, any_container: bool = False
+) -> Params:
+    """Merges `new_params` into `base_params` at every depth, and returns `base_params`. New values win.
+
+    With `any_container`, a dict of new values also merges into a list or tuple, by index, and into a DXO object.
+    """
     for key, value in (_with_arrays(new_params, ()) if to_ndarray else new_params).items():
-        both_dicts = isinstance(value, dict) and isinstance(base_params.get(key), dict)
-        base_params[key] = merge_params_dicts(base_params[key], value) if both_dicts else value
+        old = base_params.get(key) if isinstance(value, dict) else None
+        if isinstance(old, dict):
+            value = merge_params_dicts(old, value, any_container=any_container)
+        elif any_container and old is not None and (inside := children(old, ())) is not None:
+            value = rebuilt(old, merge_params_dicts(dict(inside), value, any_container=True))
+        base_params[key] = value
     return base_params
 
 
-def copy_non_tensor_params(params: Params) -> Params:
-    """New dicts without the tensors, and without the inner dicts that this leaves empty."""
+def copy_non_tensor_params(params: Params, *, placeholder: Callable[[Path], Any] | None = None) -> Params:
+    """New dicts without the tensors, and without the inner dicts that this leaves empty.
+
+    With `placeholder`, the copy keeps every container, its type and its order, and has `placeholder(path)` in place of
+    each tensor, array and NumPy scalar, in lists, tuples and DXO objects too.
+    """
+    if placeholder:
+        skeleton: Params = map_leaves(params, lambda path, leaf: placeholder(path) if is_tensor(leaf) else leaf)
+        return skeleton
     return _without_empty(map_leaves(params, lambda _, leaf: DROP if _is_tensor(leaf) else leaf, dicts_only=True))
 
 

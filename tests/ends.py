@@ -7,15 +7,16 @@ from collections import Counter
 import numpy as np
 import torch
 
+from nvflare_tensor_stream.components.payload import join, join_result, split
 from nvflare_tensor_stream.errors import Retry
+from nvflare_tensor_stream.exchange.client import Client
+from nvflare_tensor_stream.exchange.server import Server
+from nvflare_tensor_stream.exchange.session import Assignment
+from nvflare_tensor_stream.exchange.sources import TaskData
+from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.store.buffers import Buffers
+from nvflare_tensor_stream.protocol.manifest import Manifest
 from nvflare_tensor_stream.store.folder import Folder
-from nvflare_tensor_stream.transfer.client import ClientTask
-from nvflare_tensor_stream.transfer.offer import TaskData
-from nvflare_tensor_stream.transfer.server import Server
-from nvflare_tensor_stream.transfer.session import Assignment
-from nvflare_tensor_stream.wire.manifest import split
 
 CHUNK = 16 << 10
 
@@ -92,15 +93,16 @@ class Federation:
 
         return lambda request, _: self.faults(deliver, request) if self.faults else deliver(request)
 
-    def assign(self, site, content, audience=("a", "b", "c"), training=True, filtered=()):
-        """Each task has a new client object, as if the site's process had been restarted."""
+    def client(self, site):
+        """Each task has a new one, as if the site's process had been restarted."""
+        return Client(Folder(self.root / site), self.options)
+
+    def assign(self, site, content, audience=("a", "b", "c"), training=True, filtered=(), notes=None, packed=False):
         self.tasks += 1
-        manifest, sources = split(content)
-        assignment = Assignment(site, site, str(self.tasks), "train" if training else "validate", 0, training)
-        ticket = self.server.assign(
-            assignment, TaskData(manifest, sources, True, audience, filtered) if sources else None
-        )
-        return Task(self, assignment, ticket, manifest.pack())
+        manifest, tensors = split(content)
+        assignment = Assignment(site, site, str(self.tasks), "train" if training else "validate", 0, training, packed)
+        data = TaskData(manifest, tensors, True, audience, filtered, notes) if tensors else None
+        return Task(self, assignment, self.server.assign(assignment, data, self.options.chunk_bytes), manifest.pack())
 
     def fetch(self, site, model, **how):
         task = self.assign(site, dxo(model), **how)
@@ -115,20 +117,20 @@ class Task:
     def __init__(self, federation, assignment, ticket, manifest):
         self.federation, self.assignment, self.ticket, self.manifest = federation, assignment, ticket, manifest
         self.site = assignment.client
-        folder = Folder(federation.root / self.site)
-        self.client = ClientTask(ticket, folder, Buffers(), federation.options, lambda: federation.aborted, ignore)
+        self.client = federation.client(self.site).open(ticket, lambda: federation.aborted, ignore)
 
     def download(self):
-        content, self.down = self.client.download(self.manifest, self.federation.link(self.site, "down"))
-        return content
+        manifest = Manifest.parse(self.manifest, self.federation.options)
+        tensors, self.down = self.client.download(manifest, self.federation.link(self.site, "down"))
+        return join(manifest, enumerate(tensors))
 
     def upload(self, content, kind="WEIGHTS"):
-        manifest, sources = split(content)
-        self.up = self.client.upload(manifest, sources, kind, self.federation.link(self.site, "up"))
+        manifest, tensors = split(content)
+        self.up = self.client.upload(Outgoing(manifest, tensors, kind), self.federation.link(self.site, "up"))
         return manifest.pack()
 
     def take(self, manifest):
-        return self.federation.server.take_result(self.site, self.assignment.task_id, manifest)
+        return join_result(self.federation.server.take_result(self.site, self.assignment.task_id, manifest))
 
     def submit(self, model, kind="WEIGHTS"):
         return self.take(self.upload(dxo(model), kind))["DXO"]["data"]

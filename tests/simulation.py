@@ -22,7 +22,6 @@ arithmetic, parts, mishaps = map(importlib.import_module, ("arithmetic", "parts"
 class Simulation:
     def __init__(self, recipe, folder, clients=2, threads=None, edit=None):
         job = recipe if isinstance(recipe, FedJob) else recipe._job
-        job.to_server({"server": {"task_request_interval": 0.1}})
         recipe.export_job(str(folder)) if recipe is job else recipe.export(str(folder))
         self.job, self.workspace = folder / job.name, folder / "workspace"
         self.run_folder = self.workspace / "server" / "simulate_job"

@@ -16,7 +16,7 @@ from nvflare.app_common.workflows.base_fedavg import BaseFedAvg
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
 from nvflare_tensor_stream import DiskAggregator, TensorStreamError
-from nvflare_tensor_stream.aggregation import folding
+from nvflare_tensor_stream.aggregation import arithmetic
 
 from .ends import assert_same, moved, random_model
 
@@ -30,7 +30,7 @@ def start(tmp_path):
         fl_ctx, aggregator = FLContext(), DiskAggregator(**arguments)
         props = {
             AppConstants.GLOBAL_MODEL: make_model_learnable(model, {}),
-            ReservedKey.ENGINE: SimpleNamespace(get_workspace=lambda: SimpleNamespace(get_run_dir=lambda _: tmp_path)),
+            ReservedKey.ENGINE: SimpleNamespace(handlers=[], get_workspace=lambda: SimpleNamespace(get_run_dir=lambda _: tmp_path)),
             ReservedKey.IDENTITY_NAME: "server",
         }
         for key, value in props.items():
@@ -111,7 +111,7 @@ def test_integer_buffers_keep_their_dtype_and_their_digits(start):
 def test_an_unchanged_tensor_stays_bit_identical_without_arithmetic(start, monkeypatch, kind):
     model = {**random_model(size=SIZE), "mask": torch.tensor([-torch.inf, -0.0] * 200)}
     sent = {name: tensor.clone() if kind == "FULL" else torch.zeros_like(tensor) for name, tensor in model.items()}
-    monkeypatch.delattr(folding, "_numbers")
+    monkeypatch.delattr(arithmetic, "numbers")
     assert_same(aggregate(start(model), [result(site, sent, kind) for site in range(3)]).params, model)
 
 

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from nvflare.apis.dxo import DXO
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.components.envelope import check_leaf
+from nvflare_tensor_stream.components.payload import split
 from nvflare_tensor_stream.store.buffers import Buffers
-from nvflare_tensor_stream.wire.manifest import split
-from nvflare_tensor_stream.wire.tensors import TensorBytes
+from nvflare_tensor_stream.protocol.tensors import TensorBytes
 
 from .ends import CHUNK, Federation, assert_same, bits, dxo, random_model
 from .site.awkward import awkward_payload
@@ -129,4 +128,4 @@ def looped():
 )
 def test_what_cannot_be_carried_is_named(make, reason):
     with pytest.raises(TensorStreamError, match=f"block/odd.*{reason}"):
-        split(dxo({"fine": torch.ones(2), "block": {"odd": make()}}), check_leaf)
+        split(dxo({"fine": torch.ones(2), "block": {"odd": make()}}))

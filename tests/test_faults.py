@@ -6,7 +6,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.job_config.api import FedJob
 
 from nvflare_tensor_stream import enable_streaming, journal
-from nvflare_tensor_stream.components.greeting import Greeting
+from nvflare_tensor_stream.protocol.greeting import Greeting
 from nvflare_tensor_stream.options import Options
 
 from .simulation import SITE, Simulation, arithmetic, config, mishaps
@@ -130,7 +130,7 @@ def test_misconfiguration_fails_in_the_first_round(tmp_path, codec, side, mistak
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "site-1 speaks wire version 2 and the server speaks 1. Install the same release"),
+        ({"version": 1}, "site-1 speaks wire version 1 and the server speaks 2. Install the same release"),
         ({"roles": ["sender"]}, "site-1 has no TensorReceiver"),
         ({"roles": ["receiver"]}, "site-1 has no TensorSender"),
         ({"codec": "zstd"}, "site-1 has codec 'zstd' and the server has"),
@@ -139,6 +139,6 @@ def test_misconfiguration_fails_in_the_first_round(tmp_path, codec, side, mistak
     ],
 )
 def test_each_mismatch_names_the_site_and_the_fix(codec, change, message):
-    greeting = Greeting.of(Options(codec=codec), ["sender", "receiver"], None)
+    greeting = Greeting.of(Options(codec=codec), ["sender", "receiver"], None, 1 << 20)
     assert greeting.mismatch("the server", "site-1", greeting.fields) is None
     assert message in greeting.mismatch("the server", "site-1", {**greeting.fields, **change})

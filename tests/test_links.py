@@ -15,10 +15,10 @@ import pytest
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.errors import Retry, TaskOver
 from nvflare_tensor_stream.store.folder import Folder
-from nvflare_tensor_stream.transfer.replicas import Replicas
-from nvflare_tensor_stream.transport import meter
-from nvflare_tensor_stream.transport.meter import Meter
-from nvflare_tensor_stream.wire.message import Message
+from nvflare_tensor_stream.exchange.replicas import Replicas
+from nvflare_tensor_stream.link import meter
+from nvflare_tensor_stream.link.meter import Meter
+from nvflare_tensor_stream.protocol.message import Message
 
 from .ends import Faults, Federation, assert_same, dxo, moved, random_model
 

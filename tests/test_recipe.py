@@ -34,6 +34,7 @@ EVERY_OPTION = {
     "window": 2,
     "max_bytes": 10**9,
     "max_tensors": 77,
+    "eager": False,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 
@@ -125,6 +126,7 @@ def test_the_disk_classes_survive_export_and_a_relative_checkpoint_is_packed(tmp
         ({"exact": [1]}, "exact must be a list of names"),
         ({"chunk_bytes": 4 << 20}, "chunk_bytes must be a whole number from 16384 to 3145728"),
         ({"window": True}, "window must be a whole number"),
+        ({"eager": "no"}, "eager must be true or false"),
         ({"folder": ""}, "folder must be a path"),
     ],
 )

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from nvflare_tensor_stream.options import MX_CODECS
+from nvflare_tensor_stream.options import LOSSY_CODECS
 
 from .ends import Federation, assert_same, distance, dxo, moved, random_model
 
@@ -34,7 +34,7 @@ def share(tasks, direction=None):
     return sum(meter.wire_bytes for meter in meters) / sum(meter.raw_bytes for meter in meters)
 
 
-@pytest.mark.parametrize("codec", MX_CODECS)
+@pytest.mark.parametrize("codec", LOSSY_CODECS)
 def test_mx_rounds_take_their_formats_share_and_start_exactly(tmp_path, codec):
     federation, model = Federation(tmp_path, codec=codec, chunk_bytes=64 << 10), random_model()
     second, tasks = run_round(federation, model, 0)

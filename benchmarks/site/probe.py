@@ -15,6 +15,7 @@ MARKS = {
     AppEventType.ROUND_STARTED: "start",
     AppEventType.BEFORE_AGGREGATION: "gathered",
     AppEventType.AFTER_LEARNABLE_PERSIST: "saved",
+    EventType.END_WORKFLOW: "end",
 }
 
 
@@ -30,6 +31,7 @@ class Probe(FLComponent):
         self.output = output
         self.offload = offload
         self.timed = timed
+        self._clients = []
         if timed:
             from nvflare_tensor_stream.components.monitor import ServerMonitor
 
@@ -40,7 +42,7 @@ class Probe(FLComponent):
         if event_type == EventType.START_RUN:
             self._note("server", pid=os.getpid())
         elif event_type in MARKS:
-            self._note(MARKS[event_type], time=time.time(), bytes=loopback_bytes(), cpu=psutil.cpu_times()._asdict())
+            self._note(MARKS[event_type], time=time.time(), bytes=loopback_bytes(), **self._usage(fl_ctx))
         if self.offload and event_type == AppEventType.ROUND_STARTED:
             # In the simulator the offload flag lands on the parent cell, where it does nothing.
             engine = fl_ctx.get_engine()
@@ -49,6 +51,18 @@ class Probe(FLComponent):
         elif self.offload and event_type == EventType.AFTER_TASK_RESULT_FILTER:
             tensors = fl_ctx.get_prop(FLContextKey.TASK_RESULT)["DXO"]["data"].values()
             self._note("result", offloaded=all(hasattr(tensor, "materialize") for tensor in tensors))
+
+    def _usage(self, fl_ctx):
+        """CPU seconds and bytes written so far: the server's, and the mean of the clients'."""
+        server = psutil.Process()
+        if len(self._clients) < len(fl_ctx.get_engine().get_clients()):
+            self._clients = [child for child in server.children() if "simulator_worker" in " ".join(child.cmdline())]
+        usage = {}
+        for side, processes in (("server", [server]), ("client", self._clients)):
+            share = 1 / max(len(processes), 1)
+            usage[f"{side}_cpu"] = share * sum(sum(process.cpu_times()[:2]) for process in processes)
+            usage[f"{side}_written"] = share * sum(process.io_counters().write_chars for process in processes)
+        return usage
 
     def _timing(self, method):
         def timed(*arguments):

@@ -22,17 +22,19 @@ from nvflare.app_common.aggregators.weighted_aggregation_helper import (
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ..components import internals
+from .. import PACKAGE
+from ..components import private
 from ..components.base import StreamComponent
+from ..components.folders import working_folder
+from ..components.server_site import TakesPackedResults
 from ..errors import ConfigError, PayloadError, StorageError, TensorStreamError
-from ..recipe import PACKAGE
 from ..store.folder import Folder
 from .folding import Mean
-from .persistor import is_streamed
+from .persistor import SafetensorsPersistor, is_streamed, round_metadata
 
 
-class DiskAggregator(ModelAggregator):
-    """FedAvg whose running sum and result are files, so its memory does not depend on the model's size.
+class DiskAggregator(ModelAggregator, TakesPackedResults):
+    """FedAvg whose results and global model are files, so its memory does not depend on the model's size.
 
     Args:
         aggregation_weights: A factor for each site's weight, by name. By default the workflow's.
@@ -90,15 +92,21 @@ class DiskAggregator(ModelAggregator):
         return True
 
     def accept_model(self, model: FLModel) -> None:
-        """Adds a result whole, or raises and leaves the sum as it was."""
+        """Takes a result whole, or raises and takes none of it.
+
+        NVFlare calls this under its workflow lock, so the arithmetic is left for `aggregate_model`.
+        """
         site = (model.meta or {}).get("client_name", "an unnamed site")
         weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * _steps(model)
         excluded, differences = self._setting("exclude_vars"), model.params_type == ParamsType.DIFF
-        params = {k: v for k, v in (model.params or {}).items() if not (excluded and re.search(excluded, str(k)))}
+
+        def wanted(name: Any) -> bool:
+            return not (excluded and re.search(excluded, str(name)))
+
         with self._lock:
             mean = self._mean = self._mean or Mean(self._global_model(), self._folder())
             try:
-                update = mean.check(params, differences, weight)
+                update = mean.check(model.params or {}, wanted, differences, weight)
             except PayloadError as error:
                 raise PayloadError(f"rejected the result of {site}: {error}") from None
             if not weight:
@@ -106,7 +114,7 @@ class DiskAggregator(ModelAggregator):
             try:
                 with self._folder().needing(mean.disk_bytes):
                     mean.add(update)
-            except StorageError as error:  # part of this result may be in the sum, so the round is lost
+            except StorageError as error:  # a good result must not be left out in silence, so the round is lost
                 self._broken = error
                 raise
             self._sites.append({"name": site, "weight": weight, "weight_key": "effective_fedavg_metric_weight"})
@@ -122,7 +130,7 @@ class DiskAggregator(ModelAggregator):
             if self._mean is None or not self._sites:
                 raise TensorStreamError("no site's result was accepted in this round; the log says why for each")
             with self._folder().needing(self._mean.disk_bytes):
-                weights = self._mean.result()
+                weights = self._mean.result(self._checkpoint_metadata())
             metrics = (self._metrics and self._metrics.get_result()) or None
             info = {"metric_source": "client_reported_flmodel_metrics", "site_weights": self._sites}
             self.reset_stats()
@@ -135,15 +143,21 @@ class DiskAggregator(ModelAggregator):
 
     def _setting(self, name: str) -> Any:
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
-        return getattr(self, name) or getattr(internals.controller(self._context()), name, None)
+        return getattr(self, name) or getattr(private.controller(self._context()), name, None)
+
+    def _checkpoint_metadata(self) -> dict[str, str] | None:
+        """None unless the job saves the model as a file that ours can serve as."""
+        if not any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(self._context())):
+            return None
+        return round_metadata(self._context())
 
     def _global_model(self) -> dict[str, Any]:
-        if any(kind.__name__ == "FedOpt" for kind in type(internals.controller(self._context())).__mro__):
+        if any(kind.__name__ == "FedOpt" for kind in type(private.controller(self._context())).__mro__):
             raise ConfigError("FedOpt would take DiskAggregator's weights for a difference; use its own aggregation")
         learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
         weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
         if not weights:  # FedAvg publishes a model that it was given directly only after the first round
-            given = getattr(internals.controller(self._context()), "model", None)
+            given = getattr(private.controller(self._context()), "model", None)
             weights = given.params if isinstance(given, FLModel) else given
         if not isinstance(weights, dict) or not weights:
             raise ConfigError(
@@ -153,9 +167,9 @@ class DiskAggregator(ModelAggregator):
 
     def _folder(self) -> Folder:
         if self._files is None:
-            shared = (h.folder for h in internals.handlers(self._context()) if isinstance(h, StreamComponent))
+            shared = (h.folder for h in private.handlers(self._context()) if isinstance(h, StreamComponent))
             parent = self.folder or next(filter(None, shared), None)
-            self._files = internals.working_folder(self._context(), parent, "tensor_stream_sums")
+            self._files = working_folder(self._context(), parent, "tensor_stream_sums")
         return self._files
 
     def _context(self) -> FLContext:

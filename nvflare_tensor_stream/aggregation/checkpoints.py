@@ -1,7 +1,8 @@
-"""Reads checkpoints without loading them, and writes safetensors files a step at a time."""
+"""Reads checkpoints without loading them, and writes safetensors files a piece at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import struct
@@ -13,12 +14,13 @@ from typing import Any
 import safetensors
 import torch
 
+from ..codecs.base import Bytes, spans
 from ..data import load_from_json
 from ..errors import ConfigError, PayloadError
-from ..store.folder import MappedFile
-from ..wire.plan import spans
-from ..wire.tensors import NUMPY, TORCH, Spec, TensorBytes, is_dtype, is_tensor
-from .mapped import STEP_BYTES, Place
+from ..protocol.tensors import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
+from ..store.folder import DiskFile, Folder
+from ..store.mapping import MappedFile
+from .mapped import Place, places_of
 
 CHECKPOINT_VERSION = 1
 
@@ -37,6 +39,9 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _NUMPY_DTYPES = {dtype for dtype in _CODES if not dtype.startswith(("bfloat", "float8"))}
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _HEADER_LENGTH = struct.Struct("<Q")
+_WRITE_BYTES = 4 << 20
+# The key under which a `MappedFile` notes the offset and layout of each name, if it is a whole checkpoint.
+_CHECKPOINT = "checkpoint"
 
 
 def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool) -> dict[str, Place]:
@@ -50,52 +55,126 @@ def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool) -> dict[str, P
     if not places:
         raise ConfigError(f"the checkpoint {path} holds no tensors")
     return {
-        name: replace(place, spec=replace(place.spec, kind=NUMPY))
+        name: place._replace(spec=replace(place.spec, kind=NUMPY))
         if as_numpy and place.spec.dtype in _NUMPY_DTYPES
         else place
         for name, place in places.items()
     }
 
 
-def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """Replaces `path` only once the new file is whole and on the disk. A tied tensor is written under each name."""
-    sources = []
-    for name, value in weights.items():
-        source = TensorBytes(name, value) if isinstance(name, str) and is_tensor(value) else None
-        if source is None or source.spec.dtype not in _CODES:
-            found = source.spec.dtype if source else type(value).__name__
-            raise PayloadError(f"cannot save {name!r} ({found}): safetensors holds a flat dict of numeric tensors")
-        sources.append(source)
-    header: dict[str, Any] = dict.fromkeys(["__metadata__", *weights])
-    header["__metadata__"] = {"format": "pt", "nvflare_tensor_stream": str(CHECKPOINT_VERSION), **metadata}
-    sources.sort(key=lambda source: -source.spec.itemsize)  # the format allows no padding; this aligns every tensor
-    end = 0
-    for source in sources:
-        spec, start, end = source.spec, end, end + source.nbytes
-        header[spec.name] = {"dtype": _CODES[spec.dtype], "shape": list(spec.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-(len(text) + _HEADER_LENGTH.size) % 64)
+class ModelFile:
+    """A new model in a working file, written in any order.
 
+    Given `metadata`, and tensors that safetensors can hold, it is laid out as a checkpoint and sent to the disk as it
+    is written. `write_checkpoint` then only has to give it a name.
+    """
+
+    def __init__(self, folder: Folder, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> None:
+        self._specs = specs
+        self._is_checkpoint = metadata is not None and all(_can_save(name, spec) for name, spec in specs.items())
+        header, self._offsets, nbytes = _lay_out(specs, metadata if self._is_checkpoint else None)
+        self._file = folder.create(nbytes, published=self._is_checkpoint)
+        self._file.write(0, header)
+
+    def write(self, name: str, offset: int, data: Bytes) -> None:
+        start = self._offsets[name] + offset
+        self._file.write(start, data)
+        if self._is_checkpoint and start // _WRITE_BYTES < (block := (start + len(data)) // _WRITE_BYTES):
+            self._file.start_flush((block - 1) * _WRITE_BYTES, _WRITE_BYTES)
+
+    def places(self) -> dict[str, Place]:
+        mapped = MappedFile(self._file)
+        if self._is_checkpoint:
+            mapped.notes[_CHECKPOINT] = [(name, self._offsets[name], spec.layout) for name, spec in self._specs.items()]
+        return {name: Place(mapped, self._offsets[name], spec) for name, spec in self._specs.items()}
+
+
+def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """Replaces `path` only once the new file is whole and on the disk. A tied tensor is written under each name.
+
+    Weights that are an untouched `ModelFile` on the same file system are linked, with that file's own metadata.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(_HEADER_LENGTH.pack(len(text)) + text)
-            for source in sources:
-                for span in spans(source.nbytes, 8 * STEP_BYTES):
-                    file.write(source.read(*span).data)
-                    if span[1] >= STEP_BYTES and hasattr(os, "posix_fadvise"):
-                        # The disk starts now, not at the fsync, and what it has written leaves the cache.
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            file.flush()
-            os.fsync(file.fileno())
+        partial.unlink(missing_ok=True)  # what a kill left may be a link, which must not be written through
+        if not _link(weights, partial):
+            _write(weights, metadata, partial)
+        _sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    _sync(path.parent)
+
+
+def _link(weights: Mapping[str, Any], path: Path) -> bool:
+    places = dict(zip(weights, places_of(weights.values()), strict=True))
+    files = {place.file for place in places.values() if place}
+    if len(files) != 1 or (listed := (mapped := files.pop()).notes.get(_CHECKPOINT)) is None:
+        return False
+    if len(listed) != len(weights) or not isinstance(mapped.file, DiskFile):
+        return False
+    for name, offset, layout in listed:
+        if place := places.get(name):
+            same = (place.offset, place.spec.layout) == (offset, layout)
+        else:  # an empty tensor lies nowhere
+            same = is_tensor(weights.get(name)) and 0 in layout[1] and describe(name, weights[name]).layout == layout
+        if not same:
+            return False
+    with contextlib.suppress(OSError):  # another file system, or one without hard links
+        os.link(mapped.file.path, path)
+        return True
+    return False
+
+
+def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) -> None:
+    tensors = {}
+    for name, value in weights.items():
+        tensor = TensorBytes(name, value) if isinstance(name, str) and is_tensor(value) else None
+        if tensor is None or not _can_save(name, tensor.spec):
+            found = tensor.spec.dtype if tensor else type(value).__name__
+            raise PayloadError(f"cannot save {name!r} ({found}): safetensors holds a flat dict of numeric tensors")
+        tensors[name] = tensor
+    header, offsets, _ = _lay_out({name: tensor.spec for name, tensor in tensors.items()}, metadata)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in offsets:
+            for span in spans(tensors[name].nbytes, _WRITE_BYTES):
+                file.write(tensors[name].read(*span).data)
+                if span[1] == _WRITE_BYTES and hasattr(os, "posix_fadvise"):
+                    # The disk starts now, not at the fsync, and what it has written leaves the cache.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _can_save(name: Any, spec: Spec) -> bool:
+    return isinstance(name, str) and spec.dtype in _CODES
+
+
+def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> tuple[bytes, dict[str, int], int]:
+    """The header, each tensor's offset in the order of the file, and the file's size. No metadata, no header."""
+    starts, end = {}, 0
+    # The format allows no padding. The widest first aligns every tensor.
+    for name in sorted(specs, key=lambda name: -specs[name].itemsize):
+        starts[name], end = end, end + specs[name].nbytes
+    header = b""
+    if metadata is not None:
+        fields: dict[str, Any] = {
+            "__metadata__": {"format": "pt", "nvflare_tensor_stream": str(CHECKPOINT_VERSION), **metadata}
+        }
+        for name, spec in specs.items():
+            span = [starts[name], starts[name] + spec.nbytes]
+            fields[name] = {"dtype": _CODES[spec.dtype], "shape": list(spec.shape), "data_offsets": span}
+        text = json.dumps(fields).encode()
+        text += b" " * (-(len(text) + _HEADER_LENGTH.size) % 64)
+        header = _HEADER_LENGTH.pack(len(text)) + text
+    return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def _read_file(path: Path, scratch: Path) -> dict[str, Place]:

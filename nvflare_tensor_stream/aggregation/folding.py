@@ -1,212 +1,237 @@
-"""A weighted mean of models, kept in a file and worked out a step at a time.
+"""A weighted mean of models, worked out in one pass that writes the new global model.
 
 What is summed is each result's difference from the global model. Differences are small, so the sum loses almost
-nothing in fp32, and a part that nobody changed is never touched.
+nothing in fp32, and a piece that nobody changed is copied as it is. No sum is ever stored: each result stays where it
+is, packed if it came so, until the pass reads one piece of every result and writes one piece of the model.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
+from ..codecs.base import PIECE_VALUES, Bytes, Readable, Values, spans
 from ..errors import PayloadError
-from ..store.folder import DiskFile, Folder, MappedFile
-from ..wire.plan import spans
-from ..wire.tensors import NUMPY, SCALAR, TORCH, Bytes, Spec, TensorBytes, is_tensor, numpy_dtype
-from .mapped import STEP_BYTES, MappedWeights, Place, in_parallel, same_bytes
+from ..exchange.results import Packed, PackedParams
+from ..exchange.sources import Source
+from ..protocol.facts import Zeros, is_zero
+from ..protocol.tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
+from ..store.blobs import Space, copy
+from ..store.folder import Folder
+from ..store.mapping import Snapshot, same_bytes, snapshots
+from . import arithmetic
+from .checkpoints import ModelFile
+from .mapped import MappedWeights
 
-_STEP = STEP_BYTES // 4
-_BATCH_STEPS = 16
-_ALIGNMENT = 64
+_BATCH_VALUES = 16 * PIECE_VALUES
+_MOST_THREADS = 8
 # A weighted difference beyond this could overflow the sum.
 _LARGEST_TERM = 1e34
 
-Step = tuple[int, int]  # its first element, and how many it has
+T = TypeVar("T")
+R = TypeVar("R")
+Piece = tuple[int, int]  # its first value, and how many it has
+
+
+class _Tensor(NamedTuple):
+    spec: Spec
+    data: Readable
+    identity: Hashable  # equal for the names of a tied tensor
+    peak: float = math.inf  # no less than its largest magnitude
+
+    def read(self, first: int, count: int) -> Bytes:
+        return self.data.read(first * self.spec.itemsize, count * self.spec.itemsize)
+
+
+class _Term(NamedTuple):
+    """What one result adds to one tensor."""
+
+    tensor: _Tensor
+    is_difference: bool
+    weight: float
 
 
 @dataclass
 class _Slot:
-    current: TensorBytes
-    sum_dtype: np.dtype[Any]
-    offset: int
+    current: _Tensor
     weight: float = 0.0
-    # Steps go by their first element.
-    summed: set[int] = field(default_factory=set)
-    peaks: dict[int, float] = field(default_factory=dict)  # of the current values
-
-    def batches(self) -> list[list[Step]]:
-        """A thread takes one at a time."""
-        steps = list(spans(self.current.spec.count, _STEP))
-        return [steps[at : at + _BATCH_STEPS] for at in range(0, len(steps), _BATCH_STEPS)]
+    terms: list[_Term] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Update:
-    """A result that is known to fit: its tensors, and the steps in which they differ from the global model."""
+class Update(NamedTuple):
+    """A result that is known to fit: the tensors that it covers, and those of them that it changes."""
 
     slots: list[_Slot]
-    changes: list[tuple[_Slot, TensorBytes, list[Step]]]
-    differences: bool
+    changes: list[tuple[_Slot, _Term]]
     weight: float
 
 
 class Mean:
     def __init__(self, model: Mapping[str, Any], folder: Folder) -> None:
-        self._folder = folder
-        self._slots: dict[str, _Slot] = {}
-        self._sum_bytes = 0
-        self._sums: DiskFile | None = None
         for name, value in model.items():
             if not is_tensor(value):
                 raise PayloadError(
                     f"DiskAggregator needs a flat dict of tensors, but {name!r} is a {type(value).__name__}"
                 )
-            current = TensorBytes(name, value)
-            dtype = current.spec.dtype
-            narrow = dtype.startswith(("float", "bfloat")) and current.spec.itemsize <= 4
-            slot = _Slot(current, np.dtype("f4" if narrow else "c16" if "complex" in dtype else "f8"), self._sum_bytes)
-            self._slots[name] = slot
-            self._sum_bytes += current.spec.count * slot.sum_dtype.itemsize
-        self.disk_bytes = self._sum_bytes + sum(slot.current.nbytes for slot in self._slots.values())
+        self._folder = folder
+        self._space = Space(folder)
+        self._slots = {name: _Slot(tensor) for name, tensor in _ordinary(model).items()}
+        self.disk_bytes = 2 * sum(slot.current.spec.nbytes for slot in self._slots.values())
 
-    def check(self, params: Mapping[str, Any], differences: bool, weight: float) -> Update:
-        """Reads a whole result, and leaves the sum as it is."""
-        sources = {}
-        for name, value in params.items():
-            if not is_tensor(value):
-                raise PayloadError(f"{name!r} is a {type(value).__name__}, not a tensor")
-            sources[name] = TensorBytes(str(name), value)
-        known = {source.memory() for name, source in sources.items() if name in self._slots}
-        slots, work = [], []
-        for name, source in sources.items():
+    def check(
+        self, params: Mapping[str, Any], wanted: Callable[[str], bool], is_difference: bool, weight: float
+    ) -> Update:
+        """Changes nothing. A packed result is judged by what was noted as it arrived, and any other is read whole."""
+        if packed := params.packed() if isinstance(params, PackedParams) else None:
+            tensors = {k: _Tensor(spec, at.data, at, at.peak) for k, (spec, at) in packed.items() if wanted(k)}
+        else:
+            tensors = _ordinary({name: value for name, value in params.items() if wanted(name)})
+        known = {tensor.identity for name, tensor in tensors.items() if name in self._slots}
+        slots, changes, doubtful = [], [], []
+        for name, tensor in tensors.items():
             if name not in self._slots:
-                if source.memory() in known:  # another name of a tied tensor, which checkpoints often leave out
+                if tensor.identity in known:  # another name of a tied tensor, which checkpoints often leave out
                     continue
                 raise PayloadError(f"{name!r} is not in the global model")
-            slot = self._slots[name]
-            if source.spec.shape != slot.current.spec.shape:
-                raise PayloadError(f"{name!r} has shape {source.spec.shape}, not {slot.current.spec.shape}")
-            if source.spec.kind != TORCH and numpy_dtype(source.spec.dtype).kind not in "biufc":
-                raise PayloadError(f"{name!r} has the dtype {source.spec.dtype}, which is not numeric")
+            slot, term = self._slots[name], _Term(tensor, is_difference, weight)
+            if tensor.spec.shape != slot.current.spec.shape:
+                raise PayloadError(f"{name!r} has shape {tensor.spec.shape}, not {slot.current.spec.shape}")
+            if tensor.spec.kind != TORCH and numpy_dtype(tensor.spec.dtype).kind not in "biufc":
+                raise PayloadError(f"{name!r} has the dtype {tensor.spec.dtype}, which is not numeric")
             slots.append(slot)
-            work += [(slot, source, steps) for steps in slot.batches()]
-
-        def changed(batch: tuple[_Slot, TensorBytes, list[Step]]) -> tuple[_Slot, TensorBytes, list[Step]]:
-            slot, source, steps = batch
-            return slot, source, [step for step in steps if _differs(slot, source, *step, differences, weight)]
-
-        return Update(slots, [batch for batch in in_parallel(changed, work) if batch[2]], differences, weight)
+            if isinstance(tensor.data, Zeros) if is_difference else tensor.data == slot.current.data:
+                continue
+            if tensor.peak < math.inf and _fits(tensor.peak + (0 if is_difference else _peak(slot.current)), weight):
+                changes.append((slot, term))
+            else:
+                doubtful.append((name, slot, term))
+        changed = set().union(
+            *_in_parallel(_changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
+        )
+        return Update(slots, changes + [(slot, term) for name, slot, term in doubtful if name in changed], weight)
 
     def add(self, update: Update) -> None:
-        if update.changes and self._sums is None:
-            self._sums = self._folder.create(self._sum_bytes)
+        """A tensor that its owner could still change, or that takes up memory, is copied to disk."""
+        changes = [(slot, term._replace(tensor=self._on_disk(term.tensor))) for slot, term in update.changes]
         for slot in update.slots:
             slot.weight += update.weight
-        in_parallel(lambda batch: self._fold(update, *batch), update.changes)
+        for slot, term in changes:
+            slot.terms.append(term)
 
-    def result(self) -> MappedWeights:
-        """The new global model, in the old one's dtypes."""
-        offsets, end = {}, 0
-        for name, slot in self._slots.items():
-            offsets[name] = end
-            end += -(-slot.current.nbytes // _ALIGNMENT) * _ALIGNMENT
-        file = self._folder.create(end)
-        work = [(slot, steps, offsets[name]) for name, slot in self._slots.items() for steps in slot.batches()]
-        in_parallel(lambda batch: self._write(file, *batch), work)
-        mapped = MappedFile(file)
+    def result(self, metadata: Mapping[str, str] | None) -> MappedWeights:
+        """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
-        return MappedWeights.of({name: Place(mapped, offsets[name], spec) for name, spec in specs.items()})
+        file = ModelFile(self._folder, specs, metadata)
 
-    def _fold(self, update: Update, slot: _Slot, source: TensorBytes, steps: list[Step]) -> None:
-        assert self._sums is not None
-        for first, count in steps:
-            term = _difference(slot, source, first, count, update.differences)
-            # A difference as it was sent may be the sender's own memory.
-            term = np.multiply(term, update.weight, out=None if update.differences else term)
-            if first in slot.summed:
-                term += self._read_sum(slot, first, count)
-            self._sums.write(slot.offset + first * slot.sum_dtype.itemsize, term.view(np.uint8))
-            slot.summed.add(first)
+        def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
+            for (name, slot), (first, count) in batch:
+                file.write(name, first * slot.current.spec.itemsize, _folded(slot, first, count))
 
-    def _write(self, file: DiskFile, slot: _Slot, steps: list[Step], offset: int) -> None:
-        spec = slot.current.spec
-        for first, count in steps:
-            data = _bytes(slot.current, first, count)
-            if first in slot.summed:
-                mean = self._read_sum(slot, first, count)
-                mean /= slot.weight
-                data = _moved(spec, data, mean)
-            file.write(offset + first * spec.itemsize, data)
+        _in_parallel(write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
+        return MappedWeights.of(file.places())
 
-    def _read_sum(self, slot: _Slot, first: int, count: int) -> NDArray[Any]:
-        assert self._sums is not None
-        width = slot.sum_dtype.itemsize
-        return self._sums.read(slot.offset + first * width, count * width).view(slot.sum_dtype)
+    def _on_disk(self, tensor: _Tensor) -> _Tensor:
+        if not isinstance(tensor.data, TensorBytes):
+            return tensor
+        extent = self._space.take(tensor.spec.nbytes)
+        copy(tensor.data, extent, tensor.spec.form)
+        return tensor._replace(data=extent, identity=None)
 
 
-def _differs(slot: _Slot, source: TensorBytes, first: int, count: int, differences: bool, weight: float) -> bool:
-    data = _bytes(source, first, count)
-    if differences:
-        if not (data[:64].any() or data.any()):
-            return False
-    elif source.spec.dtype == slot.current.spec.dtype and same_bytes(data, _bytes(slot.current, first, count)):
-        return False
-    if not differences and first not in slot.peaks:
-        slot.peaks[first] = _peak(slot.current.spec, _bytes(slot.current, first, count), slot.sum_dtype)
-    largest = _peak(source.spec, data, slot.sum_dtype) + (0 if differences else slot.peaks[first])
-    if not largest * max(weight, 1) < _LARGEST_TERM:
-        raise PayloadError(f"{source.spec.name!r} has a value that is not finite, or too large to sum")
-    return True
+def _ordinary(params: Mapping[str, Any]) -> dict[str, _Tensor]:
+    for name, value in params.items():
+        if not is_tensor(value):
+            raise PayloadError(f"{name!r} is a {type(value).__name__}, not a tensor")
+    tensors = [TensorBytes(str(name), value) for name, value in params.items()]
+    found = zip(params, tensors, snapshots([tensor.flat for tensor in tensors]), strict=True)
+    return {name: _Tensor(tensor.spec, snapshot or tensor, tensor.memory()) for name, tensor, snapshot in found}
 
 
-def _peak(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> float:
-    """The largest magnitude, or NaN if there is one."""
+def _peak(current: _Tensor) -> float:
+    """A snapshot's is known from when it was sent."""
+    known = isinstance(current.data, Snapshot) and Source.of_snapshot(current.data, current.spec.form)
+    return known.facts.peak if known else math.inf
+
+
+def _fits(peak: float, weight: float) -> bool:
+    return peak * max(weight, 1) < _LARGEST_TERM
+
+
+def _changed_names(batch: list[tuple[tuple[str, _Slot, _Term], Piece]]) -> set[str]:
+    """A piece that is left as it was may hold anything, such as the infinities of a mask."""
+    changed = set()
+    for (name, slot, term), piece in batch:
+        data, current, dtype = term.tensor.read(*piece), slot.current, arithmetic.sum_dtype(slot.current.spec)
+        old = None if term.is_difference else current.read(*piece)
+        if _is_unchanged(term, data, current.spec, old):
+            continue
+        largest = arithmetic.peak(term.tensor.spec, data, dtype)
+        if not _fits(largest + (0 if old is None else arithmetic.peak(current.spec, old, dtype)), term.weight):
+            raise PayloadError(f"{name!r} has a value that is not finite, or too large to sum")
+        changed.add(name)
+    return changed
+
+
+def _is_unchanged(term: _Term, data: Bytes, spec: Spec, old: Bytes | None) -> bool:
+    return is_zero(data) if old is None else term.tensor.spec.dtype == spec.dtype and same_bytes(data, old)
+
+
+def _folded(slot: _Slot, first: int, count: int) -> Bytes:
+    old = slot.current.read(first, count)
+    total: Values | None = None
+    for term in slot.terms:
+        if (change := _change(slot, term, old, first, count)) is None:
+            continue
+        if total is None:
+            total = change * term.weight
+        else:
+            total += change * term.weight
+    if total is None:
+        return old
+    total /= slot.weight
+    return arithmetic.moved(slot.current.spec, old, total)
+
+
+def _change(slot: _Slot, term: _Term, old: Bytes, first: int, count: int) -> Values | None:
+    """One result's difference from the global model in one piece, or None if there is none."""
+    tensor, spec = term.tensor, slot.current.spec
+    # A narrower tensor is first rounded to its dtype, as its client's residual has it.
+    straight = tensor.spec.dtype == spec.dtype == "float32"
+    base = None if term.is_difference else slot.current.data
+    if straight and isinstance(tensor.data, Packed) and tensor.data.base == base:
+        return tensor.data.difference(4 * first, 4 * count)
+    data, dtype = tensor.read(first, count), arithmetic.sum_dtype(spec)
+    if _is_unchanged(term, data, spec, None if term.is_difference else old):
+        return None
     with np.errstate(all="ignore"):
-        values = _numbers(spec, data, dtype)
-        values = np.abs(values) if dtype.kind == "c" else values
-        return max(float(values.max()), -float(values.min()))
+        if term.is_difference:
+            return arithmetic.numbers(tensor.spec, data, dtype)
+        return arithmetic.subtract(tensor.spec, data, spec, old, dtype)
 
 
-def _difference(slot: _Slot, source: TensorBytes, first: int, count: int, differences: bool) -> NDArray[Any]:
-    whole = not differences and all("int" in each.spec.dtype for each in (source, slot.current))
-    exact = np.dtype(np.int64) if whole else slot.sum_dtype  # fp64 has too few digits for a large counter
-    with np.errstate(all="ignore"):
-        new = _numbers(source.spec, _bytes(source, first, count), exact)
-        if differences:
-            return new
-        difference: NDArray[Any] = new - _numbers(slot.current.spec, _bytes(slot.current, first, count), exact)
-        return difference.astype(slot.sum_dtype, copy=False)
+def _batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[tuple[T, Piece]]]:
+    """Every piece of every item, in runs that are worth a thread's turn."""
+    batch: list[tuple[T, Piece]] = []
+    values = 0
+    for item in items:
+        for piece in spans(count_of(item), PIECE_VALUES):
+            batch.append((item, piece))
+            values += piece[1]
+            if values >= _BATCH_VALUES:
+                yield batch
+                batch, values = [], 0
+    if batch:
+        yield batch
 
 
-def _bytes(source: TensorBytes, first: int, count: int) -> Bytes:
-    return source.read(first * source.spec.itemsize, count * source.spec.itemsize)
-
-
-def _torch_only(spec: Spec) -> bool:
-    return spec.kind == TORCH and spec.dtype.startswith(("bfloat", "float8"))
-
-
-def _numbers(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if _torch_only(spec):
-        return torch.frombuffer(data, dtype=getattr(torch, spec.dtype)).float().numpy().astype(dtype, copy=False)
-    return data.view(numpy_dtype(spec.dtype)).astype(dtype, copy=False)
-
-
-def _moved(spec: Spec, data: Bytes, mean: NDArray[Any]) -> Bytes:
-    """The bytes of the tensor in `data` plus `mean`, rounded once to its dtype."""
-    if _torch_only(spec):
-        total = torch.from_numpy(_numbers(spec, data, mean.dtype) + mean)
-        return total.to(getattr(torch, spec.dtype)).view(torch.uint8).numpy()
-    old = data.view(numpy_dtype(spec.dtype))
-    if old.dtype.kind in "iu":  # added as integers, so that a large counter keeps its last digits
-        new = old + np.rint(mean).astype(np.int64).astype(old.dtype)
-    else:
-        new = old + mean >= 0.5 if old.dtype.kind == "b" else old + mean
-    moved: Bytes = new.astype(old.dtype, copy=False).view(np.uint8)
-    return moved
+def _in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """NumPy and file calls release the GIL. No thread is still working when this returns or raises."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "tensor_stream") as pool:
+        return list(pool.map(work, items))

@@ -17,10 +17,10 @@ from nvflare.app_opt.pt.decomposers import TensorDecomposer
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.fuel.utils import fobs
 
-from ..components.base import StreamComponent
-from ..components.internals import handlers
+from .. import PACKAGE
+from ..components.private import handlers, keep_out_of_custom
+from ..components.sender import TensorSender
 from ..errors import ConfigError
-from ..recipe import PACKAGE, keep_out_of_custom
 from ..store.folder import Folder
 from .checkpoints import read_checkpoint, write_checkpoint
 from .mapped import MappedWeights
@@ -105,16 +105,20 @@ class SafetensorsPersistor(PTFileModelPersistor):  # NVFlare's locator for cross
     def _save(self, name: str, model: ModelLearnable | None, fl_ctx: FLContext) -> dict[str, Any]:
         # After partial updates, the stock aggregator's model has only the tensors that clients sent.
         weights = {**self._latest, **(model[ModelLearnableKey.WEIGHTS] if model else {})}
-        round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         nbytes = sum(getattr(value, "nbytes", 0) for value in weights.values())
         with Folder(_app_folder(fl_ctx)).needing(nbytes, advice="Free some space there"):
-            write_checkpoint(_app_folder(fl_ctx) / name, weights, {} if round is None else {"round": str(round)})
+            write_checkpoint(_app_folder(fl_ctx) / name, weights, round_metadata(fl_ctx))
         return weights
+
+
+def round_metadata(fl_ctx: FLContext) -> dict[str, str]:
+    round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+    return {} if round is None else {"round": str(round)}
 
 
 def is_streamed(fl_ctx: FLContext) -> bool:
     """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
-    return any(isinstance(h, StreamComponent) and "sender" in h.roles for h in handlers(fl_ctx))
+    return any(isinstance(handler, TensorSender) for handler in handlers(fl_ctx))
 
 
 def _app_folder(fl_ctx: FLContext) -> Path:

@@ -11,9 +11,8 @@ from pathlib import Path
 import nvflare
 from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
 
-from .. import _HOMES
+from .. import _HOMES, PACKAGE
 from .. import _JOB_CLASSES as OUR_CLASSES
-from ..recipe import PACKAGE
 from .config import Component, SiteConfig, named_classes
 from .finding import Finding, nearest
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import PACKAGE
 from ..errors import ConfigError
-from ..options import MX_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
-from ..recipe import PACKAGE
+from ..options import LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
 from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
@@ -185,7 +185,7 @@ def _check_rivals(site: _Site, in_use: bool) -> Iterator[Finding]:
             problem = f"{path} is NVFlare's own streamer, which cannot run beside ours"
             yield Finding("error" if in_use else "warning", file, problem, fix)
         lossy = [task for task in component.tasks if matches(task, options.train_tasks) and options.streams(task)]
-        if options.codec not in MX_CODECS or not lossy:
+        if options.codec not in LOSSY_CODECS or not lossy:
             continue
         if path == _NVFLARE_QUANTISER:
             problem = f"ModelQuantizer and the codec {options.codec} would both quantise the task {lossy[0]!r}"

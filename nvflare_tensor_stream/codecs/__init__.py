@@ -1,40 +1,43 @@
-"""Turns one piece of a tensor into a frame and back. No NVFlare and no I/O."""
+"""The table of codecs. A new codec is a file in this package and a row here. No NVFlare and no I/O.
+
+The command line reads the table, so a codec's own module is imported only when it is first used.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from ..errors import PeerError
-from ..options import MX_CODECS
-from ..wire.plan import Method
-from ..wire.tensors import Bytes
-from .differences import DifferenceCodec
-from .planes import PlaneCodec
+if TYPE_CHECKING:
+    from .base import Codec, Form
 
 
-class Codec(Protocol):
-    def bound(self, length: int, element: str) -> int:
-        """The most bytes that a frame takes for a piece of this length."""
-
-    def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
-        """Exactly `length` bytes, or `PeerError`. The frame is not trusted, and the base is not changed."""
+class Row(NamedTuple):
+    path: str  # "module.Class", relative to this package
+    lossy: bool
+    arguments: Mapping[str, Any] = {}
 
 
-class RawCodec:
-    def bound(self, length: int, element: str) -> int:
-        return length
+RAW, PLANES = "raw", "zstd"
+TABLE = {
+    RAW: Row("raw.RawCodec", lossy=False),
+    PLANES: Row("planes.PlaneCodec", lossy=False),
+    **{
+        format: Row("microscaling.MXCodec", lossy=True, arguments={"format": format})
+        for format in ("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8")
+    },
+}
 
-    def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
-        if len(frame) != length:
-            raise PeerError(f"a piece has {len(frame)} bytes instead of {length}")
-        return np.frombuffer(frame, np.uint8)
+
+def codec_for(name: str, form: Form, preamble: bytes = b"") -> Codec:
+    """A codec for one tensor. A decoder is given the preamble that the tensor's encoder made."""
+    return _factory(name)(form, preamble)
 
 
-def codec_for(method: Method, job_codec: str) -> Codec:
-    if method != Method.MX:
-        return PlaneCodec() if method == Method.ZSTD else RawCodec()
-    if job_codec not in MX_CODECS:
-        raise PeerError(f"a tensor came in an MX format, but the job's codec is {job_codec}")
-    return DifferenceCodec(job_codec)
+@cache
+def _factory(name: str) -> Callable[[Form, bytes], Codec]:
+    row = TABLE[name]
+    module, _, kind = row.path.rpartition(".")
+    return partial(getattr(import_module(f".{module}", __name__), kind), lossy=row.lossy, **row.arguments)

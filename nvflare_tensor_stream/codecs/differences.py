@@ -1,24 +1,24 @@
-"""The lossy codec: a difference from a base, in an MX format. Weights themselves are never quantised."""
+"""What surrounds every codec: the difference from a base, and for a lossy codec the feedback of what it lost.
+
+An exact codec is given the XOR with the base, and a lossy one the arithmetic difference, so that weights themselves
+are never quantised. With no base, the tensor is its own difference. numba is loaded only for a lossy codec.
+"""
 
 from __future__ import annotations
 
 import math
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ..mx.formats import block_count, packed_size
-from ..options import MX_CODECS, Options, matches
-from ..wire.manifest import Manifest
-from ..wire.plan import FLOATS
-from ..wire.tensors import WEIGHTS_PREFIX, Bytes
-from .parts import PART_OVERHEAD, Squeezer, expand
+from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values, Writable
 
-MIN_ELEMENTS = 1024
-# Variances have to stay non-negative, which a quantised difference does not promise.
-ALWAYS_EXACT = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*", "*variance*", "*exp_avg_sq*")
+# An eighth of each type's range. Below it no difference or sum overflows.
+MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
 
 
 @dataclass
@@ -37,63 +37,121 @@ class Loss:
         return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
 
 
-class DifferenceCodec:
-    def __init__(self, format: str) -> None:
-        self.format = format
+@dataclass(frozen=True)
+class Feedback:
+    """Where a tensor's residual comes from, if it has one, and where the next one goes."""
 
-    @cached_property
-    def _squeezer(self) -> Squeezer:
-        return Squeezer()
-
-    def bound(self, length: int, element: str) -> int:
-        return sum(self._sizes(length, element)) + 2 * PART_OVERHEAD
-
-    def encode(
-        self,
-        piece: Bytes,
-        element: str,
-        base: Bytes | None,
-        residual: Bytes | None = None,
-        *,
-        applied: Bytes | None = None,
-        residual_out: Bytes | None = None,
-    ) -> tuple[bytes, Loss]:
-        """Quantises piece - base + residual. `applied` gets what `decode` will give, `residual_out` what was lost."""
-        from ..mx import kernels  # numba is loaded only by jobs that use an MX codec
-
-        elements, scales = self._sizes(len(piece), element)
-        packed = np.empty(elements + scales, np.uint8)
-        old, new = (None if part is None else part.view(np.float32) for part in (residual, residual_out))
-        loss = Loss(*kernels.encode_difference(self.format, element, piece, base, old, packed, applied, new))
-        return self._squeezer.frame([packed[:elements], packed[elements:]]), loss
-
-    def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
-        from ..mx import kernels
-
-        sizes = self._sizes(length, element)
-        parts = zip(expand(frame, sizes), sizes, strict=True)
-        packed = np.concatenate([np.zeros(size, np.uint8) if part is None else part for part, size in parts])
-        piece = np.empty(length, np.uint8)
-        kernels.apply_difference(self.format, element, packed, base, piece)
-        return piece
-
-    def _sizes(self, length: int, element: str) -> tuple[int, int]:
-        """A frame's two parts: the elements of all blocks, and their scales."""
-        count = length // FLOATS[element]
-        return packed_size(self.format, count) - block_count(count), block_count(count)
+    old: Readable | None
+    new: Writable
 
 
-def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
-    """The tensors of a training payload that may be quantised, if their values turn out to be finite."""
-    if options.codec not in MX_CODECS:
-        return set()
-    lossy = {
-        index
-        for index, spec in enumerate(manifest.specs)
-        if spec.name.startswith(WEIGHTS_PREFIX)
-        and spec.dtype in FLOATS
-        and spec.count >= MIN_ELEMENTS
-        and not matches(spec.key, (*ALWAYS_EXACT, *options.exact))
-    }
-    # A tied tensor is exact if any of its names is.
-    return lossy - {first for index, first in manifest.ties.items() if index not in lossy}
+class Encoding:
+    """One pass over a tensor, which makes its frames. It is the only encode loop, at both ends and for every codec.
+
+    A lossy pass stops early at a piece that is not finite or is near overflow, and `complete` then stays false.
+    """
+
+    def __init__(self, codec: Codec, source: Readable, base: Readable | None, feedback: Feedback | None = None) -> None:
+        self.codec = codec
+        self.loss = Loss()
+        self.complete = False
+        self._source = source
+        self._base = base
+        self._feedback = feedback
+        codec.prepare(self._sample)
+
+    def frames(self, applied: Writable | None = None) -> Iterator[Any]:
+        """`applied` is given what the receiver will hold. It may write over the base."""
+        for offset, length in self.codec.form.pieces():
+            piece = self._source.read(offset, length)
+            base = self._base.read(offset, length) if self._base else None
+            first = offset // self.codec.form.width
+            if self.codec.lossy:
+                held = _scratch.piece[:length] if applied else None
+                if (frame := self._quantise(first, piece, base, held)) is None:
+                    return
+            else:
+                held, frame = piece, self.codec.encode(first, self._xor(piece, base), None)
+            if applied and held is not None:
+                applied.write(offset, held)
+            yield frame
+        self.complete = True
+
+    def _xor(self, piece: Bytes, base: Bytes | None) -> Values:
+        return (piece if base is None else piece ^ base).view(f"<u{self.codec.form.width}")
+
+    def _quantise(self, first: int, piece: Bytes, base: Bytes | None, applied: Bytes | None) -> Any:
+        kernels, form, feedback = _kernels(), self.codec.form, self._feedback
+        count = len(piece) // form.width
+        wanted, decoded = _scratch.wanted[:count], _scratch.decoded[:count]
+        at, size = kernels.residual_size(first), kernels.residual_size(count)
+        carried = feedback.old.read(at, size) if feedback and feedback.old else None
+        if not kernels.subtract(form.element, piece, base, carried, wanted) < MODERATE_BELOW[form.element]:
+            return None
+        frame = self.codec.encode(first, wanted, decoded)
+        left = _scratch.residual[:size] if feedback else None
+        self.loss.add(Loss(*kernels.settle(form.element, wanted, decoded, base, applied, left)))
+        if feedback and left is not None:
+            feedback.new.write(at, left)
+        return frame
+
+    def _sample(self, first: int, count: int) -> Values:
+        form = self.codec.form
+        span = first * form.width, count * form.width
+        piece, base = self._source.read(*span), self._base.read(*span) if self._base else None
+        if not self.codec.lossy:
+            return self._xor(piece, base)
+        values = np.empty(count, np.float32)
+        _kernels().subtract(form.element, piece, base, None, values)
+        return values
+
+
+def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Bytes) -> None:
+    """Puts in `out` the piece at `offset`: the base, with the frame's difference applied."""
+    form = codec.form
+    if codec.lossy:
+        _kernels().apply(form.element, difference(codec, offset, frame, len(out)), base, out)
+        return
+    codec.decode(offset // form.width, frame, out.view(f"<u{form.width}"))
+    if base is not None:
+        out ^= base
+
+
+def difference(codec: Codec, offset: int, frame: Any, length: int) -> Values:
+    """A lossy frame's values. They last until this thread next codes a piece."""
+    decoded = _scratch.decoded[: length // codec.form.width]
+    codec.decode(offset // codec.form.width, frame, decoded)
+    return decoded
+
+
+def residual_size(form: Form) -> int:
+    return int(_kernels().residual_size(form.count))
+
+
+def peak(piece: Bytes, element: str) -> float:
+    """The largest magnitude in a piece of floats. A NaN counts as infinite."""
+    width = FLOATS[element]
+    bits = max(int(piece.view(f"i{width}").max()), int(piece.view(f"u{width}").max()) - (1 << 8 * width - 1))
+    if element == "float16":
+        largest = float(np.uint16(bits).view(np.float16))
+    else:
+        largest = float(np.uint32(bits << 32 - 8 * width).view(np.float32))
+    return largest if largest < math.inf else math.inf
+
+
+@cache
+def _kernels() -> Any:
+    from ..mx import kernels
+
+    return kernels
+
+
+class _Scratch(threading.local):
+    """Each thread's own memory for one piece, so that it stays in the cache from one piece to the next."""
+
+    def __init__(self) -> None:
+        self.wanted, self.decoded = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
+        self.piece, self.residual = np.empty(4 * PIECE_VALUES, np.uint8), np.empty(2 * PIECE_VALUES, np.uint8)
+
+
+_scratch = _Scratch()

@@ -7,7 +7,7 @@ and anything else for a zstd frame.
 from __future__ import annotations
 
 import struct
-from collections import Counter
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 import zstandard
 
 from ..errors import PeerError
-from ..wire.tensors import Bytes
+from .base import Bytes
 
 _LENGTH = struct.Struct("<I")
 PART_OVERHEAD = _LENGTH.size
@@ -23,14 +23,26 @@ PART_OVERHEAD = _LENGTH.size
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=True)
 _WORTHWHILE_SHARE = 0.95
 _REST_FRAMES = 7
+# A zstd frame's own header and table take most of what a shorter part could save.
+_SMALLEST_SQUEEZED_BYTES = 64
+
+
+class _Contexts(threading.local):
+    """Making one costs more than coding a small tensor, and two threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_zstd = _Contexts()
 
 
 class Squeezer:
     """Makes one tensor's frames, in order. A part that barely shrinks is stored as it is for the next few frames."""
 
     def __init__(self) -> None:
-        self._compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
-        self._rests: Counter[int] = Counter()
+        self._rests: dict[int, int] = {}
 
     def frame(self, parts: Iterable[Bytes | None]) -> bytes:
         """None is a part of zeros."""
@@ -41,10 +53,12 @@ class Squeezer:
         return b"".join(frame)
 
     def _shrink(self, index: int, part: memoryview) -> bytes | memoryview:
-        if self._rests[index]:
+        if len(part) < _SMALLEST_SQUEEZED_BYTES:
+            return part
+        if self._rests.get(index):
             self._rests[index] -= 1
             return part
-        packed = self._compressor.compress(part)
+        packed = _zstd.compressor.compress(part)
         if len(packed) > _WORTHWHILE_SHARE * len(part):
             self._rests[index] = _REST_FRAMES
         return packed if len(packed) < len(part) else part
@@ -53,7 +67,6 @@ class Squeezer:
 def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:
     """Parts of exactly these sizes, or `PeerError`."""
     view, offset = memoryview(frame), 0
-    decompressor = zstandard.ZstdDecompressor()
     parts: list[Bytes | None] = []
     try:
         for size in sizes:
@@ -64,7 +77,7 @@ def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:
                 # The library allocates what the zstd header declares, so that is checked first.
                 if zstandard.frame_content_size(data) != size:
                     raise ValueError("a part declares the wrong size")
-                data = decompressor.decompress(data)
+                data = _zstd.decompressor.decompress(data)
             parts.append(np.frombuffer(data, np.uint8, size) if length else None)
         if offset != len(view):
             raise ValueError("the parts do not add up to the frame")

@@ -1,4 +1,4 @@
-"""The exact codec: XOR against a base, split into byte planes from the lowest, zstd on each.
+"""The exact codec: byte planes from the lowest, with zstd on each.
 
 Sign and exponent bytes are far from random, and the high bytes of a small change are zero, but zstd sees that only
 once they are apart from the low bytes.
@@ -11,35 +11,28 @@ from typing import Any
 
 import numpy as np
 
-from ..wire.plan import WIDTHS
-from ..wire.tensors import Bytes
+from .base import Codec, Values
 from .parts import PART_OVERHEAD, Squeezer, expand
 
 
-class PlaneCodec:
+class PlaneCodec(Codec):
     @cached_property
     def _squeezer(self) -> Squeezer:
         return Squeezer()
 
-    def bound(self, length: int, element: str) -> int:
-        return length + PART_OVERHEAD * WIDTHS[element]
+    def bound(self, count: int) -> int:
+        return (count + PART_OVERHEAD) * self.form.width
 
-    def encode(self, piece: Bytes, element: str, base: Bytes | None) -> bytes:
-        width = WIDTHS[element]
-        words = (piece if base is None else piece ^ base).view(f"<u{width}")
-        used = int(np.bitwise_or.reduce(words))
-        shifts = range(0, 8 * width, 8)
+    def encode(self, first: int, values: Values, decoded: Values | None) -> bytes:
+        used = int(np.bitwise_or.reduce(values))
+        shifts = range(0, 8 * self.form.width, 8)
         return self._squeezer.frame(
-            (words >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts
+            (values >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts
         )
 
-    def decode(self, frame: Any, length: int, element: str, base: Bytes | None) -> Bytes:
-        width = WIDTHS[element]
-        words = np.zeros(length // width, f"<u{width}")
-        for index, plane in enumerate(expand(frame, [len(words)] * width)):
+    def decode(self, first: int, frame: Any, out: Values) -> None:
+        planes = expand(frame, [len(out)] * self.form.width)
+        out.fill(0)
+        for index, plane in enumerate(planes):
             if plane is not None:
-                words |= plane.astype(words.dtype) << 8 * index
-        piece = words.view(np.uint8)
-        if base is not None:
-            piece ^= base
-        return piece
+                out |= plane.astype(out.dtype) << 8 * index

@@ -12,17 +12,17 @@ from nvflare.apis.fl_context import FLContext
 
 from ..errors import ConfigError
 from ..options import OPTION_NAMES, Options
-from ..recipe import keep_out_of_custom
+from ..protocol.greeting import Greeting
+from . import private
 from .client_site import ClientSite
-from .greeting import Greeting
-from .internals import handlers, is_server
+from .events import handlers_of
 from .server_site import ServerSite
 
 
 class StreamComponent(FLComponent):
     """Takes the options of docs/reference.md. One that is set on any of a site's components holds for all."""
 
-    roles: ClassVar[tuple[str, ...]] = ()
+    role: ClassVar[str]  # set by each class that has handlers
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class StreamComponent(FLComponent):
         window: int | None = None,
         max_bytes: int | None = None,
         max_tensors: int | None = None,
+        eager: bool | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -51,23 +52,29 @@ class StreamComponent(FLComponent):
         self.window = window
         self.max_bytes = max_bytes
         self.max_tensors = max_tensors
+        self.eager = eager
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
-        self._acts_as: tuple[str, ...] = ()
+        self._acts_as: dict[str, type] = {}
+        self._runs_site = False
+        self._started = False
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
-        keep_out_of_custom(job)
+        private.keep_out_of_custom(job)
         return job.add_component(ctx.comp_id or type(self).__name__, self, ctx)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        if event_type == EventType.START_RUN and self._site is None:
+        # A client fires the first of these before any executor starts. The server fires only the second.
+        if event_type in (EventType.ABOUT_TO_START_RUN, EventType.START_RUN) and not self._started:
             self._start_site(fl_ctx)
-        if self._site:
-            for role in self._acts_as:
-                if handler := self._site.handlers.get((role, event_type)):
-                    handler(fl_ctx)
+        if site := self._site:
+            for kind in self._acts_as.values():
+                if handler := handlers_of(kind).get((site.side, event_type)):
+                    handler(self, site, fl_ctx)
+            if self._runs_site and (handler := handlers_of(type(site)).get((site.side, event_type))):
+                handler(site, fl_ctx)
         if event_type == EventType.END_RUN:
-            self._site = None
+            self._site, self._started = None, False
 
     def requires_materialized_task_result(self, task_name: str) -> bool:
         """Without this, an external trainer's result would go to the server by reference, around us."""
@@ -77,8 +84,14 @@ class StreamComponent(FLComponent):
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def _start_site(self, fl_ctx: FLContext) -> None:
-        everyone = handlers(fl_ctx)
-        members = [self, *(h for h in everyone if isinstance(h, StreamComponent) and h is not self)]
+        unfit = private.missing(fl_ctx)
+        if unfit:
+            self._started = True
+            self.system_panic(f"on {fl_ctx.get_identity_name()}, {unfit}", fl_ctx)
+            return
+        everyone = private.handlers(fl_ctx)
+        members = [handler for handler in everyone if isinstance(handler, StreamComponent)]
+        members += [] if self in members else [self]
         options, problem = Options(), None
         try:
             options = Options.merge(member._given() for member in members)
@@ -86,15 +99,21 @@ class StreamComponent(FLComponent):
             problem = str(error)
         if any(is_stock_streamer(handler) for handler in everyone):
             problem = "NVFlare's own tensor streamers are enabled as well; remove them from the job"
-        # "site" is the work that needs doing once, whichever components there are. So is a role that two of them have.
+        # A role that two components have is played by the first.
         taken: set[str] = set()
         for member in members:
-            member._acts_as = tuple(role for role in ("site", *member.roles) if role not in taken)
+            kinds = [kind for kind in type(member).__mro__ if issubclass(kind, StreamComponent) and handlers_of(kind)]
+            member._acts_as = {kind.role: kind for kind in kinds if kind.role not in taken}
             taken.update(member._acts_as)
-        kind = ServerSite if is_server(fl_ctx) else ClientSite
-        site = kind(self, options, Greeting.of(options, taken, problem), fl_ctx)
+        greeting = Greeting.of(options, taken, problem, private.largest_message(fl_ctx))
+        site: ServerSite | ClientSite
+        if private.is_server(fl_ctx):
+            site = ServerSite(options, greeting, self.system_panic, fl_ctx)
+        else:
+            site = ClientSite(options, greeting, fl_ctx)
         for member in members:
-            member._site = site
+            # The site's own handlers come after those of every component.
+            member._site, member._started, member._runs_site = site, True, member is members[-1]
 
 
 def is_stock_streamer(component: Any) -> bool:

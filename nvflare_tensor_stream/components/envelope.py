@@ -12,25 +12,23 @@ from nvflare.apis.dxo import DataKind, MetaKey
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
-from nvflare.fuel.utils import fobs
 
-from ..errors import PayloadError, TensorStreamError
-from ..utils import get_dxo_from_ctx, merge_params_dicts
-from ..wire.tensors import WEIGHTS_PREFIX
+from ..errors import TensorStreamError
+from ..utils import get_dxo_from_ctx
 
 # The name of the envelope's one entry, of the header that the server adds to a task, and of the client's greeting.
 KEY = "nvflare_tensor_stream"
 FAILURE_KEY = "nvflare_tensor_stream_failure"
 
 
-def content_of(shareable: Shareable) -> dict[Any, Any]:
+def content_of(shareable: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in shareable.items() if key != ReservedHeaderKey.HEADERS}
 
 
 def replace_content(shareable: Shareable, content: dict[Any, Any]) -> None:
     for key in content_of(shareable):
         del shareable[key]
-    merge_params_dicts(shareable, content_of(Shareable(content)))
+    shareable.update(content_of(content))
 
 
 def model_kind(fl_ctx: FLContext, ctx_prop_key: str) -> str | None:
@@ -40,19 +38,6 @@ def model_kind(fl_ctx: FLContext, ctx_prop_key: str) -> str | None:
     except ValueError:
         return None
     return None if dxo.get_meta_prop(MetaKey.PROCESSED_ALGORITHM) else str(DataKind(dxo.data_kind).value)
-
-
-def check_leaf(name: str, value: Any) -> None:
-    """A value that NVFlare cannot serialise would end the job later, with no word on where it was."""
-    if (type(value) is int and abs(value) < 1 << 63) or type(value).__module__.startswith("nvflare."):
-        return
-    try:
-        fobs.dumps(value)
-    except Exception as error:
-        raise PayloadError(
-            f"cannot carry {name.removeprefix(WEIGHTS_PREFIX)!r}: NVFlare cannot serialise a "
-            f"{type(value).__name__} ({error}). Convert it to a tensor or a plain type"
-        ) from None
 
 
 def explain(error: Exception) -> str:

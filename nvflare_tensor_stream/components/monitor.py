@@ -16,10 +16,10 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.utils.analytix_utils import create_analytic_dxo
 
 from .. import journal, memory
-from ..transfer.session import Assignment
-from ..transport.meter import Meter
+from ..exchange.session import Assignment
+from ..link.meter import Meter
 from ..units import duration, size
-from .internals import run_folder
+from .folders import run_folder
 
 # Not under "nvflare.": the simulator's default output hides most loggers there.
 log = logging.getLogger("nvflare_tensor_stream")

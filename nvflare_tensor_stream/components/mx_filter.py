@@ -13,6 +13,7 @@ from nvflare.apis.shareable import Shareable
 
 from .. import mx
 from ..errors import PayloadError
+from .private import keep_out_of_custom
 
 
 class MXUnpackFilter(DXOFilter):
@@ -28,8 +29,6 @@ class MXUnpackFilter(DXOFilter):
         super().__init__(supported_data_kinds=[DataKind.WEIGHTS, DataKind.WEIGHT_DIFF], data_kinds_to_filter=None)
 
     def add_to_fed_job(self, job: Any, ctx: Any, **kwargs: Any) -> None:
-        from ..recipe import keep_out_of_custom
-
         job.check_kwargs(args_to_check=kwargs, args_expected={"filter_type": True, "tasks": False})
         job.add_filter(self, kwargs["filter_type"], kwargs.get("tasks"), ctx)
         keep_out_of_custom(job)

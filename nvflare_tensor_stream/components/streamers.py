@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .. import PACKAGE
 from ..errors import ConfigError
 from ..options import Options
-from ..recipe import PACKAGE
-from .base import StreamComponent
+from .cleaner import ContextCleaner
+from .receiver import TensorReceiver
+from .sender import TensorSender
 
 
-class TensorClientStreamer(StreamComponent):
+class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
     """A client's sender, receiver and cleaner.
 
     `format` changes nothing, as tensors arrive in the form that they were sent in. `tensor_send_timeout` raises
@@ -19,7 +21,6 @@ class TensorClientStreamer(StreamComponent):
     """
 
     __module__ = PACKAGE
-    roles = ("receiver", "sender", "cleaner")
 
     # Export looks for the base class's arguments only where it sees both *args and **kwargs.
     def __init__(

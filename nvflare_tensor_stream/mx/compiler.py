@@ -23,9 +23,12 @@ _WRITE = types.Array(types.uint8, 1, "C")
 _BUFFERS = {
     "encode": (_READ, _WRITE, _WRITE),
     "decode": (_READ, _READ, _WRITE),
-    "apply_difference": (_READ, _READ, _READ, _WRITE),
-    "encode_difference": (_READ, _READ, _READ, _WRITE, _WRITE, _WRITE, _WRITE),
+    "subtract": (_READ, _READ, _WRITE, _READ, _READ),
+    "settle": (_READ, _READ, _READ, _WRITE, _WRITE, _WRITE),
+    "apply": (_READ, _READ, _WRITE),
 }
+# How many numbers a loop returns, if any.
+_RESULTS = {"subtract": 1, "settle": 2}
 _compiling = threading.Lock()
 
 
@@ -43,13 +46,13 @@ def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any
     def three(blocks: Any, a: Any, b: Any, c: Any) -> Any:
         return _emit(variant, blocks, (a, b, c))
 
-    def four(blocks: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-        return _emit(variant, blocks, (a, b, c, d))
+    def five(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c, d, e))
 
-    def seven(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> Any:
-        return _emit(variant, blocks, (a, b, c, d, e, f, g))
+    def six(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c, d, e, f))
 
-    function: Any = {3: three, 4: four, 7: seven}[len(_BUFFERS[loop])]
+    function: Any = {3: three, 5: five, 6: six}[len(_BUFFERS[loop])]
     signature = (types.intp, *_BUFFERS[loop])
     try:
         # numba names cache files after the function and numbers a function's variants without a lock, so two
@@ -74,7 +77,7 @@ def _type_loop(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> A
     if not isinstance(variant, types.StringLiteral):
         return None
     loop, format, dtype, rule = variant.literal_value.split(".")
-    result = types.UniTuple(types.float64, 2) if loop == "encode_difference" else types.none
+    result = types.UniTuple(types.float64, _RESULTS[loop]) if loop in _RESULTS else types.none
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = cgutils.unpack_tuple(builder, args[2])

@@ -6,10 +6,13 @@ length is checked here first. They handle whole blocks; a last, partial block go
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from .compiler import kernel
-from .formats import BLOCK, Dtype, Format, block_count, check_rule, get_dtype, get_format
+from .formats import BLOCK, RESIDUAL_FORMAT, Dtype, block_count, check_rule, get_dtype, get_format
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 _ABSENT = np.empty(0, _BYTE)
@@ -42,59 +45,72 @@ def decode(format: str, dtype: str, elements: np.ndarray, scales: np.ndarray, ou
         _put_last_block(out, whole, last)
 
 
-def encode_difference(
-    format: str,
-    dtype: str,
-    new: np.ndarray,
-    base: np.ndarray | None,
-    residual: np.ndarray | None,
-    packed: np.ndarray,
-    applied: np.ndarray | None,
-    residual_out: np.ndarray | None,
-) -> tuple[float, float]:
-    """Packs d = new - base + residual, computed in float32, with the lower-error scale.
+def residual_size(count: int) -> int:
+    """The bytes of the residual of this many values: the elements of all its blocks, and then their scales."""
+    return block_count(count) * (BLOCK + 1)
 
-    `applied` receives what `apply_difference` will make of `packed` and `base`, and `residual_out` receives what that
-    loses of d. Both residuals are float32 arrays. An output may be the very same array as an input. Returns the sums
-    of squares of what was lost, and of d.
+
+def subtract(
+    dtype: str, new: np.ndarray, base: np.ndarray | None, residual: np.ndarray | None, out: np.ndarray
+) -> float:
+    """Writes new - base + residual, computed in float32, to the float32 array `out`.
+
+    Returns the largest magnitude in `new`, which is not finite if any value is not.
     """
-    spec, kind = get_format(format), get_dtype(dtype)
+    kind = get_dtype(dtype)
     count = _count("new", new, kind)
-    elements, scales = _split(spec, packed, count, written=True)
-    base = _optional("base", base, new.size)
-    applied = _optional("applied", applied, new.size, written=True)
-    residual = _optional("residual", residual, count, _FLOAT)
-    residual_out = _optional("residual_out", residual_out, count, _FLOAT, written=True)
-
-    run, whole = kernel("encode_difference", spec.name, dtype), count // BLOCK
-    lost, total = run(whole, new, base, residual, elements, scales, applied, residual_out)
-    if count % BLOCK:
-        last_new, last_base = _last_block(new, whole, kind.itemsize), _last_block(base, whole, kind.itemsize)
-        last_residual = _last_block(residual, whole, 4)
-        inputs = last_new, last_base, last_residual if residual.size else _ABSENT
-        sums = run(1, *inputs, elements[whole * spec.block_bytes :], scales[whole:], last_new, last_residual)
-        _put_last_block(applied, whole, last_new)
-        _put_last_block(residual_out, whole, last_residual)
-        lost, total = lost + sums[0], total + sums[1]
-    return lost, total
+    inputs = [new, _optional("base", base, new.size)]
+    output = _optional("out", out, count, _FLOAT, written=True)
+    peaks = _run("subtract", kind, count, inputs, output, _residual(residual, count))
+    return float(peaks[0][0] if len(peaks) == 1 else np.max(peaks))
 
 
-def apply_difference(format: str, dtype: str, packed: np.ndarray, base: np.ndarray | None, out: np.ndarray) -> None:
-    """Writes base + decode(packed), added in float32 and rounded to `dtype`, to `out`, which may be `base`.
+def settle(
+    dtype: str,
+    wanted: np.ndarray,
+    decoded: np.ndarray,
+    base: np.ndarray | None,
+    applied: np.ndarray | None,
+    residual: np.ndarray | None,
+) -> tuple[float, float]:
+    """Works out what is lost when the float32 difference `wanted` travels as `decoded`.
 
-    Any bytes of the right length are safe to decode, though they may decode to NaN or infinity.
+    `applied` receives what `apply` makes of `decoded` and `base`, and may be `base` itself. `residual` receives what
+    was lost, the rounding to `dtype` included. Returns the sums of squares of what was lost, and of `wanted`.
     """
-    spec, kind = get_format(format), get_dtype(dtype)
-    count = _count("out", out, kind, written=True)
-    elements, scales = _split(spec, packed, count)
-    base = _optional("base", base, out.size)
+    kind, count = get_dtype(dtype), len(wanted)
+    inputs = [
+        _optional("wanted", wanted, count, _FLOAT),
+        _optional("decoded", decoded, count, _FLOAT),
+        _optional("base", base, count * kind.itemsize),
+    ]
+    output = _optional("applied", applied, count * kind.itemsize, written=True)
+    lost, total = zip(
+        *_run("settle", kind, count, inputs, output, _residual(residual, count, written=True)), strict=True
+    )
+    return sum(lost), sum(total)
 
-    run, whole = kernel("apply_difference", spec.name, dtype), count // BLOCK
-    run(whole, elements, scales, base, out)
+
+def apply(dtype: str, decoded: np.ndarray, base: np.ndarray | None, out: np.ndarray) -> None:
+    """Writes base + decoded, added in float32 and rounded to `dtype`, to `out`, which may be `base`."""
+    kind = get_dtype(dtype)
+    count = _count("out", out, kind, written=True)
+    inputs = [_optional("decoded", decoded, count, _FLOAT), _optional("base", base, out.size)]
+    _run("apply", kind, count, inputs, out, ())
+
+
+def _run(
+    loop: str, kind: Dtype, count: int, inputs: list[np.ndarray], output: np.ndarray, residual: Sequence[np.ndarray]
+) -> list[Any]:
+    """What the loop returns for the whole blocks and, if there is one, for the partial block."""
+    run, whole = kernel(loop, RESIDUAL_FORMAT, kind.name, "floor"), count // BLOCK
+    results = [run(whole, *inputs, output, *residual)]
     if count % BLOCK:
-        last = _last_block(base, whole, kind.itemsize)
-        run(1, elements[whole * spec.block_bytes :], scales[whole:], last, last)
-        _put_last_block(out, whole, last)
+        lasts = [_last_block(data, whole, data.size // count) for data in (*inputs, output)]
+        rest = (residual[0][whole * BLOCK :], residual[1][whole:]) if residual else ()
+        results.append(run(1, *lasts, *rest))
+        _put_last_block(output, whole, lasts[-1])
+    return results
 
 
 def _check(name: str, array: np.ndarray, size: int | None, dtype: np.dtype = _BYTE, written: bool = False) -> None:
@@ -122,10 +138,12 @@ def _optional(
     return array if dtype is _BYTE else array.view(_BYTE)
 
 
-def _split(spec: Format, packed: np.ndarray, count: int, written: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    blocks = block_count(count)
-    _check("packed", packed, blocks * (spec.block_bytes + 1), written=written)
-    return packed[: blocks * spec.block_bytes], packed[blocks * spec.block_bytes :]
+def _residual(residual: np.ndarray | None, count: int, written: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    if residual is None:
+        return _ABSENT, _ABSENT
+    _check("residual", residual, residual_size(count), written=written)
+    elements = block_count(count) * BLOCK
+    return residual[:elements], residual[elements:]
 
 
 def _last_block(data: np.ndarray, whole: int, itemsize: int) -> np.ndarray:

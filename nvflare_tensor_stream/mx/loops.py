@@ -7,14 +7,12 @@ written, so an output may be the same array as an input. `reference.py` states t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format
+from .formats import BLOCK, DTYPES, NAN_SCALE, SCALE_BIAS, Dtype, Format
 from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
 
 # float16 goes through the same integer arithmetic as the elements: LLVM's own conversion calls a
@@ -27,9 +25,11 @@ _MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00
 
 def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
     source, elements, scales = buffers
-    read = partial(_load, dtype, source)
-    with _encoding(builder, spec, dtype, rule, blocks, read, elements, scales) as (index, *_):
-        _look_ahead(builder, source, index, dtype.itemsize)
+
+    def read(index: ir.Value) -> Vector:
+        return _load(dtype, source, index)
+
+    _encode(builder, spec, dtype, rule, blocks, read, elements, scales, ahead=source)
 
 
 def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
@@ -38,47 +38,55 @@ def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks:
         out.store(loop.index, _narrow(dtype, _decoded(spec, elements, scales, loop.index)))
 
 
-def apply_difference(
+def subtract(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
-) -> None:
-    elements, scales, base, out = buffers
+) -> tuple[Vector]:
+    new, base, out, elements, scales = buffers
+    # As integers, magnitudes order as floats do, with infinity and then NaN above all others.
+    largest = Variable(constant(builder, I32, BLOCK, 0))
+    with cgutils.for_range(builder, blocks) as loop:
+        values = _load(dtype, new, loop.index)
+        largest.set(largest.get().at_least(values.view(I32) & _MAGNITUDE))
+        wanted = Variable(values - _load_or_zero(builder, dtype, base, loop.index))
+        with builder.if_then(scales.present):
+            wanted.set(wanted.get() + _decoded(spec, elements, scales, loop.index))
+        out.store(loop.index, wanted.get())
+    return (largest.get().greatest().view(F32).convert("fpext", F64),)
+
+
+def apply(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
+    decoded, base, out = buffers
     with cgutils.for_range(builder, blocks) as loop:
         start = _load_or_zero(builder, dtype, base, loop.index)
-        out.store(loop.index, _narrow(dtype, start + _decoded(spec, elements, scales, loop.index)))
+        out.store(loop.index, _narrow(dtype, start + decoded.load(loop.index, F32, BLOCK)))
 
 
-def encode_difference(
+def settle(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
 ) -> tuple[Vector, Vector]:
-    new, base, residual, elements, scales, applied, residual_out = buffers
-    lost_sum, whole_sum = (Variable(constant(builder, F64, 8, 0.0)) for _ in range(2))
+    wanted, decoded, base, applied, elements, scales = buffers
+    lost_sum, whole_sum = (Variable(constant(builder, F64, 4, 0.0)) for _ in range(2))
 
-    def read(index: ir.Value) -> Vector:
-        wanted = Variable(_load(dtype, new, index) - _load_or_zero(builder, dtype, base, index))
-        with builder.if_then(residual.present):
-            wanted.set(wanted.get() + residual.load(index, F32, BLOCK))
-        return wanted.get()
-
-    with _encoding(builder, spec, dtype, rule, blocks, read, elements, scales) as (index, difference, scale, values):
-        for buffer, itemsize in ((new, dtype.itemsize), (base, dtype.itemsize), (residual, 4)):
-            _look_ahead(builder, buffer, index, itemsize)
-        start = _load_or_zero(builder, dtype, base, index)
-        stored = _narrow(dtype, start + values * _scale_value(scale))
+    def lose(index: ir.Value) -> Vector:
+        start, difference = _load_or_zero(builder, dtype, base, index), wanted.load(index, F32, BLOCK)
+        stored = _narrow(dtype, start + decoded.load(index, F32, BLOCK))
         lost = difference - (_widen(dtype, stored) - start)
         with builder.if_then(applied.present):
             applied.store(index, stored)
-        with builder.if_then(residual_out.present):
-            residual_out.store(index, lost)
+        for running, part in ((lost_sum, lost), (whole_sum, difference)):
+            wide = part.convert("fpext", F64)  # whose squares neither overflow nor underflow
+            running.set(running.get() + (wide * wide).total(4))
+        return lost
 
-        # Squares are taken in units of the block's scale, where float32 neither overflows nor underflows.
-        unit, inverse = _scale_value(scale).convert("fpext", F64), _inverse_scale(scale)
-        for running, part in ((lost_sum, lost * inverse), (whole_sum, difference * inverse)):
-            running.set(running.get() + (part * part).total(8).convert("fpext", F64) * (unit * unit))
+    with builder.if_else(scales.present) as (with_residual, without):
+        with with_residual:
+            _encode(builder, spec, DTYPES["float32"], rule, blocks, lose, elements, scales)
+        with without, cgutils.for_range(builder, blocks) as loop:
+            lose(loop.index)
     return lost_sum.get().total(), whole_sum.get().total()
 
 
-@contextmanager
-def _encoding(
+def _encode(
     builder: ir.IRBuilder,
     spec: Format,
     dtype: Dtype,
@@ -87,8 +95,9 @@ def _encoding(
     read: Callable[[ir.Value], Vector],
     elements: Buffer,
     scales: Buffer,
-) -> Iterator[tuple[ir.Value, Vector, Vector, Vector]]:
-    """Packs the blocks that `read` gives. The `with` body runs for each: its index, values, scale and elements.
+    ahead: Buffer | None = None,
+) -> None:
+    """Packs the blocks that `read` gives.
 
     A block's steps form one long chain, each waiting for the last. Taking a group of blocks through one step at a
     time lets the CPU overlap them.
@@ -117,15 +126,15 @@ def _encoding(
         with cgutils.for_range(builder, count) as loop:
             index, values = builder.add(first, loop.index), kept.load(loop.index, F32, BLOCK)
             scale, exponent = chosen.load(loop.index, I32, 1), exponents.load(loop.index, I32, 1)
-            codes, rounded = _round(spec, _scaled(spec, values, scale), _has_room(dtype, exponent))
+            codes, _ = _round(spec, _scaled(spec, values, scale), _has_room(dtype, exponent))
             if not spec.integer:
-                sign = values.view(I32) & _SIGN
-                codes, rounded = codes | (sign >> (32 - spec.bits)), (rounded.view(I32) | sign).view(F32)
+                codes = codes | ((values.view(I32) & _SIGN) >> (32 - spec.bits))
             not_finite = exponent.compare("==", 255)
             scale = scale.replace(not_finite, NAN_SCALE)
             elements.store(index, _pack(spec, codes.convert("trunc", I8)).replace(not_finite, 0))
             scales.store(index, scale.convert("trunc", I8))
-            yield index, values, scale, rounded
+            if ahead:  # a group is read in one burst, so memory would otherwise idle while it is being packed
+                ahead.prefetch(builder.add(index, index.type(_AHEAD)), BLOCK * dtype.itemsize)
 
 
 def _has_room(dtype: Dtype, exponent: Vector) -> Vector:
@@ -207,12 +216,6 @@ def _unpack(spec: Format, packed: Vector) -> Vector:
         pairs = ((fours & 0xFFF) | ((fours << 4) & 0xFFF0000)).view(I16)
         return ((pairs & 0x3F) | ((pairs << 2) & 0x3F00)).view(I8)
     return packed
-
-
-def _look_ahead(builder: ir.IRBuilder, buffer: Buffer, index: ir.Value, itemsize: int) -> None:
-    # A group is read in one burst, so memory would otherwise idle while it is being packed.
-    with builder.if_then(buffer.present):
-        buffer.prefetch(builder.add(index, index.type(_AHEAD)), BLOCK * itemsize)
 
 
 def _load(dtype: Dtype, buffer: Buffer, index: ir.Value) -> Vector:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
+from .formats import BLOCK, NAN_SCALE, RESIDUAL_FORMAT, SCALE_BIAS, Format, block_count, get_dtype, get_format
 
 
 def element_values(spec: Format) -> np.ndarray:
@@ -69,20 +69,25 @@ def decode(format: str, elements: np.ndarray, scales: np.ndarray, count: int) ->
         return values.astype(np.float32).ravel()[:count]
 
 
-def encode_difference(
-    format: str, dtype: str, new: np.ndarray, base: np.ndarray, residual: np.ndarray | None
+def subtract(new: np.ndarray, base: np.ndarray, residual: np.ndarray | None) -> np.ndarray:
+    if residual is None:
+        return new - base
+    elements, scales = np.split(residual, [residual.size - block_count(new.size)])
+    return new - base + decode(RESIDUAL_FORMAT, elements, scales, new.size)
+
+
+def settle(
+    dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The packed piece, what the receiver will hold, and the new residual."""
-    difference = new - base if residual is None else new - base + residual
-    packed = np.concatenate(encode(format, dtype, difference, "best"))
-    applied = apply_difference(format, dtype, packed, base)
-    return packed, applied, difference - (applied - base)
+    """What the receiver will hold, what was lost, and that as a packed residual."""
+    applied = apply(dtype, decoded, base)
+    lost = wanted - (applied - base)
+    return applied, lost, np.concatenate(encode(RESIDUAL_FORMAT, "float32", lost, "floor"))
 
 
-def apply_difference(format: str, dtype: str, packed: np.ndarray, base: np.ndarray) -> np.ndarray:
-    elements, scales = np.split(packed, [packed.size - block_count(base.size)])
+def apply(dtype: str, decoded: np.ndarray, base: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        total = base + decode(format, elements, scales, base.size)
+        total = base + decoded
     return torch.from_numpy(total).to(getattr(torch, dtype)).float().numpy()
 
 

@@ -2,95 +2,140 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from array import array
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..wire.plan import Digest, inspect, spans
-from ..wire.tensors import Bytes, Readable
-from .folder import DiskFile, Folder
+from ..codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Writable, spans
+from ..protocol.facts import Hash
+from .folder import SMALLEST_SPARE_BYTES, DiskFile, Folder
+
+_SHARED_FILE_BYTES = 8 << 20
 
 
-@dataclass(eq=False)
-class Blob:
-    """A tensor's bytes, and the digest that they had when they were written."""
+class Extent:
+    """A run of bytes in a file. It keeps a temporary file from being deleted."""
 
-    file: DiskFile
-    digest: bytes
+    __slots__ = ("file", "nbytes", "start")
 
-    @property
-    def nbytes(self) -> int:
-        return self.file.nbytes
+    def __init__(self, file: DiskFile, start: int, nbytes: int) -> None:
+        self.file, self.start, self.nbytes = file, start, nbytes
 
     def read(self, offset: int, length: int) -> Bytes:
-        return self.file.read(offset, length)
+        return self.file.read(self.start + offset, length)
 
-    def intact(self, piece_bytes: int) -> bool:
-        return has_digest(self, self.digest, piece_bytes)
+    def write(self, offset: int, data: Any) -> None:
+        self.file.write(self.start + offset, data)
+
+
+class Space:
+    """Gives out extents: a file to each large one, while small ones share. Use one for things that end together."""
+
+    def __init__(self, folder: Folder, *, temporary: bool = True) -> None:
+        self._folder = folder
+        self._temporary = temporary
+        self._shared: weakref.ref[DiskFile] | None = None
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> Extent:
+        if nbytes >= SMALLEST_SPARE_BYTES:
+            return Extent(self._folder.create(nbytes, temporary=self._temporary), 0, nbytes)
+        with self._lock:
+            file = self._shared() if self._shared else None
+            if file is None or file.nbytes + nbytes > _SHARED_FILE_BYTES:
+                file = self._folder.create(nbytes, temporary=self._temporary)
+                self._shared = weakref.ref(file)
+            else:
+                file.nbytes += nbytes
+            return Extent(file, file.nbytes - nbytes, nbytes)
+
+
+class Blob(NamedTuple):
+    """A tensor's bytes, and the digest that they had when they were written."""
+
+    extent: Extent
+    digest: bytes
 
 
 class Checked:
-    """Reads a blob piece by piece, and so learns whether it is intact without a pass of its own.
+    """Learns whether bytes still have their digest as they are read, in order, and so needs no pass of its own.
 
-    Whatever was made from it counts only if `intact()` is true after the last piece.
+    Whatever was made from them counts only if `intact()` is true after the last read. Reads that are not the next
+    in order, as a codec's samples are, do not count.
     """
 
-    def __init__(self, blob: Blob, piece_bytes: int) -> None:
-        self.nbytes, self.digest = blob.nbytes, blob.digest
-        self._blob = blob
-        self._seen = Digest(blob.nbytes, piece_bytes)
+    def __init__(self, source: Readable, digest: bytes) -> None:
+        self._source = source
+        self._digest = digest
+        self._seen = Hash()
+        self._reached = 0
 
     def read(self, offset: int, length: int) -> Bytes:
-        try:
-            data = self._blob.read(offset, length)
-        except OSError:
-            return np.zeros(length, np.uint8)
-        self._seen.add(offset, data)
+        data = read_or_zeros(self._source, offset, length)
+        if offset == 0:
+            self._seen.reset()
+            self._reached = 0
+        if offset == self._reached:
+            self._seen.update(data.data)
+            self._reached += length
         return data
 
     def intact(self) -> bool:
-        return self._seen.value() == self.digest
+        return self._seen.digest() == self._digest
 
 
-def has_digest(source: Readable, digest: bytes, piece_bytes: int) -> bool:
+class Hashed:
+    """Writes an extent from start to end, and works out its digest."""
+
+    def __init__(self, extent: Extent) -> None:
+        self._extent = extent
+        self._hash = Hash()
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._extent.write(offset, data)
+        self._hash.update(data.data)
+
+    def blob(self) -> Blob:
+        return Blob(self._extent, self._hash.digest())
+
+
+def read_or_zeros(source: Readable, offset: int, length: int) -> Bytes:
+    """For bytes whose digest is checked afterwards: a file that is missing or short is only another kind of damage."""
     try:
-        return inspect(source, piece_bytes).digest == digest
+        return source.read(offset, length)
     except OSError:
-        return False
+        return np.zeros(length, np.uint8)
 
 
-class BlobWriter:
-    def __init__(self, folder: Folder, nbytes: int, piece_bytes: int, *, temporary: bool) -> None:
-        self._file = folder.create(nbytes, temporary=temporary)
-        self._digest = Digest(nbytes, piece_bytes)
-
-    def write(self, offset: int, piece: Bytes) -> None:
-        self._file.write(offset, piece)
-        self._digest.add(offset, piece)
-
-    def close(self) -> Blob:
-        return Blob(self._file, self._digest.value())
+def is_intact(source: Readable, digest: bytes, form: Form) -> bool:
+    checked = Checked(source, digest)
+    for span in form.pieces():
+        checked.read(*span)
+    return checked.intact()
 
 
-def store_blob(folder: Folder, source: Readable, piece_bytes: int, *, temporary: bool) -> Blob:
-    writer = BlobWriter(folder, source.nbytes, piece_bytes, temporary=temporary)
-    for offset, length in spans(source.nbytes, piece_bytes):
-        writer.write(offset, source.read(offset, length))
-    return writer.close()
+def copy(source: Readable, target: Writable, form: Form) -> None:
+    for offset, length in form.pieces():
+        target.write(offset, source.read(offset, length))
 
 
 class Spool:
-    """A tensor's frames, encoded once and read as often as they are asked for."""
+    """One tensor's frames, written once and read as often as they are needed."""
 
-    def __init__(self, folder: Folder, most_bytes: int) -> None:
-        self._file = folder.create(most_bytes)
+    def __init__(self, space: Space, codec: Codec) -> None:
+        self._extent = space.take(sum(codec.bound(count) for _, count in spans(codec.form.count, PIECE_VALUES)))
         self._ends = array("q", [0])
 
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
     def append(self, frame: Any) -> None:
-        self._file.write(self._ends[-1], frame)
+        """The frame must be within the codec's bound."""
+        self._extent.write(self._ends[-1], frame)
         self._ends.append(self._ends[-1] + len(frame))
 
-    def frame(self, number: int) -> Bytes:
-        return self._file.read(self._ends[number], self._ends[number + 1] - self._ends[number])
+    def __getitem__(self, number: int) -> Bytes:
+        return self._extent.read(self._ends[number], self._ends[number + 1] - self._ends[number])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..wire.tensors import Bytes
+from ..codecs.base import Bytes
 
 _SMALLEST_KEPT_BYTES = 1 << 20
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import mmap
 import os
 import secrets
 import shutil
-import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,13 @@ from typing import Any
 import numpy as np
 import psutil
 
+from ..codecs.base import Bytes
 from ..errors import StorageError
 from ..units import size
-from ..wire.tensors import Bytes
 
 log = logging.getLogger(__name__)
 
-# Without it, Linux refuses a writable private mapping that is larger than the machine's memory.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_SMALLEST_SPARE_BYTES = 1 << 20
+SMALLEST_SPARE_BYTES = 1 << 20
 _MEMORY_PER_SPARE_BYTE = 8
 _ADVICE = "Free some space, or set the option 'folder' to a writable disk"
 
@@ -33,26 +30,28 @@ _ADVICE = "Free some space, or set the option 'folder' to a writable disk"
 class DiskFile:
     """Read and written with system calls, so that a full disk or a damaged file is an error and not a signal.
 
-    It holds no descriptor: a model can have more tensors than a process may have open files.
+    It holds no descriptor: a model can have more files than a process may have open.
     """
 
     def __init__(self, path: Path, nbytes: int) -> None:
         self.path = path
+        self.name = path.name
         self.nbytes = nbytes
+        self._path = os.fsencode(path)
 
     def read(self, offset: int, length: int) -> Bytes:
         data = np.empty(length, np.uint8)
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = os.open(self._path, os.O_RDONLY)
         try:
             if os.preadv(descriptor, [data.data], offset) != length:
-                raise OSError(f"{self.path.name} has been cut short")
+                raise OSError(f"{self.name} has been cut short")
         finally:
             os.close(descriptor)
         return data
 
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
-        descriptor = os.open(self.path, os.O_WRONLY)
+        descriptor = os.open(self._path, os.O_WRONLY)
         try:
             while view:
                 written = os.pwrite(descriptor, view, offset)
@@ -60,26 +59,14 @@ class DiskFile:
         finally:
             os.close(descriptor)
 
-
-class MappedFile:
-    """A file that no longer changes. It stays readable for as long as any view of it exists."""
-
-    def __init__(self, file: Path | DiskFile) -> None:
-        self._file = file
-        self._descriptor = os.open(file.path if isinstance(file, DiskFile) else file, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def view(self) -> Bytes:
-        """A new copy-on-write view: writing to it changes neither the file nor any other view."""
-        if not os.fstat(self._descriptor).st_size:
-            return np.empty(0, np.uint8)
-        mapping = _Mapping(self._descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE)
-        mapping.file = self._file
-        return np.frombuffer(mapping, np.uint8)
-
-
-class _Mapping(mmap.mmap):
-    file: Path | DiskFile  # keeps a temporary file from being reused
+    def start_flush(self, offset: int, length: int) -> None:
+        """Has the disk start on what was just written there, without waiting for it. It stays in the cache."""
+        if hasattr(os, "posix_fadvise"):
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)  # it drops only clean pages
+            finally:
+                os.close(descriptor)
 
 
 class Folder:
@@ -94,39 +81,49 @@ class Folder:
         self._ready = False
         self._removed = False
         # Finalisers change these from any thread at any moment, so only single, atomic operations are used on them.
-        self._temporary: set[Path] = set()
-        self._spares: dict[Path, int] = {}
+        self._temporary: set[str] = set()
+        self._reusable: dict[str, int] = {}  # files in use that may become spares, and their sizes
+        self._spares: defaultdict[int, list[str]] = defaultdict(list)
         self._most_spare_bytes = psutil.virtual_memory().total // _MEMORY_PER_SPARE_BYTE
 
-    def create(self, nbytes: int, *, temporary: bool = True) -> DiskFile:
-        """A file of any content, with its space reserved. A temporary one lasts as long as the object returned."""
+    def create(self, nbytes: int, *, temporary: bool = True, published: bool = False) -> DiskFile:
+        """A file of any content, with its space reserved. A temporary one lasts as long as the object returned.
+
+        A `published` one may be linked under a name that users see. So it has the usual mode, and is never reused.
+        """
         self.prepare()
-        file = DiskFile(self._take_spare(nbytes) or self._reserve(nbytes), nbytes)
+        name = (not published and self._take_spare(nbytes)) or self._reserve(nbytes, 0o666 if published else 0o600)
+        file = DiskFile(self.path / name, nbytes)
+        if not published and SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
+            self._reusable[name] = nbytes
         if temporary:
-            self._temporary.add(file.path)
-            weakref.finalize(file, self._release, file.path, nbytes)
+            self._temporary.add(name)
+            weakref.finalize(file, self._release, name)
         return file
 
-    def sweep(self, keep: Collection[str], *, reuse: bool) -> None:
-        """Lets go of the files that are not temporary, but for those named. `reuse` if nothing can still write."""
+    def sweep(self, keep: Collection[str]) -> None:
+        """Lets go of the files that are not temporary, but for those named."""
+        spares = {name for names in self._spares.copy().values() for name in names}
         with contextlib.suppress(OSError):
-            for path in list(self.path.iterdir()):
-                if not (path.name in keep or path in self._temporary or path in self._spares):
-                    self._release(path, _size(path) if reuse else 0)
+            for name in os.listdir(self.path):
+                if not (name in keep or name in self._temporary or name in spares):
+                    self._release(name)
 
-    def _take_spare(self, nbytes: int) -> Path | None:
-        for path, spare_bytes in self._spares.copy().items():
-            if spare_bytes == nbytes and self._spares.pop(path, 0) > 0 and _size(path) == nbytes:
-                return path
+    def _take_spare(self, nbytes: int) -> str | None:
+        with contextlib.suppress(IndexError):
+            name = self._spares.get(nbytes, []).pop()
+            if _size(self.path / name) == nbytes:
+                return name
+            _unlink(self.path / name)
         return None
 
-    def _reserve(self, nbytes: int) -> Path:
+    def _reserve(self, nbytes: int, mode: int) -> str:
         if nbytes > shutil.disk_usage(self.path).free:
             self._trim_spares(0)
             if nbytes > shutil.disk_usage(self.path).free:
                 raise OSError("No space left on device")
         path = self.path / secrets.token_hex(12)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             if nbytes and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, nbytes)
@@ -137,25 +134,24 @@ class Folder:
             raise
         finally:
             os.close(descriptor)
-        return path
+        return path.name
 
-    def _release(self, path: Path, nbytes: int) -> None:
-        if _SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
-            self._spares[path] = nbytes
+    def _release(self, name: str) -> None:
+        if nbytes := self._reusable.pop(name, 0):
+            self._spares[nbytes].append(name)
             self._trim_spares(self._most_spare_bytes)
         else:
-            _unlink(path)
-        self._temporary.discard(path)
+            _unlink(self.path / name)
+        self._temporary.discard(name)
 
     def _trim_spares(self, most_bytes: int) -> None:
         spares = self._spares.copy()
-        excess = sum(spares.values()) - most_bytes
-        for path, nbytes in spares.items():
-            if excess <= 0:
-                return
-            if self._spares.pop(path, None):
-                _unlink(path)
-            excess -= nbytes
+        excess = sum(nbytes * len(names) for nbytes, names in spares.items()) - most_bytes
+        for nbytes, names in spares.items():
+            with contextlib.suppress(IndexError):
+                while excess > 0:
+                    _unlink(self.path / names.pop())
+                    excess -= nbytes
 
     def prepare(self) -> None:
         if self._removed:

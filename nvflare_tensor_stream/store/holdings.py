@@ -5,21 +5,22 @@ from __future__ import annotations
 import json
 import logging
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .blobs import Blob
+from .blobs import Blob, Extent
 from .folder import DiskFile, Folder
 
 log = logging.getLogger(__name__)
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 _INDEX = "index.json"
 _SHELVES = ("trained", "evaluated", "residuals", "staged")
 
 
 class Holdings:
-    """Losing any of it costs bytes, never correctness: each blob is checked against its digest before use."""
+    """Losing any of it costs bytes, never correctness: whatever is made from a blob is checked by a digest."""
 
     def __init__(self, folder: Folder, run: str) -> None:
         self.folder = folder
@@ -57,27 +58,37 @@ class Holdings:
             "staged_for": self.staged_for,
             "changing": sorted(self.changing),
             **{
-                shelf: {name: [blob.file.path.name, blob.nbytes, blob.digest.hex()] for name, blob in blobs.items()}
+                shelf: {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
                 for shelf, blobs in shelves.items()
             },
         }
         data = json.dumps(index).encode()
-        file = self.folder.create(len(data), temporary=False)
+        file = self.folder.create(0, temporary=False)
         file.write(0, data)
-        os.replace(file.path, self.folder.path / _INDEX)
-        self.sweep(reuse=True)
+        # Renaming over a file makes ext4 write it out at once. A kill between these two costs one whole download.
+        (self.folder.path / _INDEX).unlink(missing_ok=True)
+        file.path.rename(self.folder.path / _INDEX)
+        self.sweep()
 
-    def sweep(self, *, reuse: bool) -> None:
-        named = {blob.file.path.name for shelf in _SHELVES for blob in getattr(self, shelf).values()}
-        self.folder.sweep({*named, _INDEX}, reuse=reuse)
+    def sweep(self) -> None:
+        named = {blob.extent.file.name for shelf in _SHELVES for blob in getattr(self, shelf).values()}
+        self.folder.sweep({*named, _INDEX})
+
+    def forget_missing(self) -> None:
+        """A file that was deleted cannot be written over, so whatever lay in it is no longer held."""
+        present = set(os.listdir(self.folder.path)) if self.folder.path.is_dir() else set()
+        for shelf in _SHELVES:
+            blobs = getattr(self, shelf)
+            setattr(self, shelf, {name: blob for name, blob in blobs.items() if blob.extent.file.name in present})
 
     def _load(self, index: dict[str, Any]) -> None:
         if (index["version"], index["run"]) != (STORE_VERSION, self.run):
             return
+        file_named = cache(lambda name: DiskFile(self.folder.path / Path(name).name, 0))
         shelves = {
             shelf: {
-                name: Blob(DiskFile(self.folder.path / Path(file).name, int(nbytes)), bytes.fromhex(digest))
-                for name, (file, nbytes, digest) in index[shelf].items()
+                name: Blob(Extent(file_named(file), int(start), int(nbytes)), bytes.fromhex(digest))
+                for name, (file, start, nbytes, digest) in index[shelf].items()
             }
             for shelf in _SHELVES
         }

@@ -16,7 +16,7 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.app_common.workflows.model_controller import ModelController
 from parts import note
 
-from nvflare_tensor_stream.transport.cell import CHANNEL
+from nvflare_tensor_stream.components.cell import CHANNEL
 
 VICTIM = "site-1"
 

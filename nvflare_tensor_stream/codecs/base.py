@@ -1,0 +1,93 @@
+"""The interface that every codec implements, and how a tensor is cut into pieces for it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Values = NDArray[Any]
+
+# The types that can be quantised, and the words that any other type is read as, each with its width in bytes.
+FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
+WIDTHS = {**FLOATS, "bytes1": 1, "bytes2": 2, "bytes4": 4, "bytes8": 8}
+# A piece of this many values, and the few copies of it that coding needs, stay in the processor's cache.
+PIECE_VALUES = 128 << 10
+
+
+class Readable(Protocol):
+    def read(self, offset: int, length: int) -> Bytes:
+        """Those bytes. They may be a view of the original, so the caller must not write to them."""
+
+
+class Writable(Protocol):
+    def write(self, offset: int, data: Bytes) -> None: ...
+
+
+class Form:
+    """A tensor as a codec sees it: the type of its elements, which is a key of `WIDTHS`, and its shape."""
+
+    __slots__ = ("count", "element", "nbytes", "shape", "width")
+
+    def __init__(self, element: str, shape: tuple[int, ...]) -> None:
+        self.element, self.shape = element, shape
+        self.width, self.count = WIDTHS[element], math.prod(shape)
+        self.nbytes = self.width * self.count
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Form) and (self.element, self.shape) == (other.element, other.shape)
+
+    def __hash__(self) -> int:
+        return hash((self.element, self.shape))
+
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """The offset and length of each piece, in bytes."""
+        return spans(self.nbytes, PIECE_VALUES * self.width)
+
+
+def spans(total: int, step: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, total, step):
+        yield start, min(step, total - start)
+
+
+class Codec(ABC):
+    """Turns each piece of one tensor into a frame, and back.
+
+    A codec is given differences and knows nothing of what they are from; `differences.py` does the rest. For an exact
+    codec the values are unsigned integers of the element's width, and for a lossy one they are float32. `first` is
+    the position of a piece's first value in the flattened tensor.
+
+    One thread encodes the pieces, in order. Any number of threads decode them, in any order, and must get the same
+    bits on every machine. A frame or preamble may be anything that a peer sent: if malformed, it raises `PeerError`.
+    """
+
+    def __init__(self, form: Form, preamble: bytes, *, lossy: bool) -> None:
+        self.form = form
+        self.preamble = preamble
+        self.lossy = lossy
+
+    def prepare(self, read: Callable[[int, int], Values]) -> None:  # noqa: B027
+        """Before encoding, a codec may sample the tensor with `read(first, count)`, and set `preamble`."""
+
+    @abstractmethod
+    def bound(self, count: int) -> int:
+        """The most bytes that the frame of a piece with this many values takes."""
+
+    @abstractmethod
+    def encode(self, first: int, values: Values, decoded: Values | None) -> Any:
+        """The frame, as bytes or an array of them. A lossy codec also puts in `decoded` what `decode` will give."""
+
+    @abstractmethod
+    def decode(self, first: int, frame: Any, out: Values) -> None:
+        """Fills `out`, whose length is the piece's."""
+
+    def peak(self, first: int, frame: Any, count: int) -> float:
+        """No less than the largest magnitude in a lossy frame, and not finite if any value is not."""
+        values = np.empty(count, np.float32)
+        self.decode(first, frame, values)
+        return float(np.abs(values).max())

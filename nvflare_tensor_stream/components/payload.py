@@ -1,0 +1,86 @@
+"""Takes a payload apart into a manifest and tensors, and puts it together again."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from nvflare.fuel.utils import fobs
+
+from ..errors import PayloadError
+from ..exchange.results import PackedParams, Result
+from ..protocol.manifest import MAX_DIMENSIONS, MAX_NAME_CHARS, Manifest, marker
+from ..protocol.tensors import WEIGHTS_PREFIX, TensorBytes
+from ..protocol.tree import Path, map_leaves, path_name
+from ..utils import chunk_tensors_from_params, copy_non_tensor_params, merge_params_dicts, update_params_with_tensors
+
+_WEIGHTS = ("DXO", "data")
+
+
+def find_tensors(content: dict[Any, Any]) -> Iterator[tuple[Path, Any]]:
+    for parents, chunk in chunk_tensors_from_params(content, chunk_size=None, any_container=True, keep_arrays=True):
+        for key, tensor in chunk.items():
+            yield (*parents, key), tensor
+
+
+def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
+    """`content` is not changed. A value that cannot be carried is an error that names its key."""
+    tag = secrets.token_hex(8)
+    tensors: list[TensorBytes] = []
+    indices: dict[Path, int] = {}
+    names: set[str] = set()
+    views: dict[Hashable, int] = {}
+    ties: dict[int, int] = {}
+    for index, (path, value) in enumerate(find_tensors(content)):
+        name = path_name(path)[: MAX_NAME_CHARS - 16]
+        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value)
+        if len(tensor.spec.shape) > MAX_DIMENSIONS:
+            raise PayloadError(f"cannot carry {tensor.spec.key!r}: it has more than {MAX_DIMENSIONS} dimensions")
+        names.add(name)
+        tensors.append(tensor)
+        indices[path] = index
+        if (first := views.setdefault(tensor.memory(), index)) != index:
+            ties[index] = first
+    skeleton = copy_non_tensor_params(content, placeholder=lambda path: marker(tag, indices[path]))
+    map_leaves(skeleton, _check_leaf)
+    return Manifest(tag, [tensor.spec for tensor in tensors], ties, skeleton, list(indices)), tensors
+
+
+def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, Any]:
+    """The manifest's skeleton, with each of these numbered tensors in its place."""
+    tree: dict[Any, Any] = {}
+    placed = ((manifest.places[index], tensor) for index, tensor in tensors)
+    for parents, siblings in groupby(placed, key=lambda item: item[0][:-1]):
+        update_params_with_tensors(tree, parents, {path[-1]: tensor for path, tensor in siblings})
+    return merge_params_dicts(manifest.skeleton, tree, any_container=True)
+
+
+def join_result(result: Result) -> dict[Any, Any]:
+    """Weights that were stored packed stay so, if they are a flat dict of nothing but tensors."""
+    manifest = result.manifest
+    weights = {path[-1]: index for index, path in enumerate(manifest.places) if path[:-1] == _WEIGHTS}
+    dxo = manifest.skeleton.get("DXO")
+    data = dxo.get("data") if result.packed and isinstance(dxo, dict) else None
+    if not (isinstance(data, dict) and weights and len(data) == len(weights)):
+        return join(manifest, enumerate(result.tensors(range(len(manifest.specs)))))
+    others = sorted(set(range(len(manifest.specs))) - set(weights.values()))
+    content = join(manifest, zip(others, result.tensors(others), strict=True))
+    content["DXO"]["data"] = PackedParams.of(result, {key: weights[key] for key in data})
+    return content
+
+
+def _check_leaf(path: Path, value: Any) -> None:
+    """A value that NVFlare cannot serialise would end the job later, with no word on where it was."""
+    if isinstance(value, (str, bytes, float)) or value is None or type(value).__module__.startswith("nvflare."):
+        return
+    if type(value) is int and abs(value) < 1 << 63:
+        return
+    try:
+        fobs.dumps(value)
+    except Exception as error:
+        raise PayloadError(
+            f"cannot carry {path_name(path).removeprefix(WEIGHTS_PREFIX)!r}: NVFlare cannot serialise a "
+            f"{type(value).__name__} ({error}). Convert it to a tensor or a plain type"
+        ) from None

@@ -1,0 +1,225 @@
+"""Everything that reaches into NVFlare beyond its public API. `missing` checks all of it as a job starts."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from nvflare.apis.controller_spec import Task
+from nvflare.apis.filter import Filter
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReservedKey, SystemConfigs
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.bcast_manager import BcastForeverTaskManager, BcastTaskManager
+from nvflare.apis.job_def import SERVER_SITE_NAME
+from nvflare.apis.server_engine_spec import ServerEngineSpec
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.utils.task_utils import get_filters
+from nvflare.fuel.utils.config_service import ConfigService
+
+from .. import PACKAGE
+
+# What the functions below use: a name for an object in messages, and paths of attributes from it.
+_ON_A_CLIENT = {
+    "engine": ("handlers",),
+    "runner": ("task_data_filters", "parent_target", "running_tasks", "fetch_and_run_one_task"),
+    "in-process backend": ("_RESULT_POLL_INTERVAL",),
+}
+_ON_THE_SERVER = {
+    "engine": ("run_manager.handlers",),
+    "runner": ("current_wf", "config.workflows", "config.task_data_filters", "config.task_result_filters"),
+    "communicator module": ("_TASK_KEY_MANAGER",),
+    "communicator": ("_tasks", "_task_check_period"),
+    "controller": ("_task_check_period",),
+    "task": ("props", "targets", "client_tasks", "last_client_task_map", "completion_status"),
+}
+
+
+def missing(fl_ctx: FLContext) -> str | None:
+    """What this release of NVFlare lacks, as a message."""
+    from nvflare import __version__
+
+    objects = {"engine": [fl_ctx.get_engine()], "runner": [_runner(fl_ctx)], "cell": [fl_ctx.get_engine().get_cell()]}
+    if is_server(fl_ctx):
+        objects |= {"communicator module": [_communicator_module()], "task": [Task("task", Shareable())]}
+    else:
+        objects["in-process backend"] = [_in_process_backend()]
+    needs = {"cell": ("core_cell.max_msg_size",), **(_ON_THE_SERVER if is_server(fl_ctx) else _ON_A_CLIENT)}
+    for name, paths in needs.items():
+        if name in ("controller", "communicator"):
+            found = [flow.controller for flow in _runner(fl_ctx).config.workflows]
+            objects[name] = found if name == "controller" else [each.communicator for each in found]
+        for path in paths:
+            try:
+                for each in objects[name]:
+                    attrgetter(path)(each)
+            except AttributeError:
+                return f"NVFlare {__version__} has no {path} on its {name}, which streaming needs. Install NVFlare 2.9"
+    return None
+
+
+def is_server(fl_ctx: FLContext) -> bool:
+    return isinstance(fl_ctx.get_engine(), ServerEngineSpec)
+
+
+def handlers(fl_ctx: FLContext) -> list[Any]:
+    engine = fl_ctx.get_engine()
+    return list(engine.run_manager.handlers if is_server(fl_ctx) else engine.handlers)
+
+
+def largest_message(fl_ctx: FLContext) -> int:
+    return int(fl_ctx.get_engine().get_cell().core_cell.max_msg_size)
+
+
+# The server
+
+
+def controller(fl_ctx: FLContext) -> Any:
+    """The workflow that the server is running, or None."""
+    runner = _runner(fl_ctx)
+    workflow = runner.current_wf if runner else None
+    return workflow.controller if workflow else None
+
+
+def standing_task(fl_ctx: FLContext, task_id: str) -> Any:
+    """The workflow's Task, if it still waits for this assignment."""
+    workflow = controller(fl_ctx)
+    client_task = workflow.communicator.process_task_check(task_id=task_id, fl_ctx=fl_ctx) if workflow else None
+    return client_task.task if client_task else None
+
+
+def is_broadcast(task: Any) -> bool:
+    """The data of a task that is sent or relayed instead can differ for each client."""
+    manager = task.props.get(_communicator_module()._TASK_KEY_MANAGER)
+    return isinstance(manager, BcastTaskManager | BcastForeverTaskManager)
+
+
+def has_filters(fl_ctx: FLContext, task_name: str, *, results: bool) -> bool:
+    """Whether the job or the site's privacy scope filters this task's data, or its results, on the server."""
+    config = _runner(fl_ctx).config
+    if results:
+        return bool(get_filters("task_result_filters", fl_ctx, config.task_result_filters, task_name, FilterKey.IN))
+    return bool(get_filters("task_data_filters", fl_ctx, config.task_data_filters, task_name, FilterKey.OUT))
+
+
+def waiting_tasks(fl_ctx: FLContext) -> Iterator[tuple[str, Hashable]]:
+    """Each client that would be given a task if it asked now, with something that tells one such turn from another."""
+    workflow = controller(fl_ctx)
+    for task in list(workflow.communicator._tasks) if workflow else ():
+        targets, sent = list(task.targets or ()), list(task.client_tasks)
+        if task.completion_status is not None:
+            continue
+        if is_broadcast(task):
+            yield from ((name, task.msg_root_id) for name in targets if name not in task.last_client_task_map)
+        elif all(each.result_received_time for each in sent):
+            yield from ((name, (task.msg_root_id, len(sent))) for name in targets[len(sent) :][:1])
+
+
+def request_interval_is_set() -> bool:
+    return "task_request_interval" in _app_config().get("server", {})
+
+
+def shorten_task_checks(fl_ctx: FLContext, seconds: float) -> None:
+    """Has each workflow notice a finished task within `seconds`, unless the job gives it a period of its own."""
+    configured = {flow.get("id"): flow.get("args") or {} for flow in _app_config().get("workflows", ())}
+    for flow in _runner(fl_ctx).config.workflows:
+        workflow = flow.controller
+        if "task_check_period" not in configured.get(flow.id, {}) and _has_stock_period(workflow):
+            workflow._task_check_period = seconds
+        # NVFlare means to pass the workflow's period on, but sets an attribute that the communicator never reads.
+        communicator = workflow.communicator
+        communicator._task_check_period = min(communicator._task_check_period, workflow._task_check_period)
+
+
+def _has_stock_period(workflow: Any) -> bool:
+    for kind in (kind for kind in type(workflow).__mro__ if kind.__module__.startswith("nvflare.")):
+        argument = inspect.signature(kind).parameters.get("task_check_period")
+        if argument:
+            return bool(workflow._task_check_period == argument.default)
+    return False
+
+
+def _app_config() -> dict[str, Any]:
+    return ConfigService.get_section(SystemConfigs.APPLICATION_CONF) or {}
+
+
+def _communicator_module() -> Any:
+    from nvflare.apis.impl import wf_comm_server
+
+    return wf_comm_server
+
+
+# A client
+
+
+def pulls_from_server(fl_ctx: FLContext) -> bool:
+    """False for a client that takes its tasks from another client, in a hierarchy."""
+    return bool(_runner(fl_ctx).parent_target == SERVER_SITE_NAME)
+
+
+def is_leaf(fl_ctx: FLContext) -> bool:
+    """False for a client that passes the message with its task on to other clients, in a hierarchy."""
+    return bool(fl_ctx.get_prop(ReservedKey.IS_LEAF))
+
+
+def prepend_data_filter(fl_ctx: FLContext, task_name: str, first: Filter) -> None:
+    table = _runner(fl_ctx).task_data_filters
+    key = task_name + FilterKey.DELIMITER + FilterKey.IN
+    if first not in table.get(key, ()):
+        table[key] = [first, *table.get(key, ())]
+
+
+def replace_task_data(fl_ctx: FLContext, shareable: Shareable) -> None:
+    """The filters and the executor of the current task get this one."""
+    _runner(fl_ctx).running_tasks[fl_ctx.get_prop(FLContextKey.TASK_ID)].data = shareable
+    fl_ctx.set_prop(FLContextKey.TASK_DATA, shareable, private=True, sticky=False)
+
+
+def take_over_sleep(fl_ctx: FLContext, owe: Callable[[float, bool], None]) -> None:
+    """The client no longer sleeps between requests for a task. It calls `owe(seconds, had_task)` instead."""
+    runner = _runner(fl_ctx)
+    fetch_and_run = runner.fetch_and_run_one_task
+
+    def without_sleep(context: FLContext) -> tuple[float, bool]:
+        seconds, had_task = fetch_and_run(context)
+        owe(seconds, had_task)
+        return 0.0, had_task
+
+    runner.fetch_and_run_one_task = without_sleep
+
+
+def shorten_trainer_checks(seconds: float) -> None:
+    """An in-process trainer and its executor look for each other's data this often. Call it before they start."""
+    _in_process_backend()._RESULT_POLL_INTERVAL = seconds
+
+
+def _in_process_backend() -> Any:
+    from nvflare.app_common.executors.client_api import in_process_backend
+
+    return in_process_backend
+
+
+def _runner(fl_ctx: FLContext) -> Any:
+    return fl_ctx.get_prop(FLContextKey.RUNNER)
+
+
+# A job that is being built. Recipes have no public way to add a component.
+
+
+def job_of(recipe: Any) -> Any:
+    return getattr(recipe, "_job", None) or getattr(recipe, "job", None)
+
+
+def components_by_site(job: Any) -> dict[str, list[Any]]:
+    return {site: list(app.app_config.components.values()) for site, app in job._deploy_map.items()}
+
+
+def add_to_clients(recipe: Any, component: Any, id: str) -> None:
+    recipe._add_to_client_apps(component, id=id)
+
+
+def keep_out_of_custom(job: Any) -> None:
+    """Export copies into custom/ the source of any package not named here, where it would shadow the installed one."""
+    if PACKAGE not in job.job.app_packages:
+        job.set_app_packages([*job.job.app_packages, PACKAGE])

@@ -1,0 +1,174 @@
+"""A client pulls a task's tensors."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from typing import Any, NamedTuple
+
+import psutil
+
+from ..codecs.base import Bytes, Readable
+from ..errors import PeerError, TensorStreamError
+from ..link.caller import Caller
+from ..link.meter import Meter
+from ..protocol.calls import WANT_BYTES, Chunk, Pull
+from ..protocol.choice import MIN_HELD_BYTES
+from ..protocol.facts import glimpse
+from ..protocol.manifest import Manifest
+from ..protocol.message import expect
+from ..protocol.records import Entry, Method
+from ..protocol.tensors import Spec
+from ..store.blobs import Blob, Extent, Space, read_or_zeros
+from ..store.buffers import Buffers
+from ..store.holdings import Holdings
+from ..units import size
+from .receiving import Rebuild, Receiver, Target
+
+log = logging.getLogger(__name__)
+
+# About what a tensor's entry, seal and record heads add to the stream.
+_FRAMING_BYTES = 96
+
+
+class Received(NamedTuple):
+    """A tensor of the task, as a base for the result."""
+
+    position: int
+    spec: Spec
+    digest: bytes
+    glimpse: bytes
+    base: Blob | None  # the stored copy, if the server takes a difference from it
+
+
+class _Memory(NamedTuple):
+    data: Bytes
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self.data[offset : offset + length]
+
+
+class _Unchecked(NamedTuple):
+    """A stored copy is read only once. If it is damaged, what is made from it fails its seal and is fetched again."""
+
+    extent: Extent
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return read_or_zeros(self.extent, offset, length)
+
+
+class Download:
+    """The trainer will change the tensors in place, so a copy that is to be kept goes to disk as it is decoded."""
+
+    def __init__(self, manifest: Manifest, training: bool, holdings: Holdings, buffers: Buffers) -> None:
+        if manifest.distinct_bytes > (most := psutil.virtual_memory().total + psutil.swap_memory().total):
+            raise TensorStreamError(
+                f"the task's tensors take {size(manifest.distinct_bytes)}; this site has {size(most)}"
+            )
+        self._manifest = manifest
+        self._training = training
+        self._holdings = holdings
+        self._space = Space(holdings.folder, temporary=False)
+        self._memory = buffers.take([0 if i in manifest.ties else spec.nbytes for i, spec in enumerate(manifest.specs)])
+        self._unasked = deque(manifest.distinct)
+        self._missing = set(self._unasked)
+        self._asked_again: set[int] = set()
+        self._received: dict[int, Received] = {}
+        self._kept: dict[str, Blob] = {}
+        self._keeping: Extent | None = None  # where the tensor that is arriving will be kept
+
+    def run(self, caller: Caller, codec: str, meter: Meter) -> None:
+        """Calls may still be in flight when this returns; they have nothing more to bring."""
+        receiver = Receiver(codec, meter)
+        meter.advance(self._manifest.raw_bytes - self._manifest.distinct_bytes, skipped=True)
+        while self._missing:
+            most_to_come = meter.raw_bytes - meter.done_bytes + _FRAMING_BYTES * len(self._missing)
+            while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
+                room = caller.room
+                caller.send(Pull(self._wants(room // WANT_BYTES), room), room)
+            chunk = expect(caller.receive(), Chunk, "the reply to a pull")
+            exhausted = not (self._unasked or caller.in_flight) and chunk.drained
+            receiver.feed(chunk.data[0], self)
+            if (exhausted and self._missing and not self._unasked) or not (chunk.drained or chunk.data[0]):
+                raise PeerError("the stream ended before all its tensors")
+        receiver.check_ended()
+        if self._training:
+            self._holdings.trained, self._holdings.evaluated = self._kept, {}
+        else:
+            self._holdings.evaluated = self._kept
+        self._holdings.save()
+
+    def tensors(self) -> list[Any]:
+        ties = self._manifest.ties
+        return [spec.wrap(self._memory[ties.get(index, index)]) for index, spec in enumerate(self._manifest.specs)]
+
+    def received(self) -> dict[str, Received]:
+        ties = self._manifest.ties
+        return {spec.name: self._received[ties.get(index, index)] for index, spec in enumerate(self._manifest.specs)}
+
+    def begin(self, entry: Entry) -> Target:
+        if entry.position not in self._missing or entry.form != self._manifest.specs[entry.position].form:
+            raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
+        spec = self._manifest.specs[entry.position]
+        held = next((blob for blob in self._held(spec) if blob.digest == entry.base), None)
+        if entry.base and held is None:
+            raise PeerError(f"{spec.key!r} refers to a base that does not exist")
+        base: Readable | None = _Unchecked(held.extent) if held else None
+        if entry.method == Method.COPY:
+            if not 0 <= entry.ref < entry.position or len(self._memory[entry.ref]) != spec.nbytes:
+                raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
+            base = _Memory(self._memory[entry.ref])
+        worth_keeping = entry.keep or not self._training or spec.name not in self._holdings.changing
+        self._keeping = copy = None
+        if worth_keeping and spec.nbytes >= MIN_HELD_BYTES:
+            if held and entry.method == Method.HELD:
+                self._keeping = held.extent
+            else:
+                self._keeping = copy = self._place(spec)
+        return Rebuild(entry, base, self._memory[entry.position], copy)
+
+    def end(self, entry: Entry, seal: bytes, *, matches: bool) -> None:
+        index, spec = entry.position, self._manifest.specs[entry.position]
+        if not matches:
+            self._ask_again(entry, spec)
+            return
+        self._missing.remove(index)
+        blob = Blob(self._keeping, seal) if self._keeping else None
+        if blob:
+            self._kept[spec.name] = blob
+        start = glimpse(_Memory(self._memory[index]), entry.form)
+        self._received[index] = Received(index, spec, seal, start, blob if entry.keep else None)
+
+    def _wants(self, most: int) -> list[Any]:
+        indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]
+        return [(index, [blob.digest for blob in self._held(self._manifest.specs[index])]) for index in indices]
+
+    def _held(self, spec: Spec) -> list[Blob]:
+        blobs = self._holdings.trained.get(spec.name), self._holdings.evaluated.get(spec.name)
+        return [blob for blob in blobs if blob and blob.extent.nbytes == spec.nbytes]
+
+    def _place(self, spec: Spec) -> Extent:
+        """The copy that this one replaces is written over. Only training may write over what training needs."""
+        trained, evaluated = self._holdings.trained.get(spec.name), self._holdings.evaluated.get(spec.name)
+        if trained and evaluated and _same_place(trained.extent, evaluated.extent):
+            evaluated = None
+        old = trained if self._training else evaluated
+        return old.extent if old and old.extent.nbytes == spec.nbytes else self._space.take(spec.nbytes)
+
+    def _ask_again(self, entry: Entry, spec: Spec) -> None:
+        copy_of_damaged = entry.method == Method.COPY and entry.ref in self._asked_again
+        if entry.position in self._asked_again or not (entry.base or copy_of_damaged):
+            raise PeerError(
+                f"{spec.key!r} arrived unlike the server's digest of it. Does a server "
+                "component or filter change the model in place while it is being sent?"
+            )
+        if entry.base:
+            log.warning("the stored copy of %r is damaged, and is fetched again", spec.key)
+        self._holdings.trained.pop(spec.name, None)
+        self._holdings.evaluated.pop(spec.name, None)
+        self._asked_again.add(entry.position)
+        self._unasked.append(entry.position)
+
+
+def _same_place(first: Extent, second: Extent) -> bool:
+    return (first.file.name, first.start) == (second.file.name, second.start)

@@ -1,0 +1,119 @@
+"""The server's end of every transfer of a job. It never waits for the network: it only answers."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import PeerError, Retry, TaskOver, TensorStreamError
+from ..link.meter import Meter
+from ..options import Options
+from ..protocol import calls
+from ..protocol.calls import Refusal, Reply, Response
+from ..protocol.manifest import Manifest
+from ..protocol.ticket import Ticket
+from ..store.folder import Folder
+from .replicas import Replicas
+from .results import Result
+from .session import Assignment, Session, Shared
+from .sources import TaskData
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    """A client works on one task at a time, so it has at most one session."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        options: Options,
+        on_progress: Callable[[Assignment, Meter], None],
+        on_done: Callable[[Assignment, Meter], None],
+    ) -> None:
+        self._folder = folder
+        self._options = options
+        self._run = secrets.token_hex(8)
+        self._replicas = Replicas(folder)
+        self._shared = Shared(folder, options, self._replicas, on_progress, on_done)
+        self._by_client: dict[str, Session] = {}
+        self._by_token: dict[str, Session] = {}
+        self._counted: dict[str, str] = {}
+        self._lock = threading.RLock()
+
+    def assign(self, assignment: Assignment, data: TaskData | None, message_bytes: int) -> Ticket:
+        """Opens a task's transfers. A task that is sent again starts afresh."""
+        session = Session(assignment, data, self._shared)
+        with self._lock:
+            self.release(assignment.client)
+            self._by_client[assignment.client] = self._by_token[session.token] = session
+        counted = self._counted.get(assignment.client, "")
+        return Ticket(session.token, self._run, counted, assignment.training, message_bytes)
+
+    def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
+        start, serial, number, session = time.monotonic(), -1, -1, None
+        reply: Reply
+        try:
+            request, call = calls.parse_request(packed)
+            serial, number = request.serial, request.number
+            if len(packed) > self._options.chunk_bytes:
+                raise PeerError("a message is larger than a chunk")
+            session = self._session(request.token, origin)
+            reply = session.answer(direction, request, call)
+        except TensorStreamError as error:
+            cause = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
+            reply = Refusal(cause, str(error)[:2000])
+        except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
+            log.exception("failed to answer %s", origin)
+            reply = Refusal("error", f"{type(error).__name__}; see the server's log")
+        answer = calls.pack(Response(serial, number, time.monotonic() - start), reply)
+        if session:
+            session.count(direction, len(packed) + len(answer))
+        return answer
+
+    def take_result(self, client: str, task_id: str, packed_manifest: Any) -> Result:
+        """The uploaded result, once."""
+        session = self._by_client.get(client)
+        if session is None or session.assignment.task_id != task_id:
+            raise TaskOver("the task is over, or its result was already taken")
+        try:
+            manifest = Manifest.parse(packed_manifest, self._options)
+            result = session.take_result(manifest)
+        finally:
+            self.release(client, task_id)
+        if session.assignment.training:
+            self._counted[client] = manifest.tag
+        return result
+
+    def assignments(self) -> list[Assignment]:
+        with self._lock:
+            return [session.assignment for session in self._by_client.values()]
+
+    def release(self, client: str, task_id: str | None = None) -> None:
+        with self._lock:
+            session = self._by_client.get(client)
+            if session and task_id in (None, session.assignment.task_id):
+                del self._by_client[client], self._by_token[session.token]
+                session.close()
+
+    def start_over(self) -> None:
+        """A new workflow: its first model travels exactly, and nothing lost before is added to its results."""
+        self._replicas.start_over()
+        self._counted.clear()
+
+    def close(self) -> None:
+        for assignment in self.assignments():
+            self.release(assignment.client)
+        self._replicas.clear()
+        self._folder.remove()
+
+    def _session(self, token: str, origin: str) -> Session:
+        """Another site's token gets the same answer as one that has expired."""
+        session = self._by_token.get(token)
+        if session is None or not f"{origin}.".startswith(f"{session.assignment.address}."):
+            raise TaskOver("the server no longer waits for this task")
+        return session

@@ -1,0 +1,239 @@
+"""A client pushes a result's tensors."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..codecs import PLANES, RAW, codec_for
+from ..codecs.differences import Encoding, Feedback, Loss, residual_size
+from ..errors import PayloadError, PeerError
+from ..link.caller import Caller
+from ..link.meter import Meter
+from ..options import Options
+from ..protocol.calls import Opening, Push, Taken, Verdict
+from ..protocol.choice import (
+    DIFFERENCES,
+    MIN_HELD_BYTES,
+    Outcome,
+    Way,
+    exact_codec,
+    exact_reason,
+    lossy_tensors,
+    route_up,
+)
+from ..protocol.facts import Facts, Hash, glimpse, inspect
+from ..protocol.manifest import Manifest
+from ..protocol.message import expect
+from ..protocol.records import Entry, Method, Reason
+from ..protocol.tensors import Spec, TensorBytes
+from ..store.blobs import Blob, Checked, Hashed, Space, copy
+from ..store.holdings import Holdings
+from .download import Received
+from .sending import Parcel, Sender
+
+log = logging.getLogger(__name__)
+
+
+class Outgoing(NamedTuple):
+    """A result, ready to send."""
+
+    manifest: Manifest
+    tensors: Sequence[TensorBytes]
+    kind: str | None  # WEIGHTS or DIFFERENCES for a model that may be quantised, and None for anything else
+
+
+@dataclass(frozen=True)
+class _Done:
+    """How a tensor was sent."""
+
+    way: Way
+    seal: bytes
+    base: bytes = b""
+    residual: Blob | None = None
+    loss: Loss | None = None
+
+
+class Upload:
+    def __init__(
+        self, result: Outgoing, received: Mapping[str, Received], training: bool, holdings: Holdings, options: Options
+    ) -> None:
+        self._manifest, self._tensors = result.manifest, result.tensors
+        self._differences = result.kind == DIFFERENCES
+        self._eligible = lossy_tensors(result.manifest, options) if training and result.kind else set()
+        self._received = {} if self._differences else dict(received)
+        self._task_names = received.keys()
+        self._replicated = {name for name, given in received.items() if given.base}
+        self._training = training
+        self._holdings = holdings
+        self._codec = options.codec
+        self._residual_space = Space(holdings.folder, temporary=False)
+        self._opening = vars(
+            Opening(result.manifest.tag, len(result.tensors), result.manifest.distinct_bytes, result.manifest.raw_bytes)
+        )
+        self._done: dict[int, _Done] = {}
+        self._extreme: set[int] = set()
+        self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
+        self._facts: dict[int, Facts] = {}
+        self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
+        self._originals: dict[Hashable, int] = {}  # by their digest, and what their frames are a difference from
+
+    def push(self, indices: Sequence[int], caller: Caller, meter: Meter) -> None:
+        sender, drained = Sender(meter), False
+        for index in indices:
+            sender.add(partial(self._parcel, index))
+        try:
+            while not drained:
+                chunk, drained = sender.cut(caller.room)
+                while caller.has_reply() or not caller.has_room():
+                    expect(caller.receive(), Taken, "the reply to a push")
+                caller.send(Push(self._opening, chunk), sum(map(len, chunk)))
+                self._opening = {}
+        finally:
+            sender.close()
+        while caller.in_flight:
+            expect(caller.receive(), Taken, "the reply to a push")
+        loss = Loss()
+        for done in self._done.values():
+            loss.add(done.loss or Loss())
+        meter.error = loss.relative
+
+    def left_to_send(self, verdict: Verdict) -> list[int]:
+        if any(type(index) is not int or index not in self._done for index in (*verdict.wrong, *verdict.again)):
+            raise PeerError("the server's verdict is on a tensor that was not sent")
+        if verdict.wrong:
+            key = self._manifest.specs[verdict.wrong[0]].key
+            raise PayloadError(f"{key!r} changed while it was being sent; do not change a result after returning it")
+        if self._refused.intersection(verdict.again):
+            raise PeerError("the server declined tensors that need no base")
+        self._refused.update(verdict.again)
+        return verdict.again
+
+    def remember(self) -> None:
+        """Stages the residuals, and keeps on disk only the tensors that can save bytes in the next round."""
+        holdings, manifest, space = self._holdings, self._manifest, Space(self._holdings.folder, temporary=False)
+        holdings.staged, holdings.staged_for = dict(holdings.residuals), manifest.tag
+        holdings.changing = set()
+        for index, spec in enumerate(manifest.specs):
+            name, done = spec.name, self._done[manifest.ties.get(index, index)]
+            unchanged = done.way == Way.UNCHANGED or (done.way == Way.ZERO and self._differences)
+            if done.residual and index not in manifest.ties:
+                holdings.staged[name] = done.residual
+            elif not (unchanged or done.way == Way.QUANTISED):
+                holdings.staged.pop(name, None)
+            if not unchanged:
+                holdings.changing.add(name)
+                if name not in self._replicated:
+                    holdings.trained.pop(name, None)
+            elif done.way == Way.UNCHANGED and name not in holdings.trained and index not in manifest.ties:
+                holdings.trained[name] = Blob(space.take(spec.nbytes), done.seal)
+                copy(self._tensors[index], holdings.trained[name].extent, spec.form)
+        holdings.staged = {
+            name: blob
+            for name, blob in holdings.staged.items()
+            if name in self._task_names or name in holdings.changing
+        }
+        holdings.save()
+
+    def _parcel(self, index: int) -> Parcel:
+        spec = self._manifest.specs[index]
+        entry = Entry(index, spec.form, Method.FRAMES, Reason.CODED)
+        if spec.nbytes < MIN_HELD_BYTES:
+            return self._coded(entry._replace(reason=Reason.SMALL, codec=RAW), None)
+        given, kept = self._bases(index, spec)
+        base = given.base if given else None
+        quantisable = index in self._eligible and index not in self._extreme and (self._differences or base is not None)
+        start = glimpse(self._tensors[index], entry.form)
+        lookalike = self._lookalikes.setdefault((entry.form, start), index)
+        # Most trained tensors show in their first bytes that they are new. Then the encoder's is the only pass.
+        new = quantisable and any(start) and lookalike == index and not (given and given.glimpse == start)
+        way = route_up(
+            Outcome(None if new else self._inspect(index), given.digest if given else None, kept, quantisable)
+        )
+        if way == Way.UNCHANGED and given:
+            return self._frameless(entry._replace(method=Method.HELD, base=given.digest, ref=given.position), way)
+        if way == Way.REPLICA and kept:
+            return self._frameless(entry._replace(method=Method.HELD, base=kept), way)
+        if way == Way.ZERO:
+            return self._frameless(entry._replace(method=Method.ZERO), way)
+        if way == Way.QUANTISED:
+            entry = entry._replace(codec=self._codec)
+        else:
+            reason = exact_reason(self._codec, index in self._eligible, index not in self._extreme)
+            entry = entry._replace(codec=exact_codec(self._codec), reason=reason)
+        if given and base and (way == Way.QUANTISED or entry.codec == PLANES):
+            entry = entry._replace(base=base.digest, ref=given.position)
+        if lookalike != index and (first := self._original(entry, way, lookalike)) is not None:
+            self._done[index] = done = replace(self._done[first], residual=None, loss=None)
+            return Parcel(Entry(index, entry.form, Method.COPY, Reason.SPARED, ref=first), (), lambda: done.seal)
+        return self._coded(entry, base if entry.base else None)
+
+    def _bases(self, index: int, spec: Spec) -> tuple[Received | None, bytes | None]:
+        """The tensor that this one was trained from, and the digest of a replica that the server has too."""
+        if index in self._refused:
+            return None, None
+        given, kept = self._received.get(spec.name), None if self._training else self._holdings.trained.get(spec.name)
+        return given if given and given.spec.layout == spec.layout else None, kept.digest if kept else None
+
+    def _inspect(self, index: int) -> Facts:
+        if index not in self._facts:
+            self._facts[index] = inspect(self._tensors[index], self._manifest.specs[index].form)
+        return self._facts[index]
+
+    def _original(self, entry: Entry, way: Way, lookalike: int) -> int | None:
+        """An earlier tensor whose frames serve for this one too."""
+        if entry.position in self._refused:
+            return None
+        if done := self._done.get(lookalike):
+            self._originals.setdefault((self._inspect(lookalike).digest, entry.form, done.way, done.base), lookalike)
+        same = self._inspect(entry.position).digest, entry.form, way, entry.base
+        first = self._originals.setdefault(same, entry.position)
+        done = self._done.get(first)
+        return first if first != entry.position and done and (done.way, done.base) == (way, entry.base) else None
+
+    def _frameless(self, entry: Entry, way: Way) -> Parcel:
+        entry = entry._replace(reason=Reason.SPARED)
+        self._done[entry.position] = done = _Done(way, entry.base or Hash(entry.pack()).digest())
+        return Parcel(entry, (), lambda: done.seal)
+
+    def _coded(self, entry: Entry, stored: Blob | None) -> Parcel:
+        index, spec, lossy = entry.position, self._manifest.specs[entry.position], entry.lossy
+        base = Checked(*stored) if stored else None
+        residual, left = self._residuals(spec) if lossy else (None, None)
+        feedback = Feedback(residual, left) if left else None
+        encoding = Encoding(codec_for(entry.codec, entry.form), self._tensors[index], base, feedback)
+        entry = entry._replace(preamble=encoding.codec.preamble)
+        # The server adds a lossy difference to its own, exact model, so the client can vouch only for the frames.
+        digest, sent = None if lossy else self._inspect(index).digest, Hash(entry.pack())
+
+        def frames() -> Iterator[Any]:
+            for frame in encoding.frames():
+                if lossy:
+                    sent.update(frame)
+                yield frame
+
+        def seal() -> bytes | None:
+            if not encoding.complete:
+                self._extreme.add(index)
+            elif base and not base.intact():
+                log.warning("the stored copy of %r is damaged, so the result is sent without it", spec.key)
+                self._received[spec.name] = self._received[spec.name]._replace(base=None)
+                self._holdings.trained.pop(spec.name, None)
+            elif residual and not residual.intact():
+                log.warning("the stored residual of %r is damaged, so the result is sent without it", spec.key)
+                del self._holdings.residuals[spec.name]
+            else:
+                way, blob = (Way.QUANTISED, left.blob()) if left else (Way.EXACT, None)
+                self._done[index] = _Done(way, digest or sent.digest(), entry.base, blob, encoding.loss)
+                return self._done[index].seal
+            return None
+
+        return Parcel(entry, frames(), seal)
+
+    def _residuals(self, spec: Spec) -> tuple[Checked | None, Hashed]:
+        """The old residual, if there is one, and a place for the new."""
+        old, nbytes = self._holdings.residuals.get(spec.name), residual_size(spec.form)
+        return Checked(*old) if old and old.extent.nbytes == nbytes else None, Hashed(self._residual_space.take(nbytes))

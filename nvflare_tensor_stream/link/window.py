@@ -1,0 +1,46 @@
+"""How many bytes to keep in flight on one client's link. It is told the times, and reads no clock."""
+
+from __future__ import annotations
+
+import math
+
+MOST_BYTES = 64 << 20
+_FIRST_BYTES = 512 << 10
+_LEAST_BYTES = 64 << 10
+# Beyond what fills the link, enough to keep both ends busy for this long. On a fast link a few chunks do that.
+_SLACK_SECONDS = 0.1
+_MOST_SLACK_BYTES = 8 << 20
+_CHUNKS = 4
+_DECAY = 0.9
+
+
+class Window:
+    """Twice what the link holds, by the best recent rate and the shortest round trip, and some slack.
+
+    While the window is the limit, the measured rate is a window each round trip, so the window doubles. Once the link
+    or either end is the limit, the rate stops growing, and so does the window. A slow link thus carries small chunks:
+    progress stays visible, and NVFlare's own messages do not queue for minutes behind ours.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = _FIRST_BYTES
+        self._rate = 0.0
+        self._round_trip = math.inf
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.nbytes // _CHUNKS
+
+    def note_round_trip(self, seconds: float) -> None:
+        """The time that a request and its reply spent on the link, without the time at the server."""
+        self._round_trip = min(self._round_trip, max(seconds, 0.0))
+
+    def note_delivery(self, nbytes: int, seconds: float, *, late: bool) -> None:
+        """`nbytes` arrived while one full chunk was in flight. A late one shows that the earlier rates are gone."""
+        self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
+        slack = min(self._rate * _SLACK_SECONDS, _MOST_SLACK_BYTES)
+        self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
+
+    def note_loss(self) -> None:
+        self._rate /= 2
+        self.nbytes = max(self.nbytes // 2, _LEAST_BYTES)

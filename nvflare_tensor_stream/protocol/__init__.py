@@ -1,0 +1,1 @@
+"""What the two ends say to each other, and how a tensor is chosen to travel. No NVFlare and no I/O."""

@@ -1,0 +1,166 @@
+"""How each tensor travels. These functions only decide; `exchange/` finds out the facts and does the work.
+
+G is a tensor's exact value on the server, and R is its replica: the copy that clients hold and train from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..codecs import PLANES, RAW, TABLE
+from ..codecs.base import FLOATS
+from ..options import Options, matcher
+from .facts import Facts
+from .manifest import Manifest
+from .records import Reason
+from .tensors import WEIGHTS_PREFIX
+
+WEIGHTS, DIFFERENCES = "WEIGHTS", "WEIGHT_DIFF"
+# Naming a smaller tensor by its digest saves too little to pay for storing it.
+MIN_HELD_BYTES = 256
+MIN_LOSSY_VALUES = 1024
+# Variances have to stay non-negative, which a quantised difference does not promise.
+ALWAYS_EXACT = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*", "*variance*", "*exp_avg_sq*")
+
+
+def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
+    """The tensors of a training payload that may be quantised, if their values turn out to be moderate."""
+    if not TABLE[options.codec].lossy:
+        return set()
+    exact = matcher((*ALWAYS_EXACT, *options.exact))
+    lossy = {
+        index
+        for index, spec in enumerate(manifest.specs)
+        if spec.name.startswith(WEIGHTS_PREFIX)
+        and spec.dtype in FLOATS
+        and spec.count >= MIN_LOSSY_VALUES
+        and not exact(spec.key)
+    }
+    # A tied tensor is exact if any of its names is.
+    return lossy - {first for index, first in manifest.ties.items() if index not in lossy}
+
+
+def exact_codec(job_codec: str) -> str:
+    return RAW if TABLE[job_codec].lossy else job_codec
+
+
+def exact_reason(job_codec: str, eligible: bool, moderate: bool) -> Reason:
+    if not TABLE[job_codec].lossy:
+        return Reason.CODED
+    return Reason.INELIGIBLE if not eligible else Reason.NO_BASE if moderate else Reason.EXTREME
+
+
+@dataclass
+class ReplicaState:
+    source: bytes  # the digest of the G that it was made from
+    digest: bytes  # its own
+    quantisable: bool
+    step_base: bytes | None = None  # the digest of the replica before it, if the step from that one is kept
+    holders: set[str] = field(default_factory=set)
+    spared: bool = False  # a client returned it unchanged
+    changed: bool = False  # a client trained it
+
+    @property
+    def frozen(self) -> bool:
+        """Then the next G differs only by the rounding of an average, which XOR carries exactly in few bytes."""
+        return self.spared and not self.changed and self.digest == self.source
+
+
+class Need(NamedTuple):
+    """One client's need of one tensor."""
+
+    facts: Facts  # of G
+    quantisable: bool
+    holds: Sequence[bytes]  # the digests of the client's copies
+    training: bool
+    audience: Collection[str]  # the clients that are sent this same G
+    codec: str  # the job's
+
+    @property
+    def keeps(self) -> bool:
+        """Whether this tensor has a replica even while clients change it."""
+        return self.training and (self.quantisable or self.codec == PLANES)
+
+
+class Advance(Enum):
+    STAY = auto()
+    QUANTISE = auto()  # R becomes R + Q(G - R)
+    XOR = auto()  # R becomes G, and the XOR between them is kept for the clients that hold R
+    RESTART = auto()  # R becomes G
+    DROP = auto()
+
+
+def advance(old: ReplicaState | None, need: Need) -> Advance:
+    """What becomes of a replica when a client asks for G. Only the first client to ask for a new G changes it."""
+    if not need.training:
+        return Advance.STAY
+    if old is None:
+        return Advance.RESTART if need.keeps else Advance.STAY
+    approximable, held = old.quantisable and need.quantisable, need.facts.digest in need.holds
+    if old.source == need.facts.digest and (approximable or old.digest == old.source):
+        return Advance.STAY
+    # The new R is G plus a trace of the old. That is right only if it was this audience's model, and not another's.
+    if approximable and not old.frozen and not old.holders.isdisjoint(need.audience):
+        return Advance.STAY if held else Advance.QUANTISE
+    if old.frozen or need.codec == PLANES:
+        return Advance.RESTART if held else Advance.XOR
+    return Advance.RESTART if need.keeps else Advance.DROP
+
+
+class Route(Enum):
+    HELD_REPLICA = auto()
+    HELD = auto()  # the client has G
+    STEP = auto()  # the frames that led to R
+    REPLICA = auto()  # R, whole
+    ZERO = auto()
+    XOR = auto()  # G, exactly, against R
+    WHOLE = auto()  # G, exactly
+
+
+def route_down(replica: ReplicaState | None, need: Need) -> Route:
+    """What a client is sent, once the replica has advanced."""
+    current = replica if replica and need.training and replica.source == need.facts.digest else None
+    if current and current.digest in need.holds:
+        return Route.HELD_REPLICA
+    if need.facts.digest in need.holds:
+        return Route.HELD
+    if current and current.step_base in need.holds:
+        return Route.STEP
+    if current and current.digest != current.source:
+        return Route.REPLICA
+    if need.facts.zero:
+        return Route.ZERO
+    if replica and not need.training and replica.digest in need.holds and (replica.frozen or need.codec == PLANES):
+        return Route.XOR
+    return Route.WHOLE
+
+
+class Outcome(NamedTuple):
+    """What a client knows about one tensor of its result."""
+
+    facts: Facts | None  # None if its first bytes show that it is new, is not zero, and repeats no other
+    given: bytes | None  # the digest of the tensor that it was trained from
+    kept: bytes | None  # the digest of the site's replica, where the task did not carry one
+    quantisable: bool  # it is eligible, and is a difference or has a base
+
+
+class Way(Enum):
+    UNCHANGED = auto()
+    REPLICA = auto()  # it equals the replica, which the server has too
+    ZERO = auto()
+    QUANTISED = auto()
+    EXACT = auto()
+
+
+def route_up(outcome: Outcome) -> Way:
+    if facts := outcome.facts:
+        if facts.digest == outcome.given:
+            return Way.UNCHANGED
+        if facts.digest == outcome.kept:
+            return Way.REPLICA
+        if facts.zero:
+            return Way.ZERO
+    return Way.QUANTISED if outcome.quantisable else Way.EXACT

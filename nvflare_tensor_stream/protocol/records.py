@@ -1,0 +1,164 @@
+"""The stream that a transfer carries. Each tensor is an entry, a frame for each of its pieces, and a seal.
+
+A record is its kind (1 byte), its length (4) and its content. The stream is cut into chunks wherever the link needs
+it, so the size of a piece does not depend on the size of a message.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import msgpack
+
+from ..codecs import TABLE
+from ..codecs.base import FLOATS, WIDTHS, Form
+from ..errors import PeerError
+from .manifest import MAX_DIMENSIONS
+from .message import expect_row, unpack
+
+NO_REF = -1
+_HEAD = struct.Struct("<BI")
+_MOST_RECORD_BYTES = 16 << 20
+
+
+class Kind(IntEnum):
+    ENTRY = 0
+    FRAME = 1
+    SEAL = 2  # the digest of the tensor as the receiver now holds it; for a lossy upload, of its entry and frames
+
+
+Record = tuple[int, Any]
+
+
+class Method(IntEnum):
+    FRAMES = 0  # in the entry's codec, as a difference from the base if there is one
+    HELD = 1  # equal to the base
+    ZERO = 2
+    COPY = 3  # equal to the tensor `ref`, which came earlier in this stream
+
+
+class Reason(IntEnum):
+    """Why a tensor travels as it does."""
+
+    CODED = 0  # as the job's codec sends it
+    SPARED = 1  # the other end can make it without frames
+    SMALL = 2
+    INELIGIBLE = 3  # its task, place, type, size or name rules out quantising it
+    EXTREME = 4  # it has a value that is not finite, or is near overflow
+    NO_BASE = 5  # the receiver holds nothing to add a difference to
+    FROZEN = 6  # no site trains it, and it moved only by rounding
+
+
+class Entry(NamedTuple):
+    """How one tensor travels. A later entry for the same tensor replaces an earlier one."""
+
+    position: int  # of the tensor in the manifest
+    form: Form
+    method: Method
+    reason: int
+    codec: str = ""
+    preamble: bytes = b""
+    base: bytes = b""  # the digest of the client's copy that this builds on, if any
+    ref: int = NO_REF  # the earlier tensor of a COPY; on the way up otherwise the task's tensor that is the base
+    keep: bool = False  # the server's next version of this tensor will be a difference from this one
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self[2:]))
+        return packed
+
+    @classmethod
+    def parse(cls, packed: Any) -> Entry:
+        row = expect_row(unpack(packed), (int, str, list, int, int, str, bytes, bytes, int, bool), "an entry")
+        position, element, shape, method, _, codec, _, _, ref, _ = row
+        if position < 0 or ref < NO_REF or not 0 <= method < len(_METHODS) or element not in WIDTHS:
+            raise PeerError("an entry has an unknown method or element type, or a bad reference")
+        if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
+            raise PeerError("an entry has an impossible shape")
+        if method == Method.FRAMES and (codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS)):
+            raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
+        return cls(position, Form(element, tuple(shape)), _METHODS[method], *row[4:])
+
+    @property
+    def lossy(self) -> bool:
+        return self.method == Method.FRAMES and TABLE[self.codec].lossy
+
+
+_METHODS = tuple(Method)
+
+
+class Cutter:
+    """Cuts records into chunks. It copies nothing: a chunk is a list of views."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Any] = deque()
+        self._waiting_bytes = 0
+
+    def cut(self, records: Iterator[Record], room: int) -> tuple[list[Any], bool]:
+        """The next chunk, and whether it has the last of `records`."""
+        chunk: list[Any] = []
+        left = room
+        while True:
+            if self._waiting_bytes > left:
+                # A record that is split has to be joined again, so it waits if the chunk is worth sending as it is.
+                if self._waiting_bytes > room or left > room * 2 // 3:
+                    chunk += self._take(left)
+                return chunk, False
+            chunk += self._waiting
+            left -= self._waiting_bytes
+            self._waiting.clear()
+            self._waiting_bytes = 0
+            if (record := next(records, None)) is None:
+                return chunk, True
+            kind, content = record[0], memoryview(record[1])
+            self._waiting += _HEAD.pack(kind, len(content)), content
+            self._waiting_bytes = _HEAD.size + len(content)
+
+    def _take(self, nbytes: int) -> Iterator[Any]:
+        self._waiting_bytes -= nbytes
+        while nbytes:
+            part = self._waiting.popleft()
+            if len(part) > nbytes:
+                self._waiting.appendleft(part[nbytes:])
+                part = part[:nbytes]
+            nbytes -= len(part)
+            yield part
+
+
+class Joiner:
+    """Finds the records in consecutive chunks."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+
+    @property
+    def between_records(self) -> bool:
+        return not self._partial
+
+    def records(self, chunk: Any) -> Iterator[Record]:
+        view = memoryview(chunk)
+        while self._partial and view:
+            missing = _record_size(self._partial, 0) - len(self._partial)
+            self._partial += view[:missing]
+            view = view[missing:]
+            if len(self._partial) == _record_size(self._partial, 0):
+                whole, self._partial = memoryview(self._partial), bytearray()
+                yield whole[0], whole[_HEAD.size :]
+        at = 0
+        while (end := at + _record_size(view, at)) <= len(view):
+            yield view[at], view[at + _HEAD.size : end]
+            at = end
+        self._partial += view[at:]
+
+
+def _record_size(data: Any, at: int) -> int:
+    """Of the record that starts there, as far as can be told: only its head's, if that is not whole yet."""
+    if len(data) - at < _HEAD.size:
+        return _HEAD.size
+    kind, length = _HEAD.unpack_from(data, at)
+    if kind > Kind.SEAL or length > _MOST_RECORD_BYTES:
+        raise PeerError("a record is of an unknown kind, or too long")
+    return _HEAD.size + int(length)

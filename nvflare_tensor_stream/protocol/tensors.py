@@ -1,0 +1,197 @@
+"""Tensors and arrays as runs of bytes in row-major order, and back."""
+
+from __future__ import annotations
+
+import ast
+import math
+import warnings
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..codecs.base import FLOATS, Bytes, Form
+from ..errors import PayloadError
+
+TORCH, NUMPY, SCALAR = "torch", "numpy", "scalar"
+MAX_DTYPE_CHARS = 1024
+WEIGHTS_PREFIX = "DXO/data/"
+
+_TORCH_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+}
+_TENSOR_TYPES = (torch.Tensor, np.ndarray, np.number, np.bool_)
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that describes a tensor but its values. `name` is its path in the payload."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    kind: str
+    itemsize: int = field(init=False, compare=False)
+    count: int = field(init=False, compare=False)
+    nbytes: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        itemsize = _TORCH_DTYPES[self.dtype].itemsize if self.kind == TORCH else numpy_dtype(self.dtype).itemsize
+        count = math.prod(self.shape)
+        self.__dict__.update(itemsize=itemsize, count=count, nbytes=count * itemsize)
+
+    @property
+    def form(self) -> Form:
+        if self.dtype in FLOATS:
+            return Form(self.dtype, self.shape)
+        width = self.itemsize if self.itemsize in (2, 4, 8) else 1
+        return Form(f"bytes{width}", (self.nbytes // width,))
+
+    @property
+    def layout(self) -> tuple[str, tuple[int, ...]]:
+        """Equal for two tensors whose bytes line up, whether each is torch or NumPy."""
+        return self.dtype, self.shape
+
+    @property
+    def key(self) -> str:
+        """The name as users know it."""
+        return self.name.removeprefix(WEIGHTS_PREFIX)
+
+    def wrap(self, data: Bytes) -> Any:
+        """The tensor that these bytes hold. It shares their memory."""
+        if self.kind == TORCH:
+            dtype = _TORCH_DTYPES[self.dtype]
+            if not data.size:
+                return torch.empty(self.shape, dtype=dtype)
+            return torch.frombuffer(data, dtype=dtype).reshape(self.shape).detach()
+        array: NDArray[Any] = np.ndarray(self.shape, numpy_dtype(self.dtype), buffer=data)
+        return array[()] if self.kind == SCALAR else array
+
+
+class TensorBytes:
+    """Reads a range of a tensor's bytes, copying no more than that range, whatever its strides or device."""
+
+    def __init__(self, name: str, tensor: Any) -> None:
+        self.spec = describe(name, tensor)
+        self.nbytes = self.spec.nbytes
+        self.tensor = tensor
+        self.flat: Bytes | None = None  # all its bytes, if they lie in order in this process's memory
+        if self.spec.kind == TORCH:
+            self._view = tensor = tensor.detach()
+            if not (tensor.is_conj() or tensor.is_neg()):
+                # Integers of the same width copy bit for bit, and torch can copy them on every device.
+                self._view = tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
+                if self.nbytes and tensor.device.type == "cpu" and tensor.is_contiguous():
+                    self.flat = self._view.as_strided((tensor.numel(),), (1,)).numpy().view(np.uint8)
+        else:
+            self._view = np.asarray(tensor)
+            if self.nbytes and self._view.flags.c_contiguous:
+                self.flat = self._view.reshape(-1).view(np.uint8)
+
+    def memory(self) -> Hashable:
+        """Equal for two tensors only if they are the same view of the same memory."""
+        tensor, spec = self._view, self.spec
+        if not self.nbytes or spec.kind == SCALAR:
+            return object()
+        if spec.kind == TORCH:
+            return spec.layout, tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+        return spec.layout, tensor.__array_interface__["data"][0], tensor.strides
+
+    def read(self, offset: int, length: int) -> Bytes:
+        if self.flat is not None:
+            return self.flat[offset : offset + length]
+        width = self.spec.itemsize
+        first, stop = offset // width, -(-(offset + length) // width)
+        blocks = [self._copy(block) for block in _blocks(self._view, first, stop)]
+        data = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        return data[offset - first * width :][:length]
+
+    def _copy(self, block: Any) -> Bytes:
+        if self.spec.kind == TORCH:
+            flat = torch.empty(block.numel(), dtype=block.dtype)
+            flat.view(block.shape).copy_(block)
+            return flat.view(torch.uint8).numpy()
+        return np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, _TENSOR_TYPES)
+
+
+def describe(name: str, tensor: Any) -> Spec:
+    if isinstance(tensor, torch.Tensor):
+        dtype, kind, problem = str(tensor.dtype).removeprefix("torch."), TORCH, _torch_problem(tensor)
+    else:
+        dtype, kind = _numpy_name(tensor.dtype), NUMPY if isinstance(tensor, np.ndarray) else SCALAR
+        problem = None
+        if isinstance(tensor, np.ma.MaskedArray):
+            problem = "a masked array; send its data and its mask"
+        elif not is_dtype(dtype, kind) or numpy_dtype(dtype) != tensor.dtype:
+            problem = f"an array of dtype {tensor.dtype}; convert it to a numeric NumPy dtype or a torch tensor"
+    if problem:
+        raise PayloadError(f"cannot carry {name.removeprefix(WEIGHTS_PREFIX)!r}: it is {problem}")
+    return Spec(name, dtype, tuple(tensor.shape), kind)
+
+
+def is_dtype(name: str, kind: str) -> bool:
+    if kind == TORCH:
+        return name in _TORCH_DTYPES
+    try:
+        dtype = numpy_dtype(name)
+    except Exception:  # NumPy's parser raises many types on arbitrary text
+        return False
+    return not dtype.hasobject and dtype.subdtype is None and dtype.itemsize > 0
+
+
+@lru_cache(maxsize=256)
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if len(name) > MAX_DTYPE_CHARS:
+        raise ValueError("dtype description too long")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name)) if name.startswith("[") else np.dtype(name)
+
+
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """Torch's name where torch has the dtype, so that a tensor can be compared with an array."""
+    if dtype.kind in "biufc" and dtype.isnative:
+        return dtype.name
+    return repr(dtype.descr) if dtype.names else dtype.str
+
+
+def _torch_problem(tensor: torch.Tensor) -> str | None:
+    if tensor.is_nested:
+        return "a nested tensor; send its parts as a list"
+    if tensor.layout != torch.strided:
+        return "a sparse tensor; call to_dense(), or send its indices and values"
+    if tensor.is_quantized:
+        return "a quantized tensor; call dequantize(), or send int_repr() and its scale"
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return "a tensor with no values yet; load or initialise it first"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}; convert it to a plain tensor"
+    return None
+
+
+def _blocks(tensor: Any, first: int, stop: int) -> Iterator[Any]:
+    """Views that together hold elements `first` to `stop` of the flattened tensor."""
+    if tensor.ndim <= 1:
+        yield tensor[first:stop] if tensor.ndim else tensor
+        return
+    row = math.prod(tensor.shape[1:])
+    while first < stop:
+        index, within = divmod(first, row)
+        if within or stop - first < row:
+            taken = min(row - within, stop - first)
+            yield from _blocks(tensor[index], within, within + taken)
+        else:
+            taken = (stop - first) // row * row
+            yield tensor[index : index + taken // row]
+        first += taken

@@ -1,0 +1,126 @@
+"""Files that no longer change, the copy-on-write tensors that view them, and the way back from such a tensor."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codecs.base import Bytes, spans
+from .folder import DiskFile
+
+# Without it, Linux refuses a writable private mapping that is larger than the machine's memory.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_PAGEMAP = "/proc/self/pagemap"
+_COMPARED_BYTES = 512 << 10
+
+
+class MappedFile:
+    """It stays readable for as long as any view of it exists."""
+
+    def __init__(self, file: Path | DiskFile) -> None:
+        self.file = file  # keeps a temporary file from being deleted or reused
+        self.notes: dict[Hashable, Any] = {}  # what was worked out about its content, which so holds for good
+        self._descriptor = os.open(file.path if isinstance(file, DiskFile) else file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def view(self) -> Bytes:
+        """A new copy-on-write view: writing to it changes neither the file nor any other view."""
+        data, mapping = self._map(mmap.PROT_READ | mmap.PROT_WRITE, owner=self)
+        if mapping is not None:
+            with _lock:
+                _views[data.ctypes.data] = mapping
+        return data
+
+    @cached_property
+    def content(self) -> Bytes:
+        return self._map(mmap.PROT_READ, owner=self.file)[0]
+
+    def _map(self, protection: int, owner: object) -> tuple[Bytes, _Mapping | None]:
+        if not os.fstat(self._descriptor).st_size:
+            return np.empty(0, np.uint8), None
+        mapping = _Mapping(self._descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+        mapping.owner = owner
+        return np.frombuffer(mapping, np.uint8), mapping
+
+
+class _Mapping(mmap.mmap):
+    owner: Any
+
+
+_views: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Snapshot(NamedTuple):
+    """A tensor's bytes in a mapped file. Nothing that is done to the tensor afterwards changes them."""
+
+    file: MappedFile
+    start: int
+    nbytes: int
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self.file.content[self.start + offset : self.start + offset + length]
+
+
+def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
+    """For each array that lies in a `MappedFile.view` and has not been written to, the same bytes in the file."""
+    with _lock:
+        views = dict(_views)
+    starts = sorted(views)
+
+    def find(array: Bytes) -> Snapshot | None:
+        address = array.__array_interface__["data"][0]
+        if not (after := bisect_right(starts, address)):
+            return None
+        mapping, start = views[starts[after - 1]], address - starts[after - 1]
+        if start + len(array) > len(mapping):
+            return None
+        snapshot = Snapshot(mapping.owner, start, len(array))
+        if _pages_can_be_told_apart() and not _has_private_pages(address, len(array)):
+            return snapshot
+        # The page that was written to may only have been shared with a neighbour.
+        pieces = spans(len(array), _COMPARED_BYTES)
+        return snapshot if all(same_bytes(array[at : at + n], snapshot.read(at, n)) for at, n in pieces) else None
+
+    return [None if array is None or not starts else find(array) for array in arrays]
+
+
+def same_bytes(first: Bytes, second: Bytes) -> bool:
+    word = np.uint8 if len(first) % 8 else np.uint64
+    return first[:64].tobytes() == second[:64].tobytes() and bool(np.array_equal(first.view(word), second.view(word)))
+
+
+def _has_private_pages(address: int, nbytes: int) -> bool:
+    """A write gives the process a page of its own. Linux lists those without reading a byte of the tensor."""
+    first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
+    descriptor = os.open(_PAGEMAP, os.O_RDONLY)
+    try:
+        entries = os.pread(descriptor, 8 * (last + 1 - first), 8 * first)
+    finally:
+        os.close(descriptor)
+    top_bytes = entries[7::8] if sys.byteorder == "little" else entries[::8]
+    return len(top_bytes) <= last - first or bool(top_bytes.translate(None, _NOT_PRIVATE))
+
+
+# An entry's top three bits say: present, swapped, and backed by a file. Only an absent page or a file's is untouched.
+_NOT_PRIVATE = bytes(byte for byte in range(256) if byte >> 5 in (0b000, 0b101))
+
+
+@cache
+def _pages_can_be_told_apart() -> bool:
+    """Other systems have no such list, and a sandbox may give one that is empty."""
+    written = np.ones(1, np.uint8)
+    try:
+        return _has_private_pages(written.ctypes.data, 1)
+    except OSError:
+        return False

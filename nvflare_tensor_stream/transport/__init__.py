@@ -1,1 +1,0 @@
-"""Messages from a client to the server and back: retry, window and progress."""

@@ -1,1 +1,0 @@
-"""What crosses the link: payloads, manifests, plans and messages. No NVFlare and no I/O."""
