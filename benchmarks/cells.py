@@ -1,102 +1,55 @@
-"""One tensor down and up between two real cells in two processes: its time per byte, and one of over 4 GiB."""
+"""How the cost of a round grows with its size, between two real cells: python -m benchmarks.cells [PART ...]"""
 
 from __future__ import annotations
 
-import multiprocessing
-import socket
 import statistics
 import sys
-import tempfile
-import time
-from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 
-import numpy as np
-import torch
-import xxhash
-from nvflare.fuel.f3.cellnet.cell import Cell
-
-from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.store.buffers import Buffers
-from nvflare_tensor_stream.store.folder import Folder
-from nvflare_tensor_stream.transfer.client import ClientTask
-from nvflare_tensor_stream.transfer.offer import TaskData
-from nvflare_tensor_stream.transfer.server import Server
-from nvflare_tensor_stream.transfer.session import Assignment
-from nvflare_tensor_stream.transport.cell import cell_link, serve
-from nvflare_tensor_stream.wire.manifest import split
-
-from .harness import MIB, verdict
-
-REPEATS = 4
+from .ends import Job, Round, run
+from .harness import MIB, RUNS, main, verdict
 
 
-def _ignore(*_: object) -> None:
-    pass
+def _median(job: Job, runs: int = RUNS) -> Round:
+    """Of the runs' medians of the rounds after the first."""
+
+    def middle(rounds: list[Round]) -> Round:
+        return Round(*map(statistics.median, zip(*rounds, strict=True)))
+
+    result = middle([middle(run(job)[1:]) for _ in range(runs)])
+    print(f"{job}: {result}", flush=True)
+    return result
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensor.numpy())
+def size() -> list[bool]:
+    """One exact tensor, down and back. The last is over 4 GiB."""
+    rates = {}
+    for mib in (256, 2560, 4200):
+        rates[mib] = 2 * mib / _median(Job("raw", 1, mib * MIB // 4), runs=1).transfer_seconds
+        print(f"{mib} MiB arrived intact both ways, at {rates[mib]:.0f} MiB/s")
+    return [verdict("time per byte at 2.5 GiB over that at 256 MiB", rates[256] / rates[2560], at_most=1.3)]
 
 
-def _server(url: str, folder: Path, pipe: Connection) -> None:
-    cell = Cell("server", url, secure=False, credentials={})
-    cell.start()
-    server = Server(Folder(folder / "server"), Options(), _ignore, _ignore)
-    for direction in ("down", "up"):
-        serve(cell, direction, partial(server.answer, direction))
-    while mib := pipe.recv():
-        tensor = torch.from_numpy(np.arange(mib * MIB // 8))
-        for _ in range(REPEATS):
-            manifest, sources = split({"tensor": tensor})
-            ticket = server.assign(Assignment("site", "site", "task", "train", 0, True), TaskData(manifest, sources))
-            pipe.send((ticket, manifest.pack(), _checksum(tensor)))
-            pipe.send(_checksum(server.take_result("site", "task", pipe.recv())["tensor"]))
-    cell.stop()
+def sites() -> list[bool]:
+    few, many = (_median(Job("mxfp4", 16, 8 * MIB // 4, sites=count, disk=True)) for count in (2, 32))
+    each = (many.server_cpu - few.server_cpu) / 30 * 1024 / 128
+    return [verdict("server CPU seconds for each further site and GiB", each, at_most=1)]
 
 
-def _round_trip(cell: Cell, pipe: Connection, folder: Folder, buffers: Buffers) -> float:
-    ticket, packed, checksum = pipe.recv()
-    task = ClientTask(ticket, folder, buffers, Options(), lambda: False, _ignore)
-    content, down = task.download(packed, cell_link(cell, "server", "down"))
-    if _checksum(content["tensor"]) != checksum:
-        raise RuntimeError("the download is wrong")
-    content["tensor"] += 1
-    buffers.start_keeping()
-    manifest, sources = split(content)
-    up = task.upload(manifest, sources, None, cell_link(cell, "server", "up"))
-    pipe.send(manifest.pack())
-    if pipe.recv() != _checksum(content["tensor"]):
-        raise RuntimeError("the upload is wrong")
-    return down.seconds + up.seconds
-
-
-def main(sizes: tuple[int, ...] = (256, 2560, 4200)) -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"tcp://localhost:{listener.getsockname()[1]}"
-    pipe, other_end = multiprocessing.Pipe()
-    with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as name:
-        arguments = url, Path(name), other_end
-        server = multiprocessing.get_context("spawn").Process(target=_server, args=arguments, daemon=True)
-        server.start()
-        cell = Cell("site", url, secure=False, credentials={})
-        cell.start()
-        while not cell.is_cell_connected("server"):
-            time.sleep(0.1)
-        folder, buffers, rates = Folder(Path(name) / "site"), Buffers(), {}
-        for mib in sizes:
-            pipe.send(mib)
-            seconds = [_round_trip(cell, pipe, folder, buffers) for _ in range(REPEATS)]
-            rates[mib] = 2 * mib / statistics.median(seconds[1:])
-            print(
-                f"{mib} MiB arrived intact both ways: {2 * mib / seconds[0]:.0f} MiB/s at first, then {rates[mib]:.0f}"
-            )
-        pipe.send(0)
-        cell.stop()
-        server.join(20)
-    return not verdict("time per byte at 2.5 GiB over that at 256 MiB", rates[sizes[0]] / rates[sizes[1]], at_most=1.3)
+def tensors() -> list[bool]:
+    """Each has 1,024 values, which is the fewest that are quantised."""
+    costs = {}
+    for count in (10_000, 100_000):
+        result = _median(Job("mxfp4", count, 1024, rounds=3, disk=True))
+        costs[count] = {"server": 1000 * result.server_cpu / count, "client": 1000 * result.client_cpu / count}
+    return [
+        verdict(f"{end} CPU ms for each of {count:,} tensors", cost, at_most=0.3)
+        for count in costs
+        for end, cost in costs[count].items()
+    ] + [
+        verdict(f"{end} CPU for each of 100,000 over each of 10,000", cost / costs[10_000][end], at_most=1)
+        for end, cost in costs[100_000].items()
+    ]
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(__doc__, size, sites, tensors))

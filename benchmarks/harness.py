@@ -24,6 +24,7 @@ from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 from .workload import Case, distance_from_exact, export
 
 MIB = 1 << 20
+RUNS = 3  # a time is the median of this many
 _SAMPLE_SECONDS = 0.02
 
 

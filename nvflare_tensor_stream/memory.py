@@ -11,7 +11,7 @@ import psutil
 _peak = 0
 _garbage = 0
 _lock = threading.Lock()
-# A collection takes a tenth of a second with torch loaded, so small models wait until they have added up.
+# A collection can take a tenth of a second, so small models wait until they have added up.
 _WORTH_COLLECTING_BYTES = 32 << 20
 
 
@@ -35,6 +35,15 @@ def note_garbage(nbytes: int) -> None:
     global _garbage
     with _lock:
         _garbage += nbytes
+
+
+def set_aside_startup() -> None:
+    """Has collections pass over what exists now, which is mostly imported code. They then take a tenth of the time."""
+    gc.freeze()
+
+
+def end_setting_aside() -> None:
+    gc.unfreeze()
 
 
 def collect() -> None:

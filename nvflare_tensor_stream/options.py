@@ -17,11 +17,11 @@ CODECS = tuple(TABLE)
 LOSSY_CODECS = tuple(name for name, row in TABLE.items() if row.lossy)
 
 MIN_CHUNK_BYTES = 16 << 10
-# NVFlare's http driver drops the connection on a message of 4 MiB.
-MAX_CHUNK_BYTES = 3 << 20
+# Seven exact pieces. NVFlare's http driver drops the connection on a message of 4 MiB.
+MAX_CHUNK_BYTES = 3600 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
-SHARED_OPTIONS = ("codec", "tasks", "train_tasks", "chunk_bytes")
+SHARED_OPTIONS = ("codec", "tasks", "train_tasks")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Options:
     exact: Sequence[str] = ()
     timeout: float = 300.0
     folder: str | None = None
-    chunk_bytes: int = 2 << 20
+    chunk_bytes: int = MAX_CHUNK_BYTES
     window: int = MAX_WINDOW
     max_bytes: int = 4 << 40
     max_tensors: int = 1_000_000

@@ -47,7 +47,6 @@ def write_job(folder, fault="pass", client_components=(), rounds=3):
         "meta.json": {"name": folder.name, "min_clients": 2, "deploy_map": {"app": ["@ALL"]}},
         "app/config/config_fed_server.json": {
             "format_version": 2,
-            "server": {"task_request_interval": 0.2},
             "workflows": [workflow],
             "components": [persistor],
         },

@@ -13,12 +13,14 @@ import psutil
 import pytest
 
 from nvflare_tensor_stream import TensorStreamError
+from nvflare_tensor_stream.components.payload import split
+from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.errors import Retry, TaskOver
 from nvflare_tensor_stream.store.folder import Folder
 from nvflare_tensor_stream.exchange.replicas import Replicas
 from nvflare_tensor_stream.link import meter
 from nvflare_tensor_stream.link.meter import Meter
-from nvflare_tensor_stream.protocol.message import Message
+from nvflare_tensor_stream.protocol import calls
 
 from .ends import Faults, Federation, assert_same, dxo, moved, random_model
 
@@ -57,8 +59,8 @@ def test_every_acknowledgement_lost_once_and_a_result_sent_twice(tmp_path, codec
     federation, answered = Federation(tmp_path / "faulty", codec=codec), set()
 
     def lose_first_reply(deliver, request):
-        reply, header = deliver(request), Message.parse(request).header
-        if "call" in header and (call := (header["token"], header["name"], header["call"])) not in answered:
+        reply, (head, content) = deliver(request), calls.parse_request(request)
+        if (call := (head.token, head.number, type(content))) not in answered:
             answered.add(call)
             raise Retry("lost")
         return reply
@@ -121,9 +123,8 @@ def test_a_hung_client_delays_nobody_and_stops_on_abort(tmp_path, codec):
     hanging = after(5, lambda *_: (hung.set(), release.wait(), dead()))
 
     def link(deliver, request):
-        return (hanging if Message.parse(request).header["token"] == stuck.ticket.token else after(1, dead))(
-            deliver, request
-        )
+        is_stuck = calls.parse_request(request)[0].token == stuck.ticket.token
+        return hanging(deliver, request) if is_stuck else deliver(request)
 
     federation.faults = link
     with ThreadPoolExecutor() as pool:
@@ -141,14 +142,21 @@ def test_a_hung_client_delays_nobody_and_stops_on_abort(tmp_path, codec):
 
 
 @both_codecs
-def test_part_of_a_result_is_never_handed_over(tmp_path, codec):
+@pytest.mark.parametrize("lost_from", ["second push", "finish"])
+def test_part_of_a_result_is_never_handed_over(tmp_path, codec, lost_from):
+    def link(deliver, request):
+        head, call = calls.parse_request(request)
+        lost = isinstance(call, calls.Finish) or (lost_from == "second push" and head.number > 0)
+        return dead() if lost else deliver(request)
+
     federation = Federation(tmp_path, codec=codec, timeout=1)
     task = federation.fetch("a", random_model())
-    federation.faults = after(4, dead)
+    federation.faults = link
+    manifest, tensors = split(dxo(moved(task.model, 1)))
     with pytest.raises(TensorStreamError, match="no progress"):
-        task.upload(dxo(moved(task.model, 1)))
+        task.client.upload(Outgoing(manifest, tensors, "WEIGHTS"), federation.link("a", "up"))
     with pytest.raises(TensorStreamError, match="without its tensors"):
-        task.take(task.manifest)
+        task.take(manifest.pack())
 
 
 def test_a_tensor_changed_in_flight_is_an_error_that_names_it(tmp_path):
@@ -166,8 +174,8 @@ def test_a_site_reaches_only_its_own_task(tmp_path):
     task = federation.assign("site-1", dxo(random_model()))
     for origin in ("site-2", "site-10"):
         for direction in ("down", "up"):
-            request = Message({"token": task.ticket.token, "serial": 0, "first": 0, "count": 1}).pack()
-            assert "over" in Message.parse(federation.server.answer(direction, f"{origin}.job", request)).header
+            request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000))
+            assert calls.parse_response(federation.server.answer(direction, f"{origin}.job", request))[1].cause == "over"
     guess = type(task)(federation, task.assignment, replace(task.ticket, token="0" * 32), task.manifest)
     with pytest.raises(TaskOver):
         guess.download()
@@ -252,7 +260,7 @@ def test_nothing_leaks(tmp_path, codec, ending):
     assert resources() == []
     model_bytes = 240_012
     assert federation.stored_bytes("server") == (model_bytes if codec == "mxfp4" else 0)
-    copies = {"raw": 0, "mxfp4": 2}[codec] if ending == "success" else 1
+    copies = {"raw": 0, "mxfp4": 1 + 8.25 / 32}[codec] if ending == "success" else 1  # a replica and its residual
     assert 0 < federation.stored_bytes("a") - copies * model_bytes < 2000
     federation.server.close()
     assert not (tmp_path / "server").exists()

@@ -164,8 +164,10 @@ def damage(folder, how):
         if how == "index" and path.name == "index.json":
             path.write_text('{"version": 1, "run"')
         elif how != "index" and path.stat().st_size > 50_000:
-            data = path.read_bytes()
-            path.write_bytes(data[:100] if how == "truncated" else data[:999] + b"\x55\xaa" + data[1001:])
+            data = bytearray(path.read_bytes())
+            for at in range(999, len(data) - 1, 50_000):  # small tensors share a file, and each of them is hit
+                data[at : at + 2] = b"\x55\xaa"
+            path.write_bytes(data[:100] if how == "truncated" else data)
 
 
 @pytest.mark.parametrize("mishap", ["skipped", "wiped", "flipped", "truncated", "index", "server"])

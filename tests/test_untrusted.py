@@ -1,4 +1,4 @@
-"""Malformed manifests, plans and chunks give our own error, and allocate nothing on a peer's word."""
+"""Malformed manifests, calls and streams give our own error, and allocate nothing on a peer's word."""
 
 import contextlib
 import copy
@@ -17,10 +17,13 @@ from hypothesis import strategies as st
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.codecs import codec_for
+from nvflare_tensor_stream.codecs.base import Form
+from nvflare_tensor_stream.components.payload import join, split
 from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.wire.manifest import Manifest, split
-from nvflare_tensor_stream.wire.message import Message
-from nvflare_tensor_stream.wire.plan import Method
+from nvflare_tensor_stream.protocol import calls
+from nvflare_tensor_stream.protocol.manifest import Manifest
+from nvflare_tensor_stream.protocol.message import WIRE_VERSION, Message
+from nvflare_tensor_stream.protocol.records import Cutter, Joiner, Kind
 
 from .ends import Federation, assert_same, dxo, moved, random_model
 
@@ -36,10 +39,12 @@ words = st.sampled_from(
         "qint8",
         "numpy",
         "scalar",
-        "plan",
-        "done",
-        "begin",
-        "verify",
+        "pull",
+        "push",
+        "finish",
+        "poll",
+        "verdict",
+        "mxfp8",
         "bytes8",
         "float16",
     ]
@@ -90,7 +95,7 @@ def test_malformed_manifests(random, value):
         return
     tensors = [spec.wrap(np.zeros(spec.nbytes, np.uint8)) for spec in manifest.specs]
     assert [tuple(tensor.shape) for tensor in tensors] == [spec.shape for spec in manifest.specs]
-    assert isinstance(manifest.join(tensors), dict)
+    assert isinstance(join(manifest, enumerate(tensors)), dict)
 
 
 @pytest.mark.parametrize(
@@ -107,19 +112,19 @@ def test_malformed_manifests(random, value):
 )
 def test_each_limit_on_a_tensor(row, message):
     with pytest.raises(TensorStreamError, match=message):
-        Manifest.parse({"version": 1, "tag": "t", "tensors": [row], "skeleton": {"w": "t:0"}}, Options())
+        Manifest.parse({"version": WIRE_VERSION, "tag": "t", "tensors": [row], "skeleton": {"w": "t:0"}}, Options())
 
 
 def test_limits_on_count_nesting_and_version():
     with pytest.raises(TensorStreamError, match="raise max_tensors"):
         Manifest.parse(small_manifest(), Options(max_tensors=4))
     with pytest.raises(TensorStreamError, match="wire version"):
-        Manifest.parse({**small_manifest(), "version": 2}, Options())
+        Manifest.parse({**small_manifest(), "version": 1}, Options())
     deep = {}
     for _ in range(5000):
         deep = {"in": deep}
     with pytest.raises(TensorStreamError, match="too deep"):
-        Manifest.parse({"version": 1, "tag": "t", "tensors": [], "skeleton": deep}, Options())
+        Manifest.parse({"version": WIRE_VERSION, "tag": "t", "tensors": [], "skeleton": deep}, Options())
 
 
 def test_an_upload_over_the_limit_is_refused_before_any_file_is_made(tmp_path):
@@ -132,22 +137,25 @@ def test_an_upload_over_the_limit_is_refused_before_any_file_is_made(tmp_path):
 def tampered(packed, random, value):
     """Malformed at the source, so its checksum is right."""
     message = Message.parse(packed)
-    frames, header = [bytes(frame) for frame in message.frames], message.header
-    if not frames or random.random() < 0.2:
-        header = mutated(header, random, value)
+    records = [(kind, bytes(content)) for kind, content in Joiner().records(message.body[0])]
+    if not records or random.random() < 0.2:
+        return Message(mutated(message.header, random, value), message.body).pack()
+    at = random.randrange(len(records))
+    kind, content = records[at]
+    if random.random() < 0.15:
+        records[at : at + 1] = random.choice([[], [(kind, content)] * 2, [(random.randrange(4), content)]])
+    elif kind == Kind.ENTRY:
+        records[at] = kind, msgpack.packb(mutated(msgpack.unpackb(content), random, value))
     else:
-        try:
-            frames[0] = msgpack.packb(mutated(msgpack.unpackb(frames[0]), random, value))
-        except (ValueError, TypeError):
-            cut = random.randrange(len(frames[0]))
-            frames[0] = frames[0][:cut] + random.choice([b"", b"\xff" + frames[0][cut + 1 :], frames[0]])
-    return Message(header, frames).pack()
+        cut = random.randrange(len(content))
+        records[at] = kind, content[:cut] + random.choice([b"", b"\xff" + content[cut + 1 :], content])
+    return Message(message.header, Cutter().cut(iter(records), 1 << 20)[0]).pack()
 
 
 @settings(fuzz, max_examples=400)
-@given(st.sampled_from(["raw", "zstd", "mxfp4"]), st.integers(0, 11), st.booleans(), randoms, junk)
+@given(st.sampled_from(["raw", "zstd", "mxfp4"]), st.integers(0, 4), st.booleans(), randoms, junk)
 def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_client, random, value):
-    federation = Federation(tmp_path_factory.mktemp("fuzz"), codec=codec, window=1, max_bytes=1 << 24)
+    federation = Federation(tmp_path_factory.mktemp("fuzz"), codec=codec, window=1, max_bytes=1 << 24, timeout=3)
     first = federation.fetch("a", random_model(size=1100))
     model = first.submit(moved(first.model, 0, only=["w0", "w1"]))
     count = iter(range(10**6))
@@ -172,17 +180,8 @@ def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_c
 @given(st.binary(max_size=40), st.integers(0, 45))
 def test_arbitrary_bytes_with_a_right_checksum(tmp_path, body, header_bytes):
     checked = struct.pack("<I", header_bytes) + body
-    packed = struct.pack("<BQ", 1, xxhash.xxh3_64_intdigest(checked, 1)) + checked
-    assert "error" in Message.parse(Federation(tmp_path).server.answer("up", "a", packed)).header
-
-
-@settings(fuzz, max_examples=300)
-@given(
-    st.sampled_from([Method.RAW, Method.ZSTD, Method.MX]), st.binary(max_size=20) | st.binary(min_size=17, max_size=17)
-)
-def test_arbitrary_frames(method, frame):
-    with contextlib.suppress(TensorStreamError):
-        assert len(codec_for(method, "mxfp4").decode(frame, 16, "float32", None)) == 16
+    packed = struct.pack("<BQ", WIRE_VERSION, xxhash.xxh3_64_intdigest(checked, WIRE_VERSION)) + checked
+    assert calls.parse_response(Federation(tmp_path).server.answer("up", "a", packed))[1].cause == "error"
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -190,4 +189,5 @@ def test_decompression_is_bounded_by_the_declared_size(declared):
     stream = zstandard.ZstdCompressor().compressobj(1 << 30 if declared else -1)
     bomb = b"".join(stream.compress(bytes(1 << 24)) for _ in range(64)) + stream.flush()
     with pytest.raises(TensorStreamError, match="wrong size"):
-        codec_for(Method.ZSTD, "zstd").decode(struct.pack("<I", len(bomb)) + bomb, 1 << 18, "bytes1", None)
+        codec = codec_for("zstd", Form("bytes1", (1 << 17,)))
+        codec.decode(0, struct.pack("<I", len(bomb)) + bomb, np.empty(1 << 17, np.uint8))

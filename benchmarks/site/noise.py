@@ -14,7 +14,7 @@ def shapes(mib: int) -> dict[str, tuple[int, int]]:
     return {"embedding": (mib * 64, 1024), **layers}
 
 
-def initial(name: str, shape: tuple[int, int]) -> torch.Tensor:
+def initial(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape).normal_(0, 0.02, generator=_generator(name))
 
 
@@ -26,7 +26,7 @@ def trained_names(names: list[str], frozen: float) -> list[str]:
 
 def add_noise(tensor: torch.Tensor, name: str, site: str, round: int, scale: float = 1.0) -> None:
     """In slices, so that the trainer itself needs no memory beyond the model."""
-    generator, noise = _generator(f"{name} {site} {round}"), torch.empty(SLICE)
+    generator, noise = _generator(f"{name} {site} {round}"), torch.empty(min(SLICE, tensor.numel()))
     for part in tensor.view(-1).split(SLICE):
         part.add_(noise[: len(part)].normal_(generator=generator), alpha=SIGMA * scale)
 

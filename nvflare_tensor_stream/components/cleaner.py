@@ -27,6 +27,16 @@ class ContextCleaner(StreamComponent):
     role = "cleaner"
     _in_round = False
 
+    @on(CLIENT, EventType.ABOUT_TO_START_RUN)
+    @on(SERVER, EventType.START_RUN)
+    def _start(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
+        memory.set_aside_startup()
+
+    @on(CLIENT, EventType.END_RUN)
+    @on(SERVER, EventType.END_RUN)
+    def _end(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
+        memory.end_setting_aside()
+
     @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
     def _detach_task_data(self, site: ClientSite, fl_ctx: FLContext) -> None:
         """NVFlare keeps the message that brought a task. The task goes on with a copy, and that one is cleaned."""

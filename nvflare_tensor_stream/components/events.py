@@ -13,7 +13,7 @@ _tables: dict[type, dict[tuple[str, str], Callable[..., Any]]] = {}
 
 def on(side: str, *events: str) -> Callable[[F], F]:
     def mark(method: F) -> F:
-        method.__dict__["events"] = [(side, event) for event in events]
+        method.__dict__.setdefault("events", []).extend((side, event) for event in events)
         return method
 
     return mark

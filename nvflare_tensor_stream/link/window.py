@@ -9,7 +9,7 @@ _FIRST_BYTES = 512 << 10
 _LEAST_BYTES = 64 << 10
 # Beyond what fills the link, enough to keep both ends busy for this long. On a fast link a few chunks do that.
 _SLACK_SECONDS = 0.1
-_MOST_SLACK_BYTES = 8 << 20
+_MOST_SLACK_BYTES = 15 << 20
 _CHUNKS = 4
 _DECAY = 0.9
 

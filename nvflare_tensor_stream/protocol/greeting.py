@@ -25,12 +25,12 @@ class Greeting:
             problem = f"NVFlare's max_message_size is {message_bytes}; raise it to {MIN_CHUNK_BYTES} or more"
         shared = {name: getattr(options, name) for name in SHARED_OPTIONS}
         shared = {name: list(value) if isinstance(value, tuple) else value for name, value in shared.items()}
-        own = {"roles": sorted(roles), "problem": problem, "message_bytes": message_bytes}
+        own = {"roles": sorted(roles), "problem": problem, "message_bytes": min(message_bytes, options.chunk_bytes)}
         return cls({"version": WIRE_VERSION, **own, **shared})
 
     def message_bytes(self, theirs: dict[str, Any]) -> int:
         """The largest message that both ends can send. NVFlare drops a larger reply without a word to the caller."""
-        limits = self.fields["chunk_bytes"], self.fields["message_bytes"], theirs.get("message_bytes")
+        limits = self.fields["message_bytes"], theirs.get("message_bytes")
         return max(min(limit for limit in limits if type(limit) is int), MIN_CHUNK_BYTES)
 
     def has(self, role: str) -> bool:

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import nvflare_tensor_stream
 from nvflare_tensor_stream.mx import kernels, reference
-from nvflare_tensor_stream.mx.formats import DTYPES, FORMATS, packed_size
-from nvflare_tensor_stream.options import MX_CODECS
+from nvflare_tensor_stream.mx.formats import DTYPES, FORMATS, block_count, packed_size
+from nvflare_tensor_stream.options import LOSSY_CODECS
 
 from .samples import assert_same_bits, awkward, floats, raw, seeded, seeds
 
@@ -27,8 +27,17 @@ def read_only(array):
     return np.frombuffer(b"x" + array.tobytes(), array.dtype, array.size, offset=1)
 
 
-def test_every_lossy_codec_is_a_format():
-    assert tuple(FORMATS) == MX_CODECS
+def test_every_format_is_a_lossy_codec():
+    assert set(FORMATS) <= set(LOSSY_CODECS)
+
+
+def parts(format, count):
+    """Room for the elements and the scales of that many values."""
+    return np.split(np.empty(packed_size(format, count), np.uint8), [packed_size(format, count) - block_count(count)])
+
+
+def through(format, values):
+    return reference.decode(format, *reference.encode(format, "float32", values, "best"), values.size)
 
 
 @each_format
@@ -36,86 +45,107 @@ def test_every_lossy_codec_is_a_format():
 @seeded
 @given(seed=seeds, count=st.integers(0, 2500), has_base=st.booleans(), has_residual=st.booleans(), near=st.booleans())
 def test_differences_equal_the_reference(format, dtype, seed, count, has_base, has_residual, near):
-    new, base, residual = (awkward(seed + offset, count, dtype) / 8 for offset in range(3))
+    new, base, owed = (awkward(seed + offset, count, dtype) / 8 for offset in range(3))
     base = (new * 0.99 if near else base) if has_base else torch.zeros_like(new)
-    residual = floats(residual) / 7 if has_residual else None
-    expected, held, lost = reference.encode_difference(format, dtype, floats(new), floats(base), residual)
+    residual = np.concatenate(reference.encode("mxint8", "float32", floats(owed) / 7, "floor")) if has_residual else None
+    difference = reference.subtract(floats(new), floats(base), residual)
+    decoded = through(format, difference)
+    held, lost, left = reference.settle(dtype, difference, decoded, floats(base))
 
-    packed, applied, received = np.empty_like(expected), torch.empty_like(new), torch.empty_like(new)
-    residual_out, base_bytes = np.empty(count, np.float32), read_only(raw(base)) if has_base else None
-    inputs = read_only(raw(new)), base_bytes, None if residual is None else read_only(residual)
-    sums = kernels.encode_difference(format, dtype, *inputs, packed, raw(applied), residual_out)
-    kernels.apply_difference(format, dtype, read_only(packed), base_bytes, raw(received))
+    wanted, applied, received = np.empty(count, np.float32), torch.empty_like(new), torch.empty_like(new)
+    residual_out, base_bytes = np.empty_like(left), read_only(raw(base)) if has_base else None
+    peak = kernels.subtract(dtype, read_only(raw(new)), base_bytes, read_only(residual) if has_residual else None, wanted)
+    sums = kernels.settle(dtype, read_only(wanted), read_only(decoded), base_bytes, raw(applied), residual_out)
+    kernels.apply(dtype, read_only(decoded), base_bytes, raw(received))
 
-    np.testing.assert_array_equal(packed, expected)
+    assert peak == np.abs(floats(new)).max(initial=0)
+    assert_same_bits(wanted, difference)
     np.testing.assert_array_equal(raw(received), raw(applied))
     assert_same_bits(floats(applied), held)
-    assert_same_bits(residual_out, lost)
-    difference = floats(new) - floats(base) + (0 if residual is None else residual)
+    np.testing.assert_array_equal(residual_out, left)
     whole = np.square(difference, dtype=float).sum()
     assert sums == pytest.approx((np.square(lost, dtype=float).sum(), whole), rel=1e-5, abs=whole * 1e-30)
 
 
+@each_dtype
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("at", [0, 31, 69])
+def test_subtracting_notices_a_value_that_is_not_finite(dtype, value, at):
+    new = torch.ones(70, dtype=getattr(torch, dtype))
+    new[at] = value
+    assert not np.isfinite(kernels.subtract(dtype, raw(new), None, None, np.empty(70, np.float32)))
+
+
 @pytest.mark.parametrize("count", [1, 32, 1000])
 def test_outputs_may_be_inputs_or_absent_and_stay_within_their_arrays(count):
-    new, base, residual = np.random.default_rng(0).normal(size=(3, count)).astype(np.float32)
-    expected, held, lost = reference.encode_difference("mxfp6", "float32", new, base, residual)
+    new, base = np.random.default_rng(0).normal(size=(2, count)).astype(np.float32)
+    decoded = through("mxfp6", new - base)
+    held, _, left = reference.settle("float32", new - base, decoded, base)
     arenas = [
         np.concatenate([np.full(256, 7, np.uint8), a.view(np.uint8), np.full(256, 7, np.uint8)])
-        for a in (expected * 0, base, base, residual)
+        for a in (new * 0, base, base, left * 0)
     ]
-    packed, sender, receiver, carried = (arena[256:-256] for arena in arenas)
-    carried = carried.view(np.float32)
+    wanted, sender, receiver, carried = (arena[256:-256] for arena in arenas)
+    wanted = wanted.view(np.float32)
 
-    kernels.encode_difference("mxfp6", "float32", new.view(np.uint8), sender, carried, packed, None, None)
-    np.testing.assert_array_equal(packed, expected)
-    kernels.encode_difference("mxfp6", "float32", new.view(np.uint8), sender, carried, packed, sender, carried)
-    kernels.apply_difference("mxfp6", "float32", packed, receiver, receiver)
-    for actual, wanted in ((sender, held), (receiver, held), (carried, lost)):
-        assert_same_bits(actual.view(np.float32), wanted)
+    kernels.subtract("float32", new.view(np.uint8), sender, None, wanted)
+    sums = kernels.settle("float32", wanted, decoded, sender, None, None)
+    assert kernels.settle("float32", wanted, decoded, sender, sender, carried) == sums
+    kernels.apply("float32", decoded, receiver, receiver)
+    for actual in (sender, receiver):
+        assert_same_bits(actual.view(np.float32), held)
+    np.testing.assert_array_equal(carried, left)
     assert all((arena[:256] == 7).all() and (arena[-256:] == 7).all() for arena in arenas)
 
 
 @each_format
 @each_dtype
 def test_any_bytes_decode_as_in_the_reference(format, dtype):
-    count = 200_003
-    packed = np.random.default_rng(0).integers(0, 256, packed_size(format, count), np.uint8)
+    count, random = 200_003, np.random.default_rng(0)
+    elements, scales = (random.integers(0, 256, part.size, np.uint8) for part in parts(format, count))
     base = awkward(0, count, dtype, special=True)
     if base.itemsize == 2:
         base[: 1 << 16] = torch.arange(1 << 16).to(torch.int16).view(base.dtype)
-    out = torch.empty_like(base)
-    kernels.apply_difference(format, dtype, packed, raw(base), raw(out))
-    assert_same_bits(floats(out), reference.apply_difference(format, dtype, packed, floats(base)))
+    decoded, out = np.empty(count, np.float32), torch.empty_like(base)
+    kernels.decode(format, "float32", elements, scales, decoded.view(np.uint8))
+    kernels.apply(dtype, decoded, raw(base), raw(out))
+    expected = reference.apply(dtype, reference.decode(format, elements, scales, count), floats(base))
+    assert_same_bits(floats(out), expected)
 
 
-@pytest.mark.parametrize("name", ["new", "base", "residual", "packed", "applied", "residual_out"])
+ARGUMENTS = {
+    kernels.subtract: {"new": 256, "base": 256, "residual": 66, "out": 64},
+    kernels.settle: {"wanted": 64, "decoded": 64, "base": 256, "applied": 256, "residual": 66},
+    kernels.apply: {"decoded": 64, "base": 256, "out": 256},
+}
+
+
+@pytest.mark.parametrize(("kernel", "name"), [(kernel, name) for kernel in ARGUMENTS for name in ARGUMENTS[kernel]])
 @pytest.mark.parametrize("spoil", [lambda a: a[:-1], lambda a: a.repeat(2)[::2], lambda a: a.astype(np.int16), bytes])
-def test_a_wrong_array_is_refused(name, spoil):
-    arrays = {name: np.zeros(256, np.uint8) for name in ("new", "base", "applied")}
-    arrays |= {"residual": np.zeros(64, np.float32), "residual_out": np.zeros(64, np.float32)}
-    arrays["packed"] = np.zeros(34, np.uint8)
+def test_a_wrong_array_is_refused(kernel, name, spoil):
+    arrays = {name: np.zeros(size, np.float32 if size == 64 else np.uint8) for name, size in ARGUMENTS[kernel].items()}
+    kernel("float32", **arrays)
     arrays[name] = spoil(arrays[name])
-    with pytest.raises(ValueError, match=f"^{name} "):
-        kernels.encode_difference("mxfp4", "float32", **arrays)
+    # `wanted` sets the count, so when it is short the next array is the one that does not fit.
+    with pytest.raises(ValueError, match="^(wanted|decoded) " if name == "wanted" else f"^{name} "):
+        kernel("float32", **arrays)
 
 
-@pytest.mark.parametrize("size", [0, 17, 33, 35])
+@pytest.mark.parametrize("size", [0, 16, 31, 33])
 def test_packed_bytes_of_the_wrong_length_are_refused_before_anything_is_written(size):
-    out = np.ones(256, np.uint8)
-    with pytest.raises(ValueError, match=f"packed has length {size}, but 34"):
-        kernels.apply_difference("mxfp4", "float32", np.zeros(size, np.uint8), None, out)
+    out, scales = np.ones(256, np.uint8), np.zeros(2, np.uint8)
+    with pytest.raises(ValueError, match=f"elements has length {size}, but 32"):
+        kernels.decode("mxfp4", "float32", np.zeros(size, np.uint8), scales, out)
     assert out.all()
     with pytest.raises(ValueError, match="out is read-only"):
-        kernels.apply_difference("mxfp4", "float32", np.zeros(34, np.uint8), None, read_only(out))
+        kernels.decode("mxfp4", "float32", np.zeros(32, np.uint8), scales, read_only(out))
 
 
 def test_threads_share_the_kernels():
     def work(seed):
-        new = awkward(seed, 50_000, "bfloat16") / 8
-        packed = np.empty(packed_size("mxfp4", len(new)), np.uint8)
-        kernels.encode_difference("mxfp4", "bfloat16", raw(new), None, None, packed, None, None)
-        return np.array_equal(packed, np.concatenate(reference.encode("mxfp4", "bfloat16", floats(new), "best")))
+        new, packed = awkward(seed, 50_000, "bfloat16") / 8, parts("mxfp4", 50_000)
+        kernels.encode("mxfp4", "bfloat16", raw(new), *packed, "best")
+        return all(map(np.array_equal, packed, reference.encode("mxfp4", "bfloat16", floats(new), "best")))
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))
@@ -132,8 +162,13 @@ from mx import compiler, formats, kernels
 format = sys.argv[2]
 new, base = np.random.default_rng(0).normal(size=(2, 9999)).astype(np.float16).view(np.uint8)
 packed = np.empty(formats.packed_size(format, 9999), np.uint8)
-kernels.encode_difference(format, "float16", new, base, None, packed, base, None)
-hits = len(compiler.kernel("encode_difference", format, "float16").stats.cache_hits)
+elements, scales = np.split(packed, [-formats.block_count(9999)])
+wanted, decoded = np.empty((2, 9999), np.float32)
+kernels.subtract("float16", new, base, None, wanted)
+kernels.encode(format, "float32", wanted.view(np.uint8), elements, scales, "best")
+kernels.decode(format, "float32", elements, scales, decoded.view(np.uint8))
+kernels.settle("float16", wanted, decoded, base, base, None)
+hits = len(compiler.kernel("encode", format, "float32", "best").stats.cache_hits)
 print(hashlib.sha256(packed.tobytes() + base.tobytes()).hexdigest(), hits)
 """
 
