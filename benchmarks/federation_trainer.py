@@ -26,7 +26,8 @@ def main() -> None:
     while flare.is_running():
         task = flare.receive()
         params = {
-            key: value + update(flare.get_site_name(), task.current_round, key, len(value)) for key, value in task.params.items()
+            key: value + update(flare.get_site_name(), task.current_round, key, len(value))
+            for key, value in task.params.items()
         }
         flare.send(flare.FLModel(params=params, meta={"NUM_STEPS_CURRENT_ROUND": 1}))
 

@@ -30,7 +30,9 @@ def start(tmp_path):
         fl_ctx, aggregator = FLContext(), DiskAggregator(**arguments)
         props = {
             AppConstants.GLOBAL_MODEL: make_model_learnable(model, {}),
-            ReservedKey.ENGINE: SimpleNamespace(handlers=[], get_workspace=lambda: SimpleNamespace(get_run_dir=lambda _: tmp_path)),
+            ReservedKey.ENGINE: SimpleNamespace(
+                handlers=[], get_workspace=lambda: SimpleNamespace(get_run_dir=lambda _: tmp_path)
+            ),
             ReservedKey.IDENTITY_NAME: "server",
         }
         for key, value in props.items():

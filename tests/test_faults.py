@@ -6,8 +6,8 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.job_config.api import FedJob
 
 from nvflare_tensor_stream import enable_streaming, journal
-from nvflare_tensor_stream.protocol.greeting import Greeting
 from nvflare_tensor_stream.options import Options
+from nvflare_tensor_stream.protocol.greeting import Greeting
 
 from .simulation import SITE, Simulation, arithmetic, config, mishaps
 

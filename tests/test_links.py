@@ -14,13 +14,13 @@ import pytest
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.components.payload import split
-from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.errors import Retry, TaskOver
-from nvflare_tensor_stream.store.folder import Folder
 from nvflare_tensor_stream.exchange.replicas import Replicas
+from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.link import meter
 from nvflare_tensor_stream.link.meter import Meter
 from nvflare_tensor_stream.protocol import calls
+from nvflare_tensor_stream.store.folder import Folder
 
 from .ends import Faults, Federation, assert_same, dxo, moved, random_model
 
@@ -175,7 +175,9 @@ def test_a_site_reaches_only_its_own_task(tmp_path):
     for origin in ("site-2", "site-10"):
         for direction in ("down", "up"):
             request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000))
-            assert calls.parse_response(federation.server.answer(direction, f"{origin}.job", request))[1].cause == "over"
+            assert (
+                calls.parse_response(federation.server.answer(direction, f"{origin}.job", request))[1].cause == "over"
+            )
     guess = type(task)(federation, task.assignment, replace(task.ticket, token="0" * 32), task.manifest)
     with pytest.raises(TaskOver):
         guess.download()

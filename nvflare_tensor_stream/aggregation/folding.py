@@ -7,8 +7,10 @@ is, packed if it came so, until the pass reads one piece of every result and wri
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .. import collector
 from ..codecs.base import PIECE_VALUES, Bytes, Readable, Values, spans
 from ..errors import PayloadError
 from ..exchange.results import Packed, PackedParams
@@ -23,7 +26,7 @@ from ..exchange.sources import Source
 from ..protocol.facts import Zeros, is_zero
 from ..protocol.tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
 from ..store.blobs import Space, copy
-from ..store.folder import Folder
+from ..store.folder import Folder, keeping_files_open
 from ..store.mapping import Snapshot, same_bytes, snapshots
 from . import arithmetic
 from .checkpoints import ModelFile
@@ -31,6 +34,7 @@ from .mapped import MappedWeights
 
 _BATCH_VALUES = 16 * PIECE_VALUES
 _MOST_THREADS = 8
+_MOST_PARALLEL_PIECES = 128
 # A weighted difference beyond this could overflow the sum.
 _LARGEST_TERM = 1e34
 
@@ -73,6 +77,7 @@ class Update(NamedTuple):
 
 
 class Mean:
+    @collector.paused()
     def __init__(self, model: Mapping[str, Any], folder: Folder) -> None:
         for name, value in model.items():
             if not is_tensor(value):
@@ -84,6 +89,7 @@ class Mean:
         self._slots = {name: _Slot(tensor) for name, tensor in _ordinary(model).items()}
         self.disk_bytes = 2 * sum(slot.current.spec.nbytes for slot in self._slots.values())
 
+    @collector.paused()
     def check(
         self, params: Mapping[str, Any], wanted: Callable[[str], bool], is_difference: bool, weight: float
     ) -> Update:
@@ -124,12 +130,14 @@ class Mean:
         for slot, term in changes:
             slot.terms.append(term)
 
+    @collector.paused()
     def result(self, metadata: Mapping[str, str] | None) -> MappedWeights:
         """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
         file = ModelFile(self._folder, specs, metadata)
 
+        @keeping_files_open()
         def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
             for (name, slot), (first, count) in batch:
                 file.write(name, first * slot.current.spec.itemsize, _folded(slot, first, count))
@@ -231,7 +239,14 @@ def _batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[
         yield batch
 
 
-def _in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def _in_parallel(work: Callable[[list[T]], R], batches: Iterable[list[T]]) -> list[R]:
     """NumPy and file calls release the GIL. No thread is still working when this returns or raises."""
+    turn = threading.Lock()
+
+    def run(batch: list[T]) -> R:
+        # With small tensors, threads would spend more on passing the GIL than they gain without it.
+        with turn if len(batch) > _MOST_PARALLEL_PIECES else contextlib.nullcontext():
+            return work(batch)
+
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "tensor_stream") as pool:
-        return list(pool.map(work, items))
+        return list(pool.map(run, batches))

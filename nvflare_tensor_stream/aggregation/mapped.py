@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .. import collector
 from ..errors import PayloadError
 from ..protocol.tensors import Spec, TensorBytes, is_tensor
 from ..store.mapping import MappedFile, snapshots
@@ -34,6 +35,7 @@ class MappedWeights(dict[str, Any]):
         return dict, (dict(self),)
 
 
+@collector.paused()
 def places_of(values: Iterable[Any]) -> list[Place | None]:
     """Where each value lies, if it is a tensor that still equals the part of a file that it views."""
     tensors = [_readable(value) for value in values]
@@ -50,6 +52,7 @@ def _readable(value: Any) -> TensorBytes | None:
     return None
 
 
+@collector.paused()
 def _views(places: Mapping[str, Place]) -> dict[str, Any]:
     """Names that share a place share a tensor."""
     data = {file: file.view() for file in {place.file for place in places.values()}}

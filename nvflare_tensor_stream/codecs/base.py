@@ -47,7 +47,8 @@ class Form:
 
     def pieces(self) -> Iterator[tuple[int, int]]:
         """The offset and length of each piece, in bytes."""
-        return spans(self.nbytes, PIECE_VALUES * self.width)
+        step = PIECE_VALUES * self.width
+        return iter([(0, self.nbytes)]) if 0 < self.nbytes <= step else spans(self.nbytes, step)
 
 
 def spans(total: int, step: int) -> Iterator[tuple[int, int]]:

@@ -7,6 +7,7 @@ are never quantised. With no base, the tensor is its own difference. numba is lo
 from __future__ import annotations
 
 import math
+import struct
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values, Wr
 
 # An eighth of each type's range. Below it no difference or sum overflows.
 MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
+_INTEGERS = {2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
 
 
 @dataclass
@@ -131,11 +133,10 @@ def residual_size(form: Form) -> int:
 def peak(piece: Bytes, element: str) -> float:
     """The largest magnitude in a piece of floats. A NaN counts as infinite."""
     width = FLOATS[element]
-    bits = max(int(piece.view(f"i{width}").max()), int(piece.view(f"u{width}").max()) - (1 << 8 * width - 1))
-    if element == "float16":
-        largest = float(np.uint16(bits).view(np.float16))
-    else:
-        largest = float(np.uint32(bits << 32 - 8 * width).view(np.float32))
+    signed, unsigned = (piece.view(kind) for kind in _INTEGERS[width])
+    bits = max(int(signed.max()), int(unsigned.max()) - (1 << 8 * width - 1))
+    code, word = ("<e", bits) if element == "float16" else ("<f", bits << 32 - 8 * width)
+    largest: float = struct.unpack_from(code, word.to_bytes(4, "little"))[0]
     return largest if largest < math.inf else math.inf
 
 

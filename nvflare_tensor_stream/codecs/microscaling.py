@@ -42,8 +42,7 @@ class MXCodec(Codec):
 
     def _parts(self, frame: Any, count: int) -> list[Bytes]:
         sizes = self._sizes(count)
-        parts = zip(expand(frame, sizes), sizes, strict=True)
-        return [np.zeros(size, np.uint8) if part is None else part for part, size in parts]
+        return [np.zeros(sizes[n], np.uint8) if part is None else part for n, part in enumerate(expand(frame, sizes))]
 
     def _sizes(self, count: int) -> tuple[int, int]:
         blocks = block_count(count)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_event_type import AppEventType
 
-from .. import PACKAGE, memory
+from .. import PACKAGE, collector, memory
 from ..exchange.results import PackedParams
 from ..utils import clean_task_data, clean_task_result
 from . import private
@@ -30,12 +31,13 @@ class ContextCleaner(StreamComponent):
     @on(CLIENT, EventType.ABOUT_TO_START_RUN)
     @on(SERVER, EventType.START_RUN)
     def _start(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
-        memory.set_aside_startup()
+        """Collections pass over what exists now, which is mostly imported code, and so take a tenth of the time."""
+        gc.freeze()
 
     @on(CLIENT, EventType.END_RUN)
     @on(SERVER, EventType.END_RUN)
     def _end(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
-        memory.end_setting_aside()
+        gc.unfreeze()
 
     @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
     def _detach_task_data(self, site: ClientSite, fl_ctx: FLContext) -> None:
@@ -52,7 +54,7 @@ class ContextCleaner(StreamComponent):
 
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _collect(self, site: ClientSite, fl_ctx: FLContext) -> None:
-        memory.collect()
+        collector.collect()
 
     @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
     def _forget_received_result(self, site: ServerSite, fl_ctx: FLContext) -> None:
@@ -66,7 +68,7 @@ class ContextCleaner(StreamComponent):
             if private.standing_task(fl_ctx, task.task_id) is None:
                 site.server.release(task.client, task.task_id)
         if not self._in_round:
-            memory.collect()
+            collector.collect()
 
     @on(SERVER, AppEventType.ROUND_STARTED)
     def _start_round(self, site: ServerSite, fl_ctx: FLContext) -> None:

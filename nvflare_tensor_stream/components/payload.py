@@ -9,6 +9,7 @@ from typing import Any
 
 from nvflare.fuel.utils import fobs
 
+from .. import collector
 from ..errors import PayloadError
 from ..exchange.results import PackedParams, Result
 from ..protocol.manifest import MAX_DIMENSIONS, MAX_NAME_CHARS, Manifest, marker
@@ -25,6 +26,7 @@ def find_tensors(content: dict[Any, Any]) -> Iterator[tuple[Path, Any]]:
             yield (*parents, key), tensor
 
 
+@collector.paused()
 def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
     """`content` is not changed. A value that cannot be carried is an error that names its key."""
     tag = secrets.token_hex(8)
@@ -48,6 +50,7 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
     return Manifest(tag, [tensor.spec for tensor in tensors], ties, skeleton, list(indices)), tensors
 
 
+@collector.paused()
 def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, Any]:
     """The manifest's skeleton, with each of these numbered tensors in its place."""
     tree: dict[Any, Any] = {}
@@ -57,6 +60,7 @@ def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, An
     return merge_params_dicts(manifest.skeleton, tree, any_container=True)
 
 
+@collector.paused()
 def join_result(result: Result) -> dict[Any, Any]:
     """Weights that were stored packed stay so, if they are a flat dict of nothing but tensors."""
     manifest = result.manifest

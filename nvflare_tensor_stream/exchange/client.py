@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .. import memory
+from .. import collector, memory
 from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.window import Window
@@ -91,7 +91,7 @@ class ClientTask:
         caller = Caller(link, self._ticket, self._client.options)
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()
-        memory.note_garbage(manifest.distinct_bytes)
+        collector.note_garbage(manifest.distinct_bytes)
         with self._holdings.folder.needing(manifest.distinct_bytes):
             self._holdings.forget_missing()
             try:

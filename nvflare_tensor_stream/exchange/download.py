@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from .. import collector
 from ..codecs.base import Bytes, Readable
 from ..errors import PeerError, TensorStreamError
 from ..link.caller import Caller
@@ -98,6 +99,7 @@ class Download:
             self._holdings.evaluated = self._kept
         self._holdings.save()
 
+    @collector.paused()
     def tensors(self) -> list[Any]:
         ties = self._manifest.ties
         return [spec.wrap(self._memory[ties.get(index, index)]) for index, spec in enumerate(self._manifest.specs)]

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..codecs import TABLE, codec_for
+from .. import collector
+from ..codecs import RAW, TABLE, codec_for
 from ..codecs.base import Bytes, Readable, Writable
 from ..codecs.differences import restore
 from ..errors import PeerError
@@ -15,6 +16,7 @@ from ..link.meter import Meter
 from ..protocol.facts import Hash, Zeros
 from ..protocol.records import Entry, Joiner, Kind, Method
 from ..protocol.states import Move, Position, after
+from ..store.folder import keeping_files_open
 
 _MOVES = {Kind.ENTRY: Move.ENTRY, Kind.FRAME: Move.FRAME, Kind.SEAL: Move.SEAL}
 
@@ -42,6 +44,8 @@ class Receiver:
         self._position = Position.BETWEEN
         self._open: tuple[Entry, Target, Iterator[tuple[int, int]]] | None = None
 
+    @collector.paused()
+    @keeping_files_open()
     def feed(self, chunk: Any, destination: Destination) -> None:
         for kind, content in self._joiner.records(chunk):
             self._position = after(self._position, _MOVES[Kind(kind)])
@@ -85,19 +89,23 @@ class Rebuild:
         self._memory = memory
         self._copy = copy
         self._hash = Hash()
+        self._verbatim = bool(self._codec) and entry.codec == RAW and base is None and memory is None
         if self._codec is None and self._base is None:
             raise PeerError("a tensor refers to a base that does not exist")
 
     def put(self, offset: int, length: int, frame: Any) -> None:
-        out = np.empty(length, np.uint8) if self._memory is None else self._memory[offset : offset + length]
         base = self._base.read(offset, length) if self._base else None
-        if self._codec:
-            restore(self._codec, offset, frame, base, out)
-        elif base is not None:
-            out[:] = base
-        self._hash.update(out.data)
+        if self._verbatim and len(frame) == length:
+            piece = np.frombuffer(frame, np.uint8)
+        else:
+            piece = np.empty(length, np.uint8) if self._memory is None else self._memory[offset : offset + length]
+            if self._codec:
+                restore(self._codec, offset, frame, base, piece)
+            elif base is not None:
+                piece[:] = base
+        self._hash.update(piece.data)
         if self._copy:
-            self._copy.write(offset, out)
+            self._copy.write(offset, piece)
 
     def digest(self) -> bytes:
         for offset, length in () if self._codec else self._form.pieces():

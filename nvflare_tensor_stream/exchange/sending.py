@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .. import collector
 from ..link.meter import Meter
 from ..protocol.records import Cutter, Entry, Kind, Method, Record
+from ..store.folder import keeping_files_open
 
 
 class Parcel(NamedTuple):
@@ -30,6 +32,8 @@ class Sender:
     def add(self, make_parcel: Callable[[], Parcel]) -> None:
         self._queue.append(make_parcel)
 
+    @collector.paused()
+    @keeping_files_open()
     def cut(self, room: int) -> tuple[list[Any], bool]:
         """The next chunk, and whether nothing is left to send after it."""
         self._records = self._records or _records(self._queue, self._meter)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from .. import memory
+from .. import collector
 from ..errors import PeerError
 from ..link.host import Host
 from ..link.meter import Meter
@@ -87,7 +87,7 @@ class Session:
         return result
 
     def close(self) -> None:
-        memory.note_garbage(self._disk_bytes)
+        collector.note_garbage(self._disk_bytes)
         for host in self._hosts.values():
             host.close()
         if self._offer:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import collector
 from ..codecs.base import Form, Readable
 from ..protocol.facts import Facts, inspect
 from ..protocol.manifest import Manifest
@@ -26,6 +27,8 @@ class TaskData:
 
 
 class _Note:
+    __slots__ = ("facts", "lock")
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.facts: Facts | None = None
@@ -33,6 +36,8 @@ class _Note:
 
 class Source:
     """A tensor's exact value. If `data` is not a snapshot, a component may yet change it in place."""
+
+    __slots__ = ("_note", "_with_peak", "data", "form")
 
     def __init__(self, data: Readable, form: Form, with_peak: bool, note: _Note | None = None) -> None:
         self.data = data
@@ -47,11 +52,14 @@ class Source:
 
     @property
     def facts(self) -> Facts:
+        if self._note.facts:
+            return self._note.facts
         with self._note.lock:
             self._note.facts = self._note.facts or inspect(self.data, self.form, with_peak=self._with_peak)
             return self._note.facts
 
 
+@collector.paused()
 def sources_of(tensors: Sequence[TensorBytes], notes: dict[Any, Any] | None, *, with_peak: bool) -> list[Source]:
     found = snapshots([tensor.flat for tensor in tensors])
     return [

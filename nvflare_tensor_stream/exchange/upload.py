@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from .. import collector
 from ..codecs import PLANES, RAW, codec_for
 from ..codecs.differences import Encoding, Feedback, Loss, residual_size
 from ..errors import PayloadError, PeerError
@@ -112,6 +113,7 @@ class Upload:
         self._refused.update(verdict.again)
         return verdict.again
 
+    @collector.paused()
     def remember(self) -> None:
         """Stages the residuals, and keeps on disk only the tensors that can save bytes in the next round."""
         holdings, manifest, space = self._holdings, self._manifest, Space(self._holdings.folder, temporary=False)

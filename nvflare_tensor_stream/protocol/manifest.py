@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from .. import collector
 from ..errors import PayloadError, PeerError
 from ..options import Options
 from .message import WIRE_VERSION, expect, expect_row
@@ -41,11 +42,13 @@ class Manifest:
     def distinct_bytes(self) -> int:
         return self.raw_bytes - sum(self.specs[index].nbytes for index in self.ties)
 
+    @collector.paused()
     def pack(self) -> dict[str, Any]:
         tensors = [[s.name, s.dtype, list(s.shape), s.kind, self.ties.get(i, -1)] for i, s in enumerate(self.specs)]
         return {"version": WIRE_VERSION, "tag": self.tag, "tensors": tensors, "skeleton": self.skeleton}
 
     @classmethod
+    @collector.paused()
     def parse(cls, packed: Any, options: Options) -> Manifest:
         """Checks everything that a peer claims, and allocates nothing on its word."""
         version = expect(packed, dict, "the manifest").get("version")

@@ -30,9 +30,9 @@ _TENSOR_TYPES = (torch.Tensor, np.ndarray, np.number, np.bool_)
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Spec:
-    """All that describes a tensor but its values. `name` is its path in the payload."""
+    """All that describes a tensor but its values. It is never changed. `name` is its path in the payload."""
 
     name: str
     dtype: str
@@ -41,18 +41,10 @@ class Spec:
     itemsize: int = field(init=False, compare=False)
     count: int = field(init=False, compare=False)
     nbytes: int = field(init=False, compare=False)
+    form: Form = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        itemsize = _TORCH_DTYPES[self.dtype].itemsize if self.kind == TORCH else numpy_dtype(self.dtype).itemsize
-        count = math.prod(self.shape)
-        self.__dict__.update(itemsize=itemsize, count=count, nbytes=count * itemsize)
-
-    @property
-    def form(self) -> Form:
-        if self.dtype in FLOATS:
-            return Form(self.dtype, self.shape)
-        width = self.itemsize if self.itemsize in (2, 4, 8) else 1
-        return Form(f"bytes{width}", (self.nbytes // width,))
+        self.itemsize, self.count, self.nbytes, self.form = _measure(self.dtype, self.shape, self.kind)
 
     @property
     def layout(self) -> tuple[str, tuple[int, ...]]:
@@ -70,7 +62,8 @@ class Spec:
             dtype = _TORCH_DTYPES[self.dtype]
             if not data.size:
                 return torch.empty(self.shape, dtype=dtype)
-            return torch.frombuffer(data, dtype=dtype).reshape(self.shape).detach()
+            flat = torch.frombuffer(data, dtype=dtype)
+            return flat if len(self.shape) == 1 else flat.reshape(self.shape).detach()
         array: NDArray[Any] = np.ndarray(self.shape, numpy_dtype(self.dtype), buffer=data)
         return array[()] if self.kind == SCALAR else array
 
@@ -84,12 +77,14 @@ class TensorBytes:
         self.tensor = tensor
         self.flat: Bytes | None = None  # all its bytes, if they lie in order in this process's memory
         if self.spec.kind == TORCH:
-            self._view = tensor = tensor.detach()
-            if not (tensor.is_conj() or tensor.is_neg()):
+            if tensor.is_conj() or tensor.is_neg():
+                self._view = tensor.detach()
+            else:
                 # Integers of the same width copy bit for bit, and torch can copy them on every device.
-                self._view = tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
-                if self.nbytes and tensor.device.type == "cpu" and tensor.is_contiguous():
-                    self.flat = self._view.as_strided((tensor.numel(),), (1,)).numpy().view(np.uint8)
+                plain = tensor.detach() if tensor.requires_grad else tensor
+                self._view = plain.view(_SAME_WIDTH.get(self.spec.itemsize, tensor.dtype))
+                if self.nbytes and tensor.is_cpu and tensor.is_contiguous():
+                    self.flat = self._view.as_strided((self.spec.count,), (1,)).numpy().view(np.uint8)
         else:
             self._view = np.asarray(tensor)
             if self.nbytes and self._view.flags.c_contiguous:
@@ -157,6 +152,15 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         return np.lib.format.descr_to_dtype(ast.literal_eval(name)) if name.startswith("[") else np.dtype(name)
+
+
+@lru_cache(maxsize=1024)
+def _measure(dtype: str, shape: tuple[int, ...], kind: str) -> tuple[int, int, int, Form]:
+    """A model has few distinct shapes, however many tensors it has."""
+    itemsize, count = _TORCH_DTYPES[dtype].itemsize if kind == TORCH else numpy_dtype(dtype).itemsize, math.prod(shape)
+    width = itemsize if itemsize in (2, 4, 8) else 1
+    form = Form(dtype, shape) if dtype in FLOATS else Form(f"bytes{width}", (count * itemsize // width,))
+    return itemsize, count, count * itemsize, form
 
 
 def _numpy_name(dtype: np.dtype[Any]) -> str:

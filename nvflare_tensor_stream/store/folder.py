@@ -7,9 +7,10 @@ import logging
 import os
 import secrets
 import shutil
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,30 @@ log = logging.getLogger(__name__)
 
 SMALLEST_SPARE_BYTES = 1 << 20
 _MEMORY_PER_SPARE_BYTE = 8
+_MOST_KEPT_OPEN = 8
 _ADVICE = "Free some space, or set the option 'folder' to a writable disk"
+
+
+class _Descriptors(threading.local):
+    kept: dict[tuple[bytes, int], int] | None = None
+
+
+_descriptors = _Descriptors()
+
+
+@contextlib.contextmanager
+def keeping_files_open() -> Iterator[None]:
+    """Within it, this thread opens a file once, and not for each small tensor or piece."""
+    if _descriptors.kept is not None:
+        yield
+        return
+    _descriptors.kept = kept = {}
+    try:
+        yield
+    finally:
+        _descriptors.kept = None
+        for descriptor in kept.values():
+            os.close(descriptor)
 
 
 class DiskFile:
@@ -41,32 +65,31 @@ class DiskFile:
 
     def read(self, offset: int, length: int) -> Bytes:
         data = np.empty(length, np.uint8)
-        descriptor = os.open(self._path, os.O_RDONLY)
-        try:
-            if os.preadv(descriptor, [data.data], offset) != length:
-                raise OSError(f"{self.name} has been cut short")
-        finally:
-            os.close(descriptor)
+        if self._call(os.preadv, os.O_RDONLY, [data.data], offset) != length:
+            raise OSError(f"{self.name} has been cut short")
         return data
 
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
-        descriptor = os.open(self._path, os.O_WRONLY)
-        try:
-            while view:
-                written = os.pwrite(descriptor, view, offset)
-                view, offset = view[written:], offset + written
-        finally:
-            os.close(descriptor)
+        while view:
+            written = self._call(os.pwrite, os.O_WRONLY, view, offset)
+            view, offset = view[written:], offset + written
 
     def start_flush(self, offset: int, length: int) -> None:
         """Has the disk start on what was just written there, without waiting for it. It stays in the cache."""
         if hasattr(os, "posix_fadvise"):
-            descriptor = os.open(self._path, os.O_RDONLY)
-            try:
-                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)  # it drops only clean pages
-            finally:
-                os.close(descriptor)
+            self._call(os.posix_fadvise, os.O_WRONLY, offset, length, os.POSIX_FADV_DONTNEED)  # drops only clean pages
+
+    def _call(self, function: Callable[..., Any], mode: int, *arguments: Any) -> Any:
+        kept, key = _descriptors.kept, (self._path, mode)
+        if kept is None:
+            with keeping_files_open():
+                return self._call(function, mode, *arguments)
+        if key not in kept:
+            if len(kept) == _MOST_KEPT_OPEN:
+                os.close(kept.pop(next(iter(kept))))
+            kept[key] = os.open(self._path, mode)
+        return function(kept[key], *arguments)
 
 
 class Folder:

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .. import collector
 from .blobs import Blob, Extent
 from .folder import DiskFile, Folder
 
@@ -49,6 +50,7 @@ class Holdings:
             self.residuals = self.staged
         self.staged, self.staged_for = {}, ""
 
+    @collector.paused()
     def save(self) -> None:
         """Writes the index, and lets go of every file that it does not name."""
         shelves: dict[str, dict[str, Blob]] = {shelf: getattr(self, shelf) for shelf in _SHELVES}

@@ -22,6 +22,7 @@ from .folder import DiskFile
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _PAGEMAP = "/proc/self/pagemap"
 _COMPARED_BYTES = 512 << 10
+_REGION_BYTES = 1 << 20
 
 
 class MappedFile:
@@ -78,21 +79,33 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
         views = dict(_views)
     starts = sorted(views)
 
-    def find(array: Bytes) -> Snapshot | None:
-        address = array.__array_interface__["data"][0]
-        if not (after := bisect_right(starts, address)):
+    def locate(array: Bytes | None) -> tuple[int, Snapshot] | None:
+        """The address of the view that it lies in, and the same bytes in that view's file."""
+        address = 0 if array is None or not starts else array.ctypes.data
+        if array is None or not (after := bisect_right(starts, address)):
             return None
-        mapping, start = views[starts[after - 1]], address - starts[after - 1]
-        if start + len(array) > len(mapping):
+        view = starts[after - 1]
+        inside = address - view + len(array) <= len(views[view])
+        return (view, Snapshot(views[view].owner, address - view, len(array))) if inside else None
+
+    @cache
+    def is_pristine(address: int, nbytes: int) -> bool:
+        return _pages_can_be_told_apart() and not _has_private_pages(address, nbytes)
+
+    def find(array: Bytes | None) -> Snapshot | None:
+        if array is None or (located := locate(array)) is None:
             return None
-        snapshot = Snapshot(mapping.owner, start, len(array))
-        if _pages_can_be_told_apart() and not _has_private_pages(address, len(array)):
+        view, snapshot = located
+        # Small tensors share one look at the region around them.
+        first, stop = snapshot.start // _REGION_BYTES * _REGION_BYTES, snapshot.start + len(array)
+        stop = min(stop + -stop % _REGION_BYTES, len(views[view]))
+        if is_pristine(view + first, stop - first) or is_pristine(view + snapshot.start, len(array)):
             return snapshot
         # The page that was written to may only have been shared with a neighbour.
         pieces = spans(len(array), _COMPARED_BYTES)
         return snapshot if all(same_bytes(array[at : at + n], snapshot.read(at, n)) for at, n in pieces) else None
 
-    return [None if array is None or not starts else find(array) for array in arrays]
+    return list(map(find, arrays))
 
 
 def same_bytes(first: Bytes, second: Bytes) -> bool:

@@ -47,14 +47,18 @@ def through(format, values):
 def test_differences_equal_the_reference(format, dtype, seed, count, has_base, has_residual, near):
     new, base, owed = (awkward(seed + offset, count, dtype) / 8 for offset in range(3))
     base = (new * 0.99 if near else base) if has_base else torch.zeros_like(new)
-    residual = np.concatenate(reference.encode("mxint8", "float32", floats(owed) / 7, "floor")) if has_residual else None
+    residual = (
+        np.concatenate(reference.encode("mxint8", "float32", floats(owed) / 7, "floor")) if has_residual else None
+    )
     difference = reference.subtract(floats(new), floats(base), residual)
     decoded = through(format, difference)
     held, lost, left = reference.settle(dtype, difference, decoded, floats(base))
 
     wanted, applied, received = np.empty(count, np.float32), torch.empty_like(new), torch.empty_like(new)
     residual_out, base_bytes = np.empty_like(left), read_only(raw(base)) if has_base else None
-    peak = kernels.subtract(dtype, read_only(raw(new)), base_bytes, read_only(residual) if has_residual else None, wanted)
+    peak = kernels.subtract(
+        dtype, read_only(raw(new)), base_bytes, read_only(residual) if has_residual else None, wanted
+    )
     sums = kernels.settle(dtype, read_only(wanted), read_only(decoded), base_bytes, raw(applied), residual_out)
     kernels.apply(dtype, read_only(decoded), base_bytes, raw(received))
 

@@ -1,0 +1,51 @@
+"""Python's cycle collector: running it when that frees a model, and keeping it out of the way otherwise."""
+
+import contextlib
+import ctypes
+import gc
+import threading
+from collections.abc import Iterator
+
+# A collection can take a tenth of a second, so small models wait until they have added up.
+_WORTH_COLLECTING_BYTES = 32 << 20
+
+_garbage = 0
+_pauses = 0
+_was_enabled = False
+_lock = threading.RLock()
+
+
+def note_garbage(nbytes: int) -> None:
+    global _garbage
+    with _lock:
+        _garbage += nbytes
+
+
+def collect() -> None:
+    """NVFlare's contexts and messages form cycles, which pin whole models until a full collection."""
+    global _garbage
+    with _lock:
+        if _garbage < _WORTH_COLLECTING_BYTES:
+            return
+        _garbage = 0
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For a loop that makes lasting objects for each tensor, which the collector would go over again and again."""
+    global _pauses, _was_enabled
+    with _lock:
+        if not _pauses:
+            _was_enabled = gc.isenabled()
+            gc.disable()
+        _pauses += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _pauses -= 1
+            if not _pauses and _was_enabled:
+                gc.enable()
