@@ -124,7 +124,7 @@ def test_the_disk_classes_survive_export_and_a_relative_checkpoint_is_packed(tmp
         ({"timeout": 0}, "timeout must be a positive number"),
         ({"tasks": []}, "tasks is empty"),
         ({"exact": [1]}, "exact must be a list of names"),
-        ({"chunk_bytes": 4 << 20}, "chunk_bytes must be a whole number from 16384 to 3145728"),
+        ({"chunk_bytes": 4 << 20}, "chunk_bytes must be a whole number from 16384 to 3686400"),
         ({"window": True}, "window must be a whole number"),
         ({"eager": "no"}, "eager must be true or false"),
         ({"folder": ""}, "folder must be a path"),

@@ -42,7 +42,8 @@ def keeping_files_open() -> Iterator[None]:
     if _descriptors.kept is not None:
         yield
         return
-    _descriptors.kept = kept = {}
+    kept: dict[tuple[bytes, int], int] = {}
+    _descriptors.kept = kept
     try:
         yield
     finally:
