@@ -85,12 +85,14 @@ def anonymous_bytes(pid: int) -> int:
 
 
 def folder_bytes(folder: Path) -> int:
-    total = 0
+    """A file that has two names counts once."""
+    blocks = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):
-                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
-    return total
+                status = os.lstat(os.path.join(parent, name))
+                blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
 
 
 def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:

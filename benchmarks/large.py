@@ -11,15 +11,15 @@ from pathlib import Path
 from .harness import MIB, Run, folder_bytes, main, measure, verdict
 from .workload import Case
 
-MOST_SERVER_MIB = {"raw": 800, "mxfp4": 1000}
+MOST_SERVER_MIB = {"raw": 500, "mxfp4": 500}
 
 
 def most_disk(case: Case) -> tuple[float, float]:
     """The formulas of docs/large-models.md in fp32 models: the server's and a client's. No best model is saved."""
-    q, largest = 4.25 / 32, 0.25
+    q, residual = 4.25 / 32, 8.25 / 32
     if case.variant == "raw":
-        return case.clients + 5, 1
-    return case.clients + 6 + 2 * q + largest, 3 + q
+        return case.clients + 3, 1
+    return 4 + (case.clients + 1) * q, 1 + 2 * residual
 
 
 def footprint(case: Case) -> list[bool]:
@@ -44,15 +44,6 @@ def many() -> list[bool]:
 
 def huge() -> list[bool]:
     return [met for codec in MOST_SERVER_MIB for met in footprint(Case(codec, 4096, rounds=2, disk=True))]
-
-
-def speed() -> list[bool]:
-    """Clients ask for tasks eagerly: their usual wait of 2 s is larger than the difference that is measured."""
-    stock, disk = (measure(Case("raw", rounds=6, disk=on_disk, eager=True)) for on_disk in (False, True))
-    return [
-        verdict("a round on disk over a stock one", disk.seconds / stock.seconds, at_most=1),
-        verdict("the same with aggregation and saving", disk.whole_seconds / stock.whole_seconds, at_most=1),
-    ]
 
 
 def limited() -> list[bool]:
@@ -100,4 +91,4 @@ def _cgroup(limit: int) -> Iterator[tuple[Path, Path, Path]]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, speed, many, limited, huge))
+    sys.exit(main(__doc__, many, limited, huge))

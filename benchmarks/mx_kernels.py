@@ -5,17 +5,18 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 from nvflare_tensor_stream import mx
-from nvflare_tensor_stream.mx import kernels
-from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS, packed_size
+from nvflare_tensor_stream.codecs import codec_for
+from nvflare_tensor_stream.codecs.base import Form
+from nvflare_tensor_stream.codecs.differences import Encoding, Feedback, residual_size, restore
+from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS
 
-# The stream calls the difference kernels on pieces of this size.
-PIECE_BYTES = 512 << 10
 # torchao is tried on slices of each of these many values, and its best is reported.
 TORCHAO_SLICES = (1 << 16, 1 << 18, 1 << 20)
 
@@ -45,21 +46,29 @@ def torchao_rates(data: torch.Tensor, out: torch.Tensor, size: int, repeats: int
 
 
 def difference_rates(format: str, dtype: str, new: np.ndarray, base: np.ndarray, repeats: int) -> tuple[float, float]:
-    """Piece by piece as in a client's upload and download, with a residual and without fresh allocations."""
-    count = PIECE_BYTES // DTYPES[dtype].itemsize
-    new, base = new.reshape(-1, PIECE_BYTES), base.reshape(-1, PIECE_BYTES)
-    residuals, out = np.zeros((len(new), count), np.float32), np.empty_like(base)
-    packed = np.empty((len(new), packed_size(format, count)), np.uint8)
+    """As a client encodes its result, with a residual, and applies a step. zstd is included, and files are not."""
+    form = Form(dtype, (len(new) // DTYPES[dtype].itemsize,))
+    residual, out = _Memory(np.zeros(residual_size(form), np.uint8)), np.empty_like(base)
+    codec, frames = codec_for(format, form), []
 
     def encode() -> None:
-        for piece, held, residual, result in zip(new, base, residuals, packed, strict=True):
-            kernels.encode_difference(format, dtype, piece, held, residual, result, None, residual)
+        frames[:] = Encoding(codec, _Memory(new), _Memory(base), Feedback(residual, residual)).frames()
 
     def apply() -> None:
-        for piece, held, result in zip(packed, base, out, strict=True):
-            kernels.apply_difference(format, dtype, piece, held, result)
+        for (offset, length), frame in zip(form.pieces(), frames, strict=True):
+            restore(codec, offset, frame, base[offset : offset + length], out[offset : offset + length])
 
     return rate(encode, new.nbytes, repeats), rate(apply, new.nbytes, repeats)
+
+
+class _Memory(NamedTuple):
+    data: np.ndarray
+
+    def read(self, offset: int, length: int) -> np.ndarray:
+        return self.data[offset : offset + length]
+
+    def write(self, offset: int, data: np.ndarray) -> None:
+        self.data[offset : offset + len(data)] = data
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """The reference workload, ours beside NVFlare's in one run: python -m benchmarks.rounds [PART ...]"""
 
 import sys
-from functools import cache
+from collections import defaultdict
 from pathlib import Path
 
-from .harness import Result, main, measure, verdict
+from .harness import RUNS, Result, main, measure, median_of, verdict
 from .plot import draw
 from .workload import Case
 
@@ -12,17 +12,31 @@ PLOT = Path("workspace/benchmark.png")
 GIGABIT = 1000
 TENSOR_MIB = 4 * Case.mib  # down to two clients and back
 
+_results: defaultdict[Case, list[Result]] = defaultdict(list)
 
-@cache
-def run(variant: str, **changes: float) -> Result:
-    return measure(Case(variant, **changes))
+
+def compare(*cases: Case, runs: int = RUNS) -> list[Result]:
+    """The median of each case's runs. The cases take turns, so that a slow spell of the machine hits them alike."""
+    for run in range(runs):
+        for case in cases:
+            if len(_results[case]) == run:
+                _results[case].append(measure(case))
+    medians = [median_of(_results[case]) for case in cases]
+    for case, median in zip(cases, medians, strict=True) if runs > 1 else ():
+        print(f"MEDIAN {case}: {median}", flush=True)
+    return medians
+
+
+def once(variant: str, **changes: float) -> Result:
+    """For bytes, error and memory, which repeat. A case that was compared gives its median."""
+    return compare(Case(variant, **changes), runs=1)[0]
 
 
 def exact() -> list[bool]:
-    _, tuned, streamers, raw = map(run, ("plain", "tuned", "streamers", "raw"))
+    plain, tuned, raw = compare(Case("plain"), Case("tuned"), Case("raw"))
+    peer = min(plain.seconds, tuned.seconds)
     return [
-        verdict("raw, times as fast as tuned", tuned.seconds / raw.seconds, at_least=1.6),
-        verdict("raw, times as fast as NVFlare's streamers", streamers.seconds / raw.seconds, at_least=4.5),
+        verdict("raw, times as fast as the faster of plain and tuned", peer / raw.seconds, at_least=2),
         verdict("raw, bytes over the tensors'", raw.mib / TENSOR_MIB, at_most=1.01),
         verdict("raw, server memory over tuned's", raw.server_mib / tuned.server_mib, at_most=0.95),
         verdict("raw, client memory over tuned's", raw.client_mib / tuned.client_mib, at_most=0.75),
@@ -30,26 +44,57 @@ def exact() -> list[bool]:
     ]
 
 
-def clients() -> list[bool]:
-    growth = run("raw", clients=8, rounds=3).server_mib / run("raw").server_mib
-    return [verdict("raw, server memory with 8 clients over that with 2", growth, at_most=1.15)]
-
-
 def packed() -> list[bool]:
-    mx, raw = run("mxfp4"), run("raw")
-    tuned, half, slow = (run(variant, mbit=GIGABIT) for variant in ("tuned", "float16", "mxfp4"))
+    cases = [Case(variant, mbit=GIGABIT) for variant in ("plain", "tuned", "mxfp4")]
+    plain, tuned, stock, disk = compare(*cases, Case("mxfp4", mbit=GIGABIT, disk=True))
+    peer, raw = min(plain.seconds, tuned.seconds), once("raw")
     return [
-        verdict("mxfp4, bytes over plain's", mx.mib / run("plain").mib, at_most=0.136),
-        verdict("mxfp4 at 1 Gbit/s, times as fast as tuned", tuned.seconds / slow.seconds, at_least=3.5),
-        verdict("mxfp4 at 1 Gbit/s, times as fast as float16", half.seconds / slow.seconds, at_least=2),
-        verdict("mxfp4, server MiB more than raw", mx.server_mib - raw.server_mib, at_most=200),
-        verdict("mxfp4, client MiB more than raw", mx.client_mib - raw.client_mib, at_most=200),
-        verdict("mxfp4, reported bytes off the kernel's by", abs(mx.reported_mib / mx.mib - 1), at_most=0.02),
+        verdict("mxfp4, bytes over plain's", stock.mib / plain.mib, at_most=0.136),
+        verdict("mxfp4 at 1 Gbit/s, times as fast as the faster of plain and tuned", peer / stock.seconds, at_least=3),
+        verdict("the same with the model on disk", peer / disk.seconds, at_least=4),
+        verdict("mxfp4, server MiB more than raw", stock.server_mib - raw.server_mib, at_most=200),
+        verdict("mxfp4, client MiB more than raw", stock.client_mib - raw.client_mib, at_most=200),
+        verdict("mxfp4, reported bytes off the kernel's by", abs(stock.reported_mib / stock.mib - 1), at_most=0.02),
+        *_writes(disk, 2),
+    ]
+
+
+def small() -> list[bool]:
+    plain, tuned, raw = compare(*(Case(variant, mib=11, rounds=6) for variant in ("plain", "tuned", "raw")))
+    print(f"raw with an 11 MiB model is {tuned.seconds / raw.seconds:.1f} times as fast as tuned")
+    return [verdict("raw with an 11 MiB model, times as fast as plain", plain.seconds / raw.seconds, at_least=3)]
+
+
+def others() -> list[bool]:
+    """NVFlare's own ways to stream and to quantise, one run of each."""
+    streamers, half, raw = once("streamers"), once("float16", mbit=GIGABIT), once("raw")
+    mx = once("mxfp4", mbit=GIGABIT)
+    return [
+        verdict("raw, times as fast as NVFlare's streamers", streamers.seconds / raw.seconds, at_least=4.5),
+        verdict("mxfp4 at 1 Gbit/s, times as fast as float16", half.seconds / mx.seconds, at_least=2),
+    ]
+
+
+def clients() -> list[bool]:
+    growth = once("raw", clients=8, rounds=3).server_mib / once("raw").server_mib
+    disk = once("mxfp4", clients=8, rounds=3, disk=True)
+    return [
+        verdict("raw, server memory with 8 clients over that with 2", growth, at_most=1.15),
+        verdict("mxfp4 on disk, server MiB with 8 clients", disk.server_mib, at_most=500),
+        *_writes(disk, 8),
+    ]
+
+
+def _writes(result: Result, sites: int) -> list[bool]:
+    most = round(3 + 0.2 * sites, 1)
+    return [
+        verdict(f"mxfp4 on disk, models that the server writes for {sites} sites", result.server_written, at_most=most),
+        verdict("mxfp4 on disk, models that a client writes", result.client_written, at_most=1.5),
     ]
 
 
 def drift() -> list[bool]:
-    early, late = (run("mxfp4", rounds=rounds).distance for rounds in (4, 20))
+    early, late = once("mxfp4", mbit=GIGABIT).distance, once("mxfp4", rounds=20).distance
     return [
         verdict("mxfp4, distance from exact after 4 rounds", early, at_most=0.075),
         verdict("mxfp4, that after 20 rounds over that after 4", late / early, at_most=1),
@@ -57,34 +102,32 @@ def drift() -> list[bool]:
 
 
 def frozen() -> list[bool]:
-    plain, raw = (run(variant, clients=3, frozen=0.9, rounds=3) for variant in ("plain", "raw"))
+    plain, raw = (once(variant, clients=3, frozen=0.9, rounds=3) for variant in ("plain", "raw"))
     return [verdict("raw with 90% frozen, bytes over plain's", raw.mib / plain.mib, at_most=0.15)]
 
 
 def reporting() -> list[bool]:
     """The time is taken inside the server: it is far less than one round differs from the next."""
-    result = run("raw", tracked=True)
+    result = once("raw", tracked=True)
     return [
         verdict("raw, share of a round spent on reporting", result.reporting_seconds / result.seconds, at_most=0.02)
     ]
 
 
 def plot() -> list[bool]:
-    draw(
-        PLOT,
-        {
-            "Seconds a round, loopback": {v: run(v).seconds for v in ("streamers", "plain", "tuned", "raw", "mxfp4")},
-            "Seconds a round, 1 Gbit/s": {v: run(v, mbit=GIGABIT).seconds for v in ("tuned", "float16", "mxfp4")},
-            "MiB sent a round": {v: run(v).mib for v in ("streamers", "plain", "tuned", "raw", "mxfp4")},
-            "Server memory, MiB": {
-                **{v: run(v).server_mib for v in ("streamers", "plain", "tuned", "raw")},
-                "disk": run("mxfp4", disk=True).server_mib,
-            },
-        },
-    )
+    near = {variant: once(variant) for variant in ("streamers", "plain", "tuned", "raw")}
+    far = {variant: once(variant, mbit=GIGABIT) for variant in ("plain", "tuned", "float16", "mxfp4")}
+    far["disk"] = once("mxfp4", mbit=GIGABIT, disk=True)
+    panels = {
+        "Seconds a round, loopback": {variant: result.seconds for variant, result in near.items()},
+        "Seconds a round, 1 Gbit/s": {variant: result.seconds for variant, result in far.items()},
+        "MiB sent a round": {variant: result.mib for variant, result in {**near, "mxfp4": far["mxfp4"]}.items()},
+        "Server memory, MiB": {name: result.server_mib for name, result in {**near, "disk": far["disk"]}.items()},
+    }
+    draw(PLOT, panels)
     print(f"drew {PLOT}")
     return []
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, exact, packed, clients, drift, frozen, reporting, plot))
+    sys.exit(main(__doc__, exact, packed, small, others, clients, drift, frozen, reporting, plot))
