@@ -39,4 +39,4 @@ def test_mx_params_1():
     assert sorted(got) == ["mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8"]
     for format, tensor in got.items():
         assert tensor.format == format
-        assert_same(mx.dequantize(tensor), values)
+        assert_same(tensor.dequantize(), values)

@@ -146,3 +146,19 @@ def test_cleaning_spares_the_dxo_that_other_clients_share(clean, key):
     assert list(shared["DXO"]["data"]) == ["w", "inner"]
     with pytest.raises(ValueError, match="No DXO found"):
         clean(context())
+
+
+def test_the_keywords_take_apart_and_rebuild_any_container_with_its_order_and_its_arrays():
+    payload = {
+        "list": [1, torch.ones(2), (np.arange(3, dtype=">i2"), "text")],
+        "empty": {},
+        "scalar": np.float32(2),
+        "inner": {"z": torch.zeros(1), "note": None, "a": np.ones(2)},
+    }
+    skeleton, tensors = utils.copy_non_tensor_params(payload, placeholder=len), {}
+    assert_same(
+        skeleton, {"list": [1, 2, (3, "text")], "empty": {}, "scalar": 1, "inner": {"z": 2, "note": None, "a": 2}}
+    )
+    for parents, chunk in utils.chunk_tensors_from_params(payload, any_container=True, keep_arrays=True):
+        utils.update_params_with_tensors(tensors, parents, chunk)
+    assert_same(utils.merge_params_dicts(skeleton, tensors, any_container=True), payload)
