@@ -27,7 +27,7 @@ def unlucky(request, tmp_path_factory):
 
 def assert_right(unlucky, task, sites):
     for site in sites:
-        error = unlucky.noted("outcomes")[task][site] - (mishaps.model(task)["w"] + 1)
+        error = unlucky.noted("outcomes")[task][site] - (mishaps.model(task)["w"] + mishaps.CHANGE)
         assert error.square().mean().sqrt() <= unlucky.tolerance
 
 

@@ -42,7 +42,8 @@ class ContextCleaner(StreamComponent):
     @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
     def _detach_task_data(self, site: ClientSite, fl_ctx: FLContext) -> None:
         """NVFlare keeps the message that brought a task. The task goes on with a copy, and that one is cleaned."""
-        if site.pulled(fl_ctx) and private.is_leaf(fl_ctx):
+        if (pulled := site.pulled(fl_ctx)) and not pulled.detached and private.is_leaf(fl_ctx):
+            pulled.detached = True
             twin = copy.copy(fl_ctx.get_prop(FLContextKey.TASK_DATA))
             with contextlib.suppress(ValueError):  # it is not a DXO
                 clean_task_data(fl_ctx)

@@ -32,9 +32,14 @@ _STATE = "nvflare_tensor_stream_task"
 
 @dataclass
 class Pulled:
-    """A task pulled from the server. Client-to-client workflows fire the same events, and have none of these."""
+    """A task pulled from the server.
+
+    Client-to-client workflows fire the same events for tasks of their own, even in this task's context, while it runs.
+    So each step is taken once.
+    """
 
     opened: bool = False
+    detached: bool = False
     executed: bool = False
     transfers: ClientTask | None = None
     address: str = ""

@@ -9,6 +9,7 @@ from typing import Any
 from .. import collector, memory
 from ..link.caller import Caller, Link
 from ..link.meter import Meter
+from ..link.threads import Pool
 from ..link.window import Window
 from ..options import Options
 from ..protocol.calls import DOWN, UP, Finish, Verdict
@@ -31,6 +32,7 @@ class Client:
         self.folder = folder
         self.options = options
         self.buffers = Buffers()
+        self.pool = Pool()
         self.windows = {DOWN: Window(), UP: Window()}  # a link's two directions can differ
         self._holdings: Holdings | None = None
 
@@ -43,6 +45,7 @@ class Client:
 
     def close(self) -> None:
         self.buffers.take([])
+        self.pool.close()
         self.folder.remove()
 
 
@@ -87,7 +90,7 @@ class ClientTask:
 
     @contextlib.contextmanager
     def _transfer(self, direction: str, manifest: Manifest, send: Send) -> Iterator[tuple[Caller, Meter]]:
-        link = Link(send, self._client.windows[direction], self._aborted)
+        link = Link(send, self._client.windows[direction], self._client.pool, self._aborted)
         caller = Caller(link, self._ticket, self._client.options)
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()

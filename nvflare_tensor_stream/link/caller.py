@@ -19,7 +19,7 @@ from ..protocol import calls
 from ..protocol.calls import Call, Pending, Poll, Refusal, Reply, Request
 from ..protocol.message import MESSAGE_OVERHEAD
 from ..protocol.ticket import Ticket
-from .threads import in_thread
+from .threads import Pool
 from .window import Window
 
 _CHECK_SECONDS = 0.1
@@ -32,6 +32,7 @@ class Link:
     # Sends a request and returns the reply, waiting at most that many seconds. Raises `Retry` if there is none.
     send: Callable[[bytearray, float], Any]
     window: Window
+    pool: Pool
     aborted: Callable[[], bool]
     clock: Callable[[], float] = time.monotonic
 
@@ -87,7 +88,7 @@ class Caller:
             self._last_progress = self._link.clock()  # until now there was nothing to wait for
         self._check_abort()
         number = self._oldest + len(self._flights)
-        self._flights.append((in_thread(lambda: self._deliver(number, call, nbytes)), nbytes))
+        self._flights.append((self._link.pool.submit(lambda: self._deliver(number, call, nbytes)), nbytes))
         self._reserved_bytes += nbytes
 
     def receive(self) -> Reply:

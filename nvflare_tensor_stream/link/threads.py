@@ -1,24 +1,58 @@
-"""Work on another thread."""
+"""Work on other threads. They are daemons: those of Python's own pools would hold up the exit of an aborted job."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 
-def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Runs `work` on a daemon thread: a pool's threads would hold up the exit of an aborted job."""
-    future: Future[T] = Future()
+def in_thread(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="tensor_stream", daemon=True).start()
 
-    def run() -> None:
+
+class Pool:
+    """Starts a thread only if none is idle, and gives work to the one that was busy last. Its threads end with it.
+
+    malloc keeps an arena for each thread, so the fewer of them handle large messages, the less memory stays behind.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[_Inbox] = []
+        self._all: list[_Inbox] = []
+        self.close = weakref.finalize(self, _dismiss, self._all)
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """For one thread to call."""
+        if self._idle:
+            inbox = self._idle.pop()
+        else:
+            self._all.append(inbox := SimpleQueue())
+            in_thread(partial(_serve, inbox, self._idle))
+        future: Future[T] = Future()
+        inbox.put((work, future))
+        return future
+
+
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
+    while job := inbox.get():
+        work, future = job
         try:
-            future.set_result(work())
+            settle = partial(future.set_result, work())
         except BaseException as error:
-            future.set_exception(error)
+            settle = partial(future.set_exception, error)
+        idle.append(inbox)
+        settle()
+        del job, work, future, settle  # an idle thread must keep no chunk, and not its pool
 
-    threading.Thread(target=run, name="tensor_stream", daemon=True).start()
-    return future
+
+def _dismiss(inboxes: list[_Inbox]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)

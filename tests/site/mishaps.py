@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 import torch
-from arithmetic import noise
+from arithmetic import SIZE, noise
 from nvflare.apis.controller_spec import Task
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.event_type import EventType
@@ -19,6 +19,8 @@ from parts import note
 from nvflare_tensor_stream.components.cell import CHANNEL
 
 VICTIM = "site-1"
+# MXFP4 holds it exactly, and it is irregular enough that its upload lasts until the faults begin.
+CHANGE = torch.randint(-4, 5, (8 * SIZE,), generator=torch.Generator().manual_seed(0)) / 2
 
 
 def model(name):
@@ -66,7 +68,7 @@ class Mishaps(ModelController):
 
 
 class Unlucky(Executor):
-    """Adds 1 to the model, and interferes with its own site's messages."""
+    """Adds `CHANGE` to the model, and interferes with its own site's messages."""
 
     def __init__(self):
         super().__init__()
@@ -92,7 +94,7 @@ class Unlucky(Executor):
         if mishap == "late":
             time.sleep(8)
         return DXO(
-            DataKind.WEIGHTS, {"w": weights["w"].to_sparse() if mishap == "uncarriable" else weights["w"] + 1}
+            DataKind.WEIGHTS, {"w": weights["w"].to_sparse() if mishap == "uncarriable" else weights["w"] + CHANGE}
         ).to_shareable()
 
     def _interfere(self, message):
