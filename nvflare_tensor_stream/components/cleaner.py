@@ -49,17 +49,20 @@ class ContextCleaner(StreamComponent):
                 clean_task_data(fl_ctx)
             private.replace_task_data(fl_ctx, twin)
 
-    @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
-    def _forget_sent_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
-        _forget_result(fl_ctx)
-
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _collect(self, site: ClientSite, fl_ctx: FLContext) -> None:
         collector.collect()
 
     @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
-    def _forget_received_result(self, site: ServerSite, fl_ctx: FLContext) -> None:
-        _forget_result(fl_ctx)
+    def _forget_result(self, site: ServerSite, fl_ctx: FLContext) -> None:
+        """A workflow may have kept the result itself, so it is the context that gets a copy to clean."""
+        result = copy.copy(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
+        dxo = result.get("DXO") if isinstance(result, dict) else None
+        if isinstance(dxo, dict) and isinstance(dxo.get("data"), PackedParams):  # all tensors; a look would unpack them
+            result["DXO"] = {**dxo, "data": {}}
+        fl_ctx.set_prop(FLContextKey.TASK_RESULT, result, private=True, sticky=False)
+        with contextlib.suppress(ValueError):  # it is not a DXO
+            clean_task_result(fl_ctx)
         fl_ctx.get_peer_context().remove_prop(FLContextKey.SHAREABLE, force_removal=True)
 
     @on(SERVER, EventType.BEFORE_PROCESS_TASK_REQUEST, AppEventType.BEFORE_AGGREGATION)
@@ -81,14 +84,3 @@ class ContextCleaner(StreamComponent):
     def _end_round(self, site: ServerSite, fl_ctx: FLContext) -> None:
         self._in_round = False
         self._sweep(site, fl_ctx)
-
-
-def _forget_result(fl_ctx: FLContext) -> None:
-    """An executor or a workflow may have kept the result itself, so it is the context that gets a copy to clean."""
-    result = copy.copy(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
-    dxo = result.get("DXO") if isinstance(result, dict) else None
-    if isinstance(dxo, dict) and isinstance(dxo.get("data"), PackedParams):  # all tensors; a look would unpack them
-        result["DXO"] = {**dxo, "data": {}}
-    fl_ctx.set_prop(FLContextKey.TASK_RESULT, result, private=True, sticky=False)
-    with contextlib.suppress(ValueError):  # it is not a DXO
-        clean_task_result(fl_ctx)

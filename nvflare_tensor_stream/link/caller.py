@@ -156,7 +156,8 @@ class Caller:
         with self._lock:
             self._silent, self._pause = False, 0.0
             self._patience = min(max(self._least_patience, 4 * seconds), self._options.timeout / 2)
-            if not isinstance(reply, Pending) or reply.working:
+            # A call that overtook an earlier one has still crossed the link. Asking after it again is no progress.
+            if not isinstance(reply, Pending) or reply.working or not isinstance(call, Poll):
                 self._last_progress = clock()
             self._delivered_bytes += moved
             self._link.window.note_round_trip(seconds - response.held if response.held > 0 else seconds)

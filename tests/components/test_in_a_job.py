@@ -57,7 +57,6 @@ def test_a_site_is_called_at_most_once_for_each_task_and_nobody_waits_long_to_no
 @in_default
 def test_the_cleaner_empties_each_result_but_not_the_trainers_task(default):
     assert default.noted("site-1")["given to the trainer"] == [2] * ROUNDS
-    assert default.noted("site-1")["left in the result"] == [0] * ROUNDS
     assert default.noted("server")["left in the result"] == [0] * 2 * ROUNDS
 
 

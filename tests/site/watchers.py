@@ -16,6 +16,10 @@ def tensors_in(shareable):
     return len(list(find_tensors(dict(shareable))))
 
 
+def workflow_of(fl_ctx):
+    return fl_ctx.get_prop(FLContextKey.RUNNER).config.workflows[0].controller
+
+
 class Watcher(FLComponent):
     """It comes after the streaming components, so it sees each event as they leave it."""
 
@@ -25,13 +29,13 @@ class Watcher(FLComponent):
 
     def handle_event(self, event_type, fl_ctx):
         if event_type == EventType.START_WORKFLOW:
-            workflow = private.controller(fl_ctx)
+            workflow = workflow_of(fl_ctx)
             self.seen["task checks"] = workflow._task_check_period, workflow.communicator._task_check_period
             self._note_calls()
         elif event_type == EventType.BEFORE_TASK_EXECUTION:
             self.seen["trainer checks"] = in_process_backend._RESULT_POLL_INTERVAL
             self.seen["given to the trainer"].append(tensors_in(fl_ctx.get_prop(FLContextKey.TASK_DATA)))
-        elif event_type in (EventType.AFTER_PROCESS_SUBMISSION, EventType.AFTER_SEND_TASK_RESULT):
+        elif event_type == EventType.AFTER_PROCESS_SUBMISSION:
             self.seen["left in the result"].append(tensors_in(fl_ctx.get_prop(FLContextKey.TASK_RESULT)))
         elif event_type == EventType.END_RUN:
             if private.is_server(fl_ctx):
@@ -49,7 +53,7 @@ class Watcher(FLComponent):
         CoreCell.fire_and_forget = noting
 
     def _note_missing(self, fl_ctx):
-        communicator = fl_ctx.get_prop(FLContextKey.RUNNER).config.workflows[0].controller.communicator
+        communicator = workflow_of(fl_ctx).communicator
         period = vars(communicator).pop("_task_check_period")
         self.seen["missing"] = private.missing(fl_ctx)
         communicator._task_check_period = period
