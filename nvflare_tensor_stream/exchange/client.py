@@ -11,7 +11,7 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
-from ..options import Options
+from ..options import MAX_CHUNK_BYTES, Options
 from ..protocol.calls import DOWN, UP, Finish, Verdict
 from ..protocol.manifest import Manifest
 from ..protocol.message import expect
@@ -24,6 +24,9 @@ from .upload import Outgoing, Upload
 
 Send = Callable[[bytearray, float], Any]
 
+# Three exact pieces. A reply is made on any of NVFlare's many threads, and malloc keeps that much for each of them.
+_MOST_PULLED_BYTES = 1552 << 10
+
 
 class Client:
     """What lasts from one task to the next."""
@@ -33,7 +36,7 @@ class Client:
         self.options = options
         self.buffers = Buffers()
         self.pool = Pool()
-        self.windows = {DOWN: Window(), UP: Window()}  # a link's two directions can differ
+        self.windows = {DOWN: Window(_MOST_PULLED_BYTES), UP: Window(MAX_CHUNK_BYTES)}
         self._holdings: Holdings | None = None
 
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:

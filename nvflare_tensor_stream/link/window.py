@@ -9,7 +9,6 @@ _FIRST_BYTES = 512 << 10
 _LEAST_BYTES = 64 << 10
 # Beyond what fills the link, enough to keep both ends busy for this long. On a fast link a few chunks do that.
 _SLACK_SECONDS = 0.1
-_MOST_SLACK_BYTES = 15 << 20
 _CHUNKS = 4
 _DECAY = 0.9
 
@@ -22,14 +21,15 @@ class Window:
     progress stays visible, and NVFlare's own messages do not queue for minutes behind ours.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_chunk_bytes: int) -> None:
+        self._most_chunk_bytes = most_chunk_bytes
         self.nbytes = _FIRST_BYTES
         self._rate = 0.0
         self._round_trip = math.inf
 
     @property
     def chunk_bytes(self) -> int:
-        return self.nbytes // _CHUNKS
+        return min(self.nbytes // _CHUNKS, self._most_chunk_bytes)
 
     def note_round_trip(self, seconds: float) -> None:
         """The time that a request and its reply spent on the link, without the time at the server."""
@@ -38,7 +38,7 @@ class Window:
     def note_delivery(self, nbytes: int, seconds: float, *, late: bool) -> None:
         """`nbytes` arrived while one full chunk was in flight. A late one shows that the earlier rates are gone."""
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
-        slack = min(self._rate * _SLACK_SECONDS, _MOST_SLACK_BYTES)
+        slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self._most_chunk_bytes)
         self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
 
     def note_loss(self) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from nvflare_tensor_stream.link.window import MOST_BYTES, Window
 
-MBIT = 125_000
+MBIT, CHUNK = 125_000, 2 << 20
 
 
 def use(window, rate, round_trip, flights=12):
@@ -19,26 +19,26 @@ def use(window, rate, round_trip, flights=12):
 @pytest.mark.parametrize("rate", [2 * MBIT, 100 * MBIT, 1000 * MBIT])
 @pytest.mark.parametrize("round_trip", [0.001, 0.03, 0.15])
 def test_it_fills_the_link_without_a_long_queue(rate, round_trip):
-    window = Window()
+    window = Window(CHUNK)
     seconds = use(window, rate, round_trip)
     assert window.nbytes >= rate * round_trip
     assert seconds < 0.5
 
 
 def test_it_stays_within_its_memory_bound():
-    window = Window()
+    window = Window(CHUNK)
     use(window, 100_000 * MBIT, 0.3)
     assert window.nbytes == MOST_BYTES
 
 
 def test_it_follows_a_link_that_slows_down():
-    window = Window()
+    window = Window(CHUNK)
     use(window, 1000 * MBIT, 0.03)
     assert use(window, 5 * MBIT, 0.03, flights=2) < 0.5
 
 
 def test_a_loss_halves_it():
-    window = Window()
+    window = Window(CHUNK)
     use(window, 100 * MBIT, 0.03)
     before = window.nbytes
     window.note_loss()
