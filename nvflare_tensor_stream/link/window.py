@@ -9,7 +9,7 @@ _FIRST_BYTES = 512 << 10
 _LEAST_BYTES = 64 << 10
 # Beyond what fills the link, enough to keep both ends busy for this long. On a fast link a few chunks do that.
 _SLACK_SECONDS = 0.1
-_CHUNKS = 4
+_CHUNKS = 3
 _DECAY = 0.9
 
 
