@@ -1,11 +1,13 @@
 """A server end in one process and any number of client ends in another, joined by two real cells.
 
-There is no workflow and no trainer, so the time that is measured is the product's and the cells'.
+There is no workflow and no trainer, so the time that is measured is the product's and the cells'. Python's
+collector is run as `ContextCleaner` runs it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import socket
@@ -23,6 +25,7 @@ import xxhash
 from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.utils import fobs
 
+from nvflare_tensor_stream import collector
 from nvflare_tensor_stream.aggregation.checkpoints import write_checkpoint
 from nvflare_tensor_stream.aggregation.folding import Mean
 from nvflare_tensor_stream.components.cell import cell_link, serve
@@ -129,6 +132,7 @@ def _server(job: Job, url: str, folder: Path, pipe: Connection) -> None:
             model = mean.result({})
             write_checkpoint(folder / "model.safetensors", model, {})
         del manifest, tensors, sent, mean
+        collector.collect()
         pipe.send(clock.seconds)
     pipe.send(job.codec == "raw" or _distance(job, model) < 0.1)
     pipe.recv()
@@ -144,6 +148,7 @@ def _clients(job: Job, url: str, folder: Path, pipe: Connection, results: Connec
     for round in range(job.rounds):
         clock = _Stopwatch()
         seconds = [_task(job, clients[site], f"{site} {round}", cell, pipe, clock) for site in job.names]
+        collector.collect()
         rounds.append(Round(sum(seconds) / job.sites, pipe.recv(), clock.seconds / job.sites))
     _expect(pipe.recv(), "the final model")
     results.send(rounds)
@@ -188,6 +193,7 @@ def _cell(name: str, url: str) -> Cell:
     torch.set_num_threads(1)
     cell = Cell(name, url, secure=False, credentials={})
     cell.start()
+    gc.freeze()
     return cell
 
 

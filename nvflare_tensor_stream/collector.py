@@ -8,8 +8,11 @@ from collections.abc import Iterator
 
 # A collection can take a tenth of a second, so small models wait until they have added up.
 _WORTH_COLLECTING_BYTES = 32 << 20
+# About how many objects a round makes for each tensor, with a site or two at work. Nearly all end without a collection.
+_OBJECTS_PER_TENSOR = 64
 
 _garbage = 0
+_usual_thresholds: tuple[int, ...] | None = None
 _pauses = 0
 _was_enabled = False
 _lock = threading.RLock()
@@ -31,6 +34,23 @@ def collect() -> None:
     gc.collect()
     with contextlib.suppress(AttributeError, OSError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def allow_for(tensors: int) -> None:
+    """Until `restore`, the objects that describe this many tensors set off no collection. Not where a trainer runs."""
+    global _usual_thresholds
+    with _lock:
+        young, *older = gc.get_threshold()
+        if 0 < young < _OBJECTS_PER_TENSOR * tensors:
+            _usual_thresholds = _usual_thresholds or (young, *older)
+            gc.set_threshold(_OBJECTS_PER_TENSOR * tensors, *older)
+
+
+def restore() -> None:
+    global _usual_thresholds
+    with _lock:
+        gc.set_threshold(*(_usual_thresholds or gc.get_threshold()))
+        _usual_thresholds = None
 
 
 @contextlib.contextmanager

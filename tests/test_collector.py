@@ -1,4 +1,4 @@
-"""Pausing Python's collector leaves it as it was found."""
+"""Python's collector is left as it was found."""
 
 import gc
 
@@ -30,3 +30,13 @@ def test_a_collector_that_the_user_turned_off_stays_off():
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_its_threshold_rises_with_the_tensors_until_it_is_restored():
+    collector.restore()
+    usual = gc.get_threshold()
+    for tensors in (1000, 5000, 10):
+        collector.allow_for(tensors)
+    assert gc.get_threshold()[0] > 5000
+    collector.restore()
+    assert gc.get_threshold() == usual

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ _WORTHWHILE_SHARE = 0.95
 _REST_FRAMES = 7
 # A zstd frame's own header and table take most of what a shorter part could save.
 _SMALLEST_SQUEEZED_BYTES = 64
+# Building a table takes longer than a fast link takes for a whole frame of this size.
+_SMALLEST_SQUEEZED_FRAME_BYTES = 1024
 
 
 class _Contexts(threading.local):
@@ -44,11 +46,12 @@ class Squeezer:
     def __init__(self) -> None:
         self._rests: dict[int, int] = {}
 
-    def frame(self, parts: Iterable[Bytes | None]) -> bytes:
+    def frame(self, parts: Sequence[Bytes | None]) -> bytes:
         """None is a part of zeros."""
         frame: list[Any] = []
+        short = sum(len(part) for part in parts if part is not None) < _SMALLEST_SQUEEZED_FRAME_BYTES
         for index, part in enumerate(parts):
-            data = b"" if part is None else self._shrink(index, part.data)
+            data = b"" if part is None else part.data if short else self._shrink(index, part.data)
             frame += [_LENGTH.pack(len(data)), data]
         return b"".join(frame)
 

@@ -27,7 +27,7 @@ class PlaneCodec(Codec):
         used = int(np.bitwise_or.reduce(values))
         shifts = range(0, 8 * self.form.width, 8)
         return self._squeezer.frame(
-            (values >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts
+            [(values >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts]
         )
 
     def decode(self, first: int, frame: Any, out: Values) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .. import collector
 from ..errors import PeerError, Retry, TaskOver, TensorStreamError
 from ..link.meter import Meter
 from ..options import Options
@@ -47,6 +48,7 @@ class Server:
 
     def assign(self, assignment: Assignment, data: TaskData | None, message_bytes: int) -> Ticket:
         """Opens a task's transfers. A task that is sent again starts afresh."""
+        collector.allow_for(len(data.tensors) if data else 0)
         session = Session(assignment, data, self._shared)
         with self._lock:
             self.release(assignment.client)
@@ -110,6 +112,7 @@ class Server:
             self.release(assignment.client)
         self._replicas.clear()
         self._folder.remove()
+        collector.restore()
 
     def _session(self, token: str, origin: str) -> Session:
         """Another site's token gets the same answer as one that has expired."""

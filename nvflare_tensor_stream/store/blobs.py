@@ -14,6 +14,8 @@ from ..protocol.facts import Hash
 from .folder import SMALLEST_SPARE_BYTES, DiskFile, Folder
 
 _SHARED_FILE_BYTES = 8 << 20
+# Frames this short take about the memory that describes their tensor, and less time than the calls to store them.
+_MOST_UNSPOOLED_BYTES = 2560
 
 
 class Extent:
@@ -126,7 +128,8 @@ class Spool:
     """One tensor's frames, written once and read as often as they are needed."""
 
     def __init__(self, space: Space, codec: Codec) -> None:
-        self._extent = space.take(sum(codec.bound(count) for _, count in spans(codec.form.count, PIECE_VALUES)))
+        nbytes = sum(codec.bound(count) for _, count in spans(codec.form.count, PIECE_VALUES))
+        self._place = space.take(nbytes) if nbytes > _MOST_UNSPOOLED_BYTES else _Memory()
         self._ends = array("q", [0])
 
     def __len__(self) -> int:
@@ -134,8 +137,18 @@ class Spool:
 
     def append(self, frame: Any) -> None:
         """The frame must be within the codec's bound."""
-        self._extent.write(self._ends[-1], frame)
+        self._place.write(self._ends[-1], frame)
         self._ends.append(self._ends[-1] + len(frame))
 
     def __getitem__(self, number: int) -> Bytes:
-        return self._extent.read(self._ends[number], self._ends[number + 1] - self._ends[number])
+        return self._place.read(self._ends[number], self._ends[number + 1] - self._ends[number])
+
+
+class _Memory(bytearray):
+    __slots__ = ()
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return np.frombuffer(self, np.uint8, length, offset)
+
+    def write(self, offset: int, data: Any) -> None:
+        self[offset:] = memoryview(data)
