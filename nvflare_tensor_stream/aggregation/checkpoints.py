@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _NUMPY_DTYPES = {dtype for dtype in _CODES if not dtype.startswith(("bfloat", "float8"))}
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _HEADER_LENGTH = struct.Struct("<Q")
+_RUN_BYTES = 64 << 10
 _WRITE_BYTES = 4 << 20
 # The key under which a `MappedFile` notes the offset and layout of each name, if it is a whole checkpoint.
 _CHECKPOINT = "checkpoint"
@@ -76,8 +77,21 @@ class ModelFile:
         self._file = folder.create(nbytes, published=self._is_checkpoint)
         self._file.write(0, header)
 
-    def write(self, name: str, offset: int, data: Bytes) -> None:
-        start = self._offsets[name] + offset
+    def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:
+        """Each is a tensor's name, an offset in it, and bytes. Small ones that lie side by side share a call."""
+        start, run = 0, bytearray()
+        for name, offset, data in pieces:
+            at = self._offsets[name] + offset
+            if at != start + len(run) or len(run) >= _RUN_BYTES:
+                self._write(start, run)
+                start, run = at, bytearray()
+            if len(data) >= _RUN_BYTES:
+                self._write(at, data)
+            else:
+                run += data.data
+        self._write(start, run)
+
+    def _write(self, start: int, data: Any) -> None:
         self._file.write(start, data)
         if self._is_checkpoint and start // _WRITE_BYTES < (block := (start + len(data)) // _WRITE_BYTES):
             self._file.start_flush((block - 1) * _WRITE_BYTES, _WRITE_BYTES)

@@ -139,8 +139,10 @@ class Mean:
 
         @keeping_files_open()
         def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
-            for (name, slot), (first, count) in batch:
-                file.write(name, first * slot.current.spec.itemsize, _folded(slot, first, count))
+            file.write(
+                (name, first * slot.current.spec.itemsize, _folded(slot, first, count))
+                for (name, slot), (first, count) in batch
+            )
 
         _in_parallel(write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
         return MappedWeights.of(file.places())

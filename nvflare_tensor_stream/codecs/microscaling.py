@@ -35,7 +35,7 @@ class MXCodec(Codec):
 
     def peak(self, first: int, frame: Any, count: int) -> float:
         elements, scales = self._parts(frame, count)
-        scale, special = int(scales.max()), self._format.infinity or self._format.first_nan
+        scale, special = scales.item(scales.argmax()), self._format.infinity or self._format.first_nan
         if scale == NAN_SCALE or (special and (elements & 0x7F).max() >= special):
             return math.nan
         return 2.0 ** (scale - SCALE_BIAS + self._format.max_exponent + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 BLOCK = 32
 # An E8M0 scale byte b stands for 2 ** (b - 127); 255 is NaN.
@@ -27,7 +28,7 @@ class Format:
     first_nan: int | None = None  # magnitude codes from this one up are NaN
     integer: bool = False
 
-    @property
+    @cached_property
     def block_bytes(self) -> int:
         return BLOCK * self.bits // 8
 
