@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -51,18 +51,18 @@ def chunk_tensors_from_params(
         raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size}")
     wanted = is_tensor if keep_arrays else _is_tensor
 
-    def walk(node: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    def walk(items: Iterable[tuple[Any, Any]], path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
         found = []
-        for key, value in list(children(node, path, dicts_only=not any_container) or ()):
+        for key, value in list(items):
             if wanted(value):
                 found.append((key, value))
-            else:
-                yield from walk(value, (*path, key))
+            elif inside := children(value, (*path, key), dicts_only=not any_container):
+                yield from walk(inside, (*path, key))
         own = ((key, value if keep_arrays else _to_torch((*path, key), value)) for key, value in found)
         while chunk := dict(islice(own, chunk_size)):
             yield path, chunk
 
-    yield from walk(params, tuple(parent_keys or ()))
+    yield from walk(params.items(), tuple(parent_keys or ()))
 
 
 def update_params_with_tensors(

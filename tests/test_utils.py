@@ -1,6 +1,8 @@
 """The chunk, merge and DXO functions, against NVFlare's own wherever those accept the input."""
 
 import copy
+from collections import UserDict
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -162,3 +164,9 @@ def test_the_keywords_take_apart_and_rebuild_any_container_with_its_order_and_it
     for parents, chunk in utils.chunk_tensors_from_params(payload, any_container=True, keep_arrays=True):
         utils.update_params_with_tensors(tensors, parents, chunk)
     assert_same(utils.merge_params_dicts(skeleton, tensors, any_container=True), payload)
+
+
+@pytest.mark.parametrize("kind", [MappingProxyType, UserDict, torch.nn.ParameterDict])
+def test_chunking_takes_any_mapping(kind):
+    chunks = utils.chunk_tensors_from_params(kind({"a": torch.ones(2)}))
+    assert [(parents, list(chunk)) for parents, chunk in chunks] == [((), ["a"])]

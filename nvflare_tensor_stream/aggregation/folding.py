@@ -25,8 +25,8 @@ from ..exchange.results import Packed, PackedParams
 from ..exchange.sources import Source
 from ..protocol.facts import Zeros, is_zero
 from ..protocol.tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
-from ..store.blobs import Space, copy
-from ..store.folder import Folder, keeping_files_open
+from ..store.blobs import Extent, Space, copy
+from ..store.folder import DiskFile, Folder, keeping_files_open
 from ..store.mapping import Snapshot, same_bytes, snapshots
 from . import arithmetic
 from .checkpoints import ModelFile
@@ -148,6 +148,9 @@ class Mean:
         return MappedWeights.of(file.places())
 
     def _on_disk(self, tensor: _Tensor) -> _Tensor:
+        if isinstance(data := tensor.data, Snapshot) and isinstance(data.file.file, DiskFile):
+            # A mapping would hold descriptors for each of a round's sites.
+            return tensor._replace(data=Extent(data.file.file, data.start, data.nbytes), identity=None)
         if not isinstance(tensor.data, TensorBytes):
             return tensor
         extent = self._space.take(tensor.spec.nbytes)

@@ -119,8 +119,6 @@ class ClientSite:
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _greet(self, fl_ctx: FLContext) -> None:
         if private.pulls_from_server(fl_ctx):
-            if self._pacing:
-                self._pacing.wait(fl_ctx)
             fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
             fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
 

@@ -59,10 +59,10 @@ class ClientPacing:
         self._due = 0.0
         private.shorten_trainer_checks(CHECK_SECONDS)
         if private.pulls_from_server(fl_ctx):
-            private.take_over_sleep(fl_ctx, self._owe)
+            private.take_over_sleep(fl_ctx, self._wait, self._owe)
             cell.listen_for_calls(fl_ctx.get_engine().get_cell(), self._called.set)
 
-    def wait(self, fl_ctx: FLContext) -> None:
+    def _wait(self, fl_ctx: FLContext) -> bool:
         """Before a request for a task. The simulator asks up to three times in one context, with sleeps of its own."""
         signal = fl_ctx.get_run_abort_signal()
         while not fl_ctx.get_prop(_WAITED) and (left := self._due - time.monotonic()) > 0:
@@ -70,6 +70,7 @@ class ClientPacing:
                 break
         fl_ctx.set_prop(_WAITED, True, private=True, sticky=False)
         self._called.clear()
+        return not (signal and signal.triggered)
 
-    def _owe(self, seconds: float, had_task: bool) -> None:
+    def _owe(self, seconds: float) -> None:
         self._due = time.monotonic() + seconds

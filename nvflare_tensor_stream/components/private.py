@@ -32,7 +32,7 @@ _ON_THE_SERVER = {
     "communicator module": ("_TASK_KEY_MANAGER",),
     "communicator": ("_tasks", "_task_check_period"),
     "controller": ("_task_check_period",),
-    "task": ("props", "targets", "client_tasks", "last_client_task_map", "completion_status"),
+    "task": ("props", "targets", "client_tasks", "last_client_task_map", "completion_status", "msg_root_id"),
 }
 
 
@@ -112,8 +112,10 @@ def waiting_tasks(fl_ctx: FLContext) -> Iterator[tuple[str, Hashable]]:
             continue
         if is_broadcast(task):
             yield from ((name, task.msg_root_id) for name in targets if name not in task.last_client_task_map)
-        elif all(each.result_received_time for each in sent):
-            yield from ((name, (task.msg_root_id, len(sent))) for name in targets[len(sent) :][:1])
+        elif not sent or sent[-1].result_received_time:
+            for each in sent:  # a relay passes over a site that is late
+                targets = targets[targets.index(each.client.name) + 1 :] if each.client.name in targets else []
+            yield from ((name, (task.msg_root_id, len(sent))) for name in targets[:1])
 
 
 def request_interval_is_set() -> bool:
@@ -122,10 +124,13 @@ def request_interval_is_set() -> bool:
 
 def shorten_task_checks(fl_ctx: FLContext, seconds: float) -> None:
     """Has each workflow notice a finished task within `seconds`, unless the job gives it a period of its own."""
-    configured = {flow.get("id"): flow.get("args") or {} for flow in _app_config().get("workflows", ())}
+    given = [
+        flow.get("id") for flow in _app_config().get("workflows", ()) if "task_check_period" in (flow.get("args") or {})
+    ]
     for flow in _runner(fl_ctx).config.workflows:
         workflow = flow.controller
-        if "task_check_period" not in configured.get(flow.id, {}) and _has_stock_period(workflow):
+        unnamed = None in given and flow.id == type(workflow).__name__  # NVFlare names it after its class
+        if not (flow.id in given or unnamed) and _has_stock_period(workflow):
             workflow._task_check_period = seconds
         # NVFlare means to pass the workflow's period on, but sets an attribute that the communicator never reads.
         communicator = workflow.communicator
@@ -176,14 +181,19 @@ def replace_task_data(fl_ctx: FLContext, shareable: Shareable) -> None:
     fl_ctx.set_prop(FLContextKey.TASK_DATA, shareable, private=True, sticky=False)
 
 
-def take_over_sleep(fl_ctx: FLContext, owe: Callable[[float, bool], None]) -> None:
-    """The client no longer sleeps between requests for a task. It calls `owe(seconds, had_task)` instead."""
+def take_over_sleep(fl_ctx: FLContext, wait: Callable[[FLContext], bool], owe: Callable[[float], None]) -> None:
+    """The client no longer sleeps after a request for a task, but calls `owe(seconds)`.
+
+    Before the next, and before any of its events, it calls `wait`, which says whether to make it.
+    """
     runner = _runner(fl_ctx)
     fetch_and_run = runner.fetch_and_run_one_task
 
     def without_sleep(context: FLContext) -> tuple[float, bool]:
+        if not wait(context):
+            return 0.0, False
         seconds, had_task = fetch_and_run(context)
-        owe(seconds, had_task)
+        owe(seconds)
         return 0.0, had_task
 
     runner.fetch_and_run_one_task = without_sleep

@@ -118,8 +118,8 @@ class Replicas:
         """The client holds no other tensors now. A replica that nobody holds is deleted."""
         for key in self._replicas.copy().keys() - keys:
             with self._lock(key):
-                if (replica := self._replicas.get(key)) and client in replica.holders:
-                    replica.holders.remove(client)
+                if replica := self._replicas.get(key):
+                    replica.holders.discard(client)
                     if not replica.holders:
                         del self._replicas[key]
 

@@ -53,7 +53,7 @@ class Server:
         with self._lock:
             self.release(assignment.client)
             self._by_client[assignment.client] = self._by_token[session.token] = session
-        counted = self._counted.get(assignment.client, "")
+            counted = self._counted.get(assignment.client, "")
         return Ticket(session.token, self._run, counted, assignment.training, message_bytes)
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
@@ -79,16 +79,17 @@ class Server:
 
     def take_result(self, client: str, task_id: str, packed_manifest: Any) -> Result:
         """The uploaded result, once."""
-        session = self._by_client.get(client)
-        if session is None or session.assignment.task_id != task_id:
-            raise TaskOver("the task is over, or its result was already taken")
-        try:
-            manifest = Manifest.parse(packed_manifest, self._options)
-            result = session.take_result(manifest)
-        finally:
-            self.release(client, task_id)
-        if session.assignment.training:
-            self._counted[client] = manifest.tag
+        with self._lock:  # so that the client's next ticket says truly whether this result was counted
+            session = self._by_client.get(client)
+            if session is None or session.assignment.task_id != task_id:
+                raise TaskOver("the task is over, or its result was already taken")
+            try:
+                manifest = Manifest.parse(packed_manifest, self._options)
+                result = session.take_result(manifest)
+            finally:
+                self.release(client, task_id)
+            if session.assignment.training:
+                self._counted[client] = manifest.tag
         return result
 
     def assignments(self) -> list[Assignment]:

@@ -1,8 +1,10 @@
 """A lossy result stays packed on its way to `DiskAggregator`, and is ordinary tensors for anything else."""
 
 import copy
+import gc
 import pickle
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -127,3 +129,14 @@ def test_a_packed_result_is_rejected_whole(tmp_path, value):
         mean.check(task.submit(trained), lambda _: True, is_difference=False, weight=1)
     mean.add(mean.check(good[0], lambda _: True, is_difference=False, weight=1))
     assert_same(dict(mean.result({})), dict(fold(tmp_path, model, [good])))
+
+
+def test_dense_results_that_wait_for_the_fold_hold_no_descriptors(tmp_path):
+    federation, model = Federation(tmp_path, codec="mxfp4"), on_disk(tmp_path)
+    mean, descriptors = Mean(model, Folder(tmp_path / "sums")), []
+    for seed in range(3):
+        for params, weight in results(federation, model, False, seed):
+            mean.add(mean.check(params, lambda _: True, is_difference=False, weight=weight))
+        gc.collect()
+        descriptors.append(sum(str(tmp_path) in file.path for file in psutil.Process().open_files()))
+    assert len(set(descriptors)) == 1
