@@ -1,5 +1,6 @@
 """NVFlare's workflows in the real simulator, checked by their numbers."""
 
+import itertools
 import json
 import re
 
@@ -196,11 +197,17 @@ def test_swarm_keeps_working_and_stays_exact(tmp_path, codec):
     simulation = Simulation(enable_streaming(swarm, codec), tmp_path)
     models = [torch.load(path)["model"] for path in simulation.workspace.glob("site-*/*/*/FL_global_model.pt")]
     assert len(models) == 2, simulation.output[-4000:]
-    # On a busy machine NVFlare's gatherer can close a round just before it adds the last result.
-    change = 0
-    for count, round in re.findall(r"aggregating (\d) update\(s\) at round (\d)", simulation.output):
-        sites = re.findall(rf"Contribution from (\S+) \w+ by the aggregator at round {round}", simulation.output)
-        change += arithmetic.mean_step(int(round), sites[: int(count)])
+    # On a busy machine NVFlare's gatherer can close a round just before it adds the last result, which then counts in
+    # that site's next aggregation.
+    averaged = {}
+    for log in map(simulation.log, SITES[:2]):
+        accepted = iter(re.findall(r"Contribution from (\S+) ACCEPTED by the aggregator at round (\d)", log))
+        for count, round in re.findall(r"aggregating (\d) update\(s\) at round (\d)", log):
+            averaged[int(round)] = [(site, int(at)) for site, at in itertools.islice(accepted, int(count))]
+    changes = [0]
+    for results in (averaged[0], averaged[1]):
+        total = sum(arithmetic.WEIGHTS[site] * (changes[at] + arithmetic.step(site, at)) for site, at in results)
+        changes.append(total / sum(arithmetic.WEIGHTS[site] for site, _ in results))
     for model in models:
-        assert_trained(model["plain"], arithmetic.noise("plain"), change, "raw")
+        assert_trained(model["plain"], arithmetic.noise("plain"), changes[-1], "raw")
     assert not simulation.records(journal.Transfer)
