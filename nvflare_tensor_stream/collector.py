@@ -37,7 +37,7 @@ def collect() -> None:
 
 
 def allow_for(tensors: int) -> None:
-    """Until `restore`, the objects that describe this many tensors set off no collection. Not where a trainer runs."""
+    """Until `restore`, the objects that describe this many tensors set off no collection. Not while a trainer runs."""
     global _usual_thresholds
     with _lock:
         young, *older = gc.get_threshold()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
@@ -71,8 +72,10 @@ def join_result(result: Result) -> dict[Any, Any]:
         return join(manifest, enumerate(result.tensors(range(len(manifest.specs)))))
     others = sorted(set(range(len(manifest.specs))) - set(weights.values()))
     content = join(manifest, zip(others, result.tensors(others), strict=True))
-    content["DXO"]["data"] = PackedParams.of(result, {key: weights[key] for key in data})
-    return content
+    # Not in the skeleton itself, which the result holds: that cycle would keep its files until a collection.
+    dxo = copy.copy(content["DXO"])
+    dxo["data"] = PackedParams.of(result, {key: weights[key] for key in data})
+    return {**content, "DXO": dxo}
 
 
 def _check_leaf(path: Path, value: Any) -> None:

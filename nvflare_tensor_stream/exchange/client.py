@@ -100,12 +100,14 @@ class ClientTask:
         collector.note_garbage(manifest.distinct_bytes)
         with self._holdings.folder.needing(manifest.distinct_bytes):
             self._holdings.forget_missing()
+            collector.allow_for(len(manifest.specs))
             try:
                 yield caller, meter
             except BaseException:
                 self._holdings.sweep()
                 raise
             finally:
+                collector.restore()
                 caller.close()
         meter.wire_bytes, meter.retries = caller.wire_bytes, caller.retries
         meter.stop()

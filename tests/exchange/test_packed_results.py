@@ -3,12 +3,14 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from nvflare_tensor_stream import collector
 from nvflare_tensor_stream.aggregation.checkpoints import read_checkpoint, write_checkpoint
 from nvflare_tensor_stream.aggregation.folding import Mean
 from nvflare_tensor_stream.aggregation.mapped import MappedWeights
@@ -140,3 +142,11 @@ def test_dense_results_that_wait_for_the_fold_hold_no_descriptors(tmp_path):
         gc.collect()
         descriptors.append(sum(str(tmp_path) in file.path for file in psutil.Process().open_files()))
     assert len(set(descriptors)) == 1
+
+
+def test_a_packed_result_goes_with_its_last_reference_and_waits_for_no_collection(tmp_path):
+    params, _ = next(results(Federation(tmp_path, codec="mxfp4"), on_disk(tmp_path), True))
+    stored = weakref.ref(params.packed()["w1"][1])
+    with collector.paused():
+        del params
+        assert stored() is None
