@@ -83,14 +83,22 @@ def mutated(node, random, value):
 
 def small_manifest():
     model = random_model(size=5)
-    return split(dxo({**model, "tied": model["w0"], "array": np.ones((2, 0))}))[0].pack()
+    packed = split(dxo({**model, "tied": model["w0"], "array": np.ones((2, 0))}))[0].pack()
+    return {**packed, "tensors": msgpack.unpackb(packed["tensors"])}
+
+
+def parse(manifest, options):
+    """Its rows are given as a list, so that a test can reach into them."""
+    if isinstance(manifest, dict) and isinstance(manifest.get("tensors"), list):
+        manifest = {**manifest, "tensors": msgpack.packb(manifest["tensors"])}
+    return Manifest.parse(manifest, options)
 
 
 @settings(fuzz, max_examples=1000)
 @given(randoms, junk)
 def test_malformed_manifests(random, value):
     try:
-        manifest = Manifest.parse(mutated(small_manifest(), random, value), Options(max_bytes=1 << 20))
+        manifest = parse(mutated(small_manifest(), random, value), Options(max_bytes=1 << 20))
     except TensorStreamError:
         return
     tensors = [spec.wrap(np.zeros(spec.nbytes, np.uint8)) for spec in manifest.specs]
@@ -112,19 +120,19 @@ def test_malformed_manifests(random, value):
 )
 def test_each_limit_on_a_tensor(row, message):
     with pytest.raises(TensorStreamError, match=message):
-        Manifest.parse({"version": WIRE_VERSION, "tag": "t", "tensors": [row], "skeleton": {"w": "t:0"}}, Options())
+        parse({"version": WIRE_VERSION, "tag": "t", "tensors": [row], "skeleton": {"w": "t:0"}}, Options())
 
 
 def test_limits_on_count_nesting_and_version():
     with pytest.raises(TensorStreamError, match="raise max_tensors"):
-        Manifest.parse(small_manifest(), Options(max_tensors=4))
+        parse(small_manifest(), Options(max_tensors=4))
     with pytest.raises(TensorStreamError, match="wire version"):
-        Manifest.parse({**small_manifest(), "version": 1}, Options())
+        parse({**small_manifest(), "version": 1}, Options())
     deep = {}
     for _ in range(5000):
         deep = {"in": deep}
     with pytest.raises(TensorStreamError, match="too deep"):
-        Manifest.parse({"version": WIRE_VERSION, "tag": "t", "tensors": [], "skeleton": deep}, Options())
+        parse({"version": WIRE_VERSION, "tag": "t", "tensors": [], "skeleton": deep}, Options())
 
 
 def test_an_upload_over_the_limit_is_refused_before_any_file_is_made(tmp_path):

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import msgpack
+
 from .. import collector
 from ..errors import PayloadError, PeerError
 from ..options import Options
-from .message import WIRE_VERSION, expect, expect_row
+from .message import WIRE_VERSION, expect, expect_row, unpack
 from .tensors import NUMPY, SCALAR, TORCH, Spec, is_dtype
 from .tree import Path, map_leaves
 
@@ -44,8 +46,9 @@ class Manifest:
 
     @collector.paused()
     def pack(self) -> dict[str, Any]:
-        tensors = [[s.name, s.dtype, list(s.shape), s.kind, self.ties.get(i, -1)] for i, s in enumerate(self.specs)]
-        return {"version": WIRE_VERSION, "tag": self.tag, "tensors": tensors, "skeleton": self.skeleton}
+        """The rows are packed here, since NVFlare's serialiser would copy each of them, in Python, at both ends."""
+        rows = [(s.name, s.dtype, s.shape, s.kind, self.ties.get(i, -1)) for i, s in enumerate(self.specs)]
+        return {"version": WIRE_VERSION, "tag": self.tag, "tensors": msgpack.packb(rows), "skeleton": self.skeleton}
 
     @classmethod
     @collector.paused()
@@ -54,7 +57,7 @@ class Manifest:
         version = expect(packed, dict, "the manifest").get("version")
         if type(version) is not int or version != WIRE_VERSION:
             raise PeerError(f"the manifest is not in wire version {WIRE_VERSION}; install one release on all sites")
-        rows = expect(packed.get("tensors"), list, "the manifest's tensors")
+        rows = expect(unpack(packed.get("tensors")), list, "the manifest's tensors")
         check_limits(len(rows), 0, options)
         specs: list[Spec] = []
         ties = {}
