@@ -32,6 +32,11 @@ def collect() -> None:
             return
         _garbage = 0
     gc.collect()
+    trim()
+
+
+def trim() -> None:
+    """Returns freed memory to the system. malloc keeps some for each of NVFlare's threads that has held a message."""
     with contextlib.suppress(AttributeError, OSError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

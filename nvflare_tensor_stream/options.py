@@ -19,6 +19,8 @@ LOSSY_CODECS = tuple(name for name, row in TABLE.items() if row.lossy)
 MIN_CHUNK_BYTES = 16 << 10
 # Seven exact pieces. NVFlare's http driver drops the connection on a message of 4 MiB.
 MAX_CHUNK_BYTES = 3600 << 10
+# Three exact pieces. The server handles a message on any of NVFlare's many threads, and malloc keeps its size for each.
+LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "tasks", "train_tasks")

@@ -11,7 +11,7 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
-from ..options import MAX_CHUNK_BYTES, Options
+from ..options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ..protocol.calls import DOWN, UP, Finish, Verdict
 from ..protocol.manifest import Manifest
 from ..protocol.message import expect
@@ -24,9 +24,6 @@ from .upload import Outgoing, Upload
 
 Send = Callable[[bytearray, float], Any]
 
-# Three exact pieces. A reply is made on any of NVFlare's many threads, and malloc keeps that much for each of them.
-_MOST_PULLED_BYTES = 1552 << 10
-
 
 class Client:
     """What lasts from one task to the next."""
@@ -36,7 +33,7 @@ class Client:
         self.options = options
         self.buffers = Buffers()
         self.pool = Pool()
-        self.windows = {DOWN: Window(_MOST_PULLED_BYTES), UP: Window(MAX_CHUNK_BYTES)}
+        self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
         self._holdings: Holdings | None = None
 
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
@@ -44,6 +41,7 @@ class Client:
             self._holdings = Holdings(self.folder, ticket.run)
         self._holdings.settle(ticket.counted)
         self._holdings.sweep()
+        self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         return ClientTask(self, self._holdings, ticket, aborted, on_progress)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from .. import collector
 from ..errors import PeerError, Retry, TaskOver, TensorStreamError
 from ..link.meter import Meter
-from ..options import Options
+from ..options import LEAN_CHUNK_BYTES, Options
 from ..protocol import calls
 from ..protocol.calls import Refusal, Reply, Response
 from ..protocol.manifest import Manifest
@@ -54,6 +54,8 @@ class Server:
             self.release(assignment.client)
             self._by_client[assignment.client] = self._by_token[session.token] = session
             counted = self._counted.get(assignment.client, "")
+        if assignment.packed:  # no model is in memory, so messages are most of what the server uses
+            message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
         return Ticket(session.token, self._run, counted, assignment.training, message_bytes)
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:

@@ -147,4 +147,6 @@ class Session:
         meter.retries, meter.site_peak_bytes = call.retries, call.peak_bytes
         meter.stop()
         self._shared.on_done(self.assignment, meter)
+        if self.assignment.packed:  # no model is in memory, so messages are most of what the server uses
+            collector.trim()
         return Verdict([], [], meter.error)

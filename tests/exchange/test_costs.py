@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nvflare_tensor_stream import collector
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES
 from nvflare_tensor_stream.exchange import sources
 from nvflare_tensor_stream.exchange.client import Client
-from nvflare_tensor_stream.options import MAX_CHUNK_BYTES
+from nvflare_tensor_stream.options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES
 from nvflare_tensor_stream.protocol.tensors import TensorBytes
 from nvflare_tensor_stream.store.folder import Folder
 
@@ -71,6 +72,17 @@ def test_the_smaller_chunk_size_holds_in_both_directions(tmp_path, strict_end):
     assert_same(task.model, model)
     assert_same(task.submit(moved(model, 1)), moved(model, 1))
     assert CHUNK / 2 < federation.largest_message <= CHUNK
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_server_with_its_model_on_disk_spends_less_memory_on_messages(tmp_path, monkeypatch, on_disk):
+    federation, model = Federation(tmp_path, chunk_bytes=MAX_CHUNK_BYTES), random_model(count=1, size=16 << 20)
+    trims, trained = [], moved(model, 1)
+    monkeypatch.setattr(collector, "trim", lambda: trims.append(True))
+    task = federation.fetch("a", model, packed=on_disk)
+    assert_same(task.submit(trained)["w0"], trained["w0"])
+    assert len(trims) == (2 if on_disk else 0)
+    assert (federation.largest_message <= LEAN_CHUNK_BYTES) == on_disk
 
 
 @pytest.mark.parametrize("packed", [False, True])
