@@ -24,11 +24,11 @@ def note_garbage(nbytes: int) -> None:
         _garbage += nbytes
 
 
-def collect() -> None:
-    """NVFlare's contexts and messages form cycles, which pin whole models until a full collection."""
+def collect(*, however_little: bool = False) -> None:
+    """NVFlare's contexts and messages form cycles, which pin whole models and their files until a full collection."""
     global _garbage
     with _lock:
-        if _garbage < _WORTH_COLLECTING_BYTES:
+        if _garbage < (1 if however_little else _WORTH_COLLECTING_BYTES):
             return
         _garbage = 0
     gc.collect()

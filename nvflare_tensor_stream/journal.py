@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from .errors import TensorStreamError
@@ -46,6 +46,18 @@ class Transfer:
     error: float  # norm of what quantisation lost, over the norm of the quantised differences
     site_peak_bytes: int
     server_peak_bytes: int
+    # How many tensors a lossy codec did not simply code, by reason.
+    fallbacks: dict[str, int] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Unused:
+    """The server is known not to have used a site's training result."""
+
+    time: float
+    site: str
+    task: str
+    round: int | None
 
 
 @dataclass(frozen=True)
@@ -77,8 +89,8 @@ class Ended:
     status: str  # "finished", "aborted" or "failed"
 
 
-Record = Started | Progress | Transfer | Metrics | Failure | Ended
-_KINDS = {kind.__name__.lower(): kind for kind in (Started, Progress, Transfer, Metrics, Failure, Ended)}
+Record = Started | Progress | Transfer | Unused | Metrics | Failure | Ended
+_KINDS = {kind.__name__.lower(): kind for kind in (Started, Progress, Transfer, Unused, Metrics, Failure, Ended)}
 
 
 class Journal:
@@ -103,7 +115,7 @@ def parse_record(line: str) -> Record | None:
                 f"{JOURNAL_NAME} has format version {stored['version']}; upgrade nvflare-tensor-stream to read it"
             )
         kind = _KINDS[stored["kind"]]
-        record: Record = kind(**{field.name: stored[field.name] for field in fields(kind)})
+        record: Record = kind(**{key.name: stored[key.name] for key in fields(kind) if key.name in stored})
     except (ValueError, KeyError, TypeError):
         return None
     return record

@@ -41,6 +41,7 @@ class Options:
     max_bytes: int = 4 << 40
     max_tensors: int = 1_000_000
     eager: bool = True
+    max_disk_bytes: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -59,6 +60,8 @@ class Options:
         _check_whole("window", self.window, 1, MAX_WINDOW)
         _check_whole("max_bytes", self.max_bytes, 1, 1 << 60)
         _check_whole("max_tensors", self.max_tensors, 1, 1 << 30)
+        if self.max_disk_bytes is not None:
+            _check_whole("max_disk_bytes", self.max_disk_bytes, 1, 1 << 60)
         if not isinstance(self.eager, bool):
             raise ConfigError(f"eager must be true or false, not {self.eager!r}")
 

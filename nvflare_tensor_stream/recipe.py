@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeVar
 
 from .errors import ConfigError
@@ -22,6 +23,7 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     from .aggregation.persistor import SafetensorsPersistor
     from .components import private
     from .components.base import StreamComponent, is_stock_streamer
+    from .components.reach import out_of_reach
     from .components.streamers import TensorClientStreamer, TensorServerStreamer
 
     given: Any = recipe
@@ -35,6 +37,8 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
         raise ConfigError("the job also has NVFlare's own tensor streamers; remove enable_tensor_streaming()")
     if any(isinstance(component, StreamComponent) for component in present):
         raise ConfigError("streaming is already enabled for this job; call enable_streaming once")
+    if warning := out_of_reach([recipe, *private.workflows_of(job)]):
+        warnings.warn(warning, stacklevel=2)
 
     client = TensorClientStreamer(codec=codec, **options)
     if given is job:

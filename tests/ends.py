@@ -79,7 +79,8 @@ class Federation:
     def __init__(self, root, **options):
         self.root = root
         self.options = Options(**{"chunk_bytes": CHUNK, "timeout": 20, **options})
-        self.server = Server(Folder(root / "server"), self.options, ignore, ignore)
+        self.meters = []  # the server's, of each finished transfer
+        self.server = Server(Folder(root / "server"), self.options, ignore, lambda _, meter: self.meters.append(meter))
         self.faults = None
         self.aborted = False
         self.largest_message = 0

@@ -20,7 +20,7 @@ arithmetic, parts, mishaps = map(importlib.import_module, ("arithmetic", "parts"
 
 
 class Simulation:
-    def __init__(self, recipe, folder, clients=2, threads=None, edit=None):
+    def __init__(self, recipe, folder, clients=2, threads=None, edit=None, **variables):
         job = recipe if isinstance(recipe, FedJob) else recipe._job
         recipe.export_job(str(folder)) if recipe is job else recipe.export(str(folder))
         self.job, self.workspace = folder / job.name, folder / "workspace"
@@ -31,7 +31,7 @@ class Simulation:
         command += ["-n", str(clients), "-t", str(threads or clients)]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         with (folder / "output.txt").open("w") as output:
-            environment = {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1"}
+            environment = {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", **variables}
             process = psutil.Popen(command, stdout=output, stderr=output, cwd=folder, env=environment)
         try:
             process.wait(300)

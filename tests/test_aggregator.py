@@ -12,6 +12,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.base_fedavg import BaseFedAvg
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
@@ -31,7 +32,11 @@ def start(tmp_path):
         props = {
             AppConstants.GLOBAL_MODEL: make_model_learnable(model, {}),
             ReservedKey.ENGINE: SimpleNamespace(
-                handlers=[], get_workspace=lambda: SimpleNamespace(get_run_dir=lambda _: tmp_path)
+                handlers=[],
+                fire_event=lambda *_: None,
+                get_workspace=lambda: SimpleNamespace(
+                    get_run_dir=lambda _: tmp_path / "job", get_root_dir=lambda: tmp_path
+                ),
             ),
             ReservedKey.IDENTITY_NAME: "server",
         }
@@ -138,6 +143,29 @@ def test_a_bad_result_is_rejected_whole(start, spoil, message):
         aggregator.accept_model(result(1, bad, metrics={"loss": 99}))
     got = aggregate(aggregator, good[1:])
     assert_same([got.params, got.metrics], [expected.params, expected.metrics])
+
+
+def test_scatter_and_gather_cannot_add_an_old_result_or_one_twice(start):
+    model = random_model()
+    aggregator, peer = start(model), FLContext()
+    peer.set_prop(ReservedKey.IDENTITY_NAME, "site-0")
+    aggregator.fl_ctx.set_peer_context(peer)
+    aggregator.fl_ctx.set_prop(AppConstants.CURRENT_ROUND, 3, private=True, sticky=False)
+    verdicts = []
+    for seed, round in enumerate((2, 3, 3)):
+        shareable = FLModelUtils.to_shareable(result(0, moved(model, seed)))
+        shareable.add_cookie(AppConstants.CONTRIBUTION_ROUND, round)
+        verdicts.append(aggregator.accept(shareable, aggregator.fl_ctx))
+    assert verdicts == [False, True, False]
+    torch.testing.assert_close(aggregator.aggregate_model().params, moved(model, 1))
+
+
+def test_another_name_of_a_tied_tensor_is_passed_over_though_it_arrives_apart(start):
+    trained = moved(model := random_model(), 1)
+    got = aggregate(start(model), [result(0, {**trained, "head": trained["w1"].clone()})]).params
+    torch.testing.assert_close(got, trained)
+    with pytest.raises(TensorStreamError, match="'head' is not in the global model"):
+        start(model).accept_model(result(0, {**trained, "head": trained["w1"] + 1}))
 
 
 def test_what_is_missing_is_said(start):

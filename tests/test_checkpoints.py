@@ -80,7 +80,7 @@ def test_a_sharded_hugging_face_folder_goes_round_with_its_tied_head(tmp_path):
     assert len(list((tmp_path / "hub").glob("*.safetensors"))) > 2
     weights = read(tmp_path / "hub")
     assert_same(in_order(weights), in_order(model.state_dict()))
-    assert weights["lm_head.weight"] is weights["transformer.wte.weight"]
+    assert weights["lm_head.weight"].data_ptr() == weights["transformer.wte.weight"].data_ptr()
 
     trained = {name: tensor + 1 for name, tensor in weights.items()}
     model.config.save_pretrained(tmp_path / "result")

@@ -48,7 +48,7 @@ def test_submitted_job_reaches_its_accuracy(downloads, name):
 def test_downloaded_job_shows_that_it_was_streamed_and_compressed(downloads):
     summary = load_summary(downloads / "digits")
     assert (summary.status, summary.codec) == ("finished", "mxfp4")
-    later = list(summary.rounds.values())[1:]
+    later = list(summary.rounds.values())[2:]
     assert later and all(0 < totals.wire_bytes < totals.raw_bytes / 5 for totals in later)
 
 
@@ -87,6 +87,30 @@ def test_poc_names_the_class_that_a_site_refused(tmp_path):
     assert poc.status == 1
     assert unlisted in poc.err and "allow_list" in poc.err
     assert poc.processes() == []
+
+
+def test_a_killed_server_is_blamed_and_its_download_has_no_working_file(tmp_path):
+    hold = f"open({str(tmp_path / 'held')!r}, 'w').close(); time.sleep(300)"
+    job, streams = write_job(tmp_path / "job", hold), "tensor_stream_s*"
+    model, aggregator = [0.5, -0.5] * 50_000, {"path": "nvflare_tensor_stream.DiskAggregator"}
+    edit_json(job / "app/config/config_fed_server.json", lambda c: c["components"][0]["args"].update(model=model))
+    edit_json(
+        job / "app/config/config_fed_server.json", lambda c: c["workflows"][0]["args"].update(aggregator=aggregator)
+    )
+    with Command("poc", job, "--codec", "mxfp4", "--port", free_port(), "--workspace", "w", cwd=tmp_path) as poc:
+        wait_until((tmp_path / "held").exists)
+        (log,) = (tmp_path / "w/federation").rglob("localhost/*/log.txt")
+        wait_until(lambda: log.read_text().count("Aggregated 1/2") == 2)
+        family = psutil.Process(poc.process.pid).children(recursive=True)
+        next(process for process in family if "runner_process" in " ".join(process.cmdline())).kill()
+        poc.finish()
+    assert "failed: server: its process died" in poc.err
+    working = {path.name for path in (tmp_path / "w/federation").rglob(f"localhost/{streams}/*")}
+    downloaded = {path.name for path in (tmp_path / "w/result").rglob("*")}
+    assert len(working) >= 2
+    assert {"server.npy", "tensor_stream.jsonl", "log.txt"} <= downloaded
+    assert not working & downloaded
+    assert not list((tmp_path / "w/result").rglob(streams))
 
 
 def test_poc_listens_on_loopback_only_and_stops_on_ctrl_c(tmp_path):

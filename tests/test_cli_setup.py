@@ -14,7 +14,7 @@ from nvflare_tensor_stream.cli.bundled import TEMPLATE, bundled_jobs
 from nvflare_tensor_stream.cli.changes import Changes, configure
 from nvflare_tensor_stream.cli.job import find_job, stage_job
 from nvflare_tensor_stream.cli.processes import Processes
-from nvflare_tensor_stream.cli.workspace import claim_workspace
+from nvflare_tensor_stream.cli.workspace import claim_workspace, clear_results
 from nvflare_tensor_stream.errors import ConfigError
 from tests.command import edit_json, snapshot, write_job
 
@@ -93,9 +93,28 @@ def test_reused_workspace_loses_only_the_last_run(tmp_path):
         write_job(workspace.job)
         workspace.result.symlink_to(tmp_path / "elsewhere")
         (workspace.root / "report.html").write_text("mine")
-    with claim_workspace(tmp_path / "work"):
+    with claim_workspace(tmp_path / "work") as workspace:
+        clear_results(workspace)
         assert [path.name for path in workspace.root.glob("[!.]*")] == ["report.html"]
     assert (tmp_path / "elsewhere/data").read_text() == "mine"
+
+
+@pytest.mark.parametrize("how", ["as it is", "through a link", "among arguments"])
+def test_a_run_that_starts_from_the_last_ones_model_deletes_nothing(job, tmp_path, capsys, how):
+    with claim_workspace(tmp_path / "my wörk") as workspace:
+        saved = workspace.simulator / "server/simulate_job/models/server.npy"
+        saved.parent.mkdir(parents=True)
+        saved.write_text("a week of training")
+    (tmp_path / "link").symlink_to(saved.parent)
+    named = {
+        "as it is": str(saved),
+        "through a link": f"{tmp_path}/link",
+        "among arguments": f"-n 2 --from={tmp_path}/link",
+    }
+    edit_json(job / "app/config/config_fed_server.json", lambda config: config.update(start=named[how]))
+    assert main(["run", str(job), "--workspace", str(workspace.root)]) == 1
+    assert "which a new run in this workspace would delete" in capsys.readouterr().err
+    assert saved.read_text() == "a week of training"
 
 
 def test_job_is_found_by_its_file_or_parent_and_an_unrelated_folder_hides_no_bundled_job(job):

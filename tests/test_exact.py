@@ -41,17 +41,16 @@ def test_many_small_tensors_share_chunks(tmp_path):
     assert len(messages) < 200
 
 
-def test_equal_tensors_cross_once_and_only_tied_ones_share_memory(tmp_path):
+@pytest.mark.parametrize("packed", [False, True])
+def test_equal_tensors_cross_once_and_only_one_object_arrives_as_one(tmp_path, packed):
+    def tied(weight):
+        return {"embedding": weight, "same": weight, "head": weight.detach(), "twin": weight.clone()}
+
     weight = torch.randn(50_000)
-    task = Federation(tmp_path).fetch("a", {"embedding": weight, "head": weight, "twin": weight.clone()})
-    task.model["embedding"] += 1
-    assert torch.equal(task.model["head"], weight + 1)
-    assert torch.equal(task.model["twin"], weight)
-    task.model["twin"] += 1
-    result = task.submit(task.model)
-    result["head"] += 1
-    assert torch.equal(result["embedding"], weight + 1 + 1)
-    assert torch.equal(result["twin"], weight + 1)
+    task = Federation(tmp_path).fetch("a", tied(weight), packed=packed)
+    for got, sent in ((task.model, weight), (task.submit(tied(weight * 2)), weight * 2)):
+        got["embedding"] += 1
+        assert_same(dict(got), {"embedding": sent + 1, "same": sent + 1, "head": sent, "twin": sent})
     assert max(task.down.wire_bytes, task.up.wire_bytes) < 1.05 * weight.nbytes
 
 

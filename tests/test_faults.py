@@ -21,7 +21,7 @@ def unlucky(request, tmp_path_factory):
     job.to_clients(mishaps.Unlucky())
     enable_streaming(job, request.param, timeout=4, chunk_bytes=16 << 10, window=2, train_tasks=["*"])
     simulation = Simulation(job, tmp_path_factory.mktemp("unlucky"), clients=3)
-    simulation.tolerance = {"raw": 0, "mxfp4": 0.15}[request.param]
+    simulation.tolerance = {"raw": 0, "mxfp4": 0.15 / 16}[request.param]
     return simulation
 
 
@@ -78,7 +78,7 @@ def test_an_abort_stops_the_transfer_and_leaves_no_files(unlucky):
     assert "could not receive task aborted: the job was aborted" in unlucky.log("site-2")
     assert "aborted" not in unlucky.noted("executed-site-2")
     assert [record.status for record in unlucky.records(journal.Ended)] == ["aborted"]
-    assert [path.parts[-3] for path in unlucky.workspace.rglob("tensor_stream_store")] == ["site-1"]  # it was killed
+    assert {path.parent.name for path in unlucky.workspace.rglob("tensor_stream_s*")} == {"site-1"}  # it was killed
 
 
 def ours(content):

@@ -35,6 +35,7 @@ EVERY_OPTION = {
     "max_bytes": 10**9,
     "max_tensors": 77,
     "eager": False,
+    "max_disk_bytes": 1 << 34,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 

@@ -84,7 +84,7 @@ def test_downlink_error_stays_out_of_the_global_model(tmp_path):
 
 def test_some_tensors_always_travel_exactly(tmp_path):
     def make(seed):
-        values = random_model(seed, count=7)
+        values = moved(random_model(count=7), seed + 1)
         values["w1"][7], values["w2"][9] = float("nan"), float("-inf")
         named = {"bn.running_var": values.pop("w3").abs() * 1e-6, "head.weight": values.pop("w4")}
         wide = {"w5": values["w5"].double(), "w6": (values["w6"] * 1e4).half()}

@@ -133,7 +133,7 @@ def test_nothing_leaves_before_the_privacy_filter(chain):
         weight * (start + arithmetic.step(site, 0)).clip(-1, 1) for site, weight in arithmetic.WEIGHTS.items()
     )
     assert list(model) == ["private"]
-    assert_trained(model["private"], start, clipped / 7 - start, chain.codec)
+    assert_trained(model["private"], start, clipped / 7 - start, "raw")  # a step that large is not quantised
     uploads = [record for record in chain.records(journal.Transfer) if record.direction == "up"]
     assert sum(record.raw_bytes == MODEL_BYTES // 2 for record in uploads) == 3
     assert not [m for m in chain.records(journal.Metrics) if m.values["accuracy"] == float(start.double().sum())]
@@ -160,7 +160,7 @@ def test_any_payload_and_tasks_without_tensors(chain):
 def test_the_job_ends_cleanly_and_logs_a_line_for_each_transfer(chain):
     assert [record.status for record in chain.records(journal.Ended)] == ["finished"]
     assert not chain.records(journal.Failure)
-    assert not list(chain.workspace.rglob("tensor_stream_store"))
+    assert not list(chain.workspace.rglob("tensor_stream_s*"))
     lines = re.findall(
         r" - (server|site-\d) (?:to|from) \S+, task \w+: .* of tensors, .* sent in .* retries", chain.output
     )
@@ -194,7 +194,10 @@ def test_one_thread_for_several_clients(tmp_path, codec):
 @pytest.mark.parametrize("codec", ["raw", "mxfp4"])
 def test_swarm_keeps_working_and_stays_exact(tmp_path, codec):
     swarm = SwarmLearningRecipe("swarm", arithmetic.Net(), 2, str(SITE / "trainer.py"), min_clients=2)
-    simulation = Simulation(enable_streaming(swarm, codec), tmp_path)
+    with pytest.warns(UserWarning, match="the models of SwarmServerController are not streamed"):
+        enable_streaming(swarm, codec)
+    simulation = Simulation(swarm, tmp_path)
+    assert simulation.log("server").count("are not streamed") == 2  # as it starts, and as it ends
     models = [torch.load(path)["model"] for path in simulation.workspace.glob("site-*/*/*/FL_global_model.pt")]
     assert len(models) == 2, simulation.output[-4000:]
     # On a busy machine NVFlare's gatherer can close a round just before it adds the last result, which then counts in

@@ -24,10 +24,11 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from .. import PACKAGE
 from ..components import private
-from ..components.base import StreamComponent
-from ..components.folders import working_folder
+from ..components.base import server_site
+from ..components.folders import SUMS, working_folder
 from ..components.server_site import TakesPackedResults
 from ..errors import ConfigError, PayloadError, StorageError, TensorStreamError
+from ..options import Options
 from ..store.folder import Folder
 from .folding import Mean
 from .persistor import SafetensorsPersistor, is_streamed, round_metadata
@@ -83,7 +84,14 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
         """The entry point of ScatterAndGather."""
         self.fl_ctx = fl_ctx
         model = FLModelUtils.from_shareable(shareable)
-        model.meta["client_name"] = fl_ctx.get_peer_context().get_identity_name()
+        site = model.meta["client_name"] = fl_ctx.get_peer_context().get_identity_name()
+        current = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+        if (round := shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND)) not in (None, current):
+            self.warning(f"rejected the result of {site}: it is of round {round}, and this is round {current}")
+            return False
+        if any(accepted["name"] == site for accepted in self._sites):
+            self.warning(f"rejected the result of {site}: this round already has one")
+            return False
         try:
             self.accept_model(model)
         except TensorStreamError as error:
@@ -108,6 +116,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
             try:
                 update = mean.check(model.params or {}, wanted, differences, weight)
             except PayloadError as error:
+                if streaming := server_site(self._context()):
+                    streaming.discount(site)
                 raise PayloadError(f"rejected the result of {site}: {error}") from None
             if not weight:
                 return
@@ -167,9 +177,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
 
     def _folder(self) -> Folder:
         if self._files is None:
-            shared = (h.folder for h in private.handlers(self._context()) if isinstance(h, StreamComponent))
-            parent = self.folder or next(filter(None, shared), None)
-            self._files = working_folder(self._context(), parent, "tensor_stream_sums")
+            options = streaming.options if (streaming := server_site(self._context())) else Options()
+            self._files = working_folder(self._context(), SUMS, self.folder or options.folder, options.max_disk_bytes)
         return self._files
 
     def _context(self) -> FLContext:

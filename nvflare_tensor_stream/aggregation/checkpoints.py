@@ -18,7 +18,7 @@ from ..codecs.base import Bytes, spans
 from ..data import load_from_json
 from ..errors import ConfigError, PayloadError
 from ..protocol.tensors import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
-from ..store.folder import DiskFile, Folder
+from ..store.folder import DiskFile, Folder, Use
 from ..store.mapping import MappedFile
 from .mapped import Place, places_of
 
@@ -74,7 +74,7 @@ class ModelFile:
         self._specs = specs
         self._is_checkpoint = metadata is not None and all(_can_save(name, spec) for name, spec in specs.items())
         header, self._offsets, nbytes = _lay_out(specs, metadata if self._is_checkpoint else None)
-        self._file = folder.create(nbytes, published=self._is_checkpoint)
+        self._file = folder.create(nbytes, Use.PUBLISHED if self._is_checkpoint else Use.SCRATCH)
         self._file.write(0, header)
 
     def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:

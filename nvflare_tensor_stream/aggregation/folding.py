@@ -26,7 +26,7 @@ from ..exchange.sources import Source
 from ..protocol.facts import Zeros, is_zero
 from ..protocol.tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
 from ..store.blobs import Extent, Space, copy
-from ..store.folder import DiskFile, Folder, keeping_files_open
+from ..store.folder import DiskFile, Folder, Use, keeping_files_open
 from ..store.mapping import Snapshot, same_bytes, snapshots
 from . import arithmetic
 from .checkpoints import ModelFile
@@ -37,6 +37,8 @@ _MOST_THREADS = 8
 _MOST_PARALLEL_PIECES = 128
 # A weighted difference beyond this could overflow the sum.
 _LARGEST_TERM = 1e34
+# A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
+_CANCELLED = 2.0**-19
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -85,7 +87,7 @@ class Mean:
                     f"DiskAggregator needs a flat dict of tensors, but {name!r} is a {type(value).__name__}"
                 )
         self._folder = folder
-        self._space = Space(folder)
+        self._space = Space(folder, Use.RESULT)
         self._slots = {name: _Slot(tensor) for name, tensor in _ordinary(model).items()}
         self.disk_bytes = 2 * sum(slot.current.spec.nbytes for slot in self._slots.values())
 
@@ -98,11 +100,11 @@ class Mean:
             tensors = {k: _Tensor(spec, at.data, at, at.peak) for k, (spec, at) in packed.items() if wanted(k)}
         else:
             tensors = _ordinary({name: value for name, value in params.items() if wanted(name)})
-        known = {tensor.identity for name, tensor in tensors.items() if name in self._slots}
+        known = [tensor for name, tensor in tensors.items() if name in self._slots]
         slots, changes, doubtful = [], [], []
         for name, tensor in tensors.items():
             if name not in self._slots:
-                if tensor.identity in known:  # another name of a tied tensor, which checkpoints often leave out
+                if _repeats(tensor, known):  # another name of a tied tensor, which checkpoints often leave out
                     continue
                 raise PayloadError(f"{name!r} is not in the global model")
             slot, term = self._slots[name], _Term(tensor, is_difference, weight)
@@ -167,6 +169,15 @@ def _ordinary(params: Mapping[str, Any]) -> dict[str, _Tensor]:
     return {name: _Tensor(tensor.spec, snapshot or tensor, tensor.memory()) for name, tensor, snapshot in found}
 
 
+def _repeats(tensor: _Tensor, others: list[_Tensor]) -> bool:
+    """Tied names arrive in separate memory, unless they stayed packed."""
+    alike = [other for other in others if other.spec.layout == tensor.spec.layout]
+    pieces = list(spans(tensor.spec.count, PIECE_VALUES))
+    return any(other.identity == tensor.identity for other in alike) or any(
+        all(same_bytes(tensor.read(*piece), other.read(*piece)) for piece in pieces) for other in alike
+    )
+
+
 def _peak(current: _Tensor) -> float:
     """A snapshot's is known from when it was sent."""
     known = isinstance(current.data, Snapshot) and Source.of_snapshot(current.data, current.spec.form)
@@ -197,10 +208,12 @@ def _is_unchanged(term: _Term, data: Bytes, spec: Spec, old: Bytes | None) -> bo
 
 
 def _folded(slot: _Slot, first: int, count: int) -> Bytes:
-    old = slot.current.read(first, count)
+    spec, old, exact = slot.current.spec, slot.current.read(first, count), True
     total: Values | None = None
     for term in slot.terms:
-        if (change := _change(slot, term, old, first, count)) is None:
+        change = _packed_change(slot, term, first, count)
+        exact = exact and change is None
+        if change is None and (change := _change(slot, term, old, first, count)) is None:
             continue
         if total is None:
             total = change * term.weight
@@ -209,17 +222,46 @@ def _folded(slot: _Slot, first: int, count: int) -> Bytes:
     if total is None:
         return old
     total /= slot.weight
-    return arithmetic.moved(slot.current.spec, old, total)
+    if exact and "float" in spec.dtype:
+        old = _mend_cancelled(slot, old, total, first, count)
+    return arithmetic.moved(spec, old, total)
+
+
+def _mend_cancelled(slot: _Slot, old: Bytes, total: Values, first: int, count: int) -> Bytes:
+    """Where the sites took a weight to zero, or nearly, G plus their mean difference may be a trace of either sign.
+
+    There `total` becomes the mean of the values themselves, and the base that is returned is zero.
+    """
+    spec = slot.current.spec
+    before = arithmetic.numbers(spec, old, total.dtype)
+    with np.errstate(all="ignore"):
+        (at,) = np.nonzero(np.abs(before + total) < _CANCELLED * np.abs(before))
+    if not len(at):
+        return old
+    start, mean, covered = before[at].astype(np.float64), np.zeros(len(at)), 0.0
+    for term in slot.terms:
+        values = arithmetic.numbers(term.tensor.spec, term.tensor.read(first, count), total.dtype)[at]
+        mean += term.weight * (values + (start if term.is_difference else np.zeros(len(at))))
+        covered += term.weight
+    total[at] = (mean + (slot.weight - covered) * start) / slot.weight
+    base = old.copy()
+    base.reshape(count, spec.itemsize)[at] = 0
+    return base
+
+
+def _packed_change(slot: _Slot, term: _Term, first: int, count: int) -> Values | None:
+    """A lossy result's difference from the global model in one piece, if its frame is just that."""
+    tensor, base = term.tensor, None if term.is_difference else slot.current.data
+    # A narrower tensor is first rounded to its dtype, as its client's residual has it.
+    straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
+    if straight and isinstance(tensor.data, Packed) and tensor.data.base == base:
+        return tensor.data.difference(4 * first, 4 * count)
+    return None
 
 
 def _change(slot: _Slot, term: _Term, old: Bytes, first: int, count: int) -> Values | None:
     """One result's difference from the global model in one piece, or None if there is none."""
     tensor, spec = term.tensor, slot.current.spec
-    # A narrower tensor is first rounded to its dtype, as its client's residual has it.
-    straight = tensor.spec.dtype == spec.dtype == "float32"
-    base = None if term.is_difference else slot.current.data
-    if straight and isinstance(tensor.data, Packed) and tensor.data.base == base:
-        return tensor.data.difference(4 * first, 4 * count)
     data, dtype = tensor.read(first, count), arithmetic.sum_dtype(spec)
     if _is_unchanged(term, data, spec, None if term.is_difference else old):
         return None

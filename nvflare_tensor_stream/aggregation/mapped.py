@@ -54,7 +54,6 @@ def _readable(value: Any) -> TensorBytes | None:
 
 @collector.paused()
 def _views(places: Mapping[str, Place]) -> dict[str, Any]:
-    """Names that share a place share a tensor."""
+    """As in a module's state dict, the names of a tied tensor are separate objects that share their memory."""
     data = {file: file.view() for file in {place.file for place in places.values()}}
-    tensors = {p: p.spec.wrap(data[p.file][p.offset : p.offset + p.spec.nbytes]) for p in places.values()}
-    return {name: tensors[place] for name, place in places.items()}
+    return {name: p.spec.wrap(data[p.file][p.offset : p.offset + p.spec.nbytes]) for name, p in places.items()}

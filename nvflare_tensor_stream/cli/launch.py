@@ -21,7 +21,7 @@ from .display import Display
 from .job import find_job, is_script, stage_job
 from .processes import Processes, exit_on_signals
 from .watch import Watch
-from .workspace import Workspace, choose_workspace, claim_workspace, find_model, shown
+from .workspace import Workspace, choose_workspace, claim_workspace, clear_results, find_model, shown
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
             changes = Changes(args.clients, args.rounds, args.codec)
             changes = stage_job(source, workspace, changes, args.job_arguments, processes)
             job = configure(workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"))
+            clear_results(workspace)
             processes.share_cores(len(job.sites))
             display.rounds = job.rounds
             rounds = f", {counted(job.rounds, 'round')}" if job.rounds else ""

@@ -18,6 +18,7 @@ SERVER = "server"
 _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
 _SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
+_SERVER_LOST = re.compile(r"Job: \S+ child process exit with return code")
 _SCHEDULING = re.compile(r"Try to schedule job \S+ get result: \((.*)\)\.", re.DOTALL)
 _RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
 _DIED = "its process died, as it would if it crashed or ran out of memory"
@@ -115,6 +116,11 @@ class Watch:
         elif lost := _SITE_LOST.match(entry.message):
             self._site_lost = f"{lost[1]}: {_DIED}"
             self._doom()
+        elif _SERVER_LOST.match(entry.message):
+            # It also exits so after any failure that it has reported.
+            if self.doomed_at is None and (self._workflow_running or self.first_error is None):
+                self._causes.append(f"{SERVER}: {_DIED}")
+                self._doom()
         elif entry.logger != "ServerRunner":
             return
         elif entry.message.startswith("starting workflow"):

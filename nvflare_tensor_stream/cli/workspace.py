@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import json
+import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from ..errors import ConfigError
 
 _MARKER = ".nvflare-tensor-stream"
 _MODEL_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".h5", ".keras", ".joblib"}
+_TEXT_SUFFIXES = {".json", ".conf", ".yml", ".yaml", ".py", ".sh"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,9 @@ def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
     return root
 
 
-@contextmanager
+@contextlib.contextmanager
 def claim_workspace(root: Path) -> Iterator[Workspace]:
-    """Locks the folder and clears the last run from it."""
+    """Locks the folder, and clears the last run's job and log from it."""
     if root.exists() and not (root / _MARKER).is_file() and (not root.is_dir() or any(root.iterdir())):
         raise ConfigError(f"{root} is not empty and was not made by this command; choose another --workspace")
     root.mkdir(parents=True, exist_ok=True)
@@ -67,12 +71,46 @@ def claim_workspace(root: Path) -> Iterator[Workspace]:
         # A federation's private keys stay out of git, whichever repository this lies in.
         (root / ".gitignore").write_text("*\n")
         workspace = Workspace(root)
-        for path in (workspace.job, workspace.log, workspace.simulator, workspace.federation, workspace.result):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        _delete(workspace.job, workspace.log)
         yield workspace
+
+
+def clear_results(workspace: Workspace) -> None:
+    """Deletes what the last run made, unless the job that is now staged names a part of it."""
+    results = workspace.simulator, workspace.federation, workspace.result
+    for path in _paths_named_in(workspace.job):
+        if any(path.is_relative_to(folder) for folder in results):
+            raise ConfigError(
+                f"the job uses {shown(path)}, which a new run in this workspace would delete. Copy it elsewhere, or "
+                "choose another --workspace"
+            )
+    _delete(*results)
+
+
+def _paths_named_in(job: Path) -> Iterator[Path]:
+    for file in job.rglob("*"):
+        if file.suffix in _TEXT_SUFFIXES and file.is_file():
+            for word in _words(file.read_text(encoding="utf-8", errors="replace")):
+                if "/" in word and os.path.exists(path := os.path.expanduser(word)):
+                    yield Path(path).resolve()
+
+
+def _words(text: str) -> set[str]:
+    """Each quoted string, and each word, since a script's arguments share one string."""
+    quoted = re.findall(r'"[^"\n]*"', text) + re.findall(r"'[^'\n]*'", text)
+    strings = [text, *(each[1:-1] for each in quoted)]
+    for each in quoted:
+        with contextlib.suppress(ValueError):
+            strings.append(json.loads(each))
+    return {*strings[1:], *(word for string in strings for word in re.split(r"""[\s"',=]+""", string))}
+
+
+def _delete(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def find_model(results: Path) -> Path | None:

@@ -16,10 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import PeerError
+from . import zeros
 from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values, Writable
+from .parts import PART_OVERHEAD
 
 # An eighth of each type's range. Below it no difference or sum overflows.
 MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
+_DIRECTION_VALUES = 256
 _INTEGERS = {2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
 
 
@@ -39,28 +43,46 @@ class Loss:
         return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
 
 
+@dataclass
+class Movement:
+    """Sums of squares: of a tensor, of its difference from the base, and of the residual that was added to that."""
+
+    new: float = 0.0
+    step: float = 0.0
+    owed: float = 0.0
+
+
 @dataclass(frozen=True)
 class Feedback:
-    """Where a tensor's residual comes from, if it has one, and where the next one goes."""
+    """Where a result's residual comes from, if it has one, and where the next one goes."""
 
     old: Readable | None
     new: Writable
+    allowance: float = math.inf  # the norm from which its difference is too large to quantise
 
 
 class Encoding:
     """One pass over a tensor, which makes its frames. It is the only encode loop, at both ends and for every codec.
 
-    A lossy pass stops early at a piece that is not finite or is near overflow, and `complete` then stays false.
+    A lossy pass stops early, and `complete` stays false, at a piece that is not finite or is near overflow, or once
+    the difference has outgrown its allowance.
     """
 
     def __init__(self, codec: Codec, source: Readable, base: Readable | None, feedback: Feedback | None = None) -> None:
         self.codec = codec
         self.loss = Loss()
+        self.movement = Movement()
+        self.direction: list[Values] = []  # evenly spaced values of a lossy difference that has no feedback
         self.complete = False
+        self.masked = False
         self._source = source
         self._base = base
         self._feedback = feedback
         codec.prepare(self._sample)
+
+    @property
+    def too_large(self) -> bool:
+        return self._feedback is not None and math.sqrt(self.movement.step) >= self._feedback.allowance
 
     def frames(self, applied: Writable | None = None) -> Iterator[Any]:
         """`applied` is given what the receiver will hold. It may write over the base."""
@@ -88,14 +110,41 @@ class Encoding:
         wanted, decoded = _scratch.wanted[:count], _scratch.decoded[:count]
         at, size = kernels.residual_size(first), kernels.residual_size(count)
         carried = feedback.old.read(at, size) if feedback and feedback.old else None
-        if not kernels.subtract(form.element, piece, base, carried, wanted) < MODERATE_BELOW[form.element]:
+        survey = kernels.subtract(form.element, piece, base, carried, wanted)
+        if not survey.peak < MODERATE_BELOW[form.element]:
             return None
-        frame = self.codec.encode(first, wanted, decoded)
+        self.movement.new += survey.new
+        self.movement.step += survey.step
+        self.movement.owed += survey.owed
+        if self.too_large:
+            return None
+        if feedback is None:
+            stride = max(form.count // _DIRECTION_VALUES, 1) | 1  # odd, so that it does not keep to one column
+            self.direction.append(wanted[-first % stride :: stride].copy())
+        zero = zeros.zeros_in(piece, form.width) if survey.zeros else None
+        frame = self._encode(first, wanted, decoded, zero, base)
         left = _scratch.residual[:size] if feedback else None
         self.loss.add(Loss(*kernels.settle(form.element, wanted, decoded, base, applied, left)))
+        if zero is not None and applied is not None:
+            zeros.clear(applied, zero, form.width)
         if feedback and left is not None:
             feedback.new.write(at, left)
         return frame
+
+    def _encode(self, first: int, wanted: Values, decoded: Values, zero: zeros.Mask | None, base: Bytes | None) -> Any:
+        """A weight that is zero is owed nothing. A difference that is zero is still owed its residual, but not now."""
+        if zero is None:
+            return zeros.with_mask(self.codec.encode(first, wanted, decoded), None)
+        sent = wanted.copy() if base is None else wanted
+        zeros.clear(sent, zero, 4)
+        frame = self.codec.encode(first, sent, decoded)
+        needed = bool((zero & (decoded != 0)).any())
+        if base is not None and not needed:
+            # The server adds a result to its own, exact model, which need not be zero where the base is.
+            needed = self._feedback is not None or bool((zero > zeros.zeros_in(base, self.codec.form.width)).any())
+        zeros.clear(decoded, zero, 4)
+        self.masked = self.masked or needed
+        return zeros.with_mask(frame, zero if needed else None)
 
     def _sample(self, first: int, count: int) -> Values:
         form = self.codec.form
@@ -112,15 +161,37 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
     """Puts in `out` the piece at `offset`: the base, with the frame's difference applied."""
     form = codec.form
     if codec.lossy:
-        _kernels().apply(form.element, difference(codec, offset, frame, len(out)), base, out)
+        zero, frame = zeros.split(frame, len(out) // form.width)
+        _kernels().apply(form.element, _decoded(codec, offset, frame, len(out)), base, out)
+        if zero is not None:
+            zeros.clear(out, zero, form.width)
         return
     codec.decode(offset // form.width, frame, out.view(f"<u{form.width}"))
     if base is not None:
         out ^= base
 
 
-def difference(codec: Codec, offset: int, frame: Any, length: int) -> Values:
-    """A lossy frame's values. They last until this thread next codes a piece."""
+def difference(codec: Codec, offset: int, frame: Any, length: int) -> Values | None:
+    """A lossy frame's values, which last until this thread next codes a piece. None if it has a mask."""
+    zero, frame = zeros.split(frame, length // codec.form.width)
+    return _decoded(codec, offset, frame, length) if zero is None else None
+
+
+def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:
+    """No less than the largest magnitude that a lossy frame adds to its base. It raises unless the frame decodes."""
+    count = length // codec.form.width
+    frame = zeros.split(frame, count)[1]
+    if len(frame) > codec.bound(count):
+        raise PeerError("a frame is longer than its codec makes them")
+    return codec.peak(offset // codec.form.width, frame, count)
+
+
+def frame_room(codec: Codec, count: int) -> int:
+    """The most bytes that the frame of a piece takes, unless it has a mask."""
+    return codec.bound(count) + (PART_OVERHEAD if codec.lossy else 0)
+
+
+def _decoded(codec: Codec, offset: int, frame: Any, length: int) -> Values:
     decoded = _scratch.decoded[: length // codec.form.width]
     codec.decode(offset // codec.form.width, frame, decoded)
     return decoded
@@ -128,6 +199,27 @@ def difference(codec: Codec, offset: int, frame: Any, length: int) -> Values:
 
 def residual_size(form: Form) -> int:
     return int(_kernels().residual_size(form.count))
+
+
+def as_float32(piece: Bytes, element: str) -> Values:
+    values = np.empty(len(piece) // FLOATS[element], np.float32)
+    _kernels().subtract(element, piece, None, None, values)
+    return values
+
+
+def norm(source: Readable, form: Form) -> float:
+    def squares(piece: Bytes) -> float:
+        return float(
+            _kernels().subtract(form.element, piece, None, None, _scratch.wanted[: len(piece) // form.width]).new
+        )
+
+    return math.sqrt(sum(squares(source.read(*span)) for span in form.pieces()))
+
+
+def has_negative(piece: Bytes, element: str) -> bool:
+    """-0.0 does not count."""
+    width = FLOATS[element]
+    return int(piece.view(_INTEGERS[width][1]).max()) > 1 << 8 * width - 1
 
 
 def peak(piece: Bytes, element: str) -> float:

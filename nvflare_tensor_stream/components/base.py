@@ -38,6 +38,7 @@ class StreamComponent(FLComponent):
         max_bytes: int | None = None,
         max_tensors: int | None = None,
         eager: bool | None = None,
+        max_disk_bytes: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -53,6 +54,7 @@ class StreamComponent(FLComponent):
         self.max_bytes = max_bytes
         self.max_tensors = max_tensors
         self.eager = eager
+        self.max_disk_bytes = max_disk_bytes
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
         self._acts_as: dict[str, type] = {}
@@ -114,6 +116,12 @@ class StreamComponent(FLComponent):
         for member in members:
             # The site's own handlers come after those of every component.
             member._site, member._started, member._runs_site = site, True, member is members[-1]
+
+
+def server_site(fl_ctx: FLContext) -> ServerSite | None:
+    """None if the job does not stream."""
+    sites = (handler._site for handler in private.handlers(fl_ctx) if isinstance(handler, StreamComponent))
+    return next((site for site in sites if isinstance(site, ServerSite)), None)
 
 
 def is_stock_streamer(component: Any) -> bool:

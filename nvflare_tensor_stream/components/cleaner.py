@@ -72,7 +72,7 @@ class ContextCleaner(StreamComponent):
             if private.standing_task(fl_ctx, task.task_id) is None:
                 site.server.release(task.client, task.task_id)
         if not self._in_round:
-            collector.collect()
+            collector.collect(however_little=True)  # no site's result stays on the disk
 
     @on(SERVER, AppEventType.ROUND_STARTED)
     def _start_round(self, site: ServerSite, fl_ctx: FLContext) -> None:

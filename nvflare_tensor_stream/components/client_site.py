@@ -9,6 +9,7 @@ from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.security.logging import is_secure, secure_format_traceback
 
 from ..errors import ConfigError, TaskOver, TensorStreamError
 from ..exchange.client import Client, ClientTask, Send
@@ -23,7 +24,7 @@ from . import private
 from .cell import cell_link
 from .envelope import FAILURE_KEY, KEY, explain
 from .events import CLIENT, on
-from .folders import working_folder
+from .folders import STORE, working_folder
 from .monitor import log, log_progress, log_transfer, route
 from .pacing import ClientPacing
 
@@ -63,7 +64,7 @@ class ClientSite:
         self.options = options
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
-        self._client = Client(working_folder(fl_ctx, options.folder, "tensor_stream_store"), options)
+        self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
@@ -84,6 +85,8 @@ class ClientSite:
             header = expect(headers.pop(KEY, {}), dict, "the task's header")
             problem = header.get("refusal") or self._greeting.mismatch(self._name, "the server", header.get("greeting"))
             if problem:
+                if is_secure():  # it is about the job's configs alone, and would otherwise be told nowhere
+                    log.warning(problem)
                 raise ConfigError(str(problem))
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
@@ -103,7 +106,7 @@ class ClientSite:
         """A public property goes to the server with the error reply, so that its log has the cause too."""
         failed = f"{self._name} {what} task {fl_ctx.get_prop(FLContextKey.TASK_NAME)}"
         if not isinstance(error, TensorStreamError):
-            log.exception(failed)
+            log.error(f"{failed}\n{secure_format_traceback()}")
         message = f"{failed}: {explain(error)}"
         fl_ctx.set_prop(FAILURE_KEY, message, private=False, sticky=False)
         return message

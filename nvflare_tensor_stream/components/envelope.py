@@ -12,6 +12,7 @@ from nvflare.apis.dxo import DataKind, MetaKey
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.security.logging import is_secure
 
 from ..errors import TensorStreamError
 from ..utils import get_dxo_from_ctx
@@ -41,4 +42,7 @@ def model_kind(fl_ctx: FLContext, ctx_prop_key: str) -> str | None:
 
 
 def explain(error: Exception) -> str:
+    """With NVFlare's secure logging, only the type: the text may hold a name, a path or a value of this site's."""
+    if is_secure():
+        return type(error).__name__
     return str(error) if isinstance(error, TensorStreamError) else f"{type(error).__name__}: {error}"

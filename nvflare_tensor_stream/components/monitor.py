@@ -51,6 +51,7 @@ class ServerMonitor:
     """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
 
     def __init__(self, codec: str, fl_ctx: FLContext) -> None:
+        self.transfers = 0
         self._engine = fl_ctx.get_engine()
         self._journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
         self._add(journal.Started(time.time(), codec))
@@ -61,15 +62,15 @@ class ServerMonitor:
         self._add(journal.Progress(time.time(), task.client, meter.direction, *figures))
 
     def transfer(self, task: Assignment, meter: Meter) -> None:
+        self.transfers += 1
         log_transfer(self._route(task, meter), meter)
         figures: dict[str, Any] = {
             name: getattr(meter, name)
             for name in ("raw_bytes", "wire_bytes", "skipped_bytes", "seconds", "retries", "error")
         }
         peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
-        self._add(
-            journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **figures, **peaks)
-        )
+        rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
+        self._add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
         prefix = TAG_PREFIX if task.training else f"{TAG_PREFIX}/{task.task_name}"
         scalars = {f"{prefix}/{meter.direction}/{name}": value for name, value in figures.items()}
@@ -90,6 +91,9 @@ class ServerMonitor:
                 values[str(name)[:200]] = float(number)
         if values:
             self._add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
+
+    def unused(self, task: Assignment) -> None:
+        self._add(journal.Unused(time.time(), task.client, task.task_name, task.round))
 
     def failure(self, site: str, task: str, round: int | None, message: str, *, fatal: bool) -> None:
         self._add(journal.Failure(time.time(), site, task, round, message, fatal))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import secrets
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,12 +13,14 @@ from nvflare.fuel.utils import fobs
 from .. import collector
 from ..errors import PayloadError
 from ..exchange.results import PackedParams, Result
+from ..protocol.devices import Staging
 from ..protocol.manifest import MAX_DIMENSIONS, MAX_NAME_CHARS, Manifest, marker
 from ..protocol.tensors import WEIGHTS_PREFIX, TensorBytes
 from ..protocol.tree import Path, map_leaves, path_name
 from ..utils import chunk_tensors_from_params, copy_non_tensor_params, merge_params_dicts, update_params_with_tensors
 
 _WEIGHTS = ("DXO", "data")
+_PLAIN = {str, bytes, float, bool, type(None)}
 
 
 def find_tensors(content: dict[Any, Any]) -> Iterator[tuple[Path, Any]]:
@@ -35,10 +37,13 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
     indices: dict[Path, int] = {}
     names: set[str] = set()
     views: dict[Hashable, int] = {}
+    objects: dict[int, int] = {}
     ties: dict[int, int] = {}
+    aliases: dict[int, int] = {}
+    staging = Staging()
     for index, (path, value) in enumerate(find_tensors(content)):
         name = path_name(path)[: MAX_NAME_CHARS - 16]
-        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value)
+        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value, staging)
         if len(tensor.spec.shape) > MAX_DIMENSIONS:
             raise PayloadError(f"cannot carry {tensor.spec.key!r}: it has more than {MAX_DIMENSIONS} dimensions")
         names.add(name)
@@ -46,9 +51,11 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
         indices[path] = index
         if (first := views.setdefault(tensor.memory(), index)) != index:
             ties[index] = first
+        if (first := objects.setdefault(id(value), index)) != index and index in ties:
+            aliases[index] = first
     skeleton = copy_non_tensor_params(content, placeholder=lambda path: marker(tag, indices[path]))
-    map_leaves(skeleton, _check_leaf)
-    return Manifest(tag, [tensor.spec for tensor in tensors], ties, skeleton, list(indices)), tensors
+    skeleton = map_leaves(skeleton, partial(_wrapped, tag.encode()))
+    return Manifest(tag, [tensor.spec for tensor in tensors], ties, aliases, skeleton, list(indices)), tensors
 
 
 @collector.paused()
@@ -58,7 +65,9 @@ def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, An
     placed = ((manifest.places[index], tensor) for index, tensor in tensors)
     for parents, siblings in groupby(placed, key=lambda item: item[0][:-1]):
         update_params_with_tensors(tree, parents, {path[-1]: tensor for path, tensor in siblings})
-    return merge_params_dicts(manifest.skeleton, tree, any_container=True)
+    return merge_params_dicts(
+        map_leaves(manifest.skeleton, partial(_unwrapped, manifest.tag.encode())), tree, any_container=True
+    )
 
 
 @collector.paused()
@@ -72,22 +81,31 @@ def join_result(result: Result) -> dict[Any, Any]:
         return join(manifest, enumerate(result.tensors(range(len(manifest.specs)))))
     others = sorted(set(range(len(manifest.specs))) - set(weights.values()))
     content = join(manifest, zip(others, result.tensors(others), strict=True))
-    # Not in the skeleton itself, which the result holds: that cycle would keep its files until a collection.
-    dxo = copy.copy(content["DXO"])
-    dxo["data"] = PackedParams.of(result, {key: weights[key] for key in data})
-    return {**content, "DXO": dxo}
+    content["DXO"]["data"] = PackedParams.of(result, {key: weights[key] for key in data})
+    return content
 
 
-def _check_leaf(path: Path, value: Any) -> None:
-    """A value that NVFlare cannot serialise would end the job later, with no word on where it was."""
-    if isinstance(value, (str, bytes, float)) or value is None or type(value).__module__.startswith("nvflare."):
-        return
+def _wrapped(tag: bytes, path: Path, value: Any) -> Any:
+    """An unusual value travels as bytes. If NVFlare met one that an end cannot read, it would end the whole job."""
+    if type(value) in _PLAIN or type(value).__module__.startswith("nvflare."):
+        return value
     if type(value) is int and abs(value) < 1 << 63:
-        return
+        return value
     try:
-        fobs.dumps(value)
+        return tag + fobs.dumps(value)
     except Exception as error:
-        raise PayloadError(
-            f"cannot carry {path_name(path).removeprefix(WEIGHTS_PREFIX)!r}: NVFlare cannot serialise a "
-            f"{type(value).__name__} ({error}). Convert it to a tensor or a plain type"
-        ) from None
+        raise _uncarriable(path, f"serialise a {type(value).__name__} ({error})") from None
+
+
+def _unwrapped(tag: bytes, path: Path, value: Any) -> Any:
+    if not (isinstance(value, bytes | bytearray | memoryview) and value[: len(tag)] == tag):
+        return value
+    try:
+        return fobs.loads(bytes(value[len(tag) :]))
+    except Exception as error:
+        raise _uncarriable(path, f"rebuild it ({error})") from None
+
+
+def _uncarriable(path: Path, what: str) -> PayloadError:
+    key = path_name(path).removeprefix(WEIGHTS_PREFIX)
+    return PayloadError(f"cannot carry {key!r}: NVFlare cannot {what}. Convert it to a tensor or a plain type")

@@ -48,7 +48,7 @@ def missing(fl_ctx: FLContext) -> str | None:
     needs = {"cell": ("core_cell.max_msg_size",), **(_ON_THE_SERVER if is_server(fl_ctx) else _ON_A_CLIENT)}
     for name, paths in needs.items():
         if name in ("controller", "communicator"):
-            found = [flow.controller for flow in _runner(fl_ctx).config.workflows]
+            found = workflows(fl_ctx)
             objects[name] = found if name == "controller" else [each.communicator for each in found]
         for path in paths:
             try:
@@ -80,6 +80,10 @@ def controller(fl_ctx: FLContext) -> Any:
     runner = _runner(fl_ctx)
     workflow = runner.current_wf if runner else None
     return workflow.controller if workflow else None
+
+
+def workflows(fl_ctx: FLContext) -> list[Any]:
+    return [flow.controller for flow in _runner(fl_ctx).config.workflows]
 
 
 def standing_task(fl_ctx: FLContext, task_id: str) -> Any:
@@ -223,6 +227,11 @@ def job_of(recipe: Any) -> Any:
 
 def components_by_site(job: Any) -> dict[str, list[Any]]:
     return {site: list(app.app_config.components.values()) for site, app in job._deploy_map.items()}
+
+
+def workflows_of(job: Any) -> list[Any]:
+    server = job._deploy_map.get(SERVER_SITE_NAME)
+    return [flow.controller for flow in server.app_config.workflows] if server else []
 
 
 def add_to_clients(recipe: Any, component: Any, id: str) -> None:

@@ -11,6 +11,7 @@ from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.security.logging import is_secure
 
 from ..exchange.server import Server
 from ..exchange.session import Assignment
@@ -23,11 +24,14 @@ from . import private
 from .cell import serve
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
 from .events import SERVER, on
-from .folders import working_folder
+from .folders import STORE, working_folder
 from .monitor import ServerMonitor, log
 from .pacing import ServerPacing
+from .reach import NOTHING_STREAMED, out_of_reach
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
+_LATE = "nvflare_tensor_stream_late"
+_GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
 
 
 class TakesPackedResults:
@@ -44,8 +48,8 @@ class ServerSite:
         self._greeting = greeting
         self._panic = panic
         self._monitor = ServerMonitor(options.codec, fl_ctx)
-        folder = working_folder(fl_ctx, options.folder, "tensor_stream_store")
-        self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer)
+        folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
+        self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer, discreet=is_secure())
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
@@ -80,6 +84,11 @@ class ServerSite:
         """This result came late or twice, so it is not a failure to report."""
         self._answered[client] = task_id
 
+    def discount(self, client: str, task_id: str | None = None) -> None:
+        """The client's last result is known not to have been used."""
+        if task := self.server.discount(client, task_id):
+            self._monitor.unused(task)
+
     def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
         (client,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_DATA)
         address = next((c.get_fqcn() for c in fl_ctx.get_engine().get_clients() if c.name == client), None)
@@ -94,6 +103,8 @@ class ServerSite:
     def _start(self, fl_ctx: FLContext) -> None:
         if self._greeting.fields["problem"]:
             self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
+        if warning := out_of_reach(private.workflows(fl_ctx)):
+            log.warning(warning)
         for direction, key in ((DOWN, FLContextKey.TASK_DATA), (UP, FLContextKey.TASK_RESULT)):
             topic = get_topic_for_ctx_prop_key(key)
             serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
@@ -113,7 +124,7 @@ class ServerSite:
         self._answered[task.client] = task_id
         self.server.release(task.client, task_id)
         code = result.get_return_code()
-        if code in (ReturnCode.OK, ReturnCode.EARLY_TERMINATION):
+        if code in _GOOD_CODES:
             self._monitor.metrics(task, result)
             return
         cause = fl_ctx.get_prop(FAILURE_KEY) or peer.get_prop(FAILURE_KEY)
@@ -121,6 +132,18 @@ class ServerSite:
         self._monitor.failure(task.client, task.task_name, task.round, message, fatal=False)
         if cause:
             log.error(f"task {task.task_name} of {task.client} failed: {message}")
+
+    @on(SERVER, EventType.BEFORE_PROCESS_SUBMISSION)
+    def _note_lateness(self, fl_ctx: FLContext) -> None:
+        task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        fl_ctx.set_prop(_LATE, task is None or task.completion_status is not None, private=True, sticky=False)
+
+    @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
+    def _note_verdict(self, fl_ctx: FLContext) -> None:
+        """A workflow may also drop a result later, or in silence. A client's own guard on its residual covers that."""
+        accepted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, not fl_ctx.get_prop(_LATE))
+        if not accepted or fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_return_code() not in _GOOD_CODES:
+            self.discount(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
 
     @on(SERVER, EventType.FATAL_SYSTEM_ERROR)
     def _note_fatal(self, fl_ctx: FLContext) -> None:
@@ -132,7 +155,10 @@ class ServerSite:
     def _note_outcome(self, fl_ctx: FLContext) -> None:
         """By END_RUN the simulator has raised the abort signal, whatever the outcome."""
         signal = fl_ctx.get_run_abort_signal()
-        self._monitor.end("failed" if self._failed else "aborted" if signal and signal.triggered else "finished")
+        status = "failed" if self._failed else "aborted" if signal and signal.triggered else "finished"
+        if status == "finished" and not self._monitor.transfers:
+            log.warning(out_of_reach(private.workflows(fl_ctx)) or NOTHING_STREAMED)
+        self._monitor.end(status)
 
     @on(SERVER, EventType.END_RUN)
     def _end(self, fl_ctx: FLContext) -> None:

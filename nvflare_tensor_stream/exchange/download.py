@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from .. import collector
+from .. import collector, memory
 from ..codecs.base import Bytes, Readable
 from ..errors import PeerError, TensorStreamError
 from ..link.caller import Caller
@@ -20,8 +20,9 @@ from ..protocol.manifest import Manifest
 from ..protocol.message import expect
 from ..protocol.records import Entry, Method
 from ..protocol.tensors import Spec
-from ..store.blobs import Blob, Extent, Space, read_or_zeros
+from ..store.blobs import Blob, Extent, Space, Unchecked
 from ..store.buffers import Buffers
+from ..store.folder import Use
 from ..store.holdings import Holdings
 from ..units import size
 from .receiving import Rebuild, Receiver, Target
@@ -40,6 +41,8 @@ class Received(NamedTuple):
     digest: bytes
     glimpse: bytes
     base: Blob | None  # the stored copy, if the server takes a difference from it
+    era: int
+    allowance: float
 
 
 class _Memory(NamedTuple):
@@ -49,28 +52,21 @@ class _Memory(NamedTuple):
         return self.data[offset : offset + length]
 
 
-class _Unchecked(NamedTuple):
-    """A stored copy is read only once. If it is damaged, what is made from it fails its seal and is fetched again."""
-
-    extent: Extent
-
-    def read(self, offset: int, length: int) -> Bytes:
-        return read_or_zeros(self.extent, offset, length)
-
-
 class Download:
     """The trainer will change the tensors in place, so a copy that is to be kept goes to disk as it is decoded."""
 
     def __init__(self, manifest: Manifest, training: bool, holdings: Holdings, buffers: Buffers) -> None:
-        if manifest.distinct_bytes > (most := psutil.virtual_memory().total + psutil.swap_memory().total):
+        sizes = [0 if index in manifest.aliases else spec.nbytes for index, spec in enumerate(manifest.specs)]
+        if sum(sizes) > (most := memory.limit_bytes() + psutil.swap_memory().total):
             raise TensorStreamError(
-                f"the task's tensors take {size(manifest.distinct_bytes)}; this site has {size(most)}"
+                f"the task's tensors take {size(sum(sizes))}; this site has {size(most)}. Give it more memory, or "
+                "raise its container's memory limit"
             )
         self._manifest = manifest
         self._training = training
         self._holdings = holdings
-        self._space = Space(holdings.folder, temporary=False)
-        self._memory = buffers.take([0 if i in manifest.ties else spec.nbytes for i, spec in enumerate(manifest.specs)])
+        self._space = Space(holdings.folder, Use.KEPT)
+        self._memory = buffers.take(sizes)
         self._unasked = deque(manifest.distinct)
         self._missing = set(self._unasked)
         self._asked_again: set[int] = set()
@@ -95,14 +91,19 @@ class Download:
         receiver.check_ended()
         if self._training:
             self._holdings.trained, self._holdings.evaluated = self._kept, {}
+            self._holdings.enter({name: given.era for name, given in self.received().items() if given.era})
         else:
             self._holdings.evaluated = self._kept
         self._holdings.save()
 
     @collector.paused()
     def tensors(self) -> list[Any]:
-        ties = self._manifest.ties
-        return [spec.wrap(self._memory[ties.get(index, index)]) for index, spec in enumerate(self._manifest.specs)]
+        specs, aliases = self._manifest.specs, self._manifest.aliases
+        for index, first in self._manifest.ties.items():
+            if index not in aliases:
+                self._memory[index][:] = self._memory[first]
+        tensors = {index: spec.wrap(self._memory[index]) for index, spec in enumerate(specs) if index not in aliases}
+        return [tensors[aliases.get(index, index)] for index in range(len(specs))]
 
     def received(self) -> dict[str, Received]:
         ties = self._manifest.ties
@@ -115,7 +116,7 @@ class Download:
         held = next((blob for blob in self._held(spec) if blob.digest == entry.base), None)
         if entry.base and held is None:
             raise PeerError(f"{spec.key!r} refers to a base that does not exist")
-        base: Readable | None = _Unchecked(held.extent) if held else None
+        base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the seal
         if entry.method == Method.COPY:
             if not 0 <= entry.ref < entry.position or len(self._memory[entry.ref]) != spec.nbytes:
                 raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
@@ -139,7 +140,9 @@ class Download:
         if blob:
             self._kept[spec.name] = blob
         start = glimpse(_Memory(self._memory[index]), entry.form)
-        self._received[index] = Received(index, spec, seal, start, blob if entry.keep else None)
+        self._received[index] = Received(
+            index, spec, seal, start, blob if entry.keep else None, entry.era, entry.allowance
+        )
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 
 from ..codecs import codec_for
 from ..codecs.base import FLOATS, Bytes, Readable
-from ..codecs.differences import MODERATE_BELOW, peak
+from ..codecs.differences import MODERATE_BELOW, frame_peak, peak
+from ..codecs.zeros import has_mask
 from ..errors import PeerError
 from ..link.meter import Meter
 from ..options import Options
 from ..protocol.calls import Opening
 from ..protocol.facts import Hash, Zeros
 from ..protocol.manifest import Manifest, check_limits
-from ..protocol.records import NO_REF, Entry, Method
+from ..protocol.records import NO_REF, Entry, Method, Reason
 from ..store.blobs import Blob, Checked, Extent, Space, Spool
-from ..store.folder import Folder
+from ..store.folder import Folder, Use
 from ..store.mapping import Snapshot
 from .offer import Sent
 from .receiving import Rebuild, Receiver, Target
@@ -41,10 +42,12 @@ class _Arrival:
     base: Checked | None = None  # if the base could have changed since it was sent
     frames: Any = None  # their hash, for a lossy tensor, whose client cannot know the sum
     expected: bytes | None = None  # the seal, where it is known beforehand
+    masked: bool = False
 
     def put(self, offset: int, length: int, frame: Any) -> None:
         if self.frames:
             self.frames.update(frame)
+            self.masked = self.masked or has_mask(frame)
         if self.inner:
             self.inner.put(offset, length, frame)
 
@@ -64,9 +67,7 @@ class _Keeper:
 
     def put(self, offset: int, length: int, frame: Any) -> None:
         form = self._codec.form
-        if len(frame) > self._codec.bound(length // form.width):
-            raise PeerError("a frame is longer than its codec makes them")
-        largest = self._base_peak + self._codec.peak(offset // form.width, frame, length // form.width)
+        largest = self._base_peak + frame_peak(self._codec, offset, frame, length)
         self.stored.peak = max(self.stored.peak, largest) if largest < 4 * MODERATE_BELOW[form.element] else math.inf
         self._spool.append(frame)
 
@@ -96,10 +97,11 @@ class Intake:
         self.opening = opening
         self.meter = meter
         self.unchanged: dict[int, Sent] = {}  # tensors of the task that came back as they were sent
+        self.reasons: dict[int, int] = {}
         self._bases = bases
         self._folder = folder
-        self._space = Space(folder)
-        self._file = None if packed else folder.create(opening.distinct_bytes + ALIGNMENT * opening.count)
+        self._space = Space(folder, Use.RESULT)
+        self._file = None if packed else folder.create(opening.distinct_bytes + ALIGNMENT * opening.count, Use.RESULT)
         self._receiver = Receiver(options.codec, meter)
         self._arrival: _Arrival | None = None
         self._places: dict[int, tuple[int, int]] = {}  # the start and size of each tensor that has begun
@@ -145,6 +147,7 @@ class Intake:
             self._wrong.append(entry.position)
         else:
             self._sealed[entry.position] = arrival.stored, seal
+            self.reasons[entry.position] = Reason.ZEROS if arrival.masked and not entry.reason else entry.reason
             if entry.method == Method.HELD and entry.ref != NO_REF:
                 self.unchanged[entry.position] = self._bases.sent[entry.ref]
 

@@ -13,9 +13,9 @@ from ..errors import PeerError
 from ..link.meter import Meter
 from ..options import Options
 from ..protocol.calls import Chunk, Pull
-from ..protocol.choice import MIN_HELD_BYTES, Need, exact_reason, lossy_tensors
+from ..protocol.choice import MIN_HELD_BYTES, Need, exact_reason, lossy_tensors, objection
 from ..protocol.message import MESSAGE_OVERHEAD, expect_row
-from ..protocol.records import Entry, Method, Reason
+from ..protocol.records import NO_REF, Entry, Method, Reason, count_fallbacks
 from ..store.blobs import Space, copy
 from ..store.mapping import Snapshot
 from .replicas import Answer, Key, Replicas, Step, raw_frames
@@ -52,9 +52,10 @@ class Offer:
         self._sender = Sender(meter)
         self._wanted: Counter[int] = Counter()
         self._firsts: dict[Hashable, int] = {}  # by the digest of what the client gets
-        self._twins: dict[Hashable, int] = {}  # by the digest of G, where the client gets something else
+        self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the client gets something else
         self._steps: list[Step] = []  # held so that other clients find them already encoded
         self._losses: dict[int, Loss] = {}
+        self._reasons: dict[int, Reason] = {}
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
 
     def pull(self, call: Pull) -> Chunk:
@@ -76,6 +77,8 @@ class Offer:
         for each in self._losses.values():
             loss.add(each)
         self.meter.error = loss.relative
+        if TABLE[self._options.codec].lossy:
+            self.meter.fallbacks = count_fallbacks(self._reasons.values())
         self.close()
         for index in self._filtered:
             source = self.sent[index].source if index in self.sent else None
@@ -88,14 +91,15 @@ class Offer:
 
     def close(self) -> None:
         self._sender.close()
-        self._sources, self._steps = [], []
+        self._sources, self._steps, self._twins = [], [], {}
 
     def _parcel(self, index: int, holds: list[bytes], *, again: bool) -> Parcel:
         spec, source = self.manifest.specs[index], self._sources[index]
         form, facts = source.form, source.facts
         shared = bool(self._audience) and index not in self._filtered
         key = Key("" if shared else self._client, spec.name, spec.layout)
-        quantisable, audience = index in self._lossy and facts.moderate(form), self._audience
+        against = objection(facts, form)
+        quantisable, audience = index in self._lossy and against is None, self._audience
         need = Need(
             facts, quantisable, holds, self._training, audience if shared else (self._client,), self._options.codec
         )
@@ -105,32 +109,35 @@ class Offer:
                 index,
             )
         else:
-            answer = self._answer(index, key, source, need, again)
+            answer = self._answer(key, source, need, again)
             first = index if again else self._firsts.setdefault((answer.digest, spec.nbytes), index)
         self.sent[index] = Sent(key, source, answer.digest, quantisable)
         keep = need.keeps and spec.nbytes >= MIN_HELD_BYTES
+        terms = keep, answer.era, answer.allowance
         if first != index and answer.method in (Method.FRAMES, Method.COPY):
-            return Parcel(
-                Entry(index, form, Method.COPY, Reason.SPARED, ref=first, keep=keep), (), lambda: answer.digest
-            )
+            entry = Entry(index, form, Method.COPY, Reason.SPARED, "", b"", b"", first, *terms)
+            return Parcel(entry, (), lambda: answer.digest)
         if answer.loss:
             self._losses[index] = answer.loss
+        reason = exact_reason(need.codec, index in self._lossy, against) if answer.reason is None else answer.reason
+        self._reasons[index] = reason
         if isinstance(answer.frames, Step):
             self._steps.append(answer.frames)
-        reason = exact_reason(need.codec, index in self._lossy, quantisable) if answer.reason is None else answer.reason
-        entry = Entry(index, form, answer.method, reason, answer.codec, answer.preamble, answer.base, keep=keep)
+            self._reasons[index] = Reason.ZEROS if answer.frames.masked else reason
+        entry = Entry(index, form, answer.method, reason, answer.codec, answer.preamble, answer.base, NO_REF, *terms)
         return Parcel(entry, answer.frames, lambda: answer.digest)
 
-    def _answer(self, index: int, key: Key, source: Source, need: Need, again: bool) -> Answer:
+    def _answer(self, key: Key, source: Source, need: Need, again: bool) -> Answer:
         """A tensor that has no replica and equals an earlier one follows that one's.
 
         So tied weights stay equal at the clients, and cross once, even when an aggregator has parted them.
         """
         same = need.facts.digest, key.owner, key.layout, need.quantisable
         if same in self._twins and key not in self._replicas and not again:
-            digest = self.sent[self._twins[same]].given
-            return Answer(Method.HELD, digest, base=digest) if digest in need.holds else Answer(Method.COPY, digest)
+            twin = self._twins[same]
+            answer = Answer(Method.COPY, twin.digest, era=twin.era, allowance=twin.allowance)
+            return answer._replace(method=Method.HELD, base=twin.digest) if twin.digest in need.holds else answer
         answer = self._replicas.answer(self._client, key, source, need)
         if answer.digest != need.facts.digest and not again:
-            self._twins.setdefault(same, index)
+            self._twins.setdefault(same, answer)
         return answer

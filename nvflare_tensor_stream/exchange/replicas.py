@@ -6,24 +6,31 @@ clients, and writes R' over R. A client that holds R gets the step. Any other ge
 
 from __future__ import annotations
 
+import itertools
 import logging
+import math
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..codecs import PLANES, RAW, codec_for
 from ..codecs.base import Bytes, Form, Readable, Writable
-from ..codecs.differences import Encoding, Loss
+from ..codecs.differences import Encoding, Loss, norm
 from ..protocol.choice import Advance, Need, ReplicaState, Route, advance, exact_codec, route_down
 from ..protocol.records import Method, Reason
+from ..protocol.steps import Pace
 from ..protocol.tensors import WEIGHTS_PREFIX
 from ..store.blobs import Blob, Checked, Extent, Hashed, Space, Spool, copy, is_intact
 from ..store.folder import Folder
 from .sources import Source
 
 log = logging.getLogger(__name__)
+
+_UNKNOWN_PACE = Pace(0.0)  # which allows a site no step
 
 
 class Key(NamedTuple):
@@ -45,7 +52,7 @@ class Step:
         self._spool = Spool(space, encoding.codec)
         for frame in encoding.frames(applied):
             self._spool.append(frame)
-        self.loss, self.complete = encoding.loss, encoding.complete
+        self.loss, self.masked = encoding.loss, encoding.masked
 
     def __iter__(self) -> Iterator[Bytes]:
         return (self._spool[number] for number in range(len(self._spool)))
@@ -62,6 +69,8 @@ class Answer(NamedTuple):
     base: bytes = b""
     frames: Iterable[Any] = ()
     loss: Loss | None = None
+    era: int = 0
+    allowance: float = 0.0
 
 
 class _Reader:
@@ -75,6 +84,9 @@ class _Reader:
 class _Replica(ReplicaState):
     extent: Extent
     step: Step | None = None
+    pace: Pace = _UNKNOWN_PACE
+    era: int = 0  # the same for replicas that quantised steps lead between
+    jumped: bool = False
     readers: weakref.WeakSet[_Reader] | None = field(default=None, repr=False)
 
 
@@ -84,6 +96,7 @@ class Replicas:
         self._replicas: dict[Key, _Replica] = {}
         self._planes: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
         self._locks = [threading.Lock() for _ in range(64)]
+        self._eras = itertools.count(1)
 
     def __contains__(self, key: Key) -> bool:
         return key in self._replicas
@@ -99,6 +112,8 @@ class Replicas:
             answer = self._by_route(route, replica, source, need)
             if replica and need.training:
                 (replica.holders.add if answer.digest == replica.digest else replica.holders.discard)(client)
+            if replica and need.quantisable:
+                answer = answer._replace(era=replica.era, allowance=replica.pace.allowance(len(need.audience)))
         return answer
 
     def note_unchanged(self, client: str, key: Key, source: Source, quantisable: bool) -> None:
@@ -113,6 +128,10 @@ class Replicas:
     def note_changed(self, key: Key) -> None:
         if replica := self._replicas.get(key):
             replica.changed = True
+
+    def note_needed_exactly(self, key: Key) -> None:
+        if replica := self._replicas.get(key):
+            replica.quantisable = False
 
     def note_holdings(self, client: str, keys: Collection[Key]) -> None:
         """The client holds no other tensors now. A replica that nobody holds is deleted."""
@@ -164,18 +183,32 @@ class Replicas:
             step = Step(codec, encoding, self._step_space, applied)
         except FileNotFoundError:
             return None
-        if not (step.complete and base.intact()):
+        if not (encoding.complete and base.intact()):
             return None
-        digest = applied.blob().digest if encoding.codec.lossy else need.facts.digest
-        return _Replica(need.facts.digest, digest, need.quantisable, old.digest, extent=extent, step=step)
+        digest = need.facts.digest
+        new = _Replica(digest, digest, need.quantisable, old.digest, extent=extent, step=step)
+        if not encoding.codec.lossy:
+            return self._in_a_new_era(new, source)
+        moved = encoding.movement
+        pace = old.pace.after(math.sqrt(moved.new), math.sqrt(moved.step), np.concatenate(encoding.direction))
+        if pace.ordinary:
+            new.digest, new.pace, new.era = applied.blob().digest, pace, old.era
+            return new
+        copy(source.data, extent, source.form)
+        return _Replica(digest, digest, True, extent=extent, pace=pace, era=next(self._eras), jumped=True)
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
         """The replica becomes G itself."""
         self._replicas.pop(key, None)
         extent, digest = self._replica_space.take(source.form.nbytes), source.facts.digest
         copy(source.data, extent, source.form)
-        new = self._replicas[key] = _Replica(digest, digest, quantisable, extent=extent)
+        new = self._replicas[key] = self._in_a_new_era(_Replica(digest, digest, quantisable, extent=extent), source)
         return new
+
+    def _in_a_new_era(self, replica: _Replica, source: Source) -> _Replica:
+        if replica.quantisable:
+            replica.pace, replica.era = Pace(norm(source.data, source.form)), next(self._eras)
+        return replica
 
     def _by_route(self, route: Route, replica: _Replica | None, source: Source, need: Need) -> Answer:
         digest = need.facts.digest
@@ -185,7 +218,8 @@ class Replicas:
             return Answer(Method.ZERO, digest)
         if replica is None or route == Route.WHOLE:
             if exact_codec(need.codec) == RAW:
-                return Answer(Method.FRAMES, digest, None, RAW, frames=raw_frames(source.data, source.form))
+                reason = Reason.JUMP if replica and replica.jumped and need.quantisable else None
+                return Answer(Method.FRAMES, digest, reason, RAW, frames=raw_frames(source.data, source.form))
             return _with_step(self._planes_step(source, None), digest, b"", None)
         if route == Route.HELD_REPLICA:
             return Answer(Method.HELD, replica.digest, base=replica.digest)

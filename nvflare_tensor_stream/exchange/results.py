@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,13 @@ import numpy as np
 from ..codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Values
 from ..codecs.differences import difference, restore
 from ..protocol.manifest import Manifest
-from ..protocol.tensors import Spec
+from ..protocol.tensors import WEIGHTS_PREFIX, Spec
 from ..store.blobs import Extent, Spool, copy
-from ..store.folder import DiskFile, Folder
+from ..store.folder import DiskFile, Folder, Use, keeping_files_open
 from ..store.mapping import MappedFile, Snapshot
 
 ALIGNMENT = 64
+_SMALL_BYTES, _MOST_COPIED_BYTES = 64 << 10, 16 << 20
 
 
 class Packed:
@@ -34,8 +35,8 @@ class Packed:
         restore(self._codec, offset, self._frame(offset), self.base.read(offset, length) if self.base else None, piece)
         return piece
 
-    def difference(self, offset: int, length: int) -> Values:
-        """The piece's difference from the base. It lasts until this thread next codes a piece."""
+    def difference(self, offset: int, length: int) -> Values | None:
+        """The piece's difference from the base, until this thread next codes a piece. None if it has a mask."""
         return difference(self._codec, offset, self._frame(offset), length)
 
     def _frame(self, offset: int) -> Bytes:
@@ -65,29 +66,50 @@ class Result:
     def packed(self) -> bool:
         return self._file is None
 
+    @keeping_files_open()
     def tensors(self, indices: Sequence[int]) -> list[Any]:
-        """Ordinary tensors, which are copy-on-write views of a file."""
-        if not indices:
-            return []
-        wanted = list(dict.fromkeys(self.stored[index] for index in indices))
-        with self._folder.needing(sum(each.form.nbytes for each in wanted)):
-            file = self._file or self._folder.create(sum(aligned(each.form.nbytes) for each in wanted))
-            starts = dict(zip(wanted, _starts(wanted, file), strict=True))
-            data = MappedFile(file).view()
-        specs = ((self.manifest.specs[index], starts[self.stored[index]]) for index in indices)
-        return [spec.wrap(data[start : start + spec.nbytes]) for spec, start in specs]
+        """Ordinary tensors, of which no two share memory unless they were sent as one object."""
+        specs, aliases, wanted = self.manifest.specs, self.manifest.aliases, set(indices)
+        owners = [index for index in indices if aliases.get(index) not in wanted]
+        with self._folder.needing(sum(specs[index].nbytes for index in owners)):
+            memory = {index: self._copy(index) for index in _small(owners, specs)}
+            memory.update(self._views([index for index in owners if index not in memory]))
+        tensors = {index: specs[index].wrap(data) for index, data in memory.items()}
+        return [tensors[index if index in tensors else aliases[index]] for index in indices]
+
+    def _copy(self, index: int) -> Bytes:
+        stored = self.stored[index]
+        return np.array(stored.data.read(0, stored.form.nbytes) if stored.form.nbytes else (), np.uint8)
+
+    def _views(self, indices: Sequence[int]) -> dict[int, Bytes]:
+        """Copy-on-write views of files. What is packed, or is another name of a tied tensor, is first written out."""
+        extents, taken = {}, set()
+        for index in indices:
+            stored = self.stored[index]
+            if self._file and isinstance(stored.data, Extent) and stored not in taken:
+                extents[index] = stored.data
+                taken.add(stored)
+        if unwritten := {index: self.stored[index] for index in indices if index not in extents}:
+            file, end = (
+                self._folder.create(sum(aligned(each.form.nbytes) for each in unwritten.values()), Use.RESULT),
+                0,
+            )
+            for index, stored in unwritten.items():
+                extents[index] = Extent(file, end, stored.form.nbytes)
+                copy(stored.data, extents[index], stored.form)
+                end += aligned(stored.form.nbytes)
+        views = {file: MappedFile(file).view() for file in {extent.file for extent in extents.values()}}
+        return {index: views[at.file][at.start : at.start + at.nbytes] for index, at in extents.items()}
 
 
-def _starts(tensors: Iterable[Stored], file: DiskFile) -> Iterable[int]:
-    """Where each tensor lies in `file`. One that is not there yet is written."""
-    end = 0
-    for tensor in tensors:
-        if isinstance(tensor.data, Extent) and tensor.data.file is file:
-            yield tensor.data.start
-        else:
-            copy(tensor.data, Extent(file, end, tensor.form.nbytes), tensor.form)
-            yield end
-            end += aligned(tensor.form.nbytes)
+def _small(indices: Sequence[int], specs: Sequence[Spec]) -> Iterator[int]:
+    """The tensors that get memory of their own, so that whoever keeps one does not keep the result's file with it."""
+    left = _MOST_COPIED_BYTES
+    small = (index for index in indices if specs[index].nbytes <= _SMALL_BYTES)
+    for index in sorted(small, key=lambda index: (specs[index].name.startswith(WEIGHTS_PREFIX), specs[index].nbytes)):
+        if (left := left - specs[index].nbytes) < 0:
+            return
+        yield index
 
 
 def aligned(nbytes: int) -> int:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .. import collector
+from ..codecs import TABLE
 from ..errors import PeerError
 from ..link.host import Host
 from ..link.meter import Meter
@@ -17,6 +18,7 @@ from ..options import Options
 from ..protocol.calls import DOWN, UP, Call, Finish, Opening, Pull, Push, Reply, Request, Taken, Verdict
 from ..protocol.manifest import Manifest
 from ..protocol.message import build
+from ..protocol.records import Reason, count_fallbacks
 from ..protocol.states import Move, Stage, after
 from ..store.blobs import Space
 from ..store.folder import Folder
@@ -54,6 +56,7 @@ class Session:
     def __init__(self, assignment: Assignment, data: TaskData | None, shared: Shared) -> None:
         self.assignment = assignment
         self.token = secrets.token_hex(16)
+        self.used = False
         self._shared = shared
         self._stage = Stage.ASSIGNED
         self._offer: Offer | None = None
@@ -81,9 +84,11 @@ class Session:
         if offer and self.assignment.training:
             sent = offer.manifest
             keys = {spec.name: offer.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
-            for spec, stored in zip(manifest.specs, result.stored, strict=True):
+            for index, (spec, stored) in enumerate(zip(manifest.specs, result.stored, strict=True)):
                 if stored.changed and (base := keys.get(spec.name)):
                     self._shared.replicas.note_changed(base.key)
+                    if intake.reasons.get(index) == Reason.MASK:
+                        self._shared.replicas.note_needed_exactly(base.key)
         return result
 
     def close(self) -> None:
@@ -135,6 +140,8 @@ class Session:
             self._shared.replicas.note_unchanged(self.assignment.client, sent.key, sent.source, sent.quantisable)
         self._stage = following
         intake.meter.error = call.error if math.isfinite(call.error) else 0.0
+        if TABLE[self._shared.options.codec].lossy:
+            intake.meter.fallbacks = count_fallbacks(intake.reasons.values())
         return self._report(intake.meter, call)
 
     def _meter(self, direction: str, raw_bytes: int) -> Meter:

@@ -26,12 +26,14 @@ from ..protocol.choice import (
     lossy_tensors,
     route_up,
 )
-from ..protocol.facts import Facts, Hash, glimpse, inspect
+from ..protocol.facts import Facts, Hash, glimpse, inspect, is_signed
 from ..protocol.manifest import Manifest
 from ..protocol.message import expect
 from ..protocol.records import Entry, Method, Reason
+from ..protocol.steps import lands_on_zero
 from ..protocol.tensors import Spec, TensorBytes
-from ..store.blobs import Blob, Checked, Hashed, Space, copy
+from ..store.blobs import Blob, Checked, Hashed, Space, Unchecked, copy
+from ..store.folder import Use
 from ..store.holdings import Holdings
 from .download import Received
 from .sending import Parcel, Sender
@@ -66,17 +68,17 @@ class Upload:
         self._differences = result.kind == DIFFERENCES
         self._eligible = lossy_tensors(result.manifest, options) if training and result.kind else set()
         self._received = {} if self._differences else dict(received)
-        self._task_names = received.keys()
-        self._replicated = {name for name, given in received.items() if given.base}
+        self._given = received
         self._training = training
         self._holdings = holdings
         self._codec = options.codec
-        self._residual_space = Space(holdings.folder, temporary=False)
+        self._residual_space = Space(holdings.folder, Use.KEPT)
         self._opening = vars(
             Opening(result.manifest.tag, len(result.tensors), result.manifest.distinct_bytes, result.manifest.raw_bytes)
         )
         self._done: dict[int, _Done] = {}
-        self._extreme: set[int] = set()
+        self._objections: dict[int, Reason] = {}  # what the encoder met, so that these are sent exactly
+        self._forgiven: set[int] = set()  # these are sent again without their residual
         self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
         self._facts: dict[int, Facts] = {}
         self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
@@ -116,7 +118,7 @@ class Upload:
     @collector.paused()
     def remember(self) -> None:
         """Stages the residuals, and keeps on disk only the tensors that can save bytes in the next round."""
-        holdings, manifest, space = self._holdings, self._manifest, Space(self._holdings.folder, temporary=False)
+        holdings, manifest, space = self._holdings, self._manifest, Space(self._holdings.folder, Use.KEPT)
         holdings.staged, holdings.staged_for = dict(holdings.residuals), manifest.tag
         holdings.changing = set()
         for index, spec in enumerate(manifest.specs):
@@ -128,15 +130,13 @@ class Upload:
                 holdings.staged.pop(name, None)
             if not unchanged:
                 holdings.changing.add(name)
-                if name not in self._replicated:
+                if not (name in self._given and self._given[name].base):
                     holdings.trained.pop(name, None)
             elif done.way == Way.UNCHANGED and name not in holdings.trained and index not in manifest.ties:
                 holdings.trained[name] = Blob(space.take(spec.nbytes), done.seal)
                 copy(self._tensors[index], holdings.trained[name].extent, spec.form)
         holdings.staged = {
-            name: blob
-            for name, blob in holdings.staged.items()
-            if name in self._task_names or name in holdings.changing
+            name: blob for name, blob in holdings.staged.items() if name in self._given or name in holdings.changing
         }
         holdings.save()
 
@@ -147,7 +147,7 @@ class Upload:
             return self._coded(entry._replace(reason=Reason.SMALL, codec=RAW), None)
         given, kept = self._bases(index, spec)
         base = given.base if given else None
-        quantisable = index in self._eligible and index not in self._extreme and (self._differences or base is not None)
+        quantisable = index in self._eligible
         start = glimpse(self._tensors[index], entry.form)
         lookalike = self._lookalikes.setdefault((entry.form, start), index)
         # Most trained tensors show in their first bytes that they are new. Then the encoder's is the only pass.
@@ -161,10 +161,13 @@ class Upload:
             return self._frameless(entry._replace(method=Method.HELD, base=kept), way)
         if way == Way.ZERO:
             return self._frameless(entry._replace(method=Method.ZERO), way)
-        if way == Way.QUANTISED:
-            entry = entry._replace(codec=self._codec)
+        against = self._objection(index, base) if way == Way.QUANTISED else None
+        if way == Way.QUANTISED and against is None:
+            entry = entry._replace(
+                codec=self._codec, reason=Reason.RESIDUAL if index in self._forgiven else Reason.CODED
+            )
         else:
-            reason = exact_reason(self._codec, index in self._eligible, index not in self._extreme)
+            way, reason = Way.EXACT, exact_reason(self._codec, quantisable, against)
             entry = entry._replace(codec=exact_codec(self._codec), reason=reason)
         if given and base and (way == Way.QUANTISED or entry.codec == PLANES):
             entry = entry._replace(base=base.digest, ref=given.position)
@@ -172,6 +175,20 @@ class Upload:
             self._done[index] = done = replace(self._done[first], residual=None, loss=None)
             return Parcel(Entry(index, entry.form, Method.COPY, Reason.SPARED, ref=first), (), lambda: done.seal)
         return self._coded(entry, base if entry.base else None)
+
+    def _objection(self, index: int, base: Blob | None) -> Reason | None:
+        """What rules out quantising an eligible tensor, as far as is known before a pass over it."""
+        if index in self._objections:
+            return self._objections[index]
+        tensor, spec = self._tensors[index], self._manifest.specs[index]
+        given = self._given.get(spec.name)
+        if self._differences and given and given.spec.shape == spec.shape:
+            base = given.base
+            if base and lands_on_zero(tensor, spec.form, Unchecked(base.extent), given.spec.form):
+                return Reason.MASK
+        if not is_signed(tensor, spec.form):
+            return Reason.SIGN
+        return None if base else Reason.NO_BASE
 
     def _bases(self, index: int, spec: Spec) -> tuple[Received | None, bytes | None]:
         """The tensor that this one was trained from, and the digest of a replica that the server has too."""
@@ -205,7 +222,7 @@ class Upload:
         index, spec, lossy = entry.position, self._manifest.specs[entry.position], entry.lossy
         base = Checked(*stored) if stored else None
         residual, left = self._residuals(spec) if lossy else (None, None)
-        feedback = Feedback(residual, left) if left else None
+        feedback = Feedback(residual, left, self._given[spec.name].allowance) if left else None
         encoding = Encoding(codec_for(entry.codec, entry.form), self._tensors[index], base, feedback)
         entry = entry._replace(preamble=encoding.codec.preamble)
         # The server adds a lossy difference to its own, exact model, so the client can vouch only for the frames.
@@ -219,7 +236,7 @@ class Upload:
 
         def seal() -> bytes | None:
             if not encoding.complete:
-                self._extreme.add(index)
+                self._objections[index] = Reason.JUMP if encoding.too_large else Reason.EXTREME
             elif base and not base.intact():
                 log.warning("the stored copy of %r is damaged, so the result is sent without it", spec.key)
                 self._received[spec.name] = self._received[spec.name]._replace(base=None)
@@ -227,6 +244,10 @@ class Upload:
             elif residual and not residual.intact():
                 log.warning("the stored residual of %r is damaged, so the result is sent without it", spec.key)
                 del self._holdings.residuals[spec.name]
+            elif encoding.movement.owed > encoding.movement.step:
+                # It is what was lost of an outlier, which the workflow may have dropped without telling us.
+                del self._holdings.residuals[spec.name]
+                self._forgiven.add(index)
             else:
                 way, blob = (Way.QUANTISED, left.blob()) if left else (Way.EXACT, None)
                 self._done[index] = _Done(way, digest or sent.digest(), entry.base, blob, encoding.loss)

@@ -21,6 +21,7 @@ class Meter:
     retries: int = 0
     error: float = 0.0
     site_peak_bytes: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)  # known only at the server
 
     def __post_init__(self) -> None:
         self._start = self._reported = time.monotonic()

@@ -28,7 +28,7 @@ _BUFFERS = {
     "apply": (_READ, _READ, _WRITE),
 }
 # How many numbers a loop returns, if any.
-_RESULTS = {"subtract": 1, "settle": 2}
+_RESULTS = {"subtract": 5, "settle": 2}
 _compiling = threading.Lock()
 
 

@@ -7,7 +7,7 @@ length is checked here first. They handle whole blocks; a last, partial block go
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,19 +50,27 @@ def residual_size(count: int) -> int:
     return block_count(count) * (BLOCK + 1)
 
 
+class Survey(NamedTuple):
+    """What `subtract` saw. The sums of squares are in float32, so they can overflow or underflow."""
+
+    peak: float  # the largest magnitude in `new`, which is not finite if any value is not
+    zeros: int  # how many of its values are zero
+    new: float
+    step: float  # of new - base
+    owed: float  # of the residual, where `new` is not zero
+
+
 def subtract(
     dtype: str, new: np.ndarray, base: np.ndarray | None, residual: np.ndarray | None, out: np.ndarray
-) -> float:
-    """Writes new - base + residual, computed in float32, to the float32 array `out`.
-
-    Returns the largest magnitude in `new`, which is not finite if any value is not.
-    """
+) -> Survey:
+    """Writes new - base + residual, computed in float32, to the float32 array `out`."""
     kind = get_dtype(dtype)
     count = _count("new", new, kind)
     inputs = [new, _optional("base", base, new.size)]
     output = _optional("out", out, count, _FLOAT, written=True)
-    peaks = _run("subtract", kind, count, inputs, output, _residual(residual, count))
-    return float(peaks[0][0] if len(peaks) == 1 else np.max(peaks))
+    found = _run("subtract", kind, count, inputs, output, _residual(residual, count))
+    peak, zeros, *sums = found[0] if len(found) == 1 else (np.max(found, 0)[0], *np.sum(found, 0)[1:])
+    return Survey(peak, int(zeros) - (-count % BLOCK), *sums)
 
 
 def settle(

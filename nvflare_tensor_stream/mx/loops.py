@@ -20,6 +20,7 @@ from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
 _HALF = Format("float16", 16, 10, -14, 15, 65504.0, infinity=0x7C00, first_nan=0x7C01)
 # In blocks: how many are packed together, and how far ahead memory is fetched.
 _GROUP, _AHEAD = 16, 64
+_SUM_LANES = 8
 _MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00000
 
 
@@ -40,18 +41,33 @@ def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks:
 
 def subtract(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
-) -> tuple[Vector]:
+) -> tuple[Vector, ...]:
     new, base, out, elements, scales = buffers
     # As integers, magnitudes order as floats do, with infinity and then NaN above all others.
-    largest = Variable(constant(builder, I32, BLOCK, 0))
+    largest, zeros = Variable(constant(builder, I32, BLOCK, 0)), Variable(constant(builder, I32, _SUM_LANES, 0))
+    new_sum, step_sum, owed_sum = (Variable(constant(builder, F32, _SUM_LANES, 0.0)) for _ in range(3))
+
+    def add(running: Variable, terms: Vector) -> None:
+        running.set(running.get() + terms.total(_SUM_LANES))
+
     with cgutils.for_range(builder, blocks) as loop:
         values = _load(dtype, new, loop.index)
-        largest.set(largest.get().at_least(values.view(I32) & _MAGNITUDE))
-        wanted = Variable(values - _load_or_zero(builder, dtype, base, loop.index))
+        magnitude, step = values.view(I32) & _MAGNITUDE, values - _load_or_zero(builder, dtype, base, loop.index)
+        is_zero, wanted = magnitude.compare("==", 0), Variable(step)
+        largest.set(largest.get().at_least(magnitude))
+        add(zeros, is_zero.convert("zext", I32))
+        add(new_sum, values * values)
+        add(step_sum, step * step)
         with builder.if_then(scales.present):
-            wanted.set(wanted.get() + _decoded(spec, elements, scales, loop.index))
+            owed = _decoded(spec, elements, scales, loop.index)
+            wanted.set(step + owed)
+            add(owed_sum, (owed * owed).replace(is_zero, 0.0))
         out.store(loop.index, wanted.get())
-    return (largest.get().greatest().view(F32).convert("fpext", F64),)
+    return (
+        largest.get().greatest().view(F32).convert("fpext", F64),
+        zeros.get().total().convert("sitofp", F64),
+        *(running.get().convert("fpext", F64).total() for running in (new_sum, step_sum, owed_sum)),
+    )
 
 
 def apply(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:

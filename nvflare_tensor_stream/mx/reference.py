@@ -76,6 +76,15 @@ def subtract(new: np.ndarray, base: np.ndarray, residual: np.ndarray | None) -> 
     return new - base + decode(RESIDUAL_FORMAT, elements, scales, new.size)
 
 
+def survey(new: np.ndarray, base: np.ndarray, residual: np.ndarray | None) -> tuple[float, ...]:
+    """What the subtracting kernel reports. Its sums are in another order, so they agree only to rounding."""
+    nothing = np.zeros_like(new)
+    owed = subtract(nothing, nothing, residual)[new != 0]
+    with np.errstate(over="ignore"):
+        sums = [float(np.square(values).sum(dtype=float)) for values in (new, new - base, owed)]
+    return float(np.abs(new).max(initial=0)), int((new == 0).sum()), *sums
+
+
 def settle(
     dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

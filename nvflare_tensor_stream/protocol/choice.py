@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..codecs import PLANES, RAW, TABLE
-from ..codecs.base import FLOATS
+from ..codecs.base import FLOATS, Form
 from ..options import Options, matcher
 from .facts import Facts
 from .manifest import Manifest
@@ -22,12 +22,12 @@ WEIGHTS, DIFFERENCES = "WEIGHTS", "WEIGHT_DIFF"
 # Naming a smaller tensor by its digest saves too little to pay for storing it.
 MIN_HELD_BYTES = 256
 MIN_LOSSY_VALUES = 1024
-# Variances have to stay non-negative, which a quantised difference does not promise.
+# Statistics are not trained, so nothing would make up for an error in them.
 ALWAYS_EXACT = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*", "*variance*", "*exp_avg_sq*")
 
 
 def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
-    """The tensors of a training payload that may be quantised, if their values turn out to be moderate."""
+    """The tensors of a training payload that may be quantised, unless their values object."""
     if not TABLE[options.codec].lossy:
         return set()
     exact = matcher((*ALWAYS_EXACT, *options.exact))
@@ -47,10 +47,17 @@ def exact_codec(job_codec: str) -> str:
     return RAW if TABLE[job_codec].lossy else job_codec
 
 
-def exact_reason(job_codec: str, eligible: bool, moderate: bool) -> Reason:
+def objection(facts: Facts, form: Form) -> Reason | None:
+    """What rules out quantising a tensor, by its values."""
+    if not facts.moderate(form):
+        return Reason.EXTREME
+    return None if facts.signed or facts.zero else Reason.SIGN
+
+
+def exact_reason(job_codec: str, eligible: bool, objection: Reason | None) -> Reason:
     if not TABLE[job_codec].lossy:
         return Reason.CODED
-    return Reason.INELIGIBLE if not eligible else Reason.NO_BASE if moderate else Reason.EXTREME
+    return (objection or Reason.NO_BASE) if eligible else Reason.INELIGIBLE
 
 
 @dataclass
@@ -87,7 +94,7 @@ class Need(NamedTuple):
 
 class Advance(Enum):
     STAY = auto()
-    QUANTISE = auto()  # R becomes R + Q(G - R)
+    QUANTISE = auto()  # R becomes R + Q(G - R), or G if that step turns out to be a jump
     XOR = auto()  # R becomes G, and the XOR between them is kept for the clients that hold R
     RESTART = auto()  # R becomes G
     DROP = auto()
@@ -144,7 +151,7 @@ class Outcome(NamedTuple):
     facts: Facts | None  # None if its first bytes show that it is new, is not zero, and repeats no other
     given: bytes | None  # the digest of the tensor that it was trained from
     kept: bytes | None  # the digest of the site's replica, where the task did not carry one
-    quantisable: bool  # it is eligible, and is a difference or has a base
+    quantisable: bool  # it is eligible
 
 
 class Way(Enum):

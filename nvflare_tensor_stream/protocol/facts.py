@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..codecs.base import FLOATS, Bytes, Form, Readable
-from ..codecs.differences import MODERATE_BELOW, peak
+from ..codecs.differences import MODERATE_BELOW, has_negative, peak
 
 # A tensor's digest is this hash of its bytes.
 Hash = xxhash.xxh3_128
@@ -20,6 +21,7 @@ class Facts(NamedTuple):
     digest: bytes
     zero: bool
     peak: float  # the largest magnitude; infinite if any value is not finite, or if it was not looked for
+    signed: bool  # it has a negative value; known only where the peak is
 
     def moderate(self, form: Form) -> bool:
         return self.peak < MODERATE_BELOW.get(form.element, 0)
@@ -33,7 +35,13 @@ def inspect(source: Readable, form: Form, *, with_peak: bool = False) -> Facts:
         zero = zero and is_zero(piece)
         if largest < math.inf:
             largest = max(largest, peak(piece, form.element))
-    return Facts(digest.digest(), zero, largest)
+    return Facts(digest.digest(), zero, largest, largest < math.inf and not zero and is_signed(source, form))
+
+
+def is_signed(source: Readable, form: Form) -> bool:
+    """Whether a tensor of floats has a negative value. Most show one among their first."""
+    spans = chain([(0, min(form.nbytes, _GLIMPSE_BYTES))], form.pieces())
+    return any(has_negative(source.read(*span), form.element) for span in spans if span[1])
 
 
 def glimpse(source: Readable, form: Form) -> bytes:

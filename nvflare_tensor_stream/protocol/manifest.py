@@ -28,6 +28,7 @@ class Manifest:
     tag: str
     specs: list[Spec]
     ties: dict[int, int]  # tensor -> the earlier tensor that it is the same view as
+    aliases: dict[int, int]  # tied tensor -> the earlier one that it is the very same object as
     skeleton: dict[Any, Any]
     places: list[Path]  # the keys that lead to each tensor
 
@@ -48,7 +49,8 @@ class Manifest:
     def pack(self) -> dict[str, Any]:
         """The rows are packed here, since NVFlare's serialiser would copy each of them, in Python, at both ends."""
         rows = [(s.name, s.dtype, s.shape, s.kind, self.ties.get(i, -1)) for i, s in enumerate(self.specs)]
-        return {"version": WIRE_VERSION, "tag": self.tag, "tensors": msgpack.packb(rows), "skeleton": self.skeleton}
+        lists = {"tensors": msgpack.packb(rows), "aliases": [list(pair) for pair in self.aliases.items()]}
+        return {"version": WIRE_VERSION, "tag": self.tag, **lists, "skeleton": self.skeleton}
 
     @classmethod
     @collector.paused()
@@ -74,7 +76,9 @@ class Manifest:
             specs.append(spec)
         tag = expect(packed.get("tag"), str, "the manifest's tag")
         skeleton = expect(packed.get("skeleton"), dict, "the manifest's skeleton")
-        manifest = cls(tag, specs, ties, *_find_places(skeleton, tag, len(specs)))
+        manifest = cls(
+            tag, specs, ties, _parse_aliases(packed.get("aliases", []), ties), *_find_places(skeleton, tag, len(specs))
+        )
         check_limits(len(specs), manifest.distinct_bytes, options)
         return manifest
 
@@ -109,6 +113,13 @@ def _find_places(skeleton: dict[Any, Any], tag: str, count: int) -> tuple[dict[A
     if waiting:
         raise PeerError(f"the manifest's skeleton has no place for {len(waiting)} of its tensors")
     return copy, places
+
+
+def _parse_aliases(rows: Any, ties: dict[int, int]) -> dict[int, int]:
+    aliases = dict(expect_row(row, (int, int), "an alias") for row in expect(rows, list, "the manifest's aliases"))
+    if any(first in aliases or ties.get(index) != ties.get(first, first) for index, first in aliases.items()):
+        raise PeerError("the manifest gives one object to tensors that are not tied")
+    return aliases
 
 
 def _parse_row(row: Any) -> tuple[Spec, int]:

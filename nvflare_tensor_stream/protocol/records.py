@@ -7,8 +7,8 @@ it, so the size of a piece does not depend on the size of a message.
 from __future__ import annotations
 
 import struct
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from .message import expect_row, unpack
 NO_REF = -1
 _HEAD = struct.Struct("<BI")
 _MOST_RECORD_BYTES = 16 << 20
+_ENTRY_TYPES = (int, str, list, int, int, str, bytes, bytes, int, bool, int, float)
 
 
 class Kind(IntEnum):
@@ -51,6 +52,17 @@ class Reason(IntEnum):
     EXTREME = 4  # it has a value that is not finite, or is near overflow
     NO_BASE = 5  # the receiver holds nothing to add a difference to
     FROZEN = 6  # no site trains it, and it moved only by rounding
+    JUMP = 7  # its step is too large to be harmless
+    SIGN = 8  # it has no negative value
+    MASK = 9  # it is a difference that is meant to land on zero, or above it
+    RESIDUAL = 10  # coded, but without a residual that was larger than its step
+    ZEROS = 11  # coded, with a mask for its zeros. No entry says so, since only its frames show it
+
+
+def count_fallbacks(reasons: Iterable[int]) -> dict[str, int]:
+    """How many tensors did not simply travel in the job's lossy codec, by the reason's name."""
+    counts = Counter(reasons)
+    return {reason.name.lower(): counts[reason] for reason in Reason if reason > Reason.SPARED and counts[reason]}
 
 
 class Entry(NamedTuple):
@@ -65,6 +77,8 @@ class Entry(NamedTuple):
     base: bytes = b""  # the digest of the client's copy that this builds on, if any
     ref: int = NO_REF  # the earlier tensor of a COPY; on the way up otherwise the task's tensor that is the base
     keep: bool = False  # the server's next version of this tensor will be a difference from this one
+    era: int = 0  # on the way down, it changes whenever what was owed on this tensor's old value is to be forgotten
+    allowance: float = 0.0  # on the way down, the norm from which a step of this tensor is too large to quantise
 
     def pack(self) -> bytes:
         packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self[2:]))
@@ -72,8 +86,8 @@ class Entry(NamedTuple):
 
     @classmethod
     def parse(cls, packed: Any) -> Entry:
-        row = expect_row(unpack(packed), (int, str, list, int, int, str, bytes, bytes, int, bool), "an entry")
-        position, element, shape, method, _, codec, _, _, ref, _ = row
+        row = expect_row(unpack(packed), _ENTRY_TYPES, "an entry")
+        position, element, shape, method, _, codec, _, _, ref, _, _, _ = row
         if position < 0 or ref < NO_REF or not 0 <= method < len(_METHODS) or element not in WIDTHS:
             raise PeerError("an entry has an unknown method or element type, or a bad reference")
         if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):

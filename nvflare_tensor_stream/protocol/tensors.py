@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..codecs.base import FLOATS, Bytes, Form
+from ..codecs.base import FLOATS, Bytes, Form, spans
 from ..errors import PayloadError
+from .devices import MOST_COPIED_BYTES, Staging, copy_to_host, wait_for
 
 TORCH, NUMPY, SCALAR = "torch", "numpy", "scalar"
 MAX_DTYPE_CHARS = 1024
@@ -61,7 +62,7 @@ class Spec:
         if self.kind == TORCH:
             dtype = _TORCH_DTYPES[self.dtype]
             if not data.size:
-                return torch.empty(self.shape, dtype=dtype)
+                return torch.empty(self.shape, dtype=dtype, device="cpu")
             flat = torch.frombuffer(data, dtype=dtype)
             return flat if len(self.shape) == 1 else flat.reshape(self.shape).detach()
         array: NDArray[Any] = np.ndarray(self.shape, numpy_dtype(self.dtype), buffer=data)
@@ -69,14 +70,21 @@ class Spec:
 
 
 class TensorBytes:
-    """Reads a range of a tensor's bytes, copying no more than that range, whatever its strides or device."""
+    """Reads a range of a tensor's bytes, copying no more than that range, whatever its strides or device.
 
-    def __init__(self, name: str, tensor: Any) -> None:
+    With `staging`, a tensor on another device is instead copied whole, once.
+    """
+
+    def __init__(self, name: str, tensor: Any, staging: Staging | None = None) -> None:
         self.spec = describe(name, tensor)
         self.nbytes = self.spec.nbytes
         self.tensor = tensor
         self.flat: Bytes | None = None  # all its bytes, if they lie in order in this process's memory
+        self._staging: Staging | None = None
         if self.spec.kind == TORCH:
+            if not tensor.is_cpu:
+                wait_for(tensor)
+                self._staging = staging
             if tensor.is_conj() or tensor.is_neg():
                 self._view = tensor.detach()
             else:
@@ -102,18 +110,24 @@ class TensorBytes:
     def read(self, offset: int, length: int) -> Bytes:
         if self.flat is not None:
             return self.flat[offset : offset + length]
+        if self._staging:
+            return self._staging.bytes_of(self.spec, lambda: self._copy(0, self.spec.count))[offset : offset + length]
         width = self.spec.itemsize
         first, stop = offset // width, -(-(offset + length) // width)
-        blocks = [self._copy(block) for block in _blocks(self._view, first, stop)]
-        data = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-        return data[offset - first * width :][:length]
+        return self._copy(first, stop)[offset - first * width :][:length]
 
-    def _copy(self, block: Any) -> Bytes:
-        if self.spec.kind == TORCH:
-            flat = torch.empty(block.numel(), dtype=block.dtype)
-            flat.view(block.shape).copy_(block)
-            return flat.view(torch.uint8).numpy()
-        return np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+    def _copy(self, first: int, stop: int) -> Bytes:
+        width = self.spec.itemsize
+        data, at = np.empty((stop - first) * width, np.uint8), 0
+        for start, count in spans(stop - first, max(MOST_COPIED_BYTES // width, 1)):
+            for block in _blocks(self._view, first + start, first + start + count):
+                out = data[at : at + math.prod(block.shape) * width]
+                if self.spec.kind == TORCH:
+                    copy_to_host(block, out)
+                else:
+                    out[:] = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+                at += len(out)
+        return data
 
 
 def is_tensor(value: Any) -> bool:
@@ -181,7 +195,16 @@ def _torch_problem(tensor: torch.Tensor) -> str | None:
         return "a tensor with no values yet; load or initialise it first"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}; convert it to a plain tensor"
+    if tensor.numel() and not _has_memory(tensor):
+        return "a tensor with no memory of its own, such as a lazy or freed one; gather it, or copy it to the CPU"
     return None
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
+    except RuntimeError:
+        return False
 
 
 def _blocks(tensor: Any, first: int, stop: int) -> Iterator[Any]:

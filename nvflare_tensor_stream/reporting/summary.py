@@ -187,7 +187,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
         elif isinstance(record, Failure):
             progress.pop(record.site, None)
             summary.failures.append(record)
-        else:
+        elif isinstance(record, Transfer | Metrics):
             if record.round is None:
                 totals = summary.tasks.setdefault(record.task, Totals())
             else:

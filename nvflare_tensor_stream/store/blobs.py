@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Writable, spans
+from ..codecs.differences import frame_room
 from ..protocol.facts import Hash
-from .folder import SMALLEST_SPARE_BYTES, DiskFile, Folder
+from .folder import SMALLEST_SPARE_BYTES, DiskFile, Folder, Use
 
 _SHARED_FILE_BYTES = 8 << 20
 # Frames this short take about the memory that describes their tensor, and less time than the calls to store them.
@@ -36,22 +37,22 @@ class Extent:
 class Space:
     """Gives out extents: a file to each large one, while small ones share. Use one for things that end together."""
 
-    def __init__(self, folder: Folder, *, temporary: bool = True) -> None:
+    def __init__(self, folder: Folder, use: Use = Use.SCRATCH) -> None:
         self._folder = folder
-        self._temporary = temporary
+        self._use = use
         self._shared: weakref.ref[DiskFile] | None = None
         self._lock = threading.Lock()
 
     def take(self, nbytes: int) -> Extent:
         if nbytes >= SMALLEST_SPARE_BYTES:
-            return Extent(self._folder.create(nbytes, temporary=self._temporary), 0, nbytes)
+            return Extent(self._folder.create(nbytes, self._use), 0, nbytes)
         with self._lock:
             file = self._shared() if self._shared else None
             if file is None or file.nbytes + nbytes > _SHARED_FILE_BYTES:
-                file = self._folder.create(nbytes, temporary=self._temporary)
+                file = self._folder.create(nbytes, self._use)
                 self._shared = weakref.ref(file)
             else:
-                file.nbytes += nbytes
+                self._folder.lengthen(file, nbytes)
             return Extent(file, file.nbytes - nbytes, nbytes)
 
 
@@ -87,6 +88,15 @@ class Checked:
 
     def intact(self) -> bool:
         return self._seen.digest() == self._digest
+
+
+class Unchecked(NamedTuple):
+    """Stored bytes whose damage shows later, or does no harm."""
+
+    extent: Extent
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return read_or_zeros(self.extent, offset, length)
 
 
 class Hashed:
@@ -128,19 +138,28 @@ class Spool:
     """One tensor's frames, written once and read as often as they are needed."""
 
     def __init__(self, space: Space, codec: Codec) -> None:
-        nbytes = sum(codec.bound(count) for _, count in spans(codec.form.count, PIECE_VALUES))
-        self._place = space.take(nbytes) if nbytes > _MOST_UNSPOOLED_BYTES else _Memory()
+        self._space = space
+        self._room = sum(frame_room(codec, count) for _, count in spans(codec.form.count, PIECE_VALUES))
+        self._place = space.take(self._room) if self._room > _MOST_UNSPOOLED_BYTES else _Memory()
         self._ends = array("q", [0])
+        self._apart: dict[int, Extent] = {}  # frames that masks have left no room for
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def append(self, frame: Any) -> None:
-        """The frame must be within the codec's bound."""
-        self._place.write(self._ends[-1], frame)
-        self._ends.append(self._ends[-1] + len(frame))
+        end = self._ends[-1]
+        if end + len(frame) > self._room:
+            self._apart[len(self)] = extent = self._space.take(len(frame))
+            extent.write(0, frame)
+        else:
+            self._place.write(end, frame)
+            end += len(frame)
+        self._ends.append(end)
 
     def __getitem__(self, number: int) -> Bytes:
+        if extent := self._apart.get(number):
+            return extent.read(0, extent.nbytes)
         return self._place.read(self._ends[number], self._ends[number + 1] - self._ends[number])
 
 

@@ -11,15 +11,18 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from .. import memory
 from ..codecs.base import Bytes
 from ..errors import StorageError
 from ..units import size
+from .quota import Quota
 
 log = logging.getLogger(__name__)
 
@@ -93,37 +96,55 @@ class DiskFile:
         return function(kept[key], *arguments)
 
 
+class Use(Enum):
+    """What a file is for. All but a kept one last as long as the object that `Folder.create` returns."""
+
+    SCRATCH = auto()
+    KEPT = auto()  # it outlasts the process, until a sweep
+    RESULT = auto()  # it holds a site's result, so it is deleted once used, and never becomes a spare
+    PUBLISHED = auto()  # it may be linked under a name that users see, so it has the usual mode and is never reused
+
+
 class Folder:
     """Made on first use. Files get random names: nothing that a peer says becomes a path.
 
     Each round needs files of the sizes that the last one is done with. Writing over a file that is still cached is
-    several times faster than filling a new one, so some are kept as spares, up to a share of the machine's memory.
+    several times faster than filling a new one, so some are kept as spares, up to a share of the process's memory.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, quota: Quota | None = None) -> None:
         self.path = path
+        self._quota = quota
         self._ready = False
         self._removed = False
         # Finalisers change these from any thread at any moment, so only single, atomic operations are used on them.
         self._temporary: set[str] = set()
         self._reusable: dict[str, int] = {}  # files in use that may become spares, and their sizes
         self._spares: defaultdict[int, list[str]] = defaultdict(list)
-        self._most_spare_bytes = psutil.virtual_memory().total // _MEMORY_PER_SPARE_BYTE
+        self._most_spare_bytes = 0 if quota else memory.limit_bytes() // _MEMORY_PER_SPARE_BYTE
+        if quota:
+            quota.folders.add(path)
 
-    def create(self, nbytes: int, *, temporary: bool = True, published: bool = False) -> DiskFile:
-        """A file of any content, with its space reserved. A temporary one lasts as long as the object returned.
-
-        A `published` one may be linked under a name that users see. So it has the usual mode, and is never reused.
-        """
+    def create(self, nbytes: int, use: Use = Use.SCRATCH) -> DiskFile:
+        """A file of any content, with its space reserved."""
         self.prepare()
-        name = (not published and self._take_spare(nbytes)) or self._reserve(nbytes, 0o666 if published else 0o600)
+        reusable = use in (Use.SCRATCH, Use.KEPT)
+        with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
+            mode = 0o666 if use == Use.PUBLISHED else 0o600
+            name = (reusable and self._take_spare(nbytes)) or self._reserve(nbytes, mode)
         file = DiskFile(self.path / name, nbytes)
-        if not published and SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
+        if reusable and SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
             self._reusable[name] = nbytes
-        if temporary:
+        if use != Use.KEPT:
             self._temporary.add(name)
             weakref.finalize(file, self._release, name)
         return file
+
+    def lengthen(self, file: DiskFile, nbytes: int) -> None:
+        if self._quota:
+            with self._quota.adding(nbytes):
+                os.truncate(file.path, file.nbytes + nbytes)
+        file.nbytes += nbytes
 
     def sweep(self, keep: Collection[str]) -> None:
         """Lets go of the files that are not temporary, but for those named."""
@@ -182,15 +203,18 @@ class Folder:
             raise OSError("the job has ended")
         if self._ready and self.path.is_dir():
             return
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make()
         if self.path.is_symlink() or self.path.stat().st_uid != os.geteuid():
             raise OSError("it is a link, or belongs to another user")
         self.path.chmod(0o700)
-        if not self._ready and _file_system(self.path) in ("tmpfs", "ramfs"):
+        if not self._ready and is_in_memory(self.path):
             log.warning(
                 "%s is RAM-backed, so what is kept there counts as memory; set the option 'folder' to a disk", self.path
             )
         self._ready = True
+
+    def _make(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     @contextlib.contextmanager
     def needing(self, nbytes: int, advice: str = _ADVICE) -> Iterator[None]:
@@ -223,7 +247,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _file_system(path: Path) -> str:
+def is_in_memory(path: Path) -> bool:
     path = path.resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "")
+    return next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "") in ("tmpfs", "ramfs")

@@ -11,11 +11,11 @@ from typing import Any
 
 from .. import collector
 from .blobs import Blob, Extent
-from .folder import DiskFile, Folder
+from .folder import DiskFile, Folder, Use
 
 log = logging.getLogger(__name__)
 
-STORE_VERSION = 2
+STORE_VERSION = 3
 _INDEX = "index.json"
 _SHELVES = ("trained", "evaluated", "residuals", "staged")
 
@@ -32,6 +32,7 @@ class Holdings:
         self.staged: dict[str, Blob] = {}  # the residuals that will hold if the server counts `staged_for`
         self.staged_for = ""
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
+        self._eras: dict[str, int] = {}  # of the tensors that the residuals are owed on
         try:
             self._load(json.loads((folder.path / _INDEX).read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
@@ -50,6 +51,11 @@ class Holdings:
             self.residuals = self.staged
         self.staged, self.staged_for = {}, ""
 
+    def enter(self, eras: dict[str, int]) -> None:
+        """What was owed on a tensor is forgotten once the server has given it an unrelated value."""
+        self.residuals = {name: blob for name, blob in self.residuals.items() if self._eras.get(name) == eras.get(name)}
+        self._eras = eras
+
     @collector.paused()
     def save(self) -> None:
         """Writes the index, and lets go of every file that it does not name."""
@@ -59,13 +65,14 @@ class Holdings:
             "run": self.run,
             "staged_for": self.staged_for,
             "changing": sorted(self.changing),
+            "eras": self._eras,
             **{
                 shelf: {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
                 for shelf, blobs in shelves.items()
             },
         }
         data = json.dumps(index).encode()
-        file = self.folder.create(0, temporary=False)
+        file = self.folder.create(len(data), Use.KEPT)
         file.write(0, data)
         # Renaming over a file makes ext4 write it out at once. A kill between these two costs one whole download.
         (self.folder.path / _INDEX).unlink(missing_ok=True)
@@ -94,6 +101,6 @@ class Holdings:
             }
             for shelf in _SHELVES
         }
-        self.staged_for, self.changing = index["staged_for"], set(index["changing"])
+        self.staged_for, self.changing, self._eras = index["staged_for"], set(index["changing"]), dict(index["eras"])
         for shelf, blobs in shelves.items():
             setattr(self, shelf, blobs)

@@ -56,13 +56,15 @@ def test_differences_equal_the_reference(format, dtype, seed, count, has_base, h
 
     wanted, applied, received = np.empty(count, np.float32), torch.empty_like(new), torch.empty_like(new)
     residual_out, base_bytes = np.empty_like(left), read_only(raw(base)) if has_base else None
-    peak = kernels.subtract(
+    survey = kernels.subtract(
         dtype, read_only(raw(new)), base_bytes, read_only(residual) if has_residual else None, wanted
     )
     sums = kernels.settle(dtype, read_only(wanted), read_only(decoded), base_bytes, raw(applied), residual_out)
     kernels.apply(dtype, read_only(decoded), base_bytes, raw(received))
 
-    assert peak == np.abs(floats(new)).max(initial=0)
+    expected = reference.survey(floats(new), floats(base), residual)
+    assert survey[:2] == expected[:2]
+    assert np.minimum(survey[2:], 1e38) == pytest.approx(np.minimum(expected[2:], 1e38), rel=1e-5, abs=1e-37)
     assert_same_bits(wanted, difference)
     np.testing.assert_array_equal(raw(received), raw(applied))
     assert_same_bits(floats(applied), held)
@@ -77,7 +79,7 @@ def test_differences_equal_the_reference(format, dtype, seed, count, has_base, h
 def test_subtracting_notices_a_value_that_is_not_finite(dtype, value, at):
     new = torch.ones(70, dtype=getattr(torch, dtype))
     new[at] = value
-    assert not np.isfinite(kernels.subtract(dtype, raw(new), None, None, np.empty(70, np.float32)))
+    assert not np.isfinite(kernels.subtract(dtype, raw(new), None, None, np.empty(70, np.float32)).peak)
 
 
 @pytest.mark.parametrize("count", [1, 32, 1000])

@@ -19,8 +19,8 @@ from parts import note
 from nvflare_tensor_stream.components.cell import CHANNEL
 
 VICTIM = "site-1"
-# MXFP4 holds it exactly, and it is irregular enough that its upload lasts until the faults begin.
-CHANGE = torch.randint(-4, 5, (8 * SIZE,), generator=torch.Generator().manual_seed(0)) / 2
+# It is small enough to be quantised, and irregular enough that its upload lasts until the faults begin.
+CHANGE = torch.randint(-4, 5, (8 * SIZE,), generator=torch.Generator().manual_seed(0)) / 32
 
 
 def model(name):

@@ -1,0 +1,50 @@
+"""Copies from a tensor on any device to this process's memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from ..codecs.base import Bytes
+
+MOST_COPIED_BYTES = 16 << 20
+_copying = threading.Lock()
+
+
+def wait_for(tensor: torch.Tensor) -> None:
+    """Nothing says which stream made a tensor, so this waits for all of its device's."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
+
+
+def copy_to_host(block: torch.Tensor, out: Bytes) -> None:
+    """`out` has the block's size, which is at most `MOST_COPIED_BYTES`."""
+    target = torch.from_numpy(out)
+    if not block.is_cuda:
+        target.view(block.dtype).view(block.shape).copy_(block)
+        return
+    with _copying, torch.inference_mode():
+        pinned = _pinned()[: len(out)]
+        pinned.view(block.dtype).view(block.shape).copy_(block)
+        target.copy_(pinned)
+
+
+@cache
+def _pinned() -> torch.Tensor:
+    return torch.empty(MOST_COPIED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class Staging:
+    """The host's copy of the one tensor of a payload that is being sent, so that every pass over it shares one copy."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, Bytes] | None = None
+
+    def bytes_of(self, key: object, load: Callable[[], Bytes]) -> Bytes:
+        if (latest := self._latest) is None or latest[0] is not key:
+            self._latest = latest = None  # so that two are not held at once
+            self._latest = latest = key, load()
+        return latest[1]
