@@ -98,6 +98,7 @@ def _paths_named_in(job: Path) -> Iterator[Path]:
 def _words(text: str) -> set[str]:
     """Each quoted string, and each word, since a script's arguments share one string."""
     quoted = re.findall(r'"[^"\n]*"', text) + re.findall(r"'[^'\n]*'", text)
+    quoted = [each for each in quoted if "/" in each]
     strings = [text, *(each[1:-1] for each in quoted)]
     for each in quoted:
         with contextlib.suppress(ValueError):
