@@ -59,7 +59,7 @@ def _soak(case: Case) -> list[bool]:
             return
         for site, pid in (("server", run.server), ("site-1", min(run.clients))):
             with contextlib.suppress(psutil.Error):
-                process, stores = psutil.Process(pid), run.folder.glob(f"workspace/{site}/*/tensor_stream_s*")
+                process, stores = psutil.Process(pid), run.folder.glob(f"workspace/{site}/tensor_stream_s*")
                 disk = sum(map(folder_bytes, stores))
                 values = anonymous_bytes(pid) / MIB, process.num_threads(), process.num_fds(), disk / MIB
                 for what, value in zip(MOST_GROWTH, values, strict=True):

@@ -208,12 +208,11 @@ def as_float32(piece: Bytes, element: str) -> Values:
 
 
 def norm(source: Readable, form: Form) -> float:
-    def squares(piece: Bytes) -> float:
-        return float(
-            _kernels().subtract(form.element, piece, None, None, _scratch.wanted[: len(piece) // form.width]).new
-        )
-
-    return math.sqrt(sum(squares(source.read(*span)) for span in form.pieces()))
+    squares = 0.0
+    for offset, length in form.pieces():
+        out = _scratch.wanted[: length // form.width]
+        squares += _kernels().subtract(form.element, source.read(offset, length), None, None, out).new
+    return math.sqrt(squares)
 
 
 def has_negative(piece: Bytes, element: str) -> bool:

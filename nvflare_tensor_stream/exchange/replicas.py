@@ -85,7 +85,7 @@ class _Replica(ReplicaState):
     extent: Extent
     step: Step | None = None
     pace: Pace = _UNKNOWN_PACE
-    era: int = 0  # the same for replicas that quantised steps lead between
+    era: int = 0  # the same for replicas with no jump between them
     jumped: bool = False
     readers: weakref.WeakSet[_Reader] | None = field(default=None, repr=False)
 
@@ -167,14 +167,15 @@ class Replicas:
             del self._replicas[key]
             return None
         if old and move != Advance.RESTART:
-            if new := self._step(old, need.codec if move == Advance.QUANTISE else PLANES, source, need):
+            if new := self._step(old, move, source, need):
                 self._replicas[key] = new
                 return new
             log.warning("the replica of %r is damaged, so it is sent exactly", key.label)
         return self._restart(key, source, need.quantisable)
 
-    def _step(self, old: _Replica, codec: str, source: Source, need: Need) -> _Replica | None:
+    def _step(self, old: _Replica, move: Advance, source: Source, need: Need) -> _Replica | None:
         """One pass encodes the step and writes the new replica. None if the old one turns out to be damaged."""
+        codec = PLANES if move == Advance.XOR else need.codec
         old.step = old.step_base = None  # so that its file can serve the new step
         extent = self._replica_space.take(source.form.nbytes) if old.readers else old.extent
         base, applied = Checked(old.extent, old.digest), Hashed(extent)
@@ -191,11 +192,12 @@ class Replicas:
             return self._in_a_new_era(new, source)
         moved = encoding.movement
         pace = old.pace.after(math.sqrt(moved.new), math.sqrt(moved.step), np.concatenate(encoding.direction))
-        if pace.ordinary:
+        if pace.ordinary and move == Advance.QUANTISE:
             new.digest, new.pace, new.era = applied.blob().digest, pace, old.era
             return new
         copy(source.data, extent, source.form)
-        return _Replica(digest, digest, True, extent=extent, pace=pace, era=next(self._eras), jumped=True)
+        era = old.era if pace.ordinary else next(self._eras)
+        return _Replica(digest, digest, True, extent=extent, pace=pace, era=era, jumped=not pace.ordinary)
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
         """The replica becomes G itself."""

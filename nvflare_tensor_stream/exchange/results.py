@@ -90,10 +90,8 @@ class Result:
                 extents[index] = stored.data
                 taken.add(stored)
         if unwritten := {index: self.stored[index] for index in indices if index not in extents}:
-            file, end = (
-                self._folder.create(sum(aligned(each.form.nbytes) for each in unwritten.values()), Use.RESULT),
-                0,
-            )
+            nbytes = sum(aligned(stored.form.nbytes) for stored in unwritten.values())
+            file, end = self._folder.create(nbytes, Use.RESULT), 0
             for index, stored in unwritten.items():
                 extents[index] = Extent(file, end, stored.form.nbytes)
                 copy(stored.data, extents[index], stored.form)

@@ -95,6 +95,7 @@ class Need(NamedTuple):
 class Advance(Enum):
     STAY = auto()
     QUANTISE = auto()  # R becomes R + Q(G - R), or G if that step turns out to be a jump
+    FOLLOW = auto()  # R becomes G, and the step is only judged
     XOR = auto()  # R becomes G, and the XOR between them is kept for the clients that hold R
     RESTART = auto()  # R becomes G
     DROP = auto()
@@ -110,8 +111,8 @@ def advance(old: ReplicaState | None, need: Need) -> Advance:
     if old.source == need.facts.digest and (approximable or old.digest == old.source):
         return Advance.STAY
     # The new R is G plus a trace of the old. That is right only if it was this audience's model, and not another's.
-    if approximable and not old.frozen and not old.holders.isdisjoint(need.audience):
-        return Advance.STAY if held else Advance.QUANTISE
+    if approximable and not old.frozen:
+        return Advance.FOLLOW if old.holders.isdisjoint(need.audience) else Advance.QUANTISE
     if old.frozen or need.codec == PLANES:
         return Advance.RESTART if held else Advance.XOR
     return Advance.RESTART if need.keeps else Advance.DROP

@@ -81,6 +81,31 @@ def test_an_adapter_or_a_model_from_scratch_keeps_its_saving_from_the_third_roun
         assert round < 2 or all(meter.wire_bytes < 0.16 * meter.raw_bytes for meter in federation.meters)
 
 
+@pytest.mark.parametrize("between", ["an evaluation", "another site's round"])
+def test_an_adapter_keeps_its_saving_and_its_feedback_where_no_step_is_sent_down(tmp_path, between):
+    federation, weight, exact = Federation(tmp_path, codec="mxfp4"), torch.zeros_like(noise()), 0
+    for round in range(24):
+        site = "a" if between == "an evaluation" else "ab"[round % 2]
+        if between == "an evaluation":
+            federation.fetch(site, {"w": weight}, training=False)
+        task = federation.fetch(site, {"w": weight}, audience=(site,))
+        weight, exact = task.submit({"w": task.model["w"] + noise(round)})["w"], exact + noise(round)
+        assert round < 2 or task.up.wire_bytes < 0.16 * task.up.raw_bytes
+    assert rms(weight - exact) < 0.25  # 0.53 with no feedback
+
+
+def test_a_new_model_that_a_site_has_already_evaluated_still_ends_what_it_owed(tmp_path):
+    outcomes = []
+    for seed in (10, 11):
+        federation = Federation(tmp_path / str(seed), codec="mxfp4")
+        task = federation.fetch("a", random_model())
+        task.submit(moved(task.model, seed))
+        federation.fetch("a", random_model(5), training=False)
+        task = federation.fetch("a", random_model(5))
+        outcomes.append(task.submit(moved(task.model, 2)))
+    assert_same(*outcomes)
+
+
 def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path):
     outcomes = []
     for seed in (10, 11):
