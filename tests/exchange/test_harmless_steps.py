@@ -94,18 +94,6 @@ def test_an_adapter_keeps_its_saving_and_its_feedback_where_no_step_is_sent_down
     assert rms(weight - exact) < 0.25  # 0.53 with no feedback
 
 
-def test_a_new_model_that_a_site_has_already_evaluated_still_ends_what_it_owed(tmp_path):
-    outcomes = []
-    for seed in (10, 11):
-        federation = Federation(tmp_path / str(seed), codec="mxfp4")
-        task = federation.fetch("a", random_model())
-        task.submit(moved(task.model, seed))
-        federation.fetch("a", random_model(5), training=False)
-        task = federation.fetch("a", random_model(5))
-        outcomes.append(task.submit(moved(task.model, 2)))
-    assert_same(*outcomes)
-
-
 def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path):
     outcomes = []
     for seed in (10, 11):
@@ -118,14 +106,15 @@ def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path):
     assert_same(*outcomes)
 
 
-def test_a_site_that_missed_a_new_model_forgets_what_it_owed_on_the_old(tmp_path):
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_a_site_that_missed_a_new_model_or_only_evaluated_it_forgets_what_it_owed_on_the_old(tmp_path, evaluated):
     outcomes = []
     for seed in (10, 11):
         federation = Federation(tmp_path / str(seed), codec="mxfp4")
         task = federation.fetch("a", random_model())
         task.submit(moved(task.model, seed))
-        federation.fetch("b", random_model(5))
-        task = federation.fetch("a", moved(random_model(5), 1))
+        federation.fetch("a" if evaluated else "b", random_model(5), training=not evaluated)
+        task = federation.fetch("a", random_model(5) if evaluated else moved(random_model(5), 1))
         outcomes.append(task.submit(moved(task.model, 2)))
     assert_same(*outcomes)
 
