@@ -208,18 +208,17 @@ def _is_unchanged(term: _Term, data: Bytes, spec: Spec, old: Bytes | None) -> bo
 
 
 def _folded(slot: _Slot, first: int, count: int) -> Bytes:
-    spec, old, exact = slot.current.spec, slot.current.read(first, count), True
-    total: Values | None = None
+    spec, old = slot.current.spec, slot.current.read(first, count)
+    if not slot.terms:
+        return old
+    total, moved, exact = np.zeros(count, arithmetic.sum_dtype(spec)), False, True
     for term in slot.terms:
-        change = _packed_change(slot, term, first, count)
-        exact = exact and change is None
-        if change is None and (change := _change(slot, term, old, first, count)) is None:
-            continue
-        if total is None:
-            total = change * term.weight
-        else:
+        if _add_packed(slot, term, first, total):
+            moved, exact = True, False
+        elif (change := _change(slot, term, old, first, count)) is not None:
             total += change * term.weight
-    if total is None:
+            moved = True
+    if not moved:
         return old
     total /= slot.weight
     if exact and "float" in spec.dtype:
@@ -249,14 +248,14 @@ def _mend_cancelled(slot: _Slot, old: Bytes, total: Values, first: int, count: i
     return base
 
 
-def _packed_change(slot: _Slot, term: _Term, first: int, count: int) -> Values | None:
-    """A lossy result's difference from the global model in one piece, if its frame is just that."""
+def _add_packed(slot: _Slot, term: _Term, first: int, total: Values) -> bool:
+    """Adds a piece of a lossy result straight from its frame, if that is its difference from the global model."""
     tensor, base = term.tensor, None if term.is_difference else slot.current.data
     # A narrower tensor is first rounded to its dtype, as its client's residual has it.
     straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
     if straight and isinstance(tensor.data, Packed) and tensor.data.base == base:
-        return tensor.data.difference(4 * first, 4 * count)
-    return None
+        return tensor.data.add_difference(4 * first, term.weight, total)
+    return False
 
 
 def _change(slot: _Slot, term: _Term, old: Bytes, first: int, count: int) -> Values | None:

@@ -87,6 +87,18 @@ class Codec(ABC):
     def decode(self, first: int, frame: Any, out: Values) -> None:
         """Fills `out`, whose length is the piece's."""
 
+    def add(self, first: int, frame: Any, weight: float, element: str, base: Bytes | None, out: Bytes) -> None:
+        """Puts in `out` the base plus `weight` times a lossy frame, worked out in float32 and rounded to `element`.
+
+        `out` may be `base`. A codec overrides this only to get the same bits in one pass.
+        """
+        from ..mx import kernels
+
+        values = np.empty(len(out) // FLOATS[element], np.float32)
+        self.decode(first, frame, values)
+        values *= weight
+        kernels.apply(element, values, base, out)
+
     def peak(self, first: int, frame: Any, count: int) -> float:
         """No less than the largest magnitude in a lossy frame, and not finite if any value is not."""
         values = np.empty(count, np.float32)

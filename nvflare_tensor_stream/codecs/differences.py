@@ -162,7 +162,7 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
     form = codec.form
     if codec.lossy:
         zero, frame = zeros.split(frame, len(out) // form.width)
-        _kernels().apply(form.element, _decoded(codec, offset, frame, len(out)), base, out)
+        codec.add(offset // form.width, frame, 1.0, form.element, base, out)
         if zero is not None:
             zeros.clear(out, zero, form.width)
         return
@@ -171,10 +171,12 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
         out ^= base
 
 
-def difference(codec: Codec, offset: int, frame: Any, length: int) -> Values | None:
-    """A lossy frame's values, which last until this thread next codes a piece. None if it has a mask."""
-    zero, frame = zeros.split(frame, length // codec.form.width)
-    return _decoded(codec, offset, frame, length) if zero is None else None
+def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> bool:
+    """Adds `weight` times a lossy frame's values to the float32 `total`. False, and nothing added, if it has a mask."""
+    zero, frame = zeros.split(frame, len(total))
+    if zero is None:
+        codec.add(offset // codec.form.width, frame, weight, "float32", total.view(np.uint8), total.view(np.uint8))
+    return zero is None
 
 
 def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:
@@ -189,12 +191,6 @@ def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:
 def frame_room(codec: Codec, count: int) -> int:
     """The most bytes that the frame of a piece takes, unless it has a mask."""
     return codec.bound(count) + (PART_OVERHEAD if codec.lossy else 0)
-
-
-def _decoded(codec: Codec, offset: int, frame: Any, length: int) -> Values:
-    decoded = _scratch.decoded[: length // codec.form.width]
-    codec.decode(offset // codec.form.width, frame, decoded)
-    return decoded
 
 
 def residual_size(form: Form) -> int:

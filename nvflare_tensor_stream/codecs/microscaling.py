@@ -9,7 +9,7 @@ import numpy as np
 
 from ..mx import kernels
 from ..mx.formats import FORMATS, NAN_SCALE, SCALE_BIAS, block_count
-from .base import Bytes, Codec, Form, Values
+from .base import FLOATS, Bytes, Codec, Form, Values
 from .parts import PART_OVERHEAD, Squeezer, expand
 
 
@@ -32,6 +32,10 @@ class MXCodec(Codec):
     def decode(self, first: int, frame: Any, out: Values) -> None:
         elements, scales = self._parts(frame, len(out))
         kernels.decode(self._format.name, "float32", elements, scales, out.view(np.uint8))
+
+    def add(self, first: int, frame: Any, weight: float, element: str, base: Bytes | None, out: Bytes) -> None:
+        elements, scales = self._parts(frame, len(out) // FLOATS[element])
+        kernels.add(self._format.name, element, elements, scales, weight, base, out)
 
     def peak(self, first: int, frame: Any, count: int) -> float:
         elements, scales = self._parts(frame, count)

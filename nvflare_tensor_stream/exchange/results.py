@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Values
-from ..codecs.differences import difference, restore
+from ..codecs.differences import add_difference, restore
 from ..protocol.manifest import Manifest
 from ..protocol.tensors import WEIGHTS_PREFIX, Spec
 from ..store.blobs import Extent, Spool, copy
@@ -35,9 +35,9 @@ class Packed:
         restore(self._codec, offset, self._frame(offset), self.base.read(offset, length) if self.base else None, piece)
         return piece
 
-    def difference(self, offset: int, length: int) -> Values | None:
-        """The piece's difference from the base, until this thread next codes a piece. None if it has a mask."""
-        return difference(self._codec, offset, self._frame(offset), length)
+    def add_difference(self, offset: int, weight: float, total: Values) -> bool:
+        """Adds `weight` times the piece's difference from the base to `total`, unless the piece has a mask."""
+        return add_difference(self._codec, offset, self._frame(offset), weight, total)
 
     def _frame(self, offset: int) -> Bytes:
         return self._frames[offset // (PIECE_VALUES * self._codec.form.width)]

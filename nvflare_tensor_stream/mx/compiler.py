@@ -23,6 +23,7 @@ _WRITE = types.Array(types.uint8, 1, "C")
 _BUFFERS = {
     "encode": (_READ, _WRITE, _WRITE),
     "decode": (_READ, _READ, _WRITE),
+    "add": (_READ, _READ, _READ, _READ, _WRITE),
     "subtract": (_READ, _READ, _WRITE, _READ, _READ),
     "settle": (_READ, _READ, _READ, _WRITE, _WRITE, _WRITE),
     "apply": (_READ, _READ, _WRITE),

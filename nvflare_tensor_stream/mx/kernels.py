@@ -45,6 +45,30 @@ def decode(format: str, dtype: str, elements: np.ndarray, scales: np.ndarray, ou
         _put_last_block(out, whole, last)
 
 
+def add(
+    format: str,
+    dtype: str,
+    elements: np.ndarray,
+    scales: np.ndarray,
+    weight: float,
+    base: np.ndarray | None,
+    out: np.ndarray,
+) -> None:
+    """`decode` to float32, a multiplication by `weight` and `apply`, in one pass and with the same bits."""
+    spec, kind = get_format(format), get_dtype(dtype)
+    count = _count("out", out, kind, written=True)
+    _check("elements", elements, block_count(count) * spec.block_bytes)
+    _check("scales", scales, block_count(count))
+    base, factor = _optional("base", base, out.size), np.array([weight], _FLOAT).view(_BYTE)
+
+    run, whole = kernel("add", spec.name, dtype), count // BLOCK
+    run(whole, elements, scales, factor, base, out)
+    if count % BLOCK:
+        last = _last_block(base, whole, kind.itemsize)
+        run(1, elements[whole * spec.block_bytes :], scales[whole:], factor, last, last)
+        _put_last_block(out, whole, last)
+
+
 def residual_size(count: int) -> int:
     """The bytes of the residual of this many values: the elements of all its blocks, and then their scales."""
     return block_count(count) * (BLOCK + 1)

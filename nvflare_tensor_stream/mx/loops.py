@@ -39,6 +39,14 @@ def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks:
         out.store(loop.index, _narrow(dtype, _decoded(spec, elements, scales, loop.index)))
 
 
+def add(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
+    elements, scales, weight, base, out = buffers
+    factor = weight.load(blocks.type(0), F32, 1)
+    with cgutils.for_range(builder, blocks) as loop:
+        start = _load_or_zero(builder, dtype, base, loop.index)
+        out.store(loop.index, _narrow(dtype, start + _decoded(spec, elements, scales, loop.index) * factor))
+
+
 def subtract(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
 ) -> tuple[Vector, ...]:
@@ -47,7 +55,7 @@ def subtract(
     largest, zeros = Variable(constant(builder, I32, BLOCK, 0)), Variable(constant(builder, I32, _SUM_LANES, 0))
     new_sum, step_sum, owed_sum = (Variable(constant(builder, F32, _SUM_LANES, 0.0)) for _ in range(3))
 
-    def add(running: Variable, terms: Vector) -> None:
+    def tally(running: Variable, terms: Vector) -> None:
         running.set(running.get() + terms.total(_SUM_LANES))
 
     with cgutils.for_range(builder, blocks) as loop:
@@ -55,13 +63,13 @@ def subtract(
         magnitude, step = values.view(I32) & _MAGNITUDE, values - _load_or_zero(builder, dtype, base, loop.index)
         is_zero, wanted = magnitude.compare("==", 0), Variable(step)
         largest.set(largest.get().at_least(magnitude))
-        add(zeros, is_zero.convert("zext", I32))
-        add(new_sum, values * values)
-        add(step_sum, step * step)
+        tally(zeros, is_zero.convert("zext", I32))
+        tally(new_sum, values * values)
+        tally(step_sum, step * step)
         with builder.if_then(scales.present):
             owed = _decoded(spec, elements, scales, loop.index)
             wanted.set(step + owed)
-            add(owed_sum, (owed * owed).replace(is_zero, 0.0))
+            tally(owed_sum, (owed * owed).replace(is_zero, 0.0))
         out.store(loop.index, wanted.get())
     return (
         largest.get().greatest().view(F32).convert("fpext", F64),

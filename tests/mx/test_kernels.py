@@ -117,6 +117,12 @@ def test_any_bytes_decode_as_in_the_reference(format, dtype):
     kernels.apply(dtype, decoded, raw(base), raw(out))
     expected = reference.apply(dtype, reference.decode(format, elements, scales, count), floats(base))
     assert_same_bits(floats(out), expected)
+    for weight, start in ((1.0, base), (0.3, base.clone()), (7.0, None)):
+        with np.errstate(all="ignore"):
+            kernels.apply(dtype, decoded * weight, None if start is None else raw(start), raw(out))
+        fused = start if weight == 0.3 else torch.empty_like(base)  # once in place
+        kernels.add(format, dtype, elements, scales, weight, None if start is None else raw(start), raw(fused))
+        assert_same_bits(floats(fused), floats(out))
 
 
 ARGUMENTS = {
@@ -142,6 +148,10 @@ def test_packed_bytes_of_the_wrong_length_are_refused_before_anything_is_written
     out, scales = np.ones(256, np.uint8), np.zeros(2, np.uint8)
     with pytest.raises(ValueError, match=f"elements has length {size}, but 32"):
         kernels.decode("mxfp4", "float32", np.zeros(size, np.uint8), scales, out)
+    with pytest.raises(ValueError, match=f"elements has length {size}, but 32"):
+        kernels.add("mxfp4", "float32", np.zeros(size, np.uint8), scales, 1.0, None, out)
+    with pytest.raises(ValueError, match=f"base has length {size}, but 256"):
+        kernels.add("mxfp4", "float32", np.zeros(32, np.uint8), scales, 1.0, np.zeros(size, np.uint8), out)
     assert out.all()
     with pytest.raises(ValueError, match="out is read-only"):
         kernels.decode("mxfp4", "float32", np.zeros(32, np.uint8), scales, read_only(out))
