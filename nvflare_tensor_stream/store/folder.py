@@ -150,7 +150,10 @@ class Folder:
         """Lets go of the files that are not temporary, but for those named."""
         spares = {name for names in self._spares.copy().values() for name in names}
         with contextlib.suppress(OSError):
-            for name in os.listdir(self.path):
+            noted, present = set(self._reusable.copy()), os.listdir(self.path)
+            for name in noted.difference(present):  # it has been renamed or deleted
+                self._reusable.pop(name, None)
+            for name in present:
                 if not (name in keep or name in self._temporary or name in spares):
                     self._release(name)
 

@@ -13,7 +13,7 @@ from nvflare_tensor_stream import TensorStreamError, memory
 from nvflare_tensor_stream.exchange.client import Client
 from nvflare_tensor_stream.store.blobs import Space
 from nvflare_tensor_stream.store.claim import ClaimedFolder, clear_abandoned
-from nvflare_tensor_stream.store.folder import Folder
+from nvflare_tensor_stream.store.folder import Folder, Use
 from nvflare_tensor_stream.store.quota import Quota
 
 from ..ends import Federation, assert_same, dxo, moved, random_model, stored_files
@@ -115,3 +115,13 @@ def test_spares_and_downloads_go_by_that_limit(tmp_path, monkeypatch):
     huge = np.broadcast_to(np.uint8(1), 17 * MIB + psutil.swap_memory().total)
     with pytest.raises(TensorStreamError, match="raise its container's memory limit"):
         Federation(tmp_path).assign("a", dxo({"w": huge})).download()
+
+
+def test_a_folder_keeps_no_note_of_a_large_file_that_was_renamed(tmp_path):
+    """A client does that with its index in every round."""
+    folder = Folder(tmp_path / "store")
+    file = folder.create(1 << 20, Use.KEPT)
+    file.path.rename(folder.path / "index")
+    folder.sweep({"index"})
+    assert os.listdir(folder.path) == ["index"]
+    assert file.name not in repr(vars(folder))
