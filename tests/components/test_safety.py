@@ -111,8 +111,9 @@ def test_a_value_that_the_server_cannot_rebuild_costs_only_that_result(oddities)
 
 @in_oddities
 def test_a_small_max_message_size_loses_no_message(oddities):
+    """Chunks start small. It takes a model of this size for them to outgrow the limit."""
     transfers = [record for record in oddities.records(journal.Transfer) if record.task == "plain"]
-    assert [(record.raw_bytes, record.retries) for record in transfers] == [(4 << 20, 0)] * 4
+    assert [(record.raw_bytes, record.retries) for record in transfers] == [(8 << 20, 0)] * 4
 
 
 def test_with_secure_logging_only_an_errors_type_leaves_the_site(tmp_path):

@@ -74,7 +74,7 @@ class Oddities(ModelController):
             model = (
                 tied()
                 if name == "tied"
-                else {"w": torch.cat([noise(index) for index in range(1024 if name == "huge" else 128)])}
+                else {"w": torch.cat([noise(index) for index in range(1024 if name == "huge" else 256)])}
             )
             results = ask(self, name, model)
             if name == "tied":
