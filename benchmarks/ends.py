@@ -32,8 +32,7 @@ from nvflare_tensor_stream.components.cell import cell_link, serve
 from nvflare_tensor_stream.components.payload import join, join_result, split
 from nvflare_tensor_stream.exchange.client import Client
 from nvflare_tensor_stream.exchange.server import Server
-from nvflare_tensor_stream.exchange.session import Assignment
-from nvflare_tensor_stream.exchange.sources import TaskData
+from nvflare_tensor_stream.exchange.sources import Assignment, TaskData
 from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.protocol.manifest import Manifest

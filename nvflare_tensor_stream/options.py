@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from .codecs import TABLE
+from .codecs import COMPACT, DEFAULT_BITS, LEAST_BITS, MOST_BITS, TABLE
 from .errors import ConfigError
 
 CODECS = tuple(TABLE)
@@ -23,7 +23,7 @@ MAX_CHUNK_BYTES = 3600 << 10
 LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
-SHARED_OPTIONS = ("codec", "tasks", "train_tasks")
+SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Options:
     max_tensors: int = 1_000_000
     eager: bool = True
     max_disk_bytes: int | None = None
+    bits: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -62,6 +63,8 @@ class Options:
         _check_whole("max_tensors", self.max_tensors, 1, 1 << 30)
         if self.max_disk_bytes is not None:
             _check_whole("max_disk_bytes", self.max_disk_bytes, 1, 1 << 60)
+        if self.bits is not None and not (type(self.bits) in (int, float) and LEAST_BITS <= self.bits <= MOST_BITS):
+            raise ConfigError(f"bits must be a number from {LEAST_BITS} to {MOST_BITS}, not {self.bits!r}")
         if not isinstance(self.eager, bool):
             raise ConfigError(f"eager must be true or false, not {self.eager!r}")
 
@@ -86,7 +89,19 @@ class Options:
                     raise ConfigError(
                         f"one component sets {name} to {merged[name]!r} and another to {value!r}; set it once"
                     )
-        return cls(**merged)
+        options = cls(**merged)
+        if options.bits is not None and not options.coarse:
+            raise ConfigError(f"bits is the rate of the codec {COMPACT}, but the codec is {options.codec}")
+        return options
+
+    @property
+    def coarse(self) -> bool:
+        return TABLE[self.codec].finer is not None
+
+    @property
+    def rate(self) -> float:
+        """A coarse codec's, in bits a value."""
+        return self.bits or DEFAULT_BITS
 
     def streams(self, task_name: str) -> bool:
         return self.tasks is None or matches(task_name, self.tasks)

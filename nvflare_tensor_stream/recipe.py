@@ -30,7 +30,7 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     job = given if isinstance(given, FedJob) else private.job_of(given)
     if not isinstance(job, FedJob):
         raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
-    Options.parse({"codec": codec, **options})
+    Options.merge([{"codec": codec, **options}])
     by_site = private.components_by_site(job)
     present = [component for components in by_site.values() for component in components]
     if any(is_stock_streamer(component) for component in present):

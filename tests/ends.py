@@ -11,8 +11,7 @@ from nvflare_tensor_stream.components.payload import join, join_result, split
 from nvflare_tensor_stream.errors import Retry
 from nvflare_tensor_stream.exchange.client import Client
 from nvflare_tensor_stream.exchange.server import Server
-from nvflare_tensor_stream.exchange.session import Assignment
-from nvflare_tensor_stream.exchange.sources import TaskData
+from nvflare_tensor_stream.exchange.sources import Assignment, TaskData
 from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.protocol.manifest import Manifest
@@ -98,10 +97,14 @@ class Federation:
         """Each task has a new one, as if the site's process had been restarted."""
         return Client(Folder(self.root / site), self.options)
 
-    def assign(self, site, content, audience=("a", "b", "c"), training=True, filtered=(), notes=None, packed=False):
+    def assign(
+        self, site, content, audience=("a", "b", "c"), training=True, filtered=(), notes=None, packed=False, round=None
+    ):
         self.tasks += 1
         manifest, tensors = split(content)
-        assignment = Assignment(site, site, str(self.tasks), "train" if training else "validate", 0, training, packed)
+        assignment = Assignment(
+            site, site, str(self.tasks), "train" if training else "validate", round, training, packed
+        )
         data = TaskData(manifest, tensors, True, audience, filtered, notes) if tensors else None
         return Task(self, assignment, self.server.assign(assignment, data, self.options.chunk_bytes), manifest.pack())
 

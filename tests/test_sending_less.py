@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from nvflare_tensor_stream.options import LOSSY_CODECS
+from nvflare_tensor_stream.mx.formats import FORMATS
 
 from .ends import Federation, assert_same, distance, dxo, moved, random_model
 
@@ -34,7 +34,7 @@ def share(tasks, direction=None):
     return sum(meter.wire_bytes for meter in meters) / sum(meter.raw_bytes for meter in meters)
 
 
-@pytest.mark.parametrize("codec", LOSSY_CODECS)
+@pytest.mark.parametrize("codec", FORMATS)
 def test_mx_rounds_take_their_formats_share_and_start_exactly(tmp_path, codec):
     federation, model = Federation(tmp_path, codec=codec, chunk_bytes=64 << 10), random_model()
     second, tasks = run_round(federation, model, 0)
@@ -182,7 +182,7 @@ def test_a_client_gets_back_in_step_by_itself(tmp_path, mishap):
     sent, (model, tasks) = model, run_round(federation, model, 2)
     assert_same(tasks["a"].model, tasks["b"].model)
     assert distance(tasks["a"].model, sent) < 0.13 * distance(sent, before)
-    assert tasks["a"].down.wire_bytes > nbytes(model)
+    assert (tasks["a"].down.wire_bytes > nbytes(model)) == (mishap != "skipped")
     assert mishap == "server" or share({"b": tasks["b"]}) < 0.15
     assert share(run_round(federation, model, 3)[1]) < 0.15
 

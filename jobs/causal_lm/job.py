@@ -34,6 +34,7 @@ def parse_args() -> argparse.Namespace:
     add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and a GPU's passes (fp32)")
     add("--data", type=absolute, metavar="DIR", help="text in DIR/SITE_NAME, or else DIR (Python's language reference)")
     add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
+    add("--bits", type=float, metavar="BITS", help="a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
     add("--checkpoint", type=absolute, metavar="FILE", help="start from this file on the server, not from --model")
     add("--clients", type=positive, default=2, metavar="N", help="sites (%(default)s)")
@@ -126,7 +127,7 @@ def build_recipe(args: argparse.Namespace, checkpoint: str):
         key_metric_mode="min",
     )
     add_experiment_tracking(recipe, "tensorboard")
-    enable_streaming(recipe, codec=args.codec)
+    enable_streaming(recipe, codec=args.codec, bits=args.bits)
     return recipe
 
 

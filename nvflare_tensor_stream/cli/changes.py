@@ -1,4 +1,4 @@
-"""Applies --clients, --rounds and --codec to the configs in a copy of a job."""
+"""Applies --clients, --rounds, --codec and --bits to the configs in a copy of a job."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from ..checks.files import find_config, read_config
 from ..checks.finding import Finding
+from ..codecs import COMPACT
 from ..errors import ConfigError
 
 _SERVER, _CLIENT = "config_fed_server", "config_fed_client"
@@ -26,6 +27,7 @@ class Changes:
     clients: int | None = None
     rounds: int | None = None
     codec: str | None = None
+    bits: float | None = None
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,9 @@ def configure(folder: Path, changes: Changes, source: Path, warn: Callable[[str]
             raise ConfigError(f"--rounds does not apply: no workflow of {source.name} takes num_rounds")
         for holder in (*counted, *(config for _, config in configs if "num_rounds" in config)):
             holder["num_rounds"] = changes.rounds
-    if changes.codec is not None:
+    if changes.codec is not None or changes.bits is not None:
         for kind, config in configs:
-            _set_codec(kind, config, changes.codec)
+            _set_codec(kind, config, changes.codec or COMPACT, changes.bits)
 
     for path, kind, config in files:
         if usable.get(path) != config:
@@ -142,8 +144,8 @@ def _taking_rounds(configs: list[tuple[str, Config]]) -> list[Config]:
     ]
 
 
-def _set_codec(kind: str, config: Config, codec: str) -> None:
-    """A job with none of our components gets the streamers."""
+def _set_codec(kind: str, config: Config, codec: str, bits: float | None) -> None:
+    """A job with none of our components gets the streamers. Its own `bits` stays only if it still applies."""
     ours = [
         component
         for component in _entries(config, "components")
@@ -154,7 +156,11 @@ def _set_codec(kind: str, config: Config, codec: str) -> None:
         ours = [{"id": "tensor_stream", "path": f"nvflare_tensor_stream.{_STREAMERS[kind]}"}]
         config["components"] = [*_entries(config, "components"), *ours]
     for component in ours:
-        component["args"] = {**(component.get("args") or {}), "codec": codec}
+        args = component["args"] = {**(component.get("args") or {}), "codec": codec}
+        if bits is not None:
+            args["bits"] = bits
+        elif codec != COMPACT:
+            args.pop("bits", None)
 
 
 def _class_path(component: Config) -> str:

@@ -10,8 +10,9 @@ from pathlib import Path
 from rich.console import Console
 
 from ..checks import check_job
+from ..codecs import COMPACT
 from ..errors import TensorStreamError
-from ..options import CODECS
+from ..options import CODECS, Options
 from ..reporting.summary import find_journal, load_summary
 from ..reporting.table import print_summary
 from ..reporting.wording import counted, printable
@@ -50,11 +51,14 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
         choices=CODECS,
         help="one of %(choices)s; also adds streaming to a job that lacks it",
     )
+    parser.add_argument("--bits", metavar="BITS", type=float, help=f"the rate of {COMPACT}, which it implies")
     parser.epilog = "Arguments after -- go to the job's job.py."
     parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
 
 
 def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processes, Display], Outcome]) -> int:
+    codec = args.codec or (None if args.bits is None else COMPACT)
+    Options.merge([{"codec": codec, "bits": args.bits}])
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
     console = Console()
@@ -62,7 +66,7 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
         log = shown(workspace.log)
         with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
             display.stage = "preparing the job"
-            changes = Changes(args.clients, args.rounds, args.codec)
+            changes = Changes(args.clients, args.rounds, codec, args.bits)
             changes = stage_job(source, workspace, changes, args.job_arguments, processes)
             job = configure(workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"))
             clear_results(workspace)

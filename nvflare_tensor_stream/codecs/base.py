@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,16 @@ class Readable(Protocol):
 
 class Writable(Protocol):
     def write(self, offset: int, data: Bytes) -> None: ...
+
+
+class Memory(NamedTuple):
+    data: Bytes
+
+    def read(self, offset: int, length: int) -> Bytes:
+        return self.data[offset : offset + length]
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self.data[offset : offset + len(data)] = data
 
 
 class Form:
@@ -82,6 +92,10 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, first: int, values: Values, decoded: Values | None) -> Any:
         """The frame, as bytes or an array of them. A lossy codec also puts in `decoded` what `decode` will give."""
+
+    def encode_sparing_zeros(self, first: int, values: Values, decoded: Values) -> Any:
+        """`encode`, where each zero that does not decode as zero will cost a place in a mask."""
+        return self.encode(first, values, decoded)
 
     @abstractmethod
     def decode(self, first: int, frame: Any, out: Values) -> None:

@@ -59,6 +59,8 @@ class Feedback:
     old: Readable | None
     new: Writable
     allowance: float = math.inf  # the norm from which its difference is too large to quantise
+    ahead: Readable | None = None  # the residual that the trainer's start had been given, beside the base
+    same_zeros: bool = False  # the server's own tensor is zero wherever the base is
 
 
 class Encoding:
@@ -75,6 +77,7 @@ class Encoding:
         self.direction: list[Values] = []  # evenly spaced values of a lossy difference that has no feedback
         self.complete = False
         self.masked = False
+        self.zeros = 0
         self._source = source
         self._base = base
         self._feedback = feedback
@@ -110,12 +113,17 @@ class Encoding:
         wanted, decoded = _scratch.wanted[:count], _scratch.decoded[:count]
         at, size = kernels.residual_size(first), kernels.residual_size(count)
         carried = feedback.old.read(at, size) if feedback and feedback.old else None
-        survey = kernels.subtract(form.element, piece, base, carried, wanted)
+        start = base
+        if feedback and feedback.ahead and base is not None:
+            start = _scratch.start[: len(piece)]
+            step_ahead(form, first * form.width, base, feedback.ahead, start)
+        survey = kernels.subtract(form.element, piece, start, carried, wanted)
         if not survey.peak < MODERATE_BELOW[form.element]:
             return None
         self.movement.new += survey.new
         self.movement.step += survey.step
         self.movement.owed += survey.owed
+        self.zeros += survey.zeros
         if self.too_large:
             return None
         if feedback is None:
@@ -124,7 +132,7 @@ class Encoding:
         zero = zeros.zeros_in(piece, form.width) if survey.zeros else None
         frame = self._encode(first, wanted, decoded, zero, base)
         left = _scratch.residual[:size] if feedback else None
-        self.loss.add(Loss(*kernels.settle(form.element, wanted, decoded, base, applied, left)))
+        self.loss.add(Loss(*kernels.settle(form.element, wanted, decoded, start, applied, left)))
         if zero is not None and applied is not None:
             zeros.clear(applied, zero, form.width)
         if feedback and left is not None:
@@ -137,14 +145,17 @@ class Encoding:
             return zeros.with_mask(self.codec.encode(first, wanted, decoded), None)
         sent = wanted.copy() if base is None else wanted
         zeros.clear(sent, zero, 4)
-        frame = self.codec.encode(first, sent, decoded)
-        needed = bool((zero & (decoded != 0)).any())
-        if base is not None and not needed:
-            # The server adds a result to its own, exact model, which need not be zero where the base is.
-            needed = self._feedback is not None or bool((zero > zeros.zeros_in(base, self.codec.form.width)).any())
+        frame = self.codec.encode_sparing_zeros(first, sent, decoded)
+        if base is None:
+            mask = zero & (decoded != 0)
+        elif self._feedback is None or self._feedback.same_zeros:
+            mask = zero & ((decoded != 0) | ~zeros.zeros_in(base, self.codec.form.width))
+        else:  # the server adds a result to its own, exact model, which need not be zero where the base is
+            mask = zero
+        needed = bool(mask.any())
         zeros.clear(decoded, zero, 4)
         self.masked = self.masked or needed
-        return zeros.with_mask(frame, zero if needed else None)
+        return zeros.with_mask(frame, mask if needed else None)
 
     def _sample(self, first: int, count: int) -> Values:
         form = self.codec.form
@@ -158,7 +169,7 @@ class Encoding:
 
 
 def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Bytes) -> None:
-    """Puts in `out` the piece at `offset`: the base, with the frame's difference applied."""
+    """Puts in `out`, which may be `base`, the piece at `offset`: the base, with the frame's difference applied."""
     form = codec.form
     if codec.lossy:
         zero, frame = zeros.split(frame, len(out) // form.width)
@@ -166,9 +177,19 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
         if zero is not None:
             zeros.clear(out, zero, form.width)
         return
+    base = out.copy() if base is out else base
     codec.decode(offset // form.width, frame, out.view(f"<u{form.width}"))
     if base is not None:
         out ^= base
+
+
+def step_ahead(form: Form, offset: int, base: Bytes, residual: Readable, out: Bytes) -> None:
+    """Puts in `out`, which may be `base`, the piece at `offset` plus its residual. A zero stays zero."""
+    kernels, zero = _kernels(), zeros.zeros_in(base, form.width)
+    span = kernels.residual_size(offset // form.width), kernels.residual_size(len(zero))
+    kernels.add_residual(form.element, residual.read(*span), base, out)
+    if zero.any():
+        zeros.clear(out, zero, form.width)
 
 
 def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> bool:
@@ -211,6 +232,10 @@ def norm(source: Readable, form: Form) -> float:
     return math.sqrt(squares)
 
 
+def count_zeros(source: Readable, form: Form) -> int:
+    return sum(int(np.count_nonzero(zeros.zeros_in(source.read(*span), form.width))) for span in form.pieces())
+
+
 def has_negative(piece: Bytes, element: str) -> bool:
     """-0.0 does not count."""
     width = FLOATS[element]
@@ -240,6 +265,7 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self.wanted, self.decoded = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
         self.piece, self.residual = np.empty(4 * PIECE_VALUES, np.uint8), np.empty(2 * PIECE_VALUES, np.uint8)
+        self.start = np.empty(4 * PIECE_VALUES, np.uint8)
 
 
 _scratch = _Scratch()

@@ -10,7 +10,7 @@ import numpy as np
 from ..mx import kernels
 from ..mx.formats import FORMATS, NAN_SCALE, SCALE_BIAS, block_count
 from .base import FLOATS, Bytes, Codec, Form, Values
-from .parts import PART_OVERHEAD, Squeezer, expand
+from .parts import PART_OVERHEAD, Squeezer, expand_all
 
 
 class MXCodec(Codec):
@@ -45,8 +45,7 @@ class MXCodec(Codec):
         return 2.0 ** (scale - SCALE_BIAS + self._format.max_exponent + 1)
 
     def _parts(self, frame: Any, count: int) -> list[Bytes]:
-        sizes = self._sizes(count)
-        return [np.zeros(sizes[n], np.uint8) if part is None else part for n, part in enumerate(expand(frame, sizes))]
+        return expand_all(frame, self._sizes(count))
 
     def _sizes(self, count: int) -> tuple[int, int]:
         blocks = block_count(count)

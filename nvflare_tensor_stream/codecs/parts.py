@@ -67,6 +67,18 @@ class Squeezer:
         return packed if len(packed) < len(part) else part
 
 
+def squeezed(part: Bytes) -> bytes:
+    """One part, as short as it can be made."""
+    packed = _zstd.compressor.compress(part.data) if len(part) >= _SMALLEST_SQUEEZED_BYTES else part.data
+    data = packed if len(packed) < len(part) else part.data
+    return b"".join((_LENGTH.pack(len(data)), data))
+
+
+def expand_all(frame: Any, sizes: Sequence[int]) -> list[Bytes]:
+    """`expand`, with the parts of zeros written out."""
+    return [np.zeros(sizes[n], np.uint8) if part is None else part for n, part in enumerate(expand(frame, sizes))]
+
+
 def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:
     """Parts of exactly these sizes, or `PeerError`."""
     view, offset = memoryview(frame), 0

@@ -39,6 +39,7 @@ class StreamComponent(FLComponent):
         max_tensors: int | None = None,
         eager: bool | None = None,
         max_disk_bytes: int | None = None,
+        bits: float | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -55,6 +56,7 @@ class StreamComponent(FLComponent):
         self.max_tensors = max_tensors
         self.eager = eager
         self.max_disk_bytes = max_disk_bytes
+        self.bits = bits
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
         self._acts_as: dict[str, type] = {}

@@ -16,7 +16,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.utils.analytix_utils import create_analytic_dxo
 
 from .. import journal, memory
-from ..exchange.session import Assignment
+from ..exchange.sources import Assignment
 from ..link.meter import Meter
 from ..units import duration, size
 from .folders import run_folder

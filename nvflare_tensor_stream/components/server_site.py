@@ -14,8 +14,7 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.security.logging import is_secure
 
 from ..exchange.server import Server
-from ..exchange.session import Assignment
-from ..exchange.sources import TaskData
+from ..exchange.sources import Assignment, TaskData
 from ..options import Options, matches
 from ..protocol.calls import DOWN, UP
 from ..protocol.greeting import Greeting
@@ -97,7 +96,11 @@ class ServerSite:
         round = round if isinstance(round, int) and round >= 0 else None
         aggregator = getattr(private.controller(fl_ctx), "aggregator", None)  # only some workflows have one
         packed = isinstance(aggregator, TakesPackedResults) and not private.has_filters(fl_ctx, name, results=True)
-        return Assignment(client, address or client, task_id, name, round, training, training and packed)
+        start, rounds = (shareable.get_header(key) or 0 for key in (AppConstants.START_ROUND, AppConstants.NUM_ROUNDS))
+        last = type(start) is type(rounds) is int and round == start + rounds - 1
+        return Assignment(
+            client, address or client, task_id, name, round, training, training and packed, rounds if last else 0
+        )
 
     @on(SERVER, EventType.START_RUN)
     def _start(self, fl_ctx: FLContext) -> None:

@@ -19,7 +19,8 @@ from ..protocol.ticket import Ticket
 from ..store.buffers import Buffers
 from ..store.folder import Folder
 from ..store.holdings import Holdings
-from .download import Download, Received
+from .ahead import Received
+from .download import Download
 from .upload import Outgoing, Upload
 
 Send = Callable[[bytearray, float], Any]
@@ -71,7 +72,7 @@ class ClientTask:
     def download(self, manifest: Manifest, send: Send) -> tuple[list[Any], Meter]:
         with self._transfer(DOWN, manifest, send) as (caller, meter):
             download = Download(manifest, self._ticket.training, self._holdings, self._client.buffers)
-            download.run(caller, self._client.options.codec, meter)
+            download.run(caller, self._client.options, meter)
             meter.error = _finish(caller, meter).error
         self._received = download.received()
         return download.tensors(), meter
@@ -79,7 +80,7 @@ class ClientTask:
     def upload(self, result: Outgoing, send: Send) -> Meter:
         manifest, training = result.manifest, self._ticket.training
         with self._transfer(UP, manifest, send) as (caller, meter):
-            upload = Upload(result, self._received, training, self._holdings, self._client.options)
+            upload = Upload(result, self._received, self._ticket, self._holdings, self._client.options)
             meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
             indices = list(manifest.distinct)
             while indices:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from .. import collector, memory
-from ..codecs.base import Bytes, Readable
+from ..codecs.base import Memory, Readable
 from ..errors import PeerError, TensorStreamError
 from ..link.caller import Caller
 from ..link.meter import Meter
+from ..options import Options
 from ..protocol.calls import WANT_BYTES, Chunk, Pull
 from ..protocol.choice import MIN_HELD_BYTES
 from ..protocol.facts import glimpse
@@ -25,31 +26,13 @@ from ..store.buffers import Buffers
 from ..store.folder import Use
 from ..store.holdings import Holdings
 from ..units import size
+from .ahead import Received, step_all_ahead
 from .receiving import Rebuild, Receiver, Target
 
 log = logging.getLogger(__name__)
 
 # About what a tensor's entry, seal and record heads add to the stream.
 _FRAMING_BYTES = 96
-
-
-class Received(NamedTuple):
-    """A tensor of the task, as a base for the result."""
-
-    position: int
-    spec: Spec
-    digest: bytes
-    glimpse: bytes
-    base: Blob | None  # the stored copy, if the server takes a difference from it
-    era: int
-    allowance: float
-
-
-class _Memory(NamedTuple):
-    data: Bytes
-
-    def read(self, offset: int, length: int) -> Bytes:
-        return self.data[offset : offset + length]
 
 
 class Download:
@@ -74,9 +57,9 @@ class Download:
         self._kept: dict[str, Blob] = {}
         self._keeping: Extent | None = None  # where the tensor that is arriving will be kept
 
-    def run(self, caller: Caller, codec: str, meter: Meter) -> None:
+    def run(self, caller: Caller, options: Options, meter: Meter) -> None:
         """Calls may still be in flight when this returns; they have nothing more to bring."""
-        receiver = Receiver(codec, meter)
+        receiver = Receiver(options.codec, meter)
         meter.advance(self._manifest.raw_bytes - self._manifest.distinct_bytes, skipped=True)
         while self._missing:
             most_to_come = meter.raw_bytes - meter.done_bytes + _FRAMING_BYTES * len(self._missing)
@@ -91,7 +74,9 @@ class Download:
         receiver.check_ended()
         if self._training:
             self._holdings.trained, self._holdings.evaluated = self._kept, {}
-            self._holdings.enter({name: given.era for name, given in self.received().items() if given.era})
+            self._holdings.enter({name: given.terms.era for name, given in self.received().items() if given.terms.era})
+            if options.coarse:
+                step_all_ahead(self._received, self._memory, self._holdings)
         else:
             self._holdings.evaluated = self._kept
         self._holdings.save()
@@ -120,7 +105,7 @@ class Download:
         if entry.method == Method.COPY:
             if not 0 <= entry.ref < entry.position or len(self._memory[entry.ref]) != spec.nbytes:
                 raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
-            base = _Memory(self._memory[entry.ref])
+            base = Memory(self._memory[entry.ref])
         worth_keeping = entry.keep or not self._training or spec.name not in self._holdings.changing
         self._keeping = copy = None
         if worth_keeping and spec.nbytes >= MIN_HELD_BYTES:
@@ -139,10 +124,8 @@ class Download:
         blob = Blob(self._keeping, seal) if self._keeping else None
         if blob:
             self._kept[spec.name] = blob
-        start = glimpse(_Memory(self._memory[index]), entry.form)
-        self._received[index] = Received(
-            index, spec, seal, start, blob if entry.keep else None, entry.era, entry.allowance
-        )
+        start = glimpse(Memory(self._memory[index]), entry.form)
+        self._received[index] = Received(index, spec, seal, blob if entry.keep else None, entry.terms, seal, start)
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]

@@ -98,6 +98,7 @@ class Intake:
         self.meter = meter
         self.unchanged: dict[int, Sent] = {}  # tensors of the task that came back as they were sent
         self.reasons: dict[int, int] = {}
+        self.exact: set[int] = set()  # those that came in exact frames
         self._bases = bases
         self._folder = folder
         self._space = Space(folder, Use.RESULT)
@@ -130,6 +131,8 @@ class Intake:
         return Result(manifest, stored, self._file, self._folder)
 
     def begin(self, entry: Entry) -> Target:
+        if entry.earlier:
+            raise PeerError("a result's tensor has more than one step")
         self._reserve(entry)
         self._sealed.pop(entry.position, None)
         self.unchanged.pop(entry.position, None)
@@ -148,6 +151,8 @@ class Intake:
         else:
             self._sealed[entry.position] = arrival.stored, seal
             self.reasons[entry.position] = Reason.ZEROS if arrival.masked and not entry.reason else entry.reason
+            if entry.method == Method.FRAMES and not entry.lossy:
+                self.exact.add(entry.position)
             if entry.method == Method.HELD and entry.ref != NO_REF:
                 self.unchanged[entry.position] = self._bases.sent[entry.ref]
 

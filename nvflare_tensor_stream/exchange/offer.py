@@ -18,9 +18,10 @@ from ..protocol.message import MESSAGE_OVERHEAD, expect_row
 from ..protocol.records import NO_REF, Entry, Method, Reason, count_fallbacks
 from ..store.blobs import Space, copy
 from ..store.mapping import Snapshot
-from .replicas import Answer, Key, Replicas, Step, raw_frames
+from .replicas import Answer, Key, Replicas, raw_frames
 from .sending import Parcel, Sender
-from .sources import Source, TaskData, sources_of
+from .sources import Assignment, Source, TaskData, sources_of
+from .step_log import Step
 
 # A client asks for a tensor a second time if its own copy turns out to be damaged.
 _MOST_WANTS = 2
@@ -36,19 +37,16 @@ class Sent(NamedTuple):
 
 
 class Offer:
-    def __init__(
-        self, client: str, data: TaskData, training: bool, replicas: Replicas, options: Options, meter: Meter
-    ) -> None:
+    def __init__(self, task: Assignment, data: TaskData, replicas: Replicas, options: Options, meter: Meter) -> None:
         self.manifest = data.manifest
         self.meter = meter
         self.sent: dict[int, Sent] = {}
-        self._client = client
+        self._client, self._training, self._round = task.client, task.training, task.round
         self._sources = sources_of(data.tensors, data.notes, with_peak=TABLE[options.codec].lossy)
         self._audience, self._filtered = data.audience, data.filtered
-        self._training = training
         self._replicas = replicas
         self._options = options
-        self._lossy = lossy_tensors(data.manifest, options) if training and data.weights else set()
+        self._lossy = lossy_tensors(data.manifest, options) if task.training and data.weights else set()
         self._sender = Sender(meter)
         self._wanted: Counter[int] = Counter()
         self._firsts: dict[Hashable, int] = {}  # by the digest of what the client gets
@@ -99,13 +97,11 @@ class Offer:
         shared = bool(self._audience) and index not in self._filtered
         key = Key("" if shared else self._client, spec.name, spec.layout)
         against = objection(facts, form)
-        quantisable, audience = index in self._lossy and against is None, self._audience
-        need = Need(
-            facts, quantisable, holds, self._training, audience if shared else (self._client,), self._options.codec
-        )
+        quantisable, audience = index in self._lossy and against is None, self._audience if shared else (self._client,)
+        need = Need(facts, quantisable, holds, self._training, audience, self._options.codec, self._round)
         if spec.nbytes < MIN_HELD_BYTES:
             answer, first = (
-                Answer(Method.FRAMES, facts.digest, Reason.SMALL, RAW, frames=raw_frames(source.data, form)),
+                Answer(Method.FRAMES, facts.digest, Reason.SMALL, frames=raw_frames(source.data, form)),
                 index,
             )
         else:
@@ -113,18 +109,18 @@ class Offer:
             first = index if again else self._firsts.setdefault((answer.digest, spec.nbytes), index)
         self.sent[index] = Sent(key, source, answer.digest, quantisable)
         keep = need.keeps and spec.nbytes >= MIN_HELD_BYTES
-        terms = keep, answer.era, answer.allowance
+        terms = keep, answer.terms
         if first != index and answer.method in (Method.FRAMES, Method.COPY):
             entry = Entry(index, form, Method.COPY, Reason.SPARED, "", b"", b"", first, *terms)
             return Parcel(entry, (), lambda: answer.digest)
         if answer.loss:
             self._losses[index] = answer.loss
         reason = exact_reason(need.codec, index in self._lossy, against) if answer.reason is None else answer.reason
-        self._reasons[index] = reason
-        if isinstance(answer.frames, Step):
-            self._steps.append(answer.frames)
-            self._reasons[index] = Reason.ZEROS if answer.frames.masked else reason
-        entry = Entry(index, form, answer.method, reason, answer.codec, answer.preamble, answer.base, NO_REF, *terms)
+        masked = reason == Reason.CODED and any(step.masked for step in answer.steps)
+        self._reasons[index] = Reason.ZEROS if masked else reason
+        self._steps += answer.steps
+        *earlier, last = [(step.codec, step.preamble) for step in answer.steps] or [(RAW, b"")]
+        entry = Entry(index, form, answer.method, reason, *last, answer.base, NO_REF, *terms, tuple(earlier))
         return Parcel(entry, answer.frames, lambda: answer.digest)
 
     def _answer(self, key: Key, source: Source, need: Need, again: bool) -> Answer:
@@ -135,7 +131,7 @@ class Offer:
         same = need.facts.digest, key.owner, key.layout, need.quantisable
         if same in self._twins and key not in self._replicas and not again:
             twin = self._twins[same]
-            answer = Answer(Method.COPY, twin.digest, era=twin.era, allowance=twin.allowance)
+            answer = Answer(Method.COPY, twin.digest, terms=twin.terms)
             return answer._replace(method=Method.HELD, base=twin.digest) if twin.digest in need.holds else answer
         answer = self._replicas.answer(self._client, key, source, need)
         if answer.digest != need.facts.digest and not again:

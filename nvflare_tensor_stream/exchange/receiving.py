@@ -14,7 +14,7 @@ from ..codecs.differences import restore
 from ..errors import PeerError
 from ..link.meter import Meter
 from ..protocol.facts import Hash, Zeros
-from ..protocol.records import Entry, Joiner, Kind, Method
+from ..protocol.records import Entry, Joiner, Kind, Method, split_frames
 from ..protocol.states import Move, Position, after
 from ..store.folder import keeping_files_open
 
@@ -71,8 +71,9 @@ class Receiver:
             raise PeerError("the stream ends inside a record")
 
     def _begin(self, entry: Entry, begin: Callable[[Entry], Target]) -> None:
-        if entry.lossy and not TABLE[self._job_codec].lossy:
-            raise PeerError(f"a tensor came in the lossy codec {entry.codec}, but the job's is {self._job_codec}")
+        for codec, _ in entry.steps:
+            if TABLE[codec].lossy and not TABLE[self._job_codec].lossy:
+                raise PeerError(f"a tensor came in the lossy codec {codec}, but the job's is {self._job_codec}")
         self._open = entry, begin(entry), entry.form.pieces() if entry.method == Method.FRAMES else iter(())
 
 
@@ -84,13 +85,13 @@ class Rebuild:
 
     def __init__(self, entry: Entry, base: Readable | None, memory: Bytes | None, copy: Writable | None) -> None:
         self._form = entry.form
-        self._codec = codec_for(entry.codec, entry.form, entry.preamble) if entry.method == Method.FRAMES else None
+        self._codecs = [codec_for(codec, entry.form, preamble) for codec, preamble in entry.steps]
         self._base = Zeros() if entry.method == Method.ZERO else base
         self._memory = memory
         self._copy = copy
         self._hash = Hash()
-        self._verbatim = bool(self._codec) and entry.codec == RAW and base is None and memory is None
-        if self._codec is None and self._base is None:
+        self._verbatim = len(self._codecs) == 1 and entry.codec == RAW and base is None and memory is None
+        if not self._codecs and self._base is None:
             raise PeerError("a tensor refers to a base that does not exist")
 
     def put(self, offset: int, length: int, frame: Any) -> None:
@@ -99,8 +100,10 @@ class Rebuild:
             piece = np.frombuffer(frame, np.uint8)
         else:
             piece = np.empty(length, np.uint8) if self._memory is None else self._memory[offset : offset + length]
-            if self._codec:
-                restore(self._codec, offset, frame, base, piece)
+            if self._codecs:
+                for codec, part in zip(self._codecs, split_frames(frame, len(self._codecs)), strict=True):
+                    restore(codec, offset, part, base, piece)
+                    base = piece
             elif base is not None:
                 piece[:] = base
         self._hash.update(piece.data)
@@ -108,6 +111,6 @@ class Rebuild:
             self._copy.write(offset, piece)
 
     def digest(self) -> bytes:
-        for offset, length in () if self._codec else self._form.pieces():
+        for offset, length in () if self._codecs else self._form.pieces():
             self.put(offset, length, None)
         return self._hash.digest()

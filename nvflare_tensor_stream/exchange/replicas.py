@@ -1,7 +1,8 @@
 """The server's copy of what clients hold, and the step from one round's copy to the next.
 
 For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all
-clients, and writes R' over R. A client that holds R gets the step. Any other gets R' exactly, and is in step again.
+clients, and writes R' over R. A client that holds R gets the step, and one that sat out gets those that it missed.
+Any other gets R' exactly, and is in step again.
 """
 
 from __future__ import annotations
@@ -11,26 +12,30 @@ import logging
 import math
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codecs import PLANES, RAW, codec_for
-from ..codecs.base import Bytes, Form, Readable, Writable
-from ..codecs.differences import Encoding, Loss, norm
-from ..protocol.choice import Advance, Need, ReplicaState, Route, advance, exact_codec, route_down
-from ..protocol.records import Method, Reason
-from ..protocol.steps import Pace
+from ..codecs import PLANES, RAW, TABLE, codec_for, encoder_for
+from ..codecs.base import Form, Readable
+from ..codecs.differences import Encoding, Loss, count_zeros, norm
+from ..protocol.choice import Advance, Need, ReplicaState, Route, advance, exact_codec, is_their_model, route_down
+from ..protocol.records import Method, Reason, Terms
+from ..protocol.steps import Pace, surge_from, with_step
 from ..protocol.tensors import WEIGHTS_PREFIX
-from ..store.blobs import Blob, Checked, Extent, Hashed, Space, Spool, copy, is_intact
+from ..store.blobs import Blob, Checked, Extent, Hashed, Space, copy, is_intact
 from ..store.folder import Folder
+from . import step_log
 from .sources import Source
+from .step_log import Step
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN_PACE = Pace(0.0)  # which allows a site no step
+# With fewer zeros than this share of its values, a mask of them costs a result next to nothing.
+_SPARSE_SHARE = 1 / 1024
 
 
 class Key(NamedTuple):
@@ -43,34 +48,17 @@ class Key(NamedTuple):
         return self.name.removeprefix(WEIGHTS_PREFIX)
 
 
-class Step:
-    """A tensor's frames, encoded once for every client that needs them."""
-
-    def __init__(self, codec: str, encoding: Encoding, space: Space, applied: Writable | None = None) -> None:
-        self.codec = codec
-        self.preamble = encoding.codec.preamble
-        self._spool = Spool(space, encoding.codec)
-        for frame in encoding.frames(applied):
-            self._spool.append(frame)
-        self.loss, self.masked = encoding.loss, encoding.masked
-
-    def __iter__(self) -> Iterator[Bytes]:
-        return (self._spool[number] for number in range(len(self._spool)))
-
-
 class Answer(NamedTuple):
     """What one client is sent of one tensor."""
 
     method: Method
     digest: bytes  # of what the client will then hold
     reason: Reason | None = Reason.SPARED  # None for G in whole, where the reason is not the replica's
-    codec: str = ""
-    preamble: bytes = b""
     base: bytes = b""
-    frames: Iterable[Any] = ()
+    steps: Sequence[Step] = ()
+    frames: Iterable[Any] = ()  # of the steps, or raw ones if there are none
     loss: Loss | None = None
-    era: int = 0
-    allowance: float = 0.0
+    terms: Terms = Terms()
 
 
 class _Reader:
@@ -83,7 +71,10 @@ class _Reader:
 @dataclass(kw_only=True)
 class _Replica(ReplicaState):
     extent: Extent
-    step: Step | None = None
+    steps: Sequence[Step] = ()  # oldest first
+    absent: dict[str, bytes] = field(default_factory=dict)  # clients that hold an earlier replica, and its digest
+    recent: Sequence[float] = ()  # with a coarse codec, the norms of the last few steps
+    same_zeros: bool = False  # it is known to be zero only where G is
     pace: Pace = _UNKNOWN_PACE
     era: int = 0  # the same for replicas with no jump between them
     jumped: bool = False
@@ -91,7 +82,8 @@ class _Replica(ReplicaState):
 
 
 class Replicas:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, bits: float) -> None:
+        self._bits = bits
         self._replica_space, self._step_space = Space(folder), Space(folder)
         self._replicas: dict[Key, _Replica] = {}
         self._planes: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
@@ -105,15 +97,17 @@ class Replicas:
         with self._lock(key):
             replica = self._advance(key, source, need)
             route = route_down(replica, need)
-            if replica and route in (Route.REPLICA, Route.XOR) and not _is_intact(replica, source.form):
+            if replica and route in (Route.REPLICA, Route.XOR) and not is_intact(replica.extent, replica.digest):
                 log.warning("the replica of %r is damaged, so it is sent exactly", key.label)
                 replica = self._restart(key, source, need.quantisable) if need.training else None
                 route = route_down(replica, need)
             answer = self._by_route(route, replica, source, need)
             if replica and need.training:
                 (replica.holders.add if answer.digest == replica.digest else replica.holders.discard)(client)
+                replica.absent.pop(client, None)
+                replica.round = need.round
             if replica and need.quantisable:
-                answer = answer._replace(era=replica.era, allowance=replica.pace.allowance(len(need.audience)))
+                answer = answer._replace(terms=_terms(replica, answer.digest, need))
         return answer
 
     def note_unchanged(self, client: str, key: Key, source: Source, quantisable: bool) -> None:
@@ -125,9 +119,10 @@ class Replicas:
             replica.spared = True
             replica.holders.add(client)
 
-    def note_changed(self, key: Key) -> None:
+    def note_changed(self, key: Key, exactly: bool) -> None:
         if replica := self._replicas.get(key):
             replica.changed = True
+            replica.exact_results += exactly
 
     def note_needed_exactly(self, key: Key) -> None:
         if replica := self._replicas.get(key):
@@ -150,7 +145,7 @@ class Replicas:
     def start_over(self) -> None:
         """The next model may be unrelated to this one, so it is sent exactly."""
         for replica in self._replicas.copy().values():
-            replica.quantisable = False
+            replica.quantisable, replica.round, replica.forked = False, None, False
 
     def clear(self) -> None:
         self._replicas.clear()
@@ -166,38 +161,63 @@ class Replicas:
         if move == Advance.DROP:
             del self._replicas[key]
             return None
-        if old and move != Advance.RESTART:
-            if new := self._step(old, move, source, need):
-                self._replicas[key] = new
-                return new
+        new = None
+        if old and need.round is not None and need.round == old.round and need.facts.digest != old.source:
+            old.forked = True
+        if old and move != Advance.RESTART and not (new := self._step(old, move, source, need)):
             log.warning("the replica of %r is damaged, so it is sent exactly", key.label)
-        return self._restart(key, source, need.quantisable)
+        new = self._replicas[key] = new or self._restart(key, source, need.quantisable)
+        new.forked = bool(old and old.forked)
+        return new
 
     def _step(self, old: _Replica, move: Advance, source: Source, need: Need) -> _Replica | None:
         """One pass encodes the step and writes the new replica. None if the old one turns out to be damaged."""
-        codec = PLANES if move == Advance.XOR else need.codec
-        old.step = old.step_base = None  # so that its file can serve the new step
+        # Older steps would show a client every model in between, so they are kept only where all are its own.
+        logged = TABLE[need.codec].lossy and not old.forked and is_their_model(old, need)
+        older = step_log.still_needed(old.steps, set(old.absent.values())) if logged else ()
+        old.steps = old.bases = ()  # so that their files can serve the new step
         extent = self._replica_space.take(source.form.nbytes) if old.readers else old.extent
-        base, applied = Checked(old.extent, old.digest), Hashed(extent)
-        encoding = Encoding(codec_for(codec, source.form), source.data, base)
+        codec = PLANES if move == Advance.XOR else need.codec
+        if not (made := self._encode(codec, source, Blob(old.extent, old.digest), extent)):
+            return None
+        step, encoding, reached = made
+        digest, steps = need.facts.digest, [step]
+        new = _Replica(digest, reached, need.quantisable, extent=extent)
+        if encoding.codec.lossy:
+            size, moved = math.sqrt(encoding.movement.new), math.sqrt(encoding.movement.step)
+            new.pace = old.pace.after(size, moved, np.concatenate(encoding.direction))
+            new.era, new.jumped = (old.era, False) if new.pace.ordinary else (next(self._eras), True)
+            finer = TABLE[codec].finer
+            new.recent = with_step(old.recent, moved) if finer and not new.jumped else old.recent
+            if new.jumped or move == Advance.FOLLOW:
+                copy(source.data, extent, source.form)
+                new.digest = digest
+                return new
+            if finer and (moved >= surge_from(old.recent) or old.leaks_error):
+                if not (made := self._encode(finer, source, Blob(extent, reached), extent)):
+                    return None
+                mending, _, new.digest = made
+                mending.loss.total = step.loss.total
+                steps.append(mending)
+            if finer and encoding.zeros > _SPARSE_SHARE * source.form.count:
+                new.same_zeros = count_zeros(extent, source.form) == encoding.zeros
+        else:
+            self._in_a_new_era(new, source)
+        new.steps = step_log.extended(older, steps, source.form.nbytes)
+        new.bases = [each.base for each in new.steps]
+        held = {**old.absent, **dict.fromkeys(old.holders, old.digest)}
+        new.absent = {client: base for client, base in held.items() if base in new.bases}
+        return new
+
+    def _encode(self, codec: str, source: Source, old: Blob, extent: Extent) -> tuple[Step, Encoding, bytes] | None:
+        """The step from `old` towards G, and the digest of where it leads, which is written to `extent`."""
+        base, applied = Checked(*old), Hashed(extent)
+        encoding = Encoding(encoder_for(codec, source.form, self._bits), source.data, base)
         try:
-            step = Step(codec, encoding, self._step_space, applied)
+            step = Step(codec, encoding, old.digest, self._step_space, applied)
         except FileNotFoundError:
             return None
-        if not (encoding.complete and base.intact()):
-            return None
-        digest = need.facts.digest
-        new = _Replica(digest, digest, need.quantisable, old.digest, extent=extent, step=step)
-        if not encoding.codec.lossy:
-            return self._in_a_new_era(new, source)
-        moved = encoding.movement
-        pace = old.pace.after(math.sqrt(moved.new), math.sqrt(moved.step), np.concatenate(encoding.direction))
-        if pace.ordinary and move == Advance.QUANTISE:
-            new.digest, new.pace, new.era = applied.blob().digest, pace, old.era
-            return new
-        copy(source.data, extent, source.form)
-        era = old.era if pace.ordinary else next(self._eras)
-        return _Replica(digest, digest, True, extent=extent, pace=pace, era=era, jumped=not pace.ordinary)
+        return (step, encoding, applied.blob().digest) if encoding.complete and base.intact() else None
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
         """The replica becomes G itself."""
@@ -221,28 +241,28 @@ class Replicas:
         if replica is None or route == Route.WHOLE:
             if exact_codec(need.codec) == RAW:
                 reason = Reason.JUMP if replica and replica.jumped and need.quantisable else None
-                return Answer(Method.FRAMES, digest, reason, RAW, frames=raw_frames(source.data, source.form))
-            return _with_step(self._planes_step(source, None), digest, b"", None)
+                return Answer(Method.FRAMES, digest, reason, frames=raw_frames(source.data, source.form))
+            return _with_steps([self._planes_step(source, None)], digest, None)
         if route == Route.HELD_REPLICA:
             return Answer(Method.HELD, replica.digest, base=replica.digest)
         if route == Route.REPLICA:
             reader = _Reader(replica.extent)
             replica.readers = replica.readers or weakref.WeakSet()
             replica.readers.add(reader)
-            frames, loss = raw_frames(reader, source.form), replica.step.loss if replica.step else None
-            return Answer(Method.FRAMES, replica.digest, Reason.NO_BASE, RAW, frames=frames, loss=loss)
-        if route == Route.STEP and replica.step and replica.step_base:
-            step, digest, base = replica.step, replica.digest, replica.step_base
-        else:
-            step, base = self._planes_step(source, replica), replica.digest
-        return _with_step(step, digest, base, Reason.CODED if step.codec == need.codec else Reason.FROZEN)
+            frames, loss = raw_frames(reader, source.form), replica.steps[-1].loss if replica.steps else None
+            return Answer(Method.FRAMES, replica.digest, Reason.NO_BASE, frames=frames, loss=loss)
+        if route == Route.STEP:
+            steps = step_log.since(replica.steps, need.holds)
+            return _with_steps(steps, replica.digest, _reason(steps, need.codec))
+        steps = [self._planes_step(source, replica)]
+        return _with_steps(steps, digest, _reason(steps, need.codec))
 
     def _planes_step(self, source: Source, base: _Replica | None) -> Step:
         """It lasts for as long as a download that was sent it is open."""
         key = (source.form, source.facts.digest, base and base.digest)
         if (step := self._planes.get(key)) is None:
             encoding = Encoding(codec_for(PLANES, source.form), source.data, base.extent if base else None)
-            step = self._planes[key] = Step(PLANES, encoding, self._step_space)
+            step = self._planes[key] = Step(PLANES, encoding, base.digest if base else b"", self._step_space)
         return step
 
 
@@ -250,9 +270,22 @@ def raw_frames(source: Readable, form: Form) -> Iterator[Any]:
     return Encoding(codec_for(RAW, form), source, None).frames()
 
 
-def _with_step(step: Step, digest: bytes, base: bytes, reason: Reason | None) -> Answer:
-    return Answer(Method.FRAMES, digest, reason, step.codec, step.preamble, base, step, step.loss)
+def _with_steps(steps: Sequence[Step], digest: bytes, reason: Reason | None) -> Answer:
+    return Answer(Method.FRAMES, digest, reason, steps[0].base, steps, step_log.frames_of(steps), steps[-1].loss)
 
 
-def _is_intact(replica: _Replica, form: Form) -> bool:
-    return is_intact(replica.extent, replica.digest, form)
+def _reason(steps: Sequence[Step], job_codec: str) -> Reason:
+    mending = sum(step.codec == TABLE[job_codec].finer for step in steps)
+    if len(steps) - mending > 1:
+        return Reason.CATCH_UP
+    return Reason.FINER if mending else Reason.CODED if steps[0].codec == job_codec else Reason.FROZEN
+
+
+def _terms(replica: _Replica, given: bytes, need: Need) -> Terms:
+    sites = len(need.audience)
+    terms = Terms(replica.era, replica.pace.allowance(sites))
+    if not TABLE[need.codec].finer:
+        return terms
+    return terms._replace(
+        pace=replica.pace.of_a_site(sites), same_zeros=replica.same_zeros or given == need.facts.digest
+    )

@@ -20,8 +20,8 @@ from ..protocol.ticket import Ticket
 from ..store.folder import Folder
 from .replicas import Replicas
 from .results import Result
-from .session import Assignment, Session, Shared
-from .sources import TaskData
+from .session import Session, Shared
+from .sources import Assignment, TaskData
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Server:
         self._folder = folder
         self._options = options
         self._run = secrets.token_hex(8)
-        self._replicas = Replicas(folder)
+        self._replicas = Replicas(folder, options.rate)
         self._shared = Shared(folder, options, self._replicas, on_progress, on_done)
         self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
         self._by_token: dict[str, Session] = {}
@@ -71,7 +71,7 @@ class Server:
             counted = self._counted.get(assignment.client, "")
         if assignment.packed:  # no model is in memory, so messages are most of what the server uses
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
-        return Ticket(session.token, self._run, counted, assignment.training, message_bytes)
+        return Ticket(session.token, self._run, counted, assignment.training, message_bytes, assignment.last_of)
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
         start, serial, number, session = time.monotonic(), -1, -1, None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -26,20 +25,9 @@ from .intake import Bases, Intake
 from .offer import Offer
 from .replicas import Replicas
 from .results import Result
-from .sources import TaskData
+from .sources import Assignment, TaskData
 
 _LONGEST_WAIT_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Assignment:
-    client: str
-    address: str  # the client's cell; its job cells are named below it
-    task_id: str
-    task_name: str
-    round: int | None
-    training: bool
-    packed: bool = False  # the result is expected to go straight to an aggregator that takes it packed
 
 
 class Shared(NamedTuple):
@@ -65,7 +53,7 @@ class Session:
         self._disk_bytes = data.manifest.distinct_bytes if data else 0
         if data:
             meter = self._meter(DOWN, data.manifest.raw_bytes)
-            self._offer = Offer(assignment.client, data, assignment.training, shared.replicas, shared.options, meter)
+            self._offer = Offer(assignment, data, shared.replicas, shared.options, meter)
         patience = min(_LONGEST_WAIT_SECONDS, shared.options.timeout / 16)
         self._hosts = {direction: Host(partial(self._run, direction), patience) for direction in (DOWN, UP)}
 
@@ -86,7 +74,7 @@ class Session:
             keys = {spec.name: offer.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
             for index, (spec, stored) in enumerate(zip(manifest.specs, result.stored, strict=True)):
                 if stored.changed and (base := keys.get(spec.name)):
-                    self._shared.replicas.note_changed(base.key)
+                    self._shared.replicas.note_changed(base.key, index in intake.exact)
                     if intake.reasons.get(index) == Reason.MASK:
                         self._shared.replicas.note_needed_exactly(base.key)
         return result

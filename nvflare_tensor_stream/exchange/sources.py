@@ -17,6 +17,18 @@ from ..store.mapping import Snapshot, snapshots
 
 
 @dataclass(frozen=True)
+class Assignment:
+    client: str
+    address: str  # the client's cell; its job cells are named below it
+    task_id: str
+    task_name: str
+    round: int | None
+    training: bool
+    packed: bool = False  # the result is expected to go straight to an aggregator that takes it packed
+    last_of: int = 0  # as in the ticket
+
+
+@dataclass(frozen=True)
 class TaskData:
     manifest: Manifest
     tensors: Sequence[TensorBytes]

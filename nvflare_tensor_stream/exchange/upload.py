@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from .. import collector
-from ..codecs import PLANES, RAW, codec_for
+from ..codecs import PLANES, RAW, TABLE, encoder_for
 from ..codecs.differences import Encoding, Feedback, Loss, residual_size
 from ..errors import PayloadError, PeerError
 from ..link.caller import Caller
@@ -30,12 +31,13 @@ from ..protocol.facts import Facts, Hash, glimpse, inspect, is_signed
 from ..protocol.manifest import Manifest
 from ..protocol.message import expect
 from ..protocol.records import Entry, Method, Reason
-from ..protocol.steps import lands_on_zero
+from ..protocol.steps import is_borne_out, lands_on_zero, last_bits, most_owed, surge_from, with_step
 from ..protocol.tensors import Spec, TensorBytes
+from ..protocol.ticket import Ticket
 from ..store.blobs import Blob, Checked, Hashed, Space, Unchecked, copy
 from ..store.folder import Use
 from ..store.holdings import Holdings
-from .download import Received
+from .ahead import Received
 from .sending import Parcel, Sender
 
 log = logging.getLogger(__name__)
@@ -58,20 +60,22 @@ class _Done:
     base: bytes = b""
     residual: Blob | None = None
     loss: Loss | None = None
+    update: float = 0.0  # its norm, if it was quantised
 
 
 class Upload:
     def __init__(
-        self, result: Outgoing, received: Mapping[str, Received], training: bool, holdings: Holdings, options: Options
+        self, result: Outgoing, received: Mapping[str, Received], ticket: Ticket, holdings: Holdings, options: Options
     ) -> None:
         self._manifest, self._tensors = result.manifest, result.tensors
         self._differences = result.kind == DIFFERENCES
-        self._eligible = lossy_tensors(result.manifest, options) if training and result.kind else set()
+        self._eligible = lossy_tensors(result.manifest, options) if ticket.training and result.kind else set()
         self._received = {} if self._differences else dict(received)
         self._given = received
-        self._training = training
+        self._training = ticket.training
         self._holdings = holdings
-        self._codec = options.codec
+        self._codec, self._finer, self._usual_bits = options.codec, TABLE[options.codec].finer, options.rate
+        self._bits = last_bits(options.rate, ticket.last_of) if ticket.last_of > 0 else options.rate
         self._residual_space = Space(holdings.folder, Use.KEPT)
         self._opening = vars(
             Opening(result.manifest.tag, len(result.tensors), result.manifest.distinct_bytes, result.manifest.raw_bytes)
@@ -79,6 +83,7 @@ class Upload:
         self._done: dict[int, _Done] = {}
         self._objections: dict[int, Reason] = {}  # what the encoder met, so that these are sent exactly
         self._forgiven: set[int] = set()  # these are sent again without their residual
+        self._surges: set[int] = set()  # these are sent again in the finer codec
         self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
         self._facts: dict[int, Facts] = {}
         self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
@@ -126,6 +131,11 @@ class Upload:
             unchanged = done.way == Way.UNCHANGED or (done.way == Way.ZERO and self._differences)
             if done.residual and index not in manifest.ties:
                 holdings.staged[name] = done.residual
+                if self._finer:
+                    recent = holdings.updates.get(name, [])
+                    holdings.updates[name] = with_step(recent, done.update)
+                    if index in self._surges or not recent:
+                        holdings.doubts[done.residual.digest] = done.update
             elif not (unchanged or done.way == Way.QUANTISED):
                 holdings.staged.pop(name, None)
             if not unchanged:
@@ -152,9 +162,7 @@ class Upload:
         lookalike = self._lookalikes.setdefault((entry.form, start), index)
         # Most trained tensors show in their first bytes that they are new. Then the encoder's is the only pass.
         new = quantisable and any(start) and lookalike == index and not (given and given.glimpse == start)
-        way = route_up(
-            Outcome(None if new else self._inspect(index), given.digest if given else None, kept, quantisable)
-        )
+        way = route_up(Outcome(None if new else self._inspect(index), given.seen if given else None, kept, quantisable))
         if way == Way.UNCHANGED and given:
             return self._frameless(entry._replace(method=Method.HELD, base=given.digest, ref=given.position), way)
         if way == Way.REPLICA and kept:
@@ -162,7 +170,9 @@ class Upload:
         if way == Way.ZERO:
             return self._frameless(entry._replace(method=Method.ZERO), way)
         against = self._objection(index, base) if way == Way.QUANTISED else None
-        if way == Way.QUANTISED and against is None:
+        if way == Way.QUANTISED and against is None and self._finer and index in self._surges:
+            entry = entry._replace(codec=self._finer, reason=Reason.FINER)
+        elif way == Way.QUANTISED and against is None:
             entry = entry._replace(
                 codec=self._codec, reason=Reason.RESIDUAL if index in self._forgiven else Reason.CODED
             )
@@ -222,8 +232,10 @@ class Upload:
         index, spec, lossy = entry.position, self._manifest.specs[entry.position], entry.lossy
         base = Checked(*stored) if stored else None
         residual, left = self._residuals(spec) if lossy else (None, None)
-        feedback = Feedback(residual, left, self._given[spec.name].allowance) if left else None
-        encoding = Encoding(codec_for(entry.codec, entry.form), self._tensors[index], base, feedback)
+        given = self._received.get(spec.name)
+        ahead = Checked(*given.ahead) if lossy and given and given.ahead else None
+        feedback = self._feedback(entry, residual, left, ahead) if left else None
+        encoding = Encoding(encoder_for(entry.codec, entry.form, self._bits), self._tensors[index], base, feedback)
         entry = entry._replace(preamble=encoding.codec.preamble)
         # The server adds a lossy difference to its own, exact model, so the client can vouch only for the frames.
         digest, sent = None if lossy else self._inspect(index).digest, Hash(entry.pack())
@@ -235,26 +247,42 @@ class Upload:
                 yield frame
 
         def seal() -> bytes | None:
-            if not encoding.complete:
+            if feedback and encoding.too_large and feedback.allowance < self._given[spec.name].terms.allowance:
+                self._surges.add(index)
+            elif not encoding.complete:
                 self._objections[index] = Reason.JUMP if encoding.too_large else Reason.EXTREME
             elif base and not base.intact():
                 log.warning("the stored copy of %r is damaged, so the result is sent without it", spec.key)
                 self._received[spec.name] = self._received[spec.name]._replace(base=None)
                 self._holdings.trained.pop(spec.name, None)
-            elif residual and not residual.intact():
+            elif any(stored and not stored.intact() for stored in (residual, ahead)):
                 log.warning("the stored residual of %r is damaged, so the result is sent without it", spec.key)
-                del self._holdings.residuals[spec.name]
-            elif encoding.movement.owed > encoding.movement.step:
+                self._holdings.residuals.pop(spec.name, None)
+                if given:
+                    self._received[spec.name] = given._replace(ahead=None)
+            elif residual and encoding.movement.owed > self._most_owed(spec.name) ** 2 * encoding.movement.step:
                 # It is what was lost of an outlier, which the workflow may have dropped without telling us.
                 del self._holdings.residuals[spec.name]
                 self._forgiven.add(index)
             else:
                 way, blob = (Way.QUANTISED, left.blob()) if left else (Way.EXACT, None)
-                self._done[index] = _Done(way, digest or sent.digest(), entry.base, blob, encoding.loss)
+                update = math.sqrt(encoding.movement.step)
+                self._done[index] = _Done(way, digest or sent.digest(), entry.base, blob, encoding.loss, update)
                 return self._done[index].seal
             return None
 
         return Parcel(entry, frames(), seal)
+
+    def _feedback(self, entry: Entry, residual: Checked | None, left: Hashed, ahead: Checked | None) -> Feedback:
+        name = self._manifest.specs[entry.position].name
+        terms = self._given[name].terms
+        surge = surge_from(self._holdings.updates.get(name, ())) if TABLE[entry.codec].finer else math.inf
+        return Feedback(residual, left, min(terms.allowance, surge), ahead, terms.same_zeros)
+
+    def _most_owed(self, name: str) -> float:
+        """In updates. A coarse codec leaves more than one, but that is believed only of a result that was used."""
+        doubt = self._holdings.doubts.get(self._holdings.residuals[name].digest, 0.0)
+        return most_owed(self._usual_bits) if self._finer and is_borne_out(doubt, self._given[name].terms.pace) else 1.0
 
     def _residuals(self, spec: Spec) -> tuple[Checked | None, Hashed]:
         """The old residual, if there is one, and a place for the new."""

@@ -54,15 +54,23 @@ def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any
         return _emit(variant, blocks, (a, b, c, d, e, f))
 
     function: Any = {3: three, 5: five, 6: six}[len(_BUFFERS[loop])]
-    signature = (types.intp, *_BUFFERS[loop])
-    try:
-        # numba names cache files after the function and numbers a function's variants without a lock, so two
-        # processes could file different code under one number. With a name for each variant there is only one.
-        function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"
-        return njit(signature, nogil=True, cache=True)(function)
-    except Exception as error:  # no writable folder, a full disk or a damaged file; any other error comes again below
-        logging.getLogger(__name__).debug("compiling %s without a cache: %s", variant, error)
-        return njit(signature, nogil=True)(function)
+    # numba names cache files after the function and numbers a function's variants without a lock, so two
+    # processes could file different code under one number. With a name for each variant there is only one.
+    function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"
+    return compiled((types.intp, *_BUFFERS[loop]))(function)
+
+
+def compiled(signature: Any, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compiles a function at once, for this one signature. It releases the GIL."""
+
+    def compile_it(function: Callable[..., Any]) -> Any:
+        try:
+            return njit(signature, nogil=True, cache=True, **options)(function)
+        except Exception as error:  # no writable folder, a full disk or a damaged file; any other error comes again
+            logging.getLogger(__name__).debug("compiling %s without a cache: %s", function.__qualname__, error)
+            return njit(signature, nogil=True, **options)(function)
+
+    return compile_it
 
 
 @functools.cache

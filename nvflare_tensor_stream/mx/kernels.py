@@ -74,6 +74,11 @@ def residual_size(count: int) -> int:
     return block_count(count) * (BLOCK + 1)
 
 
+def add_residual(dtype: str, residual: np.ndarray, base: np.ndarray, out: np.ndarray) -> None:
+    elements, scales = _residual(residual, _count("out", out, get_dtype(dtype)))
+    add(RESIDUAL_FORMAT, dtype, elements, scales, 1.0, base, out)
+
+
 class Survey(NamedTuple):
     """What `subtract` saw. The sums of squares are in float32, so they can overflow or underflow."""
 

@@ -65,15 +65,23 @@ class ReplicaState:
     source: bytes  # the digest of the G that it was made from
     digest: bytes  # its own
     quantisable: bool
-    step_base: bytes | None = None  # the digest of the replica before it, if the step from that one is kept
+    bases: Collection[bytes] = ()  # the digests of the earlier replicas from which all steps are kept
     holders: set[str] = field(default_factory=set)
     spared: bool = False  # a client returned it unchanged
     changed: bool = False  # a client trained it
+    exact_results: int = 0  # how many of those that did sent their result exactly
+    round: int | None = None  # the last in which it was sent
+    forked: bool = False  # one round has had two values of this tensor, so the workflow has several models
 
     @property
     def frozen(self) -> bool:
         """Then the next G differs only by the rounding of an average, which XOR carries exactly in few bytes."""
         return self.spared and not self.changed and self.digest == self.source
+
+    @property
+    def leaks_error(self) -> bool:
+        """An exact result has in it whatever R lacks of G, and so the next G will, where no later step mends it."""
+        return self.digest != self.source and 4 * self.exact_results >= max(len(self.holders), 1)
 
 
 class Need(NamedTuple):
@@ -85,6 +93,7 @@ class Need(NamedTuple):
     training: bool
     audience: Collection[str]  # the clients that are sent this same G
     codec: str  # the job's
+    round: int | None
 
     @property
     def keeps(self) -> bool:
@@ -112,16 +121,22 @@ def advance(old: ReplicaState | None, need: Need) -> Advance:
         return Advance.STAY
     # The new R is G plus a trace of the old. That is right only if it was this audience's model, and not another's.
     if approximable and not old.frozen:
-        return Advance.FOLLOW if old.holders.isdisjoint(need.audience) else Advance.QUANTISE
+        return Advance.QUANTISE if is_their_model(old, need) else Advance.FOLLOW
     if old.frozen or need.codec == PLANES:
         return Advance.RESTART if held else Advance.XOR
     return Advance.RESTART if need.keeps else Advance.DROP
 
 
+def is_their_model(old: ReplicaState, need: Need) -> bool:
+    """Some of this audience hold it, or the workflow has one model, and has only sampled other clients."""
+    later = old.round is not None and need.round is not None and need.round > old.round
+    return not old.holders.isdisjoint(need.audience) or (later and not old.forked)
+
+
 class Route(Enum):
     HELD_REPLICA = auto()
     HELD = auto()  # the client has G
-    STEP = auto()  # the frames that led to R
+    STEP = auto()  # the steps that led from the client's copy to R
     REPLICA = auto()  # R, whole
     ZERO = auto()
     XOR = auto()  # G, exactly, against R
@@ -135,7 +150,7 @@ def route_down(replica: ReplicaState | None, need: Need) -> Route:
         return Route.HELD_REPLICA
     if need.facts.digest in need.holds:
         return Route.HELD
-    if current and current.step_base in need.holds:
+    if current and any(digest in current.bases for digest in need.holds):
         return Route.STEP
     if current and current.digest != current.source:
         return Route.REPLICA

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -23,7 +23,10 @@ from .message import expect_row, unpack
 NO_REF = -1
 _HEAD = struct.Struct("<BI")
 _MOST_RECORD_BYTES = 16 << 20
-_ENTRY_TYPES = (int, str, list, int, int, str, bytes, bytes, int, bool, int, float)
+_ENTRY_TYPES = (int, str, list, int, int, str, bytes, bytes, int, bool, list, list)
+_TERMS_TYPES = (int, float, float, bool)
+_LENGTH = struct.Struct("<I")
+MOST_STEPS = 32
 
 
 class Kind(IntEnum):
@@ -57,12 +60,23 @@ class Reason(IntEnum):
     MASK = 9  # it is a difference that is meant to land on zero, or above it
     RESIDUAL = 10  # coded, but without a residual that was larger than its step
     ZEROS = 11  # coded, with a mask for its zeros. No entry says so, since only its frames show it
+    FINER = 12  # a coarse codec would lose too much of it, so the finer one carries it
+    CATCH_UP = 13  # coded, as all the steps that the client missed
 
 
 def count_fallbacks(reasons: Iterable[int]) -> dict[str, int]:
     """How many tensors did not simply travel in the job's lossy codec, by the reason's name."""
     counts = Counter(reasons)
     return {reason.name.lower(): counts[reason] for reason in Reason if reason > Reason.SPARED and counts[reason]}
+
+
+class Terms(NamedTuple):
+    """What the server tells a client about quantising its update of one tensor."""
+
+    era: int = 0  # it changes whenever what was owed on the tensor's old value is to be forgotten
+    allowance: float = 0.0  # the norm from which an update is too large to quantise
+    pace: float = 0.0  # the norm of a site's update that the global model's last step suggests
+    same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the client's copy is
 
 
 class Entry(NamedTuple):
@@ -77,8 +91,8 @@ class Entry(NamedTuple):
     base: bytes = b""  # the digest of the client's copy that this builds on, if any
     ref: int = NO_REF  # the earlier tensor of a COPY; on the way up otherwise the task's tensor that is the base
     keep: bool = False  # the server's next version of this tensor will be a difference from this one
-    era: int = 0  # on the way down, it changes whenever what was owed on this tensor's old value is to be forgotten
-    allowance: float = 0.0  # on the way down, the norm from which a step of this tensor is too large to quantise
+    terms: Terms = Terms()  # on the way down
+    earlier: tuple[tuple[str, bytes], ...] = ()  # on the way down, the codec and preamble of each step before this one
 
     def pack(self) -> bytes:
         packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self[2:]))
@@ -87,14 +101,25 @@ class Entry(NamedTuple):
     @classmethod
     def parse(cls, packed: Any) -> Entry:
         row = expect_row(unpack(packed), _ENTRY_TYPES, "an entry")
-        position, element, shape, method, _, codec, _, _, ref, _, _, _ = row
+        position, element, shape, method, _, _, _, _, ref, _, terms, earlier = row
         if position < 0 or ref < NO_REF or not 0 <= method < len(_METHODS) or element not in WIDTHS:
             raise PeerError("an entry has an unknown method or element type, or a bad reference")
         if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
             raise PeerError("an entry has an impossible shape")
-        if method == Method.FRAMES and (codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS)):
-            raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
-        return cls(position, Form(element, tuple(shape)), _METHODS[method], *row[4:])
+        if len(earlier) >= MOST_STEPS:
+            raise PeerError("an entry has too many steps")
+        terms = Terms(*expect_row(terms, _TERMS_TYPES, "an entry's terms"))
+        earlier = tuple(tuple(expect_row(step, (str, bytes), "an entry's step")) for step in earlier)
+        entry = cls._make((position, Form(element, tuple(shape)), _METHODS[method], *row[4:-2], terms, earlier))
+        for codec, _ in entry.steps:
+            if codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS):
+                raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
+        return entry
+
+    @property
+    def steps(self) -> Sequence[tuple[str, bytes]]:
+        """The codec and preamble of each step that its frames hold."""
+        return (*self.earlier, (self.codec, self.preamble)) if self.method == Method.FRAMES else ()
 
     @property
     def lossy(self) -> bool:
@@ -102,6 +127,23 @@ class Entry(NamedTuple):
 
 
 _METHODS = tuple(Method)
+
+
+def join_frames(frames: Sequence[Any]) -> Any:
+    """One piece's frames from several steps, as one. Each but the last follows its length."""
+    earlier = [part for frame in frames[:-1] for part in (_LENGTH.pack(len(frame)), frame)]
+    return b"".join((*earlier, frames[-1])) if earlier else frames[-1]
+
+
+def split_frames(joined: Any, count: int) -> Iterator[Any]:
+    for _ in range(count - 1):
+        view = memoryview(joined)
+        end = _LENGTH.size + int.from_bytes(view[: _LENGTH.size], "little")
+        if end > len(view):
+            raise PeerError("a frame has fewer steps than its entry")
+        yield view[_LENGTH.size : end]
+        joined = view[end:]
+    yield joined
 
 
 class Cutter:

@@ -8,10 +8,13 @@ All sizes here are Euclidean norms over a whole tensor.
 from __future__ import annotations
 
 import math
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..codecs import MOST_BITS
 from ..codecs.base import Form, Readable, Values, spans
 from ..codecs.differences import as_float32
 
@@ -25,6 +28,8 @@ _KEPT = 0.75
 _UNDOING = -0.35
 # The steps of N sites that agree on nothing are each √N times their mean. A site may go this many times as far.
 _SPREAD = 3
+# For a coarse codec, a step of this many times the usual is a surge. The usual is the median of this many before it.
+_SURGE, _RECENT = 3, 3
 _SAMPLE_RUNS, _RUN_VALUES = 8, 512
 # Rounding alone makes far fewer of a bf16 tensor's sums zero.
 _MASKED_SHARE = 1 / 64
@@ -58,9 +63,37 @@ class Pace(NamedTuple):
         most = max(_SMALL * self.size, _SPREAD * math.sqrt(sites) * usual)
         return most if most < math.inf else 0.0
 
+    def of_a_site(self, sites: int) -> float:
+        return math.sqrt(sites) * (self.usual or 0.0)
+
     def _keeps_the_old_value(self, size: float, step: float) -> bool:
         overlap = (size * size + self.size * self.size - step * step) / 2
         return math.isfinite(overlap) and (not self.size or overlap >= _KEPT * self.size * self.size)
+
+
+def surge_from(recent: Sequence[float]) -> float:
+    """A coarse codec may lose most of a step until later rounds, which is harmless only if they are about as large."""
+    return _SURGE * statistics.median_low(recent) if recent else math.inf
+
+
+def with_step(recent: Sequence[float], step: float) -> list[float]:
+    return [*recent, step][-_RECENT:] if step else list(recent)
+
+
+def is_borne_out(doubt: float, pace: float) -> bool:
+    """Whether the global model has moved as if it had taken an update of this norm."""
+    return doubt <= 2 * pace
+
+
+def most_owed(bits: float) -> float:
+    """In updates, about three times the residual that a coarse codec settles at when every update is the same."""
+    lost = 2 ** (-0.75 * bits)
+    return max(3 * lost / (1 - lost), 1.0)
+
+
+def last_bits(bits: float, rounds: int) -> float:
+    """The rate of a job's last upload, which no later round mends. It adds at most a tenth to the job's mean rate."""
+    return min(bits * min(1 + (rounds - 1) / 5, 3), MOST_BITS)
 
 
 def lands_on_zero(difference: Readable, form: Form, base: Readable, base_form: Form) -> bool:

@@ -15,6 +15,7 @@ class Ticket:
     counted: str  # the manifest tag of the client's last training result that the server took
     training: bool
     message_bytes: int  # the largest message that both ends can send
+    last_of: int  # how many rounds the workflow has, if this is the last, and otherwise 0
 
     def pack(self) -> dict[str, Any]:
         return asdict(self)

@@ -122,9 +122,9 @@ def read_or_zeros(source: Readable, offset: int, length: int) -> Bytes:
         return np.zeros(length, np.uint8)
 
 
-def is_intact(source: Readable, digest: bytes, form: Form) -> bool:
-    checked = Checked(source, digest)
-    for span in form.pieces():
+def is_intact(extent: Extent, digest: bytes) -> bool:
+    checked = Checked(extent, digest)
+    for span in spans(extent.nbytes, 4 * PIECE_VALUES):
         checked.read(*span)
     return checked.intact()
 
@@ -137,15 +137,30 @@ def copy(source: Readable, target: Writable, form: Form) -> None:
 class Spool:
     """One tensor's frames, written once and read as often as they are needed."""
 
-    def __init__(self, space: Space, codec: Codec) -> None:
-        self._space = space
-        self._room = sum(frame_room(codec, count) for _, count in spans(codec.form.count, PIECE_VALUES))
+    def __init__(self, space: Space, room: Codec | int) -> None:
+        """`room` is in bytes, or is what the frames of this codec can need."""
+        if isinstance(room, Codec):
+            room = sum(frame_room(room, count) for _, count in spans(room.form.count, PIECE_VALUES))
+        self._space, self._room = space, room
         self._place = space.take(self._room) if self._room > _MOST_UNSPOOLED_BYTES else _Memory()
         self._ends = array("q", [0])
         self._apart: dict[int, Extent] = {}  # frames that masks have left no room for
 
     def __len__(self) -> int:
         return len(self._ends) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self._ends[-1] + sum(extent.nbytes for extent in self._apart.values())
+
+    def shrunk(self) -> Spool:
+        """A copy with no room to spare, if this one has much."""
+        if self.nbytes > 0.75 * self._room:
+            return self
+        smaller = Spool(self._space, self.nbytes)
+        for number in range(len(self)):
+            smaller.append(self[number])
+        return smaller
 
     def append(self, frame: Any) -> None:
         end = self._ends[-1]

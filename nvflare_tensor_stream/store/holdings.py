@@ -15,7 +15,7 @@ from .folder import DiskFile, Folder, Use
 
 log = logging.getLogger(__name__)
 
-STORE_VERSION = 3
+STORE_VERSION = 4
 _INDEX = "index.json"
 _SHELVES = ("trained", "evaluated", "residuals", "staged")
 
@@ -32,6 +32,8 @@ class Holdings:
         self.staged: dict[str, Blob] = {}  # the residuals that will hold if the server counts `staged_for`
         self.staged_for = ""
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
+        self.updates: dict[str, list[float]] = {}  # with a coarse codec, the norms of each tensor's last few
+        self.doubts: dict[bytes, float] = {}  # by a residual's digest, its update's norm if that was out of the usual
         self._eras: dict[str, int] = {}  # of the tensors that the residuals are owed on
         try:
             self._load(json.loads((folder.path / _INDEX).read_bytes()))
@@ -60,12 +62,16 @@ class Holdings:
     def save(self) -> None:
         """Writes the index, and lets go of every file that it does not name."""
         shelves: dict[str, dict[str, Blob]] = {shelf: getattr(self, shelf) for shelf in _SHELVES}
+        owed = {blob.digest for blob in (*self.residuals.values(), *self.staged.values())} if self.doubts else ()
+        self.doubts = {digest: norm for digest, norm in self.doubts.items() if digest in owed}
         index = {
             "version": STORE_VERSION,
             "run": self.run,
             "staged_for": self.staged_for,
             "changing": sorted(self.changing),
             "eras": self._eras,
+            "updates": self.updates,
+            "doubts": {digest.hex(): norm for digest, norm in self.doubts.items()},
             **{
                 shelf: {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
                 for shelf, blobs in shelves.items()
@@ -102,5 +108,7 @@ class Holdings:
             for shelf in _SHELVES
         }
         self.staged_for, self.changing, self._eras = index["staged_for"], set(index["changing"]), dict(index["eras"])
+        self.updates = {name: list(map(float, norms)) for name, norms in index["updates"].items()}
+        self.doubts = {bytes.fromhex(digest): float(norm) for digest, norm in index["doubts"].items()}
         for shelf, blobs in shelves.items():
             setattr(self, shelf, blobs)

@@ -28,7 +28,7 @@ def play(federation, hazard):
 @pytest.mark.parametrize("codec", LOSSY_CODECS)
 @pytest.mark.parametrize("name", HAZARDS)
 def test_no_hazard_ruins_the_model(tmp_path, codec, name):
-    check(name, play(Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), HAZARDS[name]))
+    check(name, play(Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), HAZARDS[name]), codec)
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,12 @@ def test_each_fallback_is_counted(tmp_path, name, direction, reason, count):
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("sites", [1, 2, 12])
 @pytest.mark.parametrize(("start", "shared", "own"), [(0, 0, 1), (0, 1, 0.3), (1, 0.3, 0.4)])
+@pytest.mark.parametrize(("codec", "most"), [("mxfp4", 0.16), ("compact", 0.06)])
 def test_an_adapter_or_a_model_from_scratch_keeps_its_saving_from_the_third_round(
-    tmp_path, kind, sites, start, shared, own
+    tmp_path, kind, sites, start, shared, own, codec, most
 ):
     federation, weight, names = (
-        Federation(tmp_path, codec="mxfp4"),
+        Federation(tmp_path, codec=codec),
         start * noise("start"),
         list(map(str, range(sites))),
     )
@@ -78,7 +79,7 @@ def test_an_adapter_or_a_model_from_scratch_keeps_its_saving_from_the_third_roun
             step if kind == "WEIGHT_DIFF" else task.model["w"] + step for task, step in zip(tasks, steps, strict=True)
         ]
         weight = origin + sum(t.submit({"w": w}, kind)["w"] for t, w in zip(tasks, sent, strict=True)) / sites
-        assert round < 2 or all(meter.wire_bytes < 0.16 * meter.raw_bytes for meter in federation.meters)
+        assert round < 2 or all(meter.wire_bytes < most * meter.raw_bytes for meter in federation.meters)
 
 
 @pytest.mark.parametrize("between", ["an evaluation", "another site's round"])
@@ -94,10 +95,11 @@ def test_an_adapter_keeps_its_saving_and_its_feedback_where_no_step_is_sent_down
     assert rms(weight - exact) < 0.25  # 0.53 with no feedback
 
 
-def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path):
+@pytest.mark.parametrize("codec", ["mxfp4", "compact"])
+def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path, codec):
     outcomes = []
     for seed in (10, 11):
-        federation, model = Federation(tmp_path / str(seed), codec="mxfp4"), random_model()
+        federation, model = Federation(tmp_path / str(seed), codec=codec), random_model()
         for round in (1, seed, 2):
             task = federation.fetch("a", model)
             result = task.submit(moved(task.model, round))
@@ -120,7 +122,7 @@ def test_a_site_that_missed_a_new_model_or_only_evaluated_it_forgets_what_it_owe
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("codec", ["raw", "mxfp4"])
+@pytest.mark.parametrize("codec", ["raw", "mxfp4", "compact"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_zeros_survive_the_fold(tmp_path, dtype, codec, packed):
     federation, model = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), on_disk(tmp_path, dtype)

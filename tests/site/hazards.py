@@ -196,13 +196,16 @@ def _kinds(kind):
 HAZARDS = {kind.__name__: kind() for kind in _kinds(Ordinary)}
 
 
-def check(name, history):
-    """Against the same job with no link. Half an update is a few times what MXFP4 loses of one."""
+def check(name, history, codec="mxfp4"):
+    """Against the same job with no link. Half an update is a few times what MXFP4 loses of one.
+
+    `compact` lags by most of an update in each direction, even in ordinary training.
+    """
     hazard = HAZARDS[name]
     exact = hazard.play()
     for round, (got, right) in enumerate(zip(history, exact, strict=True)):
         assert got.used == right.used, round
-        bound = 0.5 * UPDATE + 1e-6 * rms(right.model)
+        bound = (1.25 if codec == "compact" else 0.5) * UPDATE + 1e-6 * rms(right.model)
         assert rms(got.model - right.model) < bound, round
         for answer in got.answers.values():
             assert rms(answer.seen - got.sent) < bound, round

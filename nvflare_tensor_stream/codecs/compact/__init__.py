@@ -1,0 +1,1 @@
+"""The `compact` codec. docs/compact.md describes it and its frames."""
