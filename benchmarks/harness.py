@@ -67,6 +67,7 @@ class Result:
     server_written: float  # in models, by /proc/PID/io
     client_written: float
     distance: float
+    later_share: float  # of the tensors' bytes, over all the rounds that are no site's first
     reported_mib: float  # the bytes in our journal
     reporting_seconds: float  # the mean of all rounds
 
@@ -115,6 +116,9 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
 
         transfers = run.transfers()
         reported = [sum(t.wire_bytes for t in transfers if t.round == round) for round in range(case.rounds)]
+        sites = [{t.site for t in transfers if t.round == round} for round in range(case.rounds)]
+        later = [n for n in range(1, case.rounds) if sites[n] <= set().union(*sites[:n])]
+        later_mib = sum(ends[n]["bytes"] - starts[n]["bytes"] for n in later) / MIB
         result = Result(
             seconds=median("time"),
             mib=median("bytes") / MIB,
@@ -124,7 +128,8 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             client_cpu=median("client_cpu"),
             server_written=median("server_written") / MIB / case.mib,
             client_written=median("client_written") / MIB / case.mib,
-            distance=distance_from_exact(case, folder / "workspace"),
+            distance=distance_from_exact(case, folder / "workspace", sites),
+            later_share=later_mib / (2 * (case.sampled or case.clients) * case.mib * len(later) or 1),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
             reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
         )

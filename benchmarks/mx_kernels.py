@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 from nvflare_tensor_stream import mx
 from nvflare_tensor_stream.codecs import codec_for
-from nvflare_tensor_stream.codecs.base import Form
+from nvflare_tensor_stream.codecs.base import Form, Memory
 from nvflare_tensor_stream.codecs.differences import Encoding, Feedback, residual_size, restore
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS
 
@@ -48,27 +47,17 @@ def torchao_rates(data: torch.Tensor, out: torch.Tensor, size: int, repeats: int
 def difference_rates(format: str, dtype: str, new: np.ndarray, base: np.ndarray, repeats: int) -> tuple[float, float]:
     """As a client encodes its result, with a residual, and applies a step. zstd is included, and files are not."""
     form = Form(dtype, (len(new) // DTYPES[dtype].itemsize,))
-    residual, out = _Memory(np.zeros(residual_size(form), np.uint8)), np.empty_like(base)
+    residual, out = Memory(np.zeros(residual_size(form), np.uint8)), np.empty_like(base)
     codec, frames = codec_for(format, form), []
 
     def encode() -> None:
-        frames[:] = Encoding(codec, _Memory(new), _Memory(base), Feedback(residual, residual)).frames()
+        frames[:] = Encoding(codec, Memory(new), Memory(base), Feedback(residual, residual)).frames()
 
     def apply() -> None:
         for (offset, length), frame in zip(form.pieces(), frames, strict=True):
             restore(codec, offset, frame, base[offset : offset + length], out[offset : offset + length])
 
     return rate(encode, new.nbytes, repeats), rate(apply, new.nbytes, repeats)
-
-
-class _Memory(NamedTuple):
-    data: np.ndarray
-
-    def read(self, offset: int, length: int) -> np.ndarray:
-        return self.data[offset : offset + length]
-
-    def write(self, offset: int, data: np.ndarray) -> None:
-        self.data[offset : offset + len(data)] = data
 
 
 def main() -> None:

@@ -59,6 +59,27 @@ def packed() -> list[bool]:
     ]
 
 
+def compact() -> list[bool]:
+    """One run of plain NVFlare shows whether it beats tuned. Both only wait for the link."""
+    slow = {"mib": 128, "mbit": 100}
+    cases = Case("tuned", rounds=3, **slow), Case("mxfp4", disk=True, **slow), Case("compact", disk=True, **slow)
+    tuned, _, ours = compare(*cases)
+    peer, whole = min(tuned.seconds, once("plain", rounds=2, **slow).seconds), once("compact")
+    return [
+        verdict("compact, a usual round's bytes over the tensors'", whole.mib / TENSOR_MIB, at_most=0.03),
+        verdict("compact, the same for all rounds after the first", whole.later_share, at_most=0.03),
+        verdict("compact on disk at 100 Mbit/s, times as fast as the faster peer", peer / ours.seconds, at_least=15),
+    ]
+
+
+def sampled() -> list[bool]:
+    shares = {codec: once(codec, mib=32, clients=4, sampled=2, rounds=30).later_share for codec in ("mxfp4", "compact")}
+    return [
+        verdict(f"{codec} with 2 of 4 sites sampled, bytes over the tensors'", shares[codec], at_most=most)
+        for codec, most in (("mxfp4", 0.22), ("compact", 0.06))
+    ]
+
+
 def small() -> list[bool]:
     plain, tuned, raw = compare(*(Case(variant, mib=11, rounds=6) for variant in ("plain", "tuned", "raw")))
     print(f"raw with an 11 MiB model is {tuned.seconds / raw.seconds:.1f} times as fast as tuned")
@@ -130,4 +151,4 @@ def plot() -> list[bool]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, exact, packed, small, others, clients, drift, frozen, reporting, plot))
+    sys.exit(main(__doc__, exact, packed, compact, sampled, small, others, clients, drift, frozen, reporting, plot))

@@ -36,11 +36,13 @@ class Case:
     rounds: int = 4
     mbit: int = 0  # the link's rate, shared by all sites; 0 leaves loopback as it is
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
+    sampled: int = 0  # how many of the clients take part in a round, if not all
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
 
     def __str__(self) -> str:
         extras = {f"{self.mbit} Mbit/s": self.mbit, f"{self.frozen:.0%} frozen": self.frozen, "on disk": self.disk}
+        extras[f"{self.sampled} sampled"] = self.sampled
         words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
 
@@ -64,7 +66,7 @@ def export(case: Case, folder: Path) -> Path:
         arguments.update(enable_tensor_disk_offload=True, server_memory_gc_rounds=1, client_memory_gc_rounds=1)
     recipe = FedAvgRecipe(
         name="job",
-        min_clients=case.clients,
+        min_clients=case.sampled or case.clients,
         num_rounds=case.rounds,
         train_script=str(SITE / "trainer.py"),
         train_args=f"--frozen {case.frozen}",
@@ -92,8 +94,8 @@ def export(case: Case, folder: Path) -> Path:
     return folder / "job"
 
 
-def distance_from_exact(case: Case, workspace: Path) -> float:
-    """How far the saved model is from exact FedAvg, over how far exact FedAvg moved."""
+def distance_from_exact(case: Case, workspace: Path, sites: list[set[str]]) -> float:
+    """How far the saved model is from exact FedAvg, over how far exact FedAvg moved. `sites` are each round's."""
     (path,) = workspace.glob("server/*/app_server/FL_global_model.*")
     load = safe_open(path, "pt").get_tensor if case.disk else torch.load(path, mmap=True)["model"].get
     weights = {f"site-{n}": noise.weight(f"site-{n}", case.frozen > 0) for n in range(1, case.clients + 1)}
@@ -102,8 +104,9 @@ def distance_from_exact(case: Case, workspace: Path) -> float:
     for name, shape in noise.shapes(case.mib).items():
         change = torch.zeros(shape)
         for round in range(case.rounds if name in trained else 0):
-            for site, weight in weights.items():
-                noise.add_noise(change, name, site, round, weight / sum(weights.values()))
+            present = sites[round] or weights
+            for site in present:
+                noise.add_noise(change, name, site, round, weights[site] / sum(weights[each] for each in present))
         moved += _squares(change)
         wrong += _squares(change.add_(noise.initial(name, shape)).sub_(load(name)))
     return math.sqrt(wrong / moved)
