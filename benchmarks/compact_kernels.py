@@ -9,8 +9,7 @@ from nvflare_tensor_stream.codecs import COMPACT, DEFAULT_BITS, codec_for, encod
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES, Form, Memory, spans
 from nvflare_tensor_stream.codecs.differences import Encoding, Feedback, residual_size, restore
 
-from .harness import verdict
-from .mx_kernels import rate
+from .harness import rate, verdict
 
 FORM, MATRICES, REPEATS = Form("float32", (768, 3072)), 12, 7
 

@@ -146,6 +146,16 @@ def median_of(results: Sequence[Result]) -> Result:
     return Result(*map(statistics.median, zip(*map(astuple, results), strict=True)))
 
 
+def rate(work: Callable[[], object], nbytes: int, repeats: int) -> float:
+    """GB/s of unpacked data: the median of several runs, after one that compiles and touches the pages."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return nbytes / statistics.median(seconds[1:]) / 1e9
+
+
 def verdict(claim: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
     met = value >= at_least if at_least is not None else value <= at_most
     goal = f"at least {at_least}" if at_least is not None else f"at most {at_most}"

@@ -1,9 +1,6 @@
 """The MX kernels on one thread, beside memcpy and torchao: python -m benchmarks.mx_kernels"""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,18 +13,10 @@ from nvflare_tensor_stream.codecs.base import Form, Memory
 from nvflare_tensor_stream.codecs.differences import Encoding, Feedback, residual_size, restore
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS
 
+from .harness import rate
+
 # torchao is tried on slices of each of these many values, and its best is reported.
 TORCHAO_SLICES = (1 << 16, 1 << 18, 1 << 20)
-
-
-def rate(work: Callable[[], object], nbytes: int, repeats: int) -> float:
-    """GB/s of unpacked data: the median of several runs, after one that compiles and touches the pages."""
-    seconds = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return nbytes / statistics.median(seconds[1:]) / 1e9
 
 
 def torchao_rates(data: torch.Tensor, out: torch.Tensor, size: int, repeats: int) -> tuple[float, float]:

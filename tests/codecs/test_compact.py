@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from nvflare_tensor_stream.codecs import codec_for, encoder_for
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES, Form, spans
-from nvflare_tensor_stream.codecs.compact import dead_zone, kernels, reference
+from nvflare_tensor_stream.codecs.compact import dead_zone, kernels, products, reference
 from nvflare_tensor_stream.codecs.compact.low_rank import MOST_RANK
 from nvflare_tensor_stream.errors import PeerError
 
@@ -125,11 +125,11 @@ def test_stored_frames_with_a_low_rank_part_and_exact_values_decode_to_the_same_
 @pytest.mark.parametrize("passing", [0, 0.001, 0.13, 0.9])
 @pytest.mark.parametrize("kind", KINDS)
 def test_pack_and_unpack_equal_their_references(kind, passing):
-    values = made(kind, (101, 199)).ravel()
-    keys = reference.keys(values)
-    assert np.array_equal(kernels.sample_keys(values.view(np.uint32), 1), keys)
+    values, known = made(kind, (2, 101 * 199))
+    keys = reference.keys(values - known)
+    assert np.array_equal(kernels.sample_keys(values, known, 1), keys)
     edge = max(int(np.quantile(keys, 1 - passing)) + 1, int(np.float32(kernels.LEAST).view(np.uint32)))
-    fast, plain = dead_zone.quantise(values, edge), reference.pack(values, edge)
+    fast, plain = dead_zone.quantise(values, known, edge), reference.pack(values - known, edge)
     for ours, theirs in zip(fast, plain, strict=True):
         assert np.asarray(ours, theirs.dtype).tobytes() == theirs.tobytes()
     first, second = values[::-1].copy(), values[::-1].copy()
@@ -138,18 +138,26 @@ def test_pack_and_unpack_equal_their_references(kind, passing):
     assert first.tobytes() == second.tobytes()
 
 
-@pytest.mark.parametrize(("rank", "start", "columns"), [(8, 0, 1), (16, 5, 67), (MOST_RANK, 3, 1000)])
-def test_the_products_equal_their_reference(rank, start, columns):
-    rng = np.random.default_rng(0)
-    weights, vectors, rows = (
+@seeded
+@given(st.integers(1, MOST_RANK), st.sampled_from([8, 63, 64, 67, 512, 1030]), st.floats(0, 0.99), st.floats(0, 10))
+def test_the_products_equal_their_reference_and_stay_in_their_piece(rank, columns, offset, length):
+    rng, start, count = np.random.default_rng(rank), int(offset * columns), int(length * columns) + 1
+    rows, piece = -(-(start + count) // columns), slice(start, start + count)
+    weights, vectors, matrix = (
         rng.integers(-128, 128, shape).astype(np.float32)
-        for shape in ((7, rank), (rank, start + columns), (7, columns))
+        for shape in ((rows, rank), (MOST_RANK, columns), (rows * columns,))
     )
     weights[0] = 0
-    out = np.full((7, columns), np.nan, np.float32)
-    kernels.combine(weights, vectors, start, 0.1, out)
-    assert out.tobytes() == reference.product(weights, vectors[:, start:], 0.1).tobytes()
-    assert kernels.project(rows, vectors, start).tobytes() == reference.product(rows, vectors[:, start:].T).tobytes()
+    fast, plain = np.full((2, (rows + 4) * columns), np.nan, np.float32)
+    products.combine(weights, vectors[:rank], 0.1, start, fast[piece])
+    plain[piece] = reference.product(weights, vectors[:rank], 0.1).ravel()[piece]
+    assert fast.tobytes() == plain.tobytes()
+
+    inside = np.zeros_like(matrix)
+    inside[piece] = matrix[piece]
+    dots = products.project(matrix[piece], start, vectors)
+    assert dots.tobytes() == reference.product(inside.reshape(rows, columns), vectors.T).tobytes()
+    assert np.array_equal(products.as_codes(dots / 512, rank), np.rint(dots / 512).clip(-127, 127).T[:rank])
 
 
 @seeded

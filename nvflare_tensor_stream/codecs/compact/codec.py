@@ -70,7 +70,7 @@ class CompactCodec(Codec):
             self._basis.fill(first, weights, decoded)
             masked = np.count_nonzero((values == 0) & (decoded != 0)) if sparing else 0
             if len(part) <= _FACTOR_SHARE * nbytes and masked <= _MOST_MASKED_SHARE * len(values):
-                return part + self._dead_zone.encode(values - decoded, nbytes - len(part), decoded)
+                return part + self._dead_zone.encode(values, nbytes - len(part), decoded)
         decoded.fill(0)
         return _NO_WEIGHTS + self._dead_zone.encode(values, nbytes, decoded)
 

@@ -17,7 +17,7 @@ _HEAD = struct.Struct("<3I3f")
 OVERHEAD = _HEAD.size + 3 * PART_OVERHEAD
 # The most bytes that a piece takes, over those that it was given.
 MOST_EXCESS = 1.2
-_SAMPLE_VALUES = 4096
+_SAMPLE_VALUES = 2048
 _LEAST_USE = 0.85
 
 
@@ -57,18 +57,21 @@ class DeadZone:
         self._entropy_a_bit = 0.98
 
     def encode(self, values: Values, nbytes: float, decoded: Values) -> bytes:
-        """About `nbytes` and the overhead, or fewer where they lose next to nothing. It adds to `decoded`."""
-        keys = _sorted_keys(values, max(len(values) // _SAMPLE_VALUES, 1))
+        """Codes what `decoded` still lacks of the values, and adds that to it.
+
+        It takes about `nbytes` and the overhead, or fewer where they lose next to nothing.
+        """
+        keys = _sorted_keys(values, decoded, max(len(values) // _SAMPLE_VALUES, 1))
         factor, attempts = self._entropy_a_bit, 0
         while True:
             edge = kernels.choose_edge(keys, factor * 8 * nbytes / len(values))
-            streams = quantise(values, edge)
+            streams = quantise(values, decoded, edge)
             packed, attempts = streams.pack(), attempts + 1
             use = (len(packed) - OVERHEAD) / nbytes
             if use <= MOST_EXCESS and (use >= _LEAST_USE or attempts > 1):
                 break
             if use > MOST_EXCESS and attempts == 2:  # the sample misleads
-                keys, factor = _sorted_keys(values, 1), self._entropy_a_bit
+                keys, factor = _sorted_keys(values, decoded, 1), self._entropy_a_bit
             else:
                 factor /= max(use, 0.5)
         self._entropy_a_bit = min(max(factor / max(use, 0.5) ** 0.5, 0.5), 2)
@@ -76,24 +79,23 @@ class DeadZone:
         return packed
 
 
-def quantise(values: Values, edge_key: int) -> Streams:
+def quantise(values: Values, known: Values, edge_key: int) -> Streams:
     """The streams lie in this thread's own memory, until it next calls this."""
     own = _scratch
-    tokens, levels, exact, *sizes = kernels.pack(values, edge_key, own.places, own.tokens, own.levels, own.exact)
+    tokens, levels, exact, *sizes = kernels.pack(values, known, edge_key, own.tokens, own.levels, own.exact)
     return Streams(own.tokens[:tokens], own.levels[:levels], own.exact[:exact], *sizes)
 
 
-def _sorted_keys(values: Values, stride: int) -> Values:
-    keys: Values = kernels.sample_keys(values.view(np.uint32), stride)
+def _sorted_keys(values: Values, known: Values, stride: int) -> Values:
+    keys: Values = kernels.sample_keys(values, known, stride)
     keys.sort()
     return keys
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        room = PIECE_VALUES + 1
-        self.places, self.exact = np.empty(room, np.uint32), np.empty(room, np.float32)
-        self.tokens, self.levels = np.empty(room, np.uint8), np.empty(room, np.uint8)
+        self.tokens, self.levels = np.empty(PIECE_VALUES, np.uint8), np.empty(PIECE_VALUES, np.uint8)
+        self.exact = np.empty(PIECE_VALUES, np.float32)
 
 
 _scratch = _Scratch()

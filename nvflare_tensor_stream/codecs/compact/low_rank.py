@@ -7,15 +7,14 @@ come from a sample of the rows, so that each piece can then be coded on its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..base import PIECE_VALUES, Form, Values
-from . import kernels
-from .kernels import GROUP
+from .products import GROUP, as_codes, combine, project, sum_of_squares
 
 MOST_RANK = 16
 MOST_COLUMNS = PIECE_VALUES // 2
@@ -23,6 +22,10 @@ _RUNS, _RUN_ROWS = 10, 16
 _HELD_OUT_EVERY = 5
 _MOST_SAMPLE_VALUES = 2 << 20
 _BITS_A_CODE = 3
+_LEAST_COLUMNS = 8
+# Directions are sought this many at a time: a few more than are wanted make those converge sooner.
+_SOUGHT = 2 * GROUP
+_LINE_VALUES = 16
 
 
 class Basis:
@@ -38,43 +41,28 @@ class Basis:
 
     def weigh(self, first: int, values: Values) -> Values:
         """The weights that come nearest to a piece, one vector's after another."""
-        parts = [kernels.project(block, self._dual, start) for block, start in self._blocks(first, values)]
-        weights = np.concatenate(parts)[:, : self.rank].T
-        return np.fmin(np.fmax(np.rint(weights), -127), 127).astype(np.int8, order="C")
+        weights: Values = as_codes(project(values, first % self._columns, self._dual), self.rank)
+        return weights
 
     def fill(self, first: int, weights: Values, out: Values) -> None:
-        rows, at = np.ascontiguousarray(_padded(weights).T), 0
-        for block, start in self._blocks(first, out):
-            kernels.combine(rows[at : at + len(block)], self._vectors, start, self.scale, block)
-            at += len(block)
+        combine(weights.T.astype(np.float32, order="C"), self._vectors, self.scale, first % self._columns, out)
 
-    @property
+    @cached_property
     def _vectors(self) -> Values:
-        return _padded(self.codes)
+        return _padded(self.codes)[: self.rank]
 
     @cached_property
     def _dual(self) -> Values:
         """A row's dot products with these are its least-squares weights."""
-        vectors = self._vectors
+        vectors = _padded(self.codes)
         inverse = np.linalg.pinv(_products(vectors, vectors).astype(np.float64), 1e-6, hermitian=True)
         return _mixed(inverse / self.scale, vectors)
-
-    def _blocks(self, first: int, piece: Values) -> Iterator[tuple[Values, int]]:
-        """The end of a row, whole rows and the start of a row, each with its first column."""
-        head = min(-first % self._columns, len(piece))
-        tail = len(piece) - (len(piece) - head) % self._columns
-        if head:
-            yield piece[:head].reshape(1, -1), first % self._columns
-        if tail > head:
-            yield piece[head:tail].reshape(-1, self._columns), 0
-        if tail < len(piece):
-            yield piece[tail:].reshape(1, -1), 0
 
 
 def columns_of(form: Form) -> int:
     """0 for a tensor that can have no basis."""
     columns = math.prod(form.shape[1:])
-    return columns if form.count and GROUP <= columns <= MOST_COLUMNS else 0
+    return columns if form.count and _LEAST_COLUMNS <= columns <= MOST_COLUMNS else 0
 
 
 def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float) -> Basis | None:
@@ -84,21 +72,21 @@ def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float)
     if not columns or not (most := min(int(most_bits / cost), MOST_RANK)):
         return None
     sample, unseen = _sample(rows, columns, read)
-    if not 1e-20 < (peak := float(max(sample.max(), -sample.min()))) < 1e20:
+    inside, outside = _mean_square(sample), _mean_square(unseen)
+    if not 1e-15 < (size := math.sqrt(inside + outside)) < 1e15:
         return None
-    sample *= np.float32(1 / peak)
-    vectors = _directions(sample, -(-most // GROUP) * GROUP)
+    vectors = _directions(sample, size, -(-most // _SOUGHT) * _SOUGHT)
     # Vectors fit the rows that they came from better than the others, even in noise.
-    seen, (energy, total) = len(sample) / rows, _energies(sample, vectors)
+    seen, energy, total = len(sample) / rows, _energies(sample, vectors), inside
     if len(unseen):
-        other, whole = _energies(np.clip(unseen, -1e6 * peak, 1e6 * peak) / np.float32(peak), vectors)
-        energy, total = seen * energy + (1 - seen) * other, seen * total + (1 - seen) * whole
+        energy = seen * energy + (1 - seen) * _energies(unseen, vectors)
+        total = seen * inside + (1 - seen) * outside
     best = np.argsort(-energy)[:most]
     noise = np.maximum(total - np.cumsum(energy[best]), 1e-3 * total) / columns
     if not len(paying := np.flatnonzero(energy[best] > noise * (1 + cost / rows))):
         return None
     best = best[: paying[-1] + 1]
-    return _rounded(vectors[best], np.sqrt(energy[best] / columns) * peak, rows / columns)
+    return _rounded(vectors[best], np.sqrt(energy[best] / columns), rows / columns)
 
 
 def _sample(rows: int, columns: int, read: Callable[[int, int], Values]) -> tuple[Values, Values]:
@@ -106,18 +94,22 @@ def _sample(rows: int, columns: int, read: Callable[[int, int], Values]) -> tupl
     run = min(_RUN_ROWS, _MOST_SAMPLE_VALUES // (_RUNS * columns))
     if rows <= _RUNS * run:
         return _padded(read(0, rows * columns).reshape(rows, columns)), np.empty((0, columns), np.float32)
-    starts = (index * (rows - run) // (_RUNS - 1) for index in range(_RUNS))
-    sample = np.concatenate([read(start * columns, run * columns) for start in starts]).reshape(-1, columns)
-    held = np.arange(len(sample)) % _HELD_OUT_EVERY == 0
-    return sample[~held], sample[held]
+    held = np.arange(_RUNS * run).reshape(_RUNS, run) % _HELD_OUT_EVERY == 0
+    sample, unseen = _empty(int((~held).sum()), columns), _empty(int(held.sum()), columns)
+    places = iter(sample), iter(unseen)
+    for index, kinds in enumerate(held.tolist()):
+        values = read(index * (rows - run) // (_RUNS - 1) * columns, run * columns)
+        for row, is_held in zip(values.reshape(run, columns), kinds, strict=True):
+            next(places[is_held])[:] = row
+    return sample, unseen
 
 
-def _directions(sample: Values, count: int) -> Values:
+def _directions(sample: Values, size: float, count: int) -> Values:
     """Orthonormal vectors near the leading singular ones, by subspace iteration. Any beyond the rank are zero."""
     weights = np.random.default_rng(0).standard_normal((count, len(sample)))
     for _ in range(2):
-        weights = _orthonormal(np.ascontiguousarray(_products(sample, _mixed(weights, sample)).T))
-    return _orthonormal(_mixed(weights, sample))
+        weights = _orthonormal(np.ascontiguousarray(_products(sample, _mixed(weights / size, sample)).T / size))
+    return _orthonormal(_mixed(weights / size, sample))
 
 
 def _orthonormal(vectors: Values) -> Values:
@@ -125,9 +117,13 @@ def _orthonormal(vectors: Values) -> Values:
     return _mixed(turn.T / np.sqrt(np.where(squares > 1e-6 * squares[-1], squares, np.inf))[:, None], vectors)
 
 
-def _energies(rows: Values, vectors: Values) -> tuple[Values, float]:
-    """The mean square of a row along each vector, and in all."""
-    return np.square(_products(rows, vectors)).mean(0), float(np.einsum("ij,ij->", rows, rows)) / len(rows)
+def _mean_square(rows: Values) -> float:
+    return float(sum_of_squares(rows.ravel())) / max(len(rows), 1)
+
+
+def _energies(rows: Values, vectors: Values) -> Values:
+    """The mean square of a row along each vector."""
+    return np.square(_products(rows, vectors), dtype=np.float64).mean(0)
 
 
 def _rounded(vectors: Values, sizes: Values, tallness: float) -> Basis:
@@ -138,19 +134,24 @@ def _rounded(vectors: Values, sizes: Values, tallness: float) -> Basis:
     return Basis(np.rint(vectors * spreads[:, None]).astype(np.int8), float(np.float32(scale)))
 
 
-# BLAS would be no faster on so thin a product, and would start threads beside the trainer's.
 def _products(rows: Values, vectors: Values) -> Any:
-    return kernels.project(rows, vectors, 0)
+    return project(rows.ravel(), 0, vectors)
 
 
 def _mixed(weights: Values, vectors: Values) -> Values:
-    out = np.empty((len(weights), vectors.shape[1]), np.float32)
-    kernels.combine(np.ascontiguousarray(weights, np.float32), vectors, 0, 1.0, out)
+    out = _empty(len(weights), vectors.shape[1])
+    combine(np.ascontiguousarray(weights, np.float32), vectors, 1.0, 0, out.ravel())
     return out
 
 
 def _padded(vectors: Values) -> Values:
     """As float32, with zeros to fill the last group."""
-    out = np.zeros((-(-len(vectors) // GROUP) * GROUP, vectors.shape[1]), np.float32)
-    out[: len(vectors)] = vectors
+    out = _empty(-(-len(vectors) // GROUP) * GROUP, vectors.shape[1])
+    out[: len(vectors)], out[len(vectors) :] = vectors, 0
     return out
+
+
+def _empty(rows: int, columns: int) -> Values:
+    """It starts a cache line, since a load that crosses one takes twice as long."""
+    memory = np.empty(rows * columns + _LINE_VALUES, np.float32)
+    return memory[-memory.ctypes.data // 4 % _LINE_VALUES :][: rows * columns].reshape(rows, columns)

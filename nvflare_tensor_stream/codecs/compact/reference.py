@@ -1,4 +1,4 @@
-"""What the loops of `kernels.py` compute, in plain NumPy. The tests hold each pair equal, bit for bit."""
+"""What the loops of `kernels.py` and `products.py` compute, in plain NumPy. Tests hold each pair bit-equal."""
 
 from __future__ import annotations
 
