@@ -190,6 +190,16 @@ def test_sites_named_in_the_deploy_map(job):
         changed(job)
 
 
+def test_bits_implies_compact_and_goes_when_the_codec_changes(job):
+    for change, expected in [
+        ({"bits": 2.0}, {"codec": "compact", "bits": 2.0}),
+        ({"codec": "compact"}, {"codec": "compact", "bits": 2.0}),
+        ({"codec": "raw"}, {"codec": "raw"}),
+    ]:
+        _, server, client = changed(job, **change)
+        assert server["components"][-1]["args"] == client["components"][-1]["args"] == expected
+
+
 def test_codec_adds_the_streamers_once(job):
     changed(job, codec="raw")
     _, server, client = changed(job, codec="mxfp4")

@@ -24,7 +24,7 @@ from .simulation import SITE, arithmetic
 
 SCRIPT = str(SITE / "trainer.py")
 EVERY_OPTION = {
-    "codec": "mxint8",
+    "codec": "compact",
     "tasks": ["fit", "val*"],
     "train_tasks": ["fit"],
     "exact": ["*.bias"],
@@ -36,6 +36,7 @@ EVERY_OPTION = {
     "max_tensors": 77,
     "eager": False,
     "max_disk_bytes": 1 << 34,
+    "bits": 1.6,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 
@@ -122,6 +123,7 @@ def test_the_disk_classes_survive_export_and_a_relative_checkpoint_is_packed(tmp
     [
         ({"codec": "fp4"}, f"unknown codec 'fp4'; the codecs are {', '.join(CODECS)}"),
         ({"timout": 5}, "unknown option 'timout'. Did you mean 'timeout'?"),
+        *(({"codec": "compact", "bits": bad}, "from 0.25 to 4") for bad in (0.2, 4.1, "1", True, float("nan"))),
         ({"timeout": 0}, "timeout must be a positive number"),
         ({"tasks": []}, "tasks is empty"),
         ({"exact": [1]}, "exact must be a list of names"),
@@ -141,6 +143,8 @@ def test_a_bad_option_fails_as_the_job_is_built_and_leaves_it_unchanged(tmp_path
 
 
 def test_what_enable_streaming_refuses():
+    with pytest.raises(ValueError, match="bits is the rate of the codec compact, but the codec is mxfp4"):
+        enable_streaming(recipe(), "mxfp4", bits=1)
     with pytest.raises(TypeError, match="Recipe or FedJob, not str"):
         enable_streaming("job")
     with pytest.raises(ValueError, match="already enabled"):

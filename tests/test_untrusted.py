@@ -23,7 +23,7 @@ from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.protocol import calls
 from nvflare_tensor_stream.protocol.manifest import Manifest
 from nvflare_tensor_stream.protocol.message import WIRE_VERSION, Message
-from nvflare_tensor_stream.protocol.records import Cutter, Joiner, Kind
+from nvflare_tensor_stream.protocol.records import Cutter, Entry, Joiner, Kind
 
 from .ends import Federation, assert_same, dxo, moved, random_model
 
@@ -142,6 +142,13 @@ def test_an_upload_over_the_limit_is_refused_before_any_file_is_made(tmp_path):
     assert not (tmp_path / "server").exists()
 
 
+def test_a_result_may_not_come_as_several_steps(tmp_path, monkeypatch):
+    task, pack = Federation(tmp_path, codec="mxfp4").fetch("a", random_model()), Entry.pack
+    monkeypatch.setattr(Entry, "pack", lambda entry: pack(entry._replace(earlier=(("mxfp4", b""),))))
+    with pytest.raises(TensorStreamError, match="more than one step"):
+        task.submit(moved(task.model, 0))
+
+
 def tampered(packed, random, value):
     """Malformed at the source, so its checksum is right."""
     message = Message.parse(packed)
@@ -161,7 +168,7 @@ def tampered(packed, random, value):
 
 
 @settings(fuzz, max_examples=400)
-@given(st.sampled_from(["raw", "zstd", "mxfp4"]), st.integers(0, 4), st.booleans(), randoms, junk)
+@given(st.sampled_from(["raw", "zstd", "mxfp4", "compact"]), st.integers(0, 4), st.booleans(), randoms, junk)
 def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_client, random, value):
     federation = Federation(tmp_path_factory.mktemp("fuzz"), codec=codec, window=1, max_bytes=1 << 24, timeout=3)
     first = federation.fetch("a", random_model(size=1100))
@@ -178,9 +185,10 @@ def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_c
         task = federation.fetch("a", model)
         trained = moved(task.model, 1, only=["w0", "w1"])
         result = task.submit(trained)
-        if codec != "mxfp4":
+        if codec in ("raw", "zstd"):
             assert_same([task.model, result], [model, trained])
-        assert all((result[name] - trained[name]).abs().max() < 0.02 for name in model)
+        most = 0.06 if codec == "compact" else 0.02
+        assert all((result[name] - trained[name]).abs().max() < most for name in model)
     federation.server.close()
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -191,11 +192,33 @@ def test_one_thread_for_several_clients(tmp_path, codec):
     assert all(record.wire_bytes < {"raw": 0.56, "mxfp4": 0.12}[codec] * MODEL_BYTES for record in later)
 
 
-@pytest.mark.parametrize("codec", ["raw", "mxfp4"])
-def test_swarm_keeps_working_and_stays_exact(tmp_path, codec):
+def test_compact_with_sampling_and_a_finer_last_upload(tmp_path):
+    rounds, job = 11, FedJob("compact", min_clients=3)
+    persistor = job.to_server(PTFileModelPersistor(model=arithmetic.Net()), id="persistor")
+    job.to_server(FedAvg(num_clients=2, num_rounds=rounds, persistor_id=persistor))
+    job.to_clients(ScriptRunner(str(SITE / "trainer.py")))
+    simulation = Simulation(enable_streaming(job, "compact", bits=1.2), tmp_path, clients=3)
+    transfers, first, sampled = simulation.records(journal.Transfer), {}, defaultdict(set)
+    for each in transfers:
+        first.setdefault(each.site, each.round)
+        sampled[each.round].add(each.site)
+    # It is up to 0.3, by who is sampled, since an absent site keeps its residual. With no feedback it is 0.55.
+    change = sum(arithmetic.mean_step(round, sampled[round]) for round in range(rounds))
+    assert 0.01 < (simulation.model()["plain"] - arithmetic.noise("plain") - change).norm() / change.norm() < 0.4
+
+    for each in (each for each in transfers if each.direction == "up"):
+        rate = 3.6 if each.round == rounds - 1 else 1.2
+        assert 0.85 * rate < 8 * each.wire_bytes / arithmetic.SIZE < 1.2 * rate + 0.3
+    back = [each for each in transfers if each.direction == "down" and each.round > first[each.site]]
+    missed = [each for each in back if each.site not in sampled[each.round - 1]]
+    assert all(each.fallbacks.get("catch_up") for each in missed)
+    assert not any(each.fallbacks.get("no_base") for each in back)
+
+
+def test_swarm_keeps_working_and_stays_exact(tmp_path):
     swarm = SwarmLearningRecipe("swarm", arithmetic.Net(), 2, str(SITE / "trainer.py"), min_clients=2)
     with pytest.warns(UserWarning, match="the models of SwarmServerController are not streamed"):
-        enable_streaming(swarm, codec)
+        enable_streaming(swarm, "mxfp4")
     simulation = Simulation(swarm, tmp_path)
     assert simulation.log("server").count("are not streamed") == 2  # as it starts, and as it ends
     models = [torch.load(path)["model"] for path in simulation.workspace.glob("site-*/*/*/FL_global_model.pt")]

@@ -46,7 +46,8 @@ def test_every_update_arrives_once(federation, dtype, kind, packed):
         weight, seen = train(federation, weight, step := 0.03 * noise("step"), kind, packed=packed)
         sent = sent + (step.to(dtype) if kind == "WEIGHT_DIFF" else (seen + step).to(dtype).float() - seen).float()
     assert 0.01 < rms(weight.float() - start - sent) / rms(sent) < 0.125  # two or three updates; 0.7 with no feedback
-    assert not any(meter.fallbacks for meter in federation.meters[1:])
+    # No guard steps in. A 16-bit weight does now and then land on zero, which takes a mask.
+    assert {reason for meter in federation.meters[1:] for reason in meter.fallbacks} <= {"zeros"}
 
 
 def test_it_takes_numpy_arrays(federation):
@@ -188,3 +189,11 @@ def test_a_damaged_residual_is_never_used(federation, tmp_path, when):
     assert when == "before the task" or list(damage())
     result = task.submit({"w": task.model["w"] + UPDATE * noise("step")})["w"]
     assert max(rms(task.model["w"] - weight), rms(result - weight)) < 2 * UPDATE
+
+
+def test_scaffolds_controls_stay_exact_beside_the_coded_weights(federation):
+    """A site keeps its own controls, and the server's have to stay the mean of those."""
+    weight, controls = warmed_up(federation), noise("controls")
+    task = federation.assign("a", {"DXO": {"data": {"w": weight}, "meta": {"c": {"w": controls}}}}, audience="a")
+    assert_same(task.download()["DXO"]["meta"]["c"]["w"], controls)
+    assert 0 < task.down.wire_bytes - controls.nbytes < weight.nbytes / 8  # less than mxfp4 would take
