@@ -103,6 +103,15 @@ def test_a_tensor_that_comes_back_as_the_trainer_got_it_is_not_sent(federation):
     for _ in range(2):
         assert_same(train(federation, weight, 0)[0], weight)
         assert federation.meters[-1].skipped_bytes == weight.nbytes
+    assert_same(*(federation.fetch(site, {"w": weight}, audience="a").model for site in "ab"))  # no more ahead
+
+
+def test_a_weight_that_the_server_prunes_does_not_step_ahead(federation):
+    weight = warmed_up(federation)
+    weight = weight * (weight.abs() > 0.02)
+    seen, replica = (federation.fetch(site, {"w": weight}, audience="a").model["w"] for site in "ab")
+    assert torch.equal(seen == 0, weight == 0)
+    assert rms(seen - replica) > 0.1 * UPDATE
 
 
 @pytest.mark.parametrize("parted", [False, True])
