@@ -6,6 +6,7 @@ which the first lies in column `start`. They check no bounds, and work on tiles 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding
@@ -33,6 +34,13 @@ def _rows(context: Any, builder: Any, kind: Any, array: Any, at: Any, stride: An
     return [Buffer(builder, builder.gep(data, [start]), stride) for start in starts]
 
 
+def _add_products(sums: list[Variable], xs: list[Vector], ys: Iterator[Vector]) -> None:
+    """Each of `ys` is loaded only when it is needed: AVX2 has one register left beside `sums` and `xs`."""
+    for place, y in enumerate(ys):
+        for total, x in zip(sums[place::GROUP], xs, strict=True):
+            total.set(total.get() + y * x)
+
+
 def _type_dots(
     _: Any, height: Any, piece: Any, at: Any, vectors: Any, first: Any, columns: Any, steps: Any, ahead: Any
 ) -> Any:
@@ -48,9 +56,8 @@ def _type_dots(
         (coming,) = _rows(context, builder, piece, args[1], args[7], args[5], 1)
         with cgutils.for_range(builder, args[6]) as loop:
             coming.prefetch(loop.index, 4 * _LANES)
-            xs, ys = ([each.load(loop.index, F32, _LANES) for each in buffers] for buffers in (rows, group))
-            for total, term in zip(sums, (x * y for x in xs for y in ys), strict=True):
-                total.set(total.get() + term)
+            xs = [each.load(loop.index, F32, _LANES) for each in rows]
+            _add_products(sums, xs, (each.load(loop.index, F32, _LANES) for each in group))
         totals = [builder.extract_element(each.get().total().value, I32(0)) for each in sums]
         return context.make_tuple(builder, result, totals)
 
@@ -73,10 +80,8 @@ def _type_mix(
         with cgutils.for_range(builder, rank) as loop:
             start = builder.add(args[4], builder.mul(loop.index, columns))
             (vector,) = _rows(context, builder, vectors, args[3], start, columns, 1)
-            ys = [vector.load(place, F32, _LANES) for place in places]
             xs = [each.load(loop.index, F32, 1) for each in factors]
-            for total, term in zip(sums, (y * x for x in xs for y in ys), strict=True):
-                total.set(total.get() + term)
+            _add_products(sums, xs, (vector.load(place, F32, _LANES) for place in places))
         factor = Vector(builder, builder.bitcast(args[7], ir.VectorType(F32, 1)))
         for index, total in enumerate(sums):
             rows[index // GROUP].store(places[index % GROUP], total.get() * factor)
