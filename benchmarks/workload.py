@@ -38,11 +38,13 @@ class Case:
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
     sampled: int = 0  # how many of the clients take part in a round, if not all
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
+    device: str = "cpu"  # where the trainers keep their model, and return it from
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
 
     def __str__(self) -> str:
         extras = {f"{self.mbit} Mbit/s": self.mbit, f"{self.frozen:.0%} frozen": self.frozen, "on disk": self.disk}
         extras[f"{self.sampled} sampled"] = self.sampled
+        extras[f"trained on {self.device}"] = self.device != "cpu"
         words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
 
@@ -69,7 +71,7 @@ def export(case: Case, folder: Path) -> Path:
         min_clients=case.sampled or case.clients,
         num_rounds=case.rounds,
         train_script=str(SITE / "trainer.py"),
-        train_args=f"--frozen {case.frozen}",
+        train_args=f"--frozen {case.frozen} --device {case.device}",
         server_expected_format="pytorch",
         **arguments,
     )

@@ -28,7 +28,7 @@ def add_noise(tensor: torch.Tensor, name: str, site: str, round: int, scale: flo
     """In slices, so that the trainer itself needs no memory beyond the model."""
     generator, noise = _generator(f"{name} {site} {round}"), torch.empty(min(SLICE, tensor.numel()))
     for part in tensor.view(-1).split(SLICE):
-        part.add_(noise[: len(part)].normal_(generator=generator), alpha=SIGMA * scale)
+        part.add_(noise[: len(part)].normal_(generator=generator).to(part.device), alpha=SIGMA * scale)
 
 
 def weight(site: str, unequal: bool) -> int:

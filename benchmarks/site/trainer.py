@@ -7,8 +7,9 @@ import torch
 from noise import add_noise, trained_names, weight
 
 
-def train_one_round(frozen: float) -> None:
+def train_one_round(frozen: float, device: str) -> None:
     model, site = flare.receive(), flare.get_site_name()
+    model.params = {name: tensor.to(device) for name, tensor in model.params.items()}
     for name in trained_names(list(model.params), frozen):
         add_noise(model.params[name], name, site, model.current_round)
     flare.send(flare.FLModel(params=model.params, meta={"NUM_STEPS_CURRENT_ROUND": weight(site, frozen > 0)}))
@@ -17,8 +18,9 @@ def train_one_round(frozen: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--frozen", type=float, default=0.0)
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the sites share the cores
     flare.init()
     while flare.is_running():
-        train_one_round(arguments.frozen)
+        train_one_round(arguments.frozen, arguments.device)

@@ -10,6 +10,8 @@ from nvflare_tensor_stream import mx
 from nvflare_tensor_stream.mx import reference, tensor, torch_ops
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS, SCALE_RULES, packed_size
 
+from ..ends import assert_same
+from ..gpu import CUDA, on_a_gpu
 from .samples import assert_same_bits, awkward, floats, raw, seeded, seeds
 
 GFLOAT = {
@@ -90,6 +92,21 @@ def test_kernels_and_torch_operations_equal_the_reference(format, dtype, seed, c
         assert_same_bits(floats(restored), values)
 
 
+@on_a_gpu
+@each_format
+@each_dtype
+@pytest.mark.parametrize("rule", SCALE_RULES)
+def test_a_gpu_packs_and_unpacks_to_the_bits_of_the_cpu(format, dtype, rule):
+    data = awkward(0, 3 * torch_ops._SLICE_BLOCKS * BLOCK // 2 + 7, dtype, special=True)
+    packed, expected = (mx.quantize(values, format, scale_rule=rule) for values in (data.cuda(), data))
+    restored = packed.dequantize()
+    assert packed.device.type == restored.device.type == "cuda"
+    np.testing.assert_array_equal(raw(packed.scales.cpu()), raw(expected.scales))
+    np.testing.assert_array_equal(raw(packed.elements.cpu()), raw(expected.elements))
+    assert_same_bits(floats(restored.cpu()), floats(expected.dequantize()))
+    assert_same(mx.to_params({"w": packed}), mx.to_params({"w": expected}))
+
+
 def test_another_device_is_never_read_back():
     # A meta tensor has no values, so any step that left the device would raise.
     packed = mx.quantize(torch.empty(33, 7, dtype=torch.bfloat16, device="meta").T, "mxfp6", scale_rule="best")
@@ -140,10 +157,11 @@ def test_mxint8_uses_minus_128_unless_that_would_decode_to_infinity():
         torch.nn.Parameter,
     ],
 )
-def test_any_view_packs_like_its_copy(view, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_any_view_packs_like_its_copy(view, device, monkeypatch):
     monkeypatch.setattr(tensor, "_PIECE", 50)
-    data = view(torch.randn(5, 9, 13, generator=torch.Generator().manual_seed(0)))
-    copy = torch.empty(data.shape).copy_(data.detach())
+    data = view(torch.randn(5, 9, 13, generator=torch.Generator().manual_seed(0)).to(device))
+    copy = torch.empty(data.shape, device=device).copy_(data.detach())
     packed, expected = mx.quantize(data), mx.quantize(copy)
     assert torch.equal(packed.elements, expected.elements) and torch.equal(packed.scales, expected.scales)
     assert packed.dequantize().shape == data.shape and torch.equal(data, copy)

@@ -1,16 +1,16 @@
-"""Tensors on other devices, and with no memory. The tests marked `on_a_gpu` run wherever there is one."""
+"""Tensors on other devices, and with no memory."""
 
 import pytest
 import torch
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.components.payload import split
+from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.protocol import devices, tensors
 
 from ..ends import Federation, assert_same, distance, dxo, moved, random_model
+from ..gpu import CUDA, on_a_gpu
 from ..site.awkward import awkward_payload
-
-on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
 
 
 class Elsewhere(torch.Tensor):
@@ -23,7 +23,7 @@ def to_device(device, tensor):
     return tensor.cuda() if device == "cuda" else tensor.as_subclass(Elsewhere)
 
 
-@pytest.mark.parametrize("device", ["elsewhere", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", ["elsewhere", CUDA])
 @pytest.mark.parametrize("codec", ["raw", "zstd", "mxfp4"])
 def test_each_tensor_is_copied_to_the_host_once(tmp_path, monkeypatch, device, codec):
     task = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20).fetch("a", random_model(size=300_000))
@@ -34,6 +34,30 @@ def test_each_tensor_is_copied_to_the_host_once(tmp_path, monkeypatch, device, c
     result = task.submit({name: to_device(device, tensor) for name, tensor in trained.items()})
     assert (sum(copied), len(copied)) == (sum(tensor.nbytes for tensor in trained.values()), 6)
     assert distance(result, trained) <= (0.12 * 0.01 * 300_000**0.5 if codec == "mxfp4" else 0)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
+def test_rounds_trained_on_a_gpu_end_as_those_trained_on_the_cpu(tmp_path, codec, dtype, kind):
+    def rounds(device):
+        federation, model, sent = Federation(tmp_path / device, codec=codec), random_model(dtype=dtype), []
+        model["head"] = model["w0"]
+        for round in range(3):
+            task = federation.fetch("a", model)
+            trained = moved(task.model, round, sigma=0.03, only=["w0", "w1"])
+            if kind == "WEIGHT_DIFF":
+                trained = {name: tensor - task.model[name] for name, tensor in trained.items()}
+            trained = {name: tensor.to(device) for name, tensor in trained.items()}
+            result = task.submit({**trained, "head": trained["w0"].detach()}, kind)
+            model = {name: t + model[name] if kind == "WEIGHT_DIFF" else t.clone() for name, t in result.items()}
+            sent.append(task.up.wire_bytes)
+        return model, sent
+
+    (model, sent), (expected, expected_sent) = rounds("cuda"), rounds("cpu")
+    assert_same(model, expected)
+    assert sent == pytest.approx(expected_sent, rel=0.02)
 
 
 @on_a_gpu
@@ -64,7 +88,7 @@ def test_views_and_dtypes_leave_the_device_through_one_pinned_buffer(tmp_path):
     assert devices._pinned() is buffer
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=on_a_gpu)])
+@pytest.mark.parametrize("device", ["meta", CUDA])
 def test_a_default_device_changes_nothing(tmp_path, device):
     sent = awkward_payload()
     with torch.device(device):
