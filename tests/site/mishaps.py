@@ -105,6 +105,9 @@ class Unlucky(Executor):
             count = self.sent[self.task, topic]
         if self.task == "aborted":
             note(self.fl_ctx, "crawling", True)
+            # The server's refusal would end the transfer too, so no request gets there before the abort is seen here.
+            while not self.fl_ctx.get_run_abort_signal().triggered:
+                time.sleep(0.1)
             time.sleep(1)
         if self.site != VICTIM or count < 4:
             return None
