@@ -31,7 +31,7 @@ class Simulation:
         command += ["-n", str(clients), "-t", str(threads or clients)]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         with (folder / "output.txt").open("w") as output:
-            environment = {**os.environ, "PATH": path, "OMP_NUM_THREADS": "1", **variables}
+            environment = {**os.environ, "PATH": path, **variables}
             process = psutil.Popen(command, stdout=output, stderr=output, cwd=folder, env=environment)
         try:
             process.wait(300)
