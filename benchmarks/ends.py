@@ -26,7 +26,6 @@ from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.utils import fobs
 
 from nvflare_tensor_stream import collector
-from nvflare_tensor_stream.aggregation.checkpoints import write_checkpoint
 from nvflare_tensor_stream.aggregation.folding import Mean
 from nvflare_tensor_stream.components.cell import cell_link, serve
 from nvflare_tensor_stream.components.payload import join, join_result, split
@@ -36,6 +35,7 @@ from nvflare_tensor_stream.exchange.sources import Assignment, TaskData
 from nvflare_tensor_stream.exchange.upload import Outgoing
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.protocol.manifest import Manifest
+from nvflare_tensor_stream.store.checkpoints import write_checkpoint
 from nvflare_tensor_stream.store.folder import Folder
 
 from .workload import noise

@@ -46,6 +46,14 @@ def huge() -> list[bool]:
     return [met for codec in MOST_SERVER_MIB for met in footprint(Case(codec, 4096, rounds=2, disk=True))]
 
 
+def adam() -> list[bool]:
+    result = measure(Case("raw", 4096, rounds=2, disk=True, optimizer="adam"))
+    return [
+        verdict("server MiB with Adam", result.server_mib, at_most=500),
+        verdict("distance from torch.optim's", result.distance, at_most=0.01),
+    ]
+
+
 def limited() -> list[bool]:
     """The limit counts the server's page cache too. Clients start inside it, and are moved out at once."""
     case, limit_mib = Case("mxfp4", 2048, rounds=2, disk=True), 1024
@@ -91,4 +99,4 @@ def _cgroup(limit: int) -> Iterator[tuple[Path, Path, Path]]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, many, limited, huge))
+    sys.exit(main(__doc__, many, limited, huge, adam))

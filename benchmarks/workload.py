@@ -25,6 +25,7 @@ from probe import Probe, loopback_bytes  # noqa: E402
 
 __all__ = ["Case", "distance_from_exact", "export", "loopback_bytes", "noise"]
 
+_OPTIMIZERS = {"adam": torch.optim.Adam}
 PEERS = ("plain", "tuned", "streamers", "float16")
 
 
@@ -39,12 +40,14 @@ class Case:
     sampled: int = 0  # how many of the clients take part in a round, if not all
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
     device: str = "cpu"  # where the trainers keep their model, and return it from
+    optimizer: str | None = None  # DiskAggregator's
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
 
     def __str__(self) -> str:
         extras = {f"{self.mbit} Mbit/s": self.mbit, f"{self.frozen:.0%} frozen": self.frozen, "on disk": self.disk}
         extras[f"{self.sampled} sampled"] = self.sampled
         extras[f"trained on {self.device}"] = self.device != "cpu"
+        extras[f"with {self.optimizer}"] = self.optimizer
         words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
 
@@ -63,7 +66,8 @@ def export(case: Case, folder: Path) -> Path:
         with checkpoint.open() as file:  # the server reads it from the disk, on its own account
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        arguments = {"aggregator": DiskAggregator(), "model_persistor": SafetensorsPersistor(checkpoint)}
+        aggregator = DiskAggregator(optimizer=case.optimizer)
+        arguments = {"aggregator": aggregator, "model_persistor": SafetensorsPersistor(checkpoint)}
     if case.variant == "tuned":
         arguments.update(enable_tensor_disk_offload=True, server_memory_gc_rounds=1, client_memory_gc_rounds=1)
     recipe = FedAvgRecipe(
@@ -105,10 +109,14 @@ def distance_from_exact(case: Case, workspace: Path, sites: list[set[str]]) -> f
     wrong = moved = 0.0
     for name, shape in noise.shapes(case.mib).items():
         change = torch.zeros(shape)
+        optimizer = _OPTIMIZERS[case.optimizer]([change]) if case.optimizer else None
         for round in range(case.rounds if name in trained else 0):
-            present = sites[round] or weights
+            present, step = sites[round] or weights, torch.zeros(shape) if optimizer else change
             for site in present:
-                noise.add_noise(change, name, site, round, weights[site] / sum(weights[each] for each in present))
+                noise.add_noise(step, name, site, round, weights[site] / sum(weights[each] for each in present))
+            if optimizer:
+                change.grad = step.neg_()
+                optimizer.step()
         moved += _squares(change)
         wrong += _squares(change.add_(noise.initial(name, shape)).sub_(load(name)))
     return math.sqrt(wrong / moved)

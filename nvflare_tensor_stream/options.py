@@ -5,9 +5,10 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .codecs import COMPACT, DEFAULT_BITS, LEAST_BITS, MOST_BITS, TABLE
@@ -24,6 +25,7 @@ LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
+CACHE_VARIABLE, CACHE_BYTES_VARIABLE = "NVFLARE_TENSOR_STREAM_CACHE", "NVFLARE_TENSOR_STREAM_CACHE_BYTES"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Options:
     eager: bool = True
     max_disk_bytes: int | None = None
     bits: float | None = None
+    resume: str | None = None
+    cache: str | None = None
+    cache_bytes: int = 64 << 30
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -50,13 +55,16 @@ class Options:
         object.__setattr__(self, "codec", self.codec.lower())
         for name in ("tasks", "train_tasks", "exact"):
             if name != "tasks" or self.tasks is not None:
-                object.__setattr__(self, name, _patterns(name, getattr(self, name)))
+                object.__setattr__(self, name, patterns(name, getattr(self, name)))
         if self.tasks == ():
             raise ConfigError("tasks is empty, so nothing would be streamed; leave it out to stream every task")
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise ConfigError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         if self.folder is not None and not (isinstance(self.folder, str) and self.folder):
             raise ConfigError(f"folder must be a path, not {self.folder!r}")
+        for name in ("resume", "cache"):
+            _check_lasting(name, getattr(self, name))
+        _check_whole("cache_bytes", self.cache_bytes, 0, 1 << 60)
         _check_whole("chunk_bytes", self.chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
         _check_whole("window", self.window, 1, MAX_WINDOW)
         _check_whole("max_bytes", self.max_bytes, 1, 1 << 60)
@@ -94,6 +102,22 @@ class Options:
             raise ConfigError(f"bits is the rate of the codec {COMPACT}, but the codec is {options.codec}")
         return options
 
+    def at_this_site(self, environment: Mapping[str, str]) -> Options:
+        """A site's own word on the cache wins over the job's."""
+        options, folder, most = (
+            self,
+            *(environment.get(name, "").strip() for name in (CACHE_VARIABLE, CACHE_BYTES_VARIABLE)),
+        )
+        if folder.lower() == "off":
+            return replace(options, cache=None)
+        if folder:
+            _check_lasting(CACHE_VARIABLE, folder, ', or "off"')
+            options = replace(options, cache=folder)
+        if most:
+            _check_whole(CACHE_BYTES_VARIABLE, int(most) if most.isdecimal() else most, 0, 1 << 60)
+            options = replace(options, cache_bytes=int(most))
+        return options
+
     @property
     def coarse(self) -> bool:
         return TABLE[self.codec].finer is not None
@@ -121,12 +145,24 @@ def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     return lambda name: name in literal or bool(expression.match(name))
 
 
-def _patterns(name: str, value: Any) -> tuple[str, ...]:
+def patterns(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
     if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
         raise ConfigError(f"{name} must be a list of names or shell-style patterns, not {value!r}")
     return tuple(sorted(set(value)))
+
+
+def lasting_path(path: Any) -> Any:
+    """A relative path is from the working folder of whoever builds the job. One from ~ is left for the site."""
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    return os.path.abspath(path) if isinstance(path, str) and path and not path.startswith("~") else path
+
+
+def _check_lasting(name: str, value: Any, otherwise: str = "") -> None:
+    """A job's working folder changes from one job to the next, so a relative path would too."""
+    if value is not None and not (isinstance(value, str) and os.path.isabs(os.path.expanduser(value))):
+        raise ConfigError(f"{name} must be the absolute path of a folder{otherwise}, not {value!r}")
 
 
 def _check_whole(name: str, value: Any, low: int, high: int) -> None:

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, TypeVar
 
 from .errors import ConfigError
-from .options import Options
+from .options import Options, lasting_path
 
 T = TypeVar("T")
 
@@ -24,12 +24,14 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     from .components import private
     from .components.base import StreamComponent, is_stock_streamer
     from .components.reach import out_of_reach
+    from .components.resumable import unresumable
     from .components.streamers import TensorClientStreamer, TensorServerStreamer
 
     given: Any = recipe
     job = given if isinstance(given, FedJob) else private.job_of(given)
     if not isinstance(job, FedJob):
         raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
+    options |= {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
     Options.merge([{"codec": codec, **options}])
     by_site = private.components_by_site(job)
     present = [component for components in by_site.values() for component in components]
@@ -37,10 +39,15 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
         raise ConfigError("the job also has NVFlare's own tensor streamers; remove enable_tensor_streaming()")
     if any(isinstance(component, StreamComponent) for component in present):
         raise ConfigError("streaming is already enabled for this job; call enable_streaming once")
+    on_server = private.server_components(job)
+    if options.get("resume") and (
+        problem := unresumable(private.workflows_of(job), lambda fedavg: on_server.get(private.persistor_id(fedavg)))
+    ):
+        raise ConfigError(problem)
     if warning := out_of_reach([recipe, *private.workflows_of(job)]):
         warnings.warn(warning, stacklevel=2)
 
-    client = TensorClientStreamer(codec=codec, **options)
+    client = TensorClientStreamer(codec=codec, **{**options, "resume": None})
     if given is job:
         for site in [site for site in by_site if site != SERVER_SITE_NAME] or [ALL_SITES]:
             job.to(client, site, id="tensor_stream")

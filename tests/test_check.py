@@ -70,6 +70,17 @@ def test_bundled_jobs_are_clean(job):
     assert [finding for finding in check_job(JOBS / job) if finding.severity != "note"] == []
 
 
+def test_resume_needs_fedavg_and_an_absolute_folder_on_the_server(tmp_path):
+    cyclic = [{"id": "w", "path": "nvflare.app_common.workflows.cyclic_ctl.CyclicController"}]
+    assert check_job(write_job(tmp_path / "good", server(parts(resume="/data/run")))) == []
+    for name, configs, problem in [
+        ("cyclic", [server(parts(resume="/data/run"), workflows=cyclic)], "the workflow CyclicController"),
+        ("relative", [server(parts(resume="run"))], "resume must be the absolute path"),
+        ("client", [None, client(parts(resume="/data/run"))], "where it does nothing"),
+    ]:
+        assert problem in only(check_job(write_job(tmp_path / name, *configs))).problem
+
+
 def test_the_command_imports_neither_torch_nor_the_job(tmp_path):
     code = "import sys; from nvflare_tensor_stream.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
     out = subprocess.check_output([sys.executable, "-c", code, "check", write_job(tmp_path)], text=True)

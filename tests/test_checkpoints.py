@@ -15,8 +15,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file, save_model
 
 from nvflare_tensor_stream import TensorStreamError, memory
-from nvflare_tensor_stream.aggregation.checkpoints import read_checkpoint, write_checkpoint
-from nvflare_tensor_stream.aggregation.mapped import MappedWeights
+from nvflare_tensor_stream.store.checkpoints import read_checkpoint, write_checkpoint
+from nvflare_tensor_stream.store.mapped import MappedWeights
 
 from .ends import assert_same
 
@@ -146,7 +146,7 @@ def test_a_deep_copy_is_independent_and_stays_on_disk(tmp_path):
 
 SAVER = """
 import itertools, pathlib, sys, torch
-from nvflare_tensor_stream.aggregation.checkpoints import write_checkpoint
+from nvflare_tensor_stream.store.checkpoints import write_checkpoint
 for round in itertools.count():
     weights = {name: torch.full((4 << 20,), float(round)) for name in "abcd"}
     write_checkpoint(pathlib.Path(sys.argv[1]), weights, {"round": str(round)})

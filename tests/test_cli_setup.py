@@ -36,17 +36,23 @@ def set_workflow_args(job, **args):
     edit_json(job / SERVER, lambda config: config["workflows"][0].update(args=args))
 
 
+def test_resume_is_set_on_the_server_and_adds_streaming(job):
+    _, server, client = changed(job, resume="/data/run 7")
+    assert (server["components"][-1]["args"], "args" in client["components"][-1]) == ({"resume": "/data/run 7"}, False)
+    assert client["components"][-1]["path"] == "nvflare_tensor_stream.TensorClientStreamer"
+
+
 def test_help_imports_no_heavy_library():
     code = (
         "import contextlib, sys\n"
         "from nvflare_tensor_stream.cli import main\n"
-        "for command in ([], ['run'], ['poc'], ['copy'], ['check'], ['report']):\n"
+        "for command in ([], ['run'], ['poc'], ['copy'], ['check'], ['report'], ['cache']):\n"
         "    with contextlib.suppress(SystemExit):\n"
         "        main([*command, '--help'])\n"
         "print(sorted({'torch', 'numba', 'pandas', 'matplotlib'} & set(sys.modules)))\n"
     )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert output.count("usage:") == 6 and output.endswith("\n[]\n")
+    assert output.count("usage:") == 7 and output.endswith("\n[]\n")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +78,8 @@ def test_bad_arguments(arguments, expected, capsys):
         (["job/app/custom"], "expected a folder that holds meta.json or job.py"),
         (["job", "--workspace", "job/work"], "one inside the other"),
         (["job", "--workspace", "."], "one inside the other"),
+        (["job", "--workspace", "w", "--resume", "w/simulator/run"], "give --resume a folder of its own"),
+        (["job", "--workspace", "w/x", "--resume", "w"], "give --resume a folder of its own"),
         (["digits", "--workspace", "job"], "was not made by this command"),
         (["digits", "--workspace", "job/meta.json"], "was not made by this command"),
         (["job", "--", "--steps", "3"], "are for a job.py"),

@@ -1,14 +1,19 @@
 """Files that released versions wrote. They are never made again: a new format gets a new file beside them."""
 
+import shutil
 from pathlib import Path
 
+import numpy as np
 import torch
+from blake3 import blake3
 from safetensors.torch import load_file
 
-from nvflare_tensor_stream import journal, mx
-from nvflare_tensor_stream.aggregation.checkpoints import read_checkpoint
-from nvflare_tensor_stream.aggregation.mapped import MappedWeights
+from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal, mx
+from nvflare_tensor_stream.store.cache import Cache
+from nvflare_tensor_stream.store.checkpoints import read_checkpoint
+from nvflare_tensor_stream.store.mapped import MappedWeights
 
+from .components.fedavg import Crash, Job
 from .ends import assert_same
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -40,3 +45,33 @@ def test_mx_params_1():
     for format, tensor in got.items():
         assert tensor.format == format
         assert_same(tensor.dequantize(), values)
+
+
+def test_resume_1(tmp_path):
+    """Two rounds of a job with Adam, a best model and a stop condition."""
+    shutil.copytree(FIXTURES / "resume-1", tmp_path / "run")
+    resumed, whole = stored_job(tmp_path / "resumed", tmp_path / "run"), stored_job(tmp_path / "whole", None)
+    assert (resumed.rounds, resumed.panics, len(whole.saved())) == ([2, 3], [], 2)
+    torch.testing.assert_close(resumed.saved(), whole.saved())
+
+
+def stored_job(folder, resume, crash_in=None):
+    def train(site, task, job):
+        if task.current_round == crash_in:
+            raise Crash
+        params = {**task.params, "weight": task.params["weight"] * 0.5 + int(site[-1]) + task.current_round}
+        return params, {"loss": [9, 3, 4, 5, 1][task.current_round]}
+
+    persistor = SafetensorsPersistor(FIXTURES / "checkpoint-1.safetensors")
+    arguments = {"aggregator": DiskAggregator(optimizer="adam"), "stop_cond": "loss < 0", "patience": 2}
+    return Job(folder, resume, persistor, train, num_rounds=5, **arguments).run()
+
+
+def test_cache_1(tmp_path, monkeypatch):
+    """One tensor that a job stored, and the index of checkpoint 1, which names it by a relative path."""
+    cache = Cache(shutil.copytree(FIXTURES / "cache-1", tmp_path / "cache"), 0)
+    monkeypatch.chdir(FIXTURES)
+    for tensor in (np.arange(100, dtype="<f4"), np.arange(12, dtype="<f4")):
+        out = np.empty(tensor.nbytes, np.uint8)
+        assert cache.load(blake3(tensor.tobytes()).digest(), out)
+        assert out.tobytes() == tensor.tobytes()

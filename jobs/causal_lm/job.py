@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import importlib.util
+import json
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from nvflare_tensor_stream.options import CODECS
 
 NAME = "causal_lm"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+OPTIMIZERS = {"sgd": {"lr": 0.7, "momentum": 0.9, "nesterov": True}, "adam": {"lr": 3e-4}, "adagrad": {"lr": 3e-4}}
 TRAINER_ARGS = "model data dtype learning_rate train_layers clients steps batch_size length seed"
 
 
@@ -37,6 +39,10 @@ def parse_args() -> argparse.Namespace:
     add("--bits", type=float, metavar="BITS", help="a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
     add("--checkpoint", type=absolute, metavar="FILE", help="start from this file on the server, not from --model")
+    add("--optimizer", choices=OPTIMIZERS, type=str.lower, help="the server's; by default it only averages")
+    add("--optimizer-args", type=json.loads, metavar="JSON", help="""changes to its settings, as in '{"lr": 0.5}'""")
+    add("--resume", type=absolute, metavar="DIR", help="the server keeps each round here, and goes on from the last")
+    add("--cache", type=absolute, metavar="DIR", help="the sites keep the first model here, for later jobs")
     add("--clients", type=positive, default=2, metavar="N", help="sites (%(default)s)")
     add("--rounds", type=positive, default=2, metavar="N", help="rounds (%(default)s)")
     add("--steps", type=positive, default=10, metavar="N", help="batches a round (%(default)s)")
@@ -52,13 +58,15 @@ def parse_args() -> argparse.Namespace:
 
     if not 0 < args.learning_rate < math.inf:
         parser.error(f"--learning-rate must be positive, not {args.learning_rate}")
+    if args.optimizer_args is not None and not (args.optimizer and isinstance(args.optimizer_args, dict)):
+        parser.error("--optimizer-args takes a JSON object, and needs --optimizer")
     if args.length < 2:
         parser.error("--length must be at least 2")
     if not args.export and any(mark in args.workspace for mark in " \t\n'\"\\"):
         parser.error(f"NVFlare cannot simulate in {args.workspace!r}; choose a --workspace without spaces or quotes")
     # NVFlare empties the job's folder first.
     replaced = Path(args.export_dir if args.export else args.workspace, NAME).resolve()
-    for path in filter(None, (__file__, args.model, args.data, args.checkpoint)):
+    for path in filter(None, (__file__, args.model, args.data, args.checkpoint, args.resume, args.cache)):
         if Path(path).resolve().is_relative_to(replaced):
             parser.error(f"{path} is in {replaced}, which would be emptied; move it, or choose another folder")
     if os.path.isdir(absolute(args.model)):
@@ -114,21 +122,29 @@ def build_recipe(args: argparse.Namespace, checkpoint: str):
     from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
 
     given = {name: value for name in TRAINER_ARGS.split() if (value := getattr(args, name)) is not None}
+    settings = {**OPTIMIZERS[args.optimizer], **(args.optimizer_args or {})} if args.optimizer else None
     recipe = FedAvgRecipe(
         name=NAME,
         min_clients=args.clients,
         num_rounds=args.rounds,
         train_script="client.py",
         train_args=" ".join(f"--{name.replace('_', '-')}={quote(str(value))}" for name, value in given.items()),
-        aggregator=DiskAggregator(),
+        aggregator=DiskAggregator(optimizer=args.optimizer, optimizer_args=settings),
         model_persistor=SafetensorsPersistor(checkpoint),
         server_expected_format=ExchangeFormat.PYTORCH,  # NumPy has no bf16
         key_metric="loss",
         key_metric_mode="min",
     )
     add_experiment_tracking(recipe, "tensorboard")
-    enable_streaming(recipe, codec=args.codec, bits=args.bits)
+    enable_streaming(recipe, codec=args.codec, bits=args.bits, resume=args.resume, cache=args.cache)
     return recipe
+
+
+def last_kept_round(folder: str | None) -> int | None:
+    try:
+        return json.loads(Path(folder, "resume.json").read_bytes())["round"] if folder else None
+    except (OSError, ValueError, KeyError, TypeError):  # the server says what is wrong with it
+        return None
 
 
 def simulate(recipe, args: argparse.Namespace) -> None:
@@ -137,13 +153,17 @@ def simulate(recipe, args: argparse.Namespace) -> None:
     from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // args.clients, 1)))
+    no_round_left = last_kept_round(args.resume) == args.rounds - 1
     workspace = Path(recipe.run(SimEnv(num_clients=args.clients, workspace_root=args.workspace)).get_result())
 
     # The simulator also exits with 0 after some failures, so the results decide.
     results = workspace / "server" / "simulate_job"
     model = results / "app_server" / "FL_global_model.safetensors"
+    if model.exists() and no_round_left:
+        print(f"No round was left to run. The trained model is {model}")
+        return
     losses = parse_tensorboard_as_dict(results / "tb_events", ["train_loss", "loss"]) if model.exists() else None
-    if losses is None or len(losses["train_loss"]) < args.rounds * args.clients:
+    if losses is None or (losses["train_loss"]["step"] == args.rounds - 1).sum() < args.clients:
         raise RuntimeError(f"the job did not finish; the cause is above, and in the logs under {workspace}")
     for step, loss in losses["loss"].groupby("step")["value"].mean().items():
         print(f"Held-out loss at the start of round {step}: {loss:.4f}")

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nvflare.apis.event_type import EventType
@@ -26,21 +27,30 @@ from .. import PACKAGE
 from ..components import private
 from ..components.base import server_site
 from ..components.folders import SUMS, working_folder
+from ..components.resumable import USE_OUR_OPTIMIZER
+from ..components.resume import KeepsOptimizer
 from ..components.server_site import TakesPackedResults
 from ..errors import ConfigError, PayloadError, StorageError, TensorStreamError
-from ..options import Options
+from ..options import Options, patterns
 from ..store.folder import Folder
+from ..store.mapped import MappedWeights
 from .folding import Mean
+from .optimizers import Optimizer
 from .persistor import SafetensorsPersistor, is_streamed, round_metadata
 
+_NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
 
-class DiskAggregator(ModelAggregator, TakesPackedResults):
+
+class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
     """FedAvg whose results and global model are files, so its memory does not depend on the model's size.
 
     Args:
         aggregation_weights: A factor for each site's weight, by name. By default the workflow's.
         exclude_vars: A regular expression for tensors that keep their global value. By default the workflow's.
         folder: Where the files go. By default where the streaming components keep theirs.
+        optimizer: "sgd", "adam" or "adagrad". Its gradient is the global model minus the sites' mean.
+        optimizer_args: Its arguments, as torch.optim names them.
+        averaged: Patterns of tensors that the optimizer leaves to the mean, beside integers and running statistics.
     """
 
     __module__ = PACKAGE
@@ -50,6 +60,9 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
         aggregation_weights: dict[str, float] | None = None,
         exclude_vars: str | None = None,
         folder: str | os.PathLike[str] | None = None,
+        optimizer: str | None = None,
+        optimizer_args: Mapping[str, Any] | None = None,
+        averaged: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(aggregation_weights, dict | None) or not all(
@@ -61,6 +74,11 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
             re.compile(exclude_vars or "")
         except (re.error, TypeError) as error:
             raise ConfigError(f"exclude_vars is not a regular expression: {error}") from None
+        if optimizer is None and (optimizer_args or averaged):
+            raise ConfigError('optimizer_args and averaged need an optimizer, such as optimizer="sgd"')
+        spared = patterns("averaged", averaged or ())
+        self._optimizer = None if optimizer is None else Optimizer(optimizer, optimizer_args, spared)
+        self.optimizer, self.optimizer_args, self.averaged = optimizer, optimizer_args, averaged
         self.aggregation_weights = aggregation_weights
         self.exclude_vars = exclude_vars
         self.folder = None if folder is None else os.fspath(folder)
@@ -68,8 +86,25 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
         self._lock = threading.Lock()
         self.reset_stats()
 
+    def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
+        if any(map(_is_fedopt, private.server_components(job).values())):
+            raise ConfigError(_NOT_WITH_FEDOPT)
+        private.keep_out_of_custom(job)
+        return job.add_component(ctx.comp_id or "aggregator", self, ctx)
+
+    def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        if not (self._optimizer and self._optimizer.buffers):
+            return None, {}
+        return f"{self._optimizer.name} ({', '.join(self._optimizer.buffers)})", self._optimizer.state
+
+    def restore_optimizer(self, state: Mapping[str, Any]) -> None:
+        if self._optimizer:
+            self._optimizer.state = state
+
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)
+        if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
+            self.restore_optimizer({})
         if event_type == EventType.END_RUN and self._files:
             self.reset_stats()
             self._files.remove()
@@ -139,8 +174,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
                 raise self._broken
             if self._mean is None or not self._sites:
                 raise TensorStreamError("no site's result was accepted in this round; the log says why for each")
-            with self._folder().needing(self._mean.disk_bytes):
-                weights = self._mean.result(self._checkpoint_metadata())
+            weights = self._fold(self._mean)
             metrics = (self._metrics and self._metrics.get_result()) or None
             info = {"metric_source": "client_reported_flmodel_metrics", "site_weights": self._sites}
             self.reset_stats()
@@ -155,15 +189,18 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
         return getattr(self, name) or getattr(private.controller(self._context()), name, None)
 
-    def _checkpoint_metadata(self) -> dict[str, str] | None:
-        """None unless the job saves the model as a file that ours can serve as."""
-        if not any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(self._context())):
-            return None
-        return round_metadata(self._context())
+    def _fold(self, mean: Mean) -> MappedWeights:
+        """A file that the job will save is written as a checkpoint, so that saving only has to name it."""
+        fl_ctx, optimizer = self._context(), self._optimizer
+        resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
+        saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(fl_ctx))
+        with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
+            step = mean.step_of(optimizer, round_metadata(fl_ctx) if resumes else None) if optimizer else None
+            return mean.result(round_metadata(fl_ctx) if saves else None, step)
 
     def _global_model(self) -> dict[str, Any]:
-        if any(kind.__name__ == "FedOpt" for kind in type(private.controller(self._context())).__mro__):
-            raise ConfigError("FedOpt would take DiskAggregator's weights for a difference; use its own aggregation")
+        if any(map(_is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):
+            raise ConfigError(_NOT_WITH_FEDOPT)
         learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
         weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
         if not weights:  # FedAvg publishes a model that it was given directly only after the first round
@@ -185,6 +222,10 @@ class DiskAggregator(ModelAggregator, TakesPackedResults):
         if self.fl_ctx is None:
             raise ConfigError("DiskAggregator has had no START_RUN event; it works only inside a job")
         return self.fl_ctx
+
+
+def _is_fedopt(component: Any) -> bool:
+    return any(kind.__name__ in ("FedOpt", "PTFedOptModelShareableGenerator") for kind in type(component).__mro__)
 
 
 def _steps(model: FLModel) -> float:

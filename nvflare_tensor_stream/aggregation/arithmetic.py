@@ -44,14 +44,20 @@ def moved(spec: Spec, data: Bytes, mean: Values) -> Bytes:
     """The bytes of the tensor in `data` plus `mean`, rounded once to its dtype. `mean` is used up."""
     if _torch_only(spec):
         mean += numbers(spec, data, mean.dtype)
-        return torch.from_numpy(mean).to(getattr(torch, spec.dtype)).view(torch.uint8).numpy()
+        return rounded(spec, mean)
     old = data.view(numpy_dtype(spec.dtype))
     if old.dtype.kind in "iu":  # added as integers, so that a large counter keeps its last digits
         new = old + np.rint(mean).astype(np.int64).astype(old.dtype)
     else:
         mean += old
         new = mean >= 0.5 if old.dtype.kind == "b" else mean
-    result: Bytes = new.astype(old.dtype, copy=False).view(np.uint8)
+    return rounded(spec, new)
+
+
+def rounded(spec: Spec, values: Values) -> Bytes:
+    if _torch_only(spec):
+        return torch.from_numpy(values).to(getattr(torch, spec.dtype)).view(torch.uint8).numpy()
+    result: Bytes = values.astype(numpy_dtype(spec.dtype), copy=False).view(np.uint8)
     return result
 
 

@@ -26,11 +26,12 @@ from ..exchange.sources import Source
 from ..protocol.facts import Zeros, is_zero
 from ..protocol.tensors import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
 from ..store.blobs import Extent, Space, copy
+from ..store.checkpoints import ModelFile
 from ..store.folder import DiskFile, Folder, Use, keeping_files_open
+from ..store.mapped import MappedWeights
 from ..store.mapping import Snapshot, same_bytes, snapshots
 from . import arithmetic
-from .checkpoints import ModelFile
-from .mapped import MappedWeights
+from .optimizers import Optimizer, Step
 
 _BATCH_VALUES = 16 * PIECE_VALUES
 _MOST_THREADS = 8
@@ -133,21 +134,36 @@ class Mean:
             slot.terms.append(term)
 
     @collector.paused()
-    def result(self, metadata: Mapping[str, str] | None) -> MappedWeights:
+    def result(self, metadata: Mapping[str, str] | None, step: Step | None = None) -> MappedWeights:
         """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
         file = ModelFile(self._folder, specs, metadata)
 
+        def piece(name: str, slot: _Slot, first: int, count: int) -> Bytes:
+            if step and name in step.trained:
+                return _optimized(name, slot, step, first, count)
+            return _folded(slot, first, count)
+
         @keeping_files_open()
         def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
             file.write(
-                (name, first * slot.current.spec.itemsize, _folded(slot, first, count))
+                (name, first * slot.current.spec.itemsize, piece(name, slot, first, count))
                 for (name, slot), (first, count) in batch
             )
 
         _in_parallel(write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
+        if step:
+            step.finish()
         return MappedWeights.of(file.places())
+
+    @collector.paused()
+    @keeping_files_open()
+    def step_of(self, optimizer: Optimizer, metadata: Mapping[str, str] | None) -> Step:
+        """For `result`. With `metadata`, the new state's file is ready to publish."""
+        specs = {name: slot.current.spec for name, slot in self._slots.items()}
+        trained = {name for name, slot in self._slots.items() if optimizer.moves(name, specs[name]) and _is_moved(slot)}
+        return Step(optimizer, specs, trained, self._folder, metadata)
 
     def _on_disk(self, tensor: _Tensor) -> _Tensor:
         if isinstance(data := tensor.data, Snapshot) and isinstance(data.file.file, DiskFile):
@@ -211,19 +227,38 @@ def _folded(slot: _Slot, first: int, count: int) -> Bytes:
     spec, old = slot.current.spec, slot.current.read(first, count)
     if not slot.terms:
         return old
-    total, moved, exact = np.zeros(count, arithmetic.sum_dtype(spec)), False, True
+    total, moved, exact = _mean_change(slot, old, first, count)
+    if not moved:
+        return old
+    if exact and "float" in spec.dtype:
+        old = _mend_cancelled(slot, old, total, first, count)
+    return arithmetic.moved(spec, old, total)
+
+
+def _optimized(name: str, slot: _Slot, step: Step, first: int, count: int) -> Bytes:
+    spec, old = slot.current.spec, slot.current.read(first, count)
+    change = _mean_change(slot, old, first, count)[0]
+    return arithmetic.rounded(spec, step.apply(name, first, arithmetic.numbers(spec, old, change.dtype), change))
+
+
+def _is_moved(slot: _Slot) -> bool:
+    """Whether any site changed a value of the tensor. Its first piece usually tells."""
+    pieces = spans(slot.current.spec.count, PIECE_VALUES)
+    changes = (_change(slot, term, slot.current.read(*piece), *piece) for piece in pieces for term in slot.terms)
+    return any(change is not None and change.any() for change in changes)
+
+
+def _mean_change(slot: _Slot, old: Bytes, first: int, count: int) -> tuple[Values, bool, bool]:
+    """The sites' mean less the global model, whether any site changed the piece, and whether all were exact."""
+    total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
     for term in slot.terms:
         if _add_packed(slot, term, first, total):
             moved, exact = True, False
         elif (change := _change(slot, term, old, first, count)) is not None:
             total += change * term.weight
             moved = True
-    if not moved:
-        return old
     total /= slot.weight
-    if exact and "float" in spec.dtype:
-        old = _mend_cancelled(slot, old, total, first, count)
-    return arithmetic.moved(spec, old, total)
+    return total, moved, exact
 
 
 def _mend_cancelled(slot: _Slot, old: Bytes, total: Values, first: int, count: int) -> Bytes:

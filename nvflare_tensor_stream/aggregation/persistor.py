@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,20 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.fuel.utils import fobs
 
 from .. import PACKAGE
+from ..components.persistors import SavesCheckpoints
 from ..components.private import handlers, keep_out_of_custom
 from ..components.sender import TensorSender
 from ..errors import ConfigError
+from ..store.checkpoints import read_checkpoint, write_checkpoint
 from ..store.folder import Folder
-from .checkpoints import read_checkpoint, write_checkpoint
-from .mapped import MappedWeights
+from ..store.mapped import MappedWeights
 
 GLOBAL_MODEL = "FL_global_model.safetensors"
 BEST_MODEL = "best_FL_global_model.safetensors"
 
 
-class SafetensorsPersistor(PTFileModelPersistor):  # NVFlare's locator for cross-site evaluation takes no other base
+# NVFlare's locator for cross-site evaluation takes only a PTFileModelPersistor.
+class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     """Starts from a checkpoint without loading it or building a module, and saves safetensors files atomically.
 
     Args:
@@ -80,6 +83,9 @@ class SafetensorsPersistor(PTFileModelPersistor):  # NVFlare's locator for cross
         if not is_streamed(fl_ctx):
             self.log_warning(fl_ctx, "without streaming, NVFlare loads the model to send it; add enable_streaming")
         return make_model_learnable(weights if is_streamed(fl_ctx) else dict(weights), {})
+
+    def continue_from(self, weights: Mapping[str, Any]) -> None:
+        self._latest = dict(weights)
 
     def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
         self._latest = self._save(GLOBAL_MODEL, ml, fl_ctx)

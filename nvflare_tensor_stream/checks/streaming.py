@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import PACKAGE
+from ..components.resumable import unresumable_workflows
 from ..errors import ConfigError
 from ..options import LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
 from .classes import our_class
@@ -26,7 +27,7 @@ ARGUMENTS = {
     **dict.fromkeys(_PARTS, OPTION_NAMES),
     "TensorClientStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout"),
     "TensorServerStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout", "wait_send_task_data_all_clients_timeout"),
-    "DiskAggregator": ("aggregation_weights", "exclude_vars", "folder"),
+    "DiskAggregator": ("aggregation_weights", "exclude_vars", "folder", "optimizer", "optimizer_args", "averaged"),
     "SafetensorsPersistor": ("checkpoint", "exchange_format"),
     "MXUnpackFilter": (),
 }
@@ -51,6 +52,7 @@ def check_streaming(configs: Sequence[SiteConfig]) -> list[Finding]:
     servers = [site for site in sites if site.config.side == "server"]
     for site in sites:
         findings += _check_rivals(site, in_use)
+        findings += _check_resume(site, servers)
         for server in servers if site.config.side == "client" else ():
             findings += _check_pair(server, site)
     if not in_use and servers and not findings:
@@ -170,6 +172,16 @@ def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
             if ours != theirs:
                 problem = f"{option} is {_shown(ours)} here, but {_shown(theirs)} in {server.label}"
                 yield Finding("error", client.config.file, problem, f"give {option} the same value in both files")
+
+
+def _check_resume(site: _Site, servers: Sequence[_Site]) -> Iterator[Finding]:
+    if not site.options.resume:
+        return
+    flows = [each.class_path for each in site.config.components if each.enabled and each.section == "workflows"]
+    if site.config.side == "server" and (problem := unresumable_workflows(flows)):
+        yield Finding("error", site.config.file, problem, "change the workflow, or remove resume")
+    elif site.config.side == "client" and not any(each.options.resume or "resume" in each.unknown for each in servers):
+        yield Finding("error", site.config.file, "resume is set here, where it does nothing", "set it on the server")
 
 
 def _shown(value: Any) -> str:

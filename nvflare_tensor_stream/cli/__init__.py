@@ -18,6 +18,7 @@ _COMMANDS = {
     "copy": "copy a bundled job, or the federation's template, as a starting point",
     "check": "find what would make a job fail, before submitting it",
     "report": "show what a job's transfers cost and saved",
+    "cache": "add a site's own model to its cache, list the cache, or clear it",
 }
 
 

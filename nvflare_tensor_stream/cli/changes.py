@@ -1,4 +1,4 @@
-"""Applies --clients, --rounds, --codec and --bits to the configs in a copy of a job."""
+"""Applies --clients, --rounds, --codec, --bits and --resume to the configs in a copy of a job."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class Changes:
     rounds: int | None = None
     codec: str | None = None
     bits: float | None = None
+    resume: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ def configure(folder: Path, changes: Changes, source: Path, warn: Callable[[str]
     if changes.codec is not None or changes.bits is not None:
         for kind, config in configs:
             _set_codec(kind, config, changes.codec or COMPACT, changes.bits)
+    if changes.resume is not None:
+        for kind, config in configs:
+            for component in _streamers(kind, config):
+                if kind == _SERVER:
+                    component["args"] = {**(component.get("args") or {}), "resume": changes.resume}
 
     for path, kind, config in files:
         if usable.get(path) != config:
@@ -144,8 +150,8 @@ def _taking_rounds(configs: list[tuple[str, Config]]) -> list[Config]:
     ]
 
 
-def _set_codec(kind: str, config: Config, codec: str, bits: float | None) -> None:
-    """A job with none of our components gets the streamers. Its own `bits` stays only if it still applies."""
+def _streamers(kind: str, config: Config) -> list[Config]:
+    """A job with none of our components gets them."""
     ours = [
         component
         for component in _entries(config, "components")
@@ -155,7 +161,12 @@ def _set_codec(kind: str, config: Config, codec: str, bits: float | None) -> Non
     if not ours:
         ours = [{"id": "tensor_stream", "path": f"nvflare_tensor_stream.{_STREAMERS[kind]}"}]
         config["components"] = [*_entries(config, "components"), *ours]
-    for component in ours:
+    return ours
+
+
+def _set_codec(kind: str, config: Config, codec: str, bits: float | None) -> None:
+    """The job's own `bits` stays only if it still applies."""
+    for component in _streamers(kind, config):
         args = component["args"] = {**(component.get("args") or {}), "codec": codec}
         if bits is not None:
             args["bits"] = bits

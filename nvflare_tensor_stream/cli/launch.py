@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
         help="one of %(choices)s; also adds streaming to a job that lacks it",
     )
     parser.add_argument("--bits", metavar="BITS", type=float, help=f"the rate of {COMPACT}, which it implies")
+    parser.add_argument("--resume", metavar="DIR", help="keep each round in DIR, and go on from the last one there")
     parser.epilog = "Arguments after -- go to the job's job.py."
     parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
 
@@ -61,12 +63,15 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
     Options.merge([{"codec": codec, "bits": args.bits}])
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
+    resume = None if args.resume is None else os.path.abspath(os.path.expanduser(args.resume))
+    if resume:
+        Workspace(root).check_spares(Path(resume))
     console = Console()
     with exit_on_signals(), claim_workspace(root) as workspace:
         log = shown(workspace.log)
         with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
             display.stage = "preparing the job"
-            changes = Changes(args.clients, args.rounds, codec, args.bits)
+            changes = Changes(args.clients, args.rounds, codec, args.bits, resume)
             changes = stage_job(source, workspace, changes, args.job_arguments, processes)
             job = configure(workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"))
             clear_results(workspace)

@@ -43,6 +43,14 @@ class Workspace:
     def result(self) -> Path:
         return self.root / "result"
 
+    def check_spares(self, path: Path) -> None:
+        """Raises for a folder that the next run would delete, or that this one would fill."""
+        replaced = self.job, self.simulator, self.federation, self.result
+        if self.root.is_relative_to(path.resolve()) or any(path.resolve().is_relative_to(each) for each in replaced):
+            raise ConfigError(
+                f"each run replaces the files of the workspace {self.root}; give --resume a folder of its own"
+            )
+
 
 def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
     """Never inside the job, which would change the user's folder and be submitted with it, keys and all."""

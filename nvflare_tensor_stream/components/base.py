@@ -11,7 +11,7 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 
 from ..errors import ConfigError
-from ..options import OPTION_NAMES, Options
+from ..options import OPTION_NAMES, Options, lasting_path
 from ..protocol.greeting import Greeting
 from . import private
 from .client_site import ClientSite
@@ -40,6 +40,9 @@ class StreamComponent(FLComponent):
         eager: bool | None = None,
         max_disk_bytes: int | None = None,
         bits: float | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -57,6 +60,9 @@ class StreamComponent(FLComponent):
         self.eager = eager
         self.max_disk_bytes = max_disk_bytes
         self.bits = bits
+        self.resume = lasting_path(resume) if isinstance(resume, os.PathLike) else resume
+        self.cache = lasting_path(cache) if isinstance(cache, os.PathLike) else cache
+        self.cache_bytes = cache_bytes
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
         self._acts_as: dict[str, type] = {}
@@ -75,8 +81,9 @@ class StreamComponent(FLComponent):
             for kind in self._acts_as.values():
                 if handler := handlers_of(kind).get((site.side, event_type)):
                     handler(self, site, fl_ctx)
-            if self._runs_site and (handler := handlers_of(type(site)).get((site.side, event_type))):
-                handler(site, fl_ctx)
+            for follower in site.followers if self._runs_site else ():
+                if handler := handlers_of(type(follower)).get((site.side, event_type)):
+                    handler(follower, fl_ctx)
         if event_type == EventType.END_RUN:
             self._site, self._started = None, False
 
@@ -99,6 +106,8 @@ class StreamComponent(FLComponent):
         options, problem = Options(), None
         try:
             options = Options.merge(member._given() for member in members)
+            if not private.is_server(fl_ctx):
+                options = options.at_this_site(os.environ)
         except ConfigError as error:
             problem = str(error)
         if any(is_stock_streamer(handler) for handler in everyone):

@@ -68,6 +68,11 @@ class ClientSite:
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
+    @property
+    def followers(self) -> list[ClientSite]:
+        """What gets this site's events, after the components."""
+        return [self]
+
     def pulled(self, fl_ctx: FLContext) -> Pulled | None:
         pulled: Pulled | None = fl_ctx.get_prop(_STATE)
         return pulled

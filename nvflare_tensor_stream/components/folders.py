@@ -42,14 +42,18 @@ def working_folder(
     return ClaimedFolder(parent / f"{purpose}-{owner}", quota)
 
 
-def _parent(fl_ctx: FLContext, given: str | None) -> Path:
+def is_archived(path: Path, fl_ctx: FLContext) -> bool:
     workspace, job = fl_ctx.get_workspace(), fl_ctx.get_job_id()
+    roots = workspace.get_run_dir, workspace.get_result_root, workspace.get_log_root, workspace.get_audit_root
+    return any(path.resolve().is_relative_to(Path(root(job)).resolve()) for root in roots)
+
+
+def _parent(fl_ctx: FLContext, given: str | None) -> Path:
     if given is not None:
         parent = Path(given).expanduser().absolute()
-        roots = workspace.get_run_dir, workspace.get_result_root, workspace.get_log_root, workspace.get_audit_root
-        if not any(parent.resolve().is_relative_to(Path(root(job)).resolve()) for root in roots):
+        if not is_archived(parent, fl_ctx):
             return parent
         log.warning("the folder %s would be archived with the job, so working files go to the default place", parent)
-    root, temporary = Path(workspace.get_root_dir()).absolute(), Path(tempfile.gettempdir())
+    root, temporary = Path(fl_ctx.get_workspace().get_root_dir()).absolute(), Path(tempfile.gettempdir())
     # NVFlare's Docker launcher puts all of the workspace but the job's folder in memory.
     return temporary if is_in_memory(root) and not is_in_memory(temporary) else root

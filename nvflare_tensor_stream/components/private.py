@@ -86,6 +86,22 @@ def workflows(fl_ctx: FLContext) -> list[Any]:
     return [flow.controller for flow in _runner(fl_ctx).config.workflows]
 
 
+def persistor_id(fedavg: Any) -> str:
+    return str(fedavg._persistor_id)
+
+
+def after_loading(fedavg: Any, amend: Callable[[Any], None]) -> None:
+    """`amend` gets FedAvg's first model before the rounds are counted out. If it raises, none is run."""
+    load = fedavg.load_model
+
+    def load_and_amend() -> Any:
+        if (model := load()) is not None:
+            amend(model)
+        return model
+
+    fedavg.load_model = load_and_amend
+
+
 def standing_task(fl_ctx: FLContext, task_id: str) -> Any:
     """The workflow's Task, if it still waits for this assignment."""
     workflow = controller(fl_ctx)
@@ -227,6 +243,11 @@ def job_of(recipe: Any) -> Any:
 
 def components_by_site(job: Any) -> dict[str, list[Any]]:
     return {site: list(app.app_config.components.values()) for site, app in job._deploy_map.items()}
+
+
+def server_components(job: Any) -> dict[str, Any]:
+    server = job._deploy_map.get(SERVER_SITE_NAME)
+    return dict(server.app_config.components) if server else {}
 
 
 def workflows_of(job: Any) -> list[Any]:

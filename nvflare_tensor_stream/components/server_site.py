@@ -27,6 +27,8 @@ from .folders import STORE, working_folder
 from .monitor import ServerMonitor, log
 from .pacing import ServerPacing
 from .reach import NOTHING_STREAMED, out_of_reach
+from .resumable import unresumable
+from .resume import Resumption
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
 _LATE = "nvflare_tensor_stream_late"
@@ -53,6 +55,7 @@ class ServerSite:
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
         self._failed = False
+        self._resumption: Resumption | None = None
 
     @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
     def assign(self, fl_ctx: FLContext, take_tensors: Callable[[], TaskData | None] = lambda: None) -> None:
@@ -78,6 +81,11 @@ class ServerSite:
             replace_content(shareable, {KEY: problem})
             self._panic(problem, fl_ctx)
         shareable.set_header(KEY, header)
+
+    @property
+    def followers(self) -> list[Any]:
+        """What gets this site's events, after the components."""
+        return [self, self._resumption] if self._resumption else [self]
 
     def ignore(self, client: str, task_id: str) -> None:
         """This result came late or twice, so it is not a failure to report."""
@@ -108,9 +116,18 @@ class ServerSite:
             self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
         if warning := out_of_reach(private.workflows(fl_ctx)):
             log.warning(warning)
+        if self.options.resume:
+            self._prepare_to_resume(self.options.resume, fl_ctx)
         for direction, key in ((DOWN, FLContextKey.TASK_DATA), (UP, FLContextKey.TASK_RESULT)):
             topic = get_topic_for_ctx_prop_key(key)
             serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
+
+    def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
+        component = fl_ctx.get_engine().get_component
+        if problem := unresumable(private.workflows(fl_ctx), lambda fedavg: component(private.persistor_id(fedavg))):
+            self._panic(problem, fl_ctx)
+        else:
+            self._resumption = Resumption(folder, self._panic, fl_ctx)
 
     @on(SERVER, EventType.START_WORKFLOW)
     def _start_workflow(self, fl_ctx: FLContext) -> None:
@@ -159,7 +176,9 @@ class ServerSite:
         """By END_RUN the simulator has raised the abort signal, whatever the outcome."""
         signal = fl_ctx.get_run_abort_signal()
         status = "failed" if self._failed else "aborted" if signal and signal.triggered else "finished"
-        if status == "finished" and not self._monitor.transfers:
+        if self._resumption:
+            self._resumption.end_job(status == "finished")
+        if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
             log.warning(out_of_reach(private.workflows(fl_ctx)) or NOTHING_STREAMED)
         self._monitor.end(status)
 

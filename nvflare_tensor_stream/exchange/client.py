@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from .. import collector, memory
@@ -17,6 +18,7 @@ from ..protocol.manifest import Manifest
 from ..protocol.message import expect
 from ..protocol.ticket import Ticket
 from ..store.buffers import Buffers
+from ..store.cache import Cache
 from ..store.folder import Folder
 from ..store.holdings import Holdings
 from .ahead import Received
@@ -72,7 +74,9 @@ class ClientTask:
     def download(self, manifest: Manifest, send: Send) -> tuple[list[Any], Meter]:
         with self._transfer(DOWN, manifest, send) as (caller, meter):
             download = Download(manifest, self._ticket.training, self._holdings, self._client.buffers)
-            download.run(caller, self._client.options, meter)
+            if (options := self._client.options).cache:
+                download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
+            download.run(caller, options, meter)
             meter.error = _finish(caller, meter).error
         self._received = download.received()
         return download.tensors(), meter

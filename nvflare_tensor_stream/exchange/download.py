@@ -23,16 +23,20 @@ from ..protocol.records import Entry, Method
 from ..protocol.tensors import Spec
 from ..store.blobs import Blob, Extent, Space, Unchecked
 from ..store.buffers import Buffers
+from ..store.cache import Cache
 from ..store.folder import Use
 from ..store.holdings import Holdings
 from ..units import size
 from .ahead import Received, step_all_ahead
 from .receiving import Rebuild, Receiver, Target
+from .reuse import Reuse
 
 log = logging.getLogger(__name__)
 
 # About what a tensor's entry, seal and record heads add to the stream.
 _FRAMING_BYTES = 96
+# In bytes a second. One core makes byte planes several times as fast.
+_SLOW_LINK = 40e6
 
 
 class Download:
@@ -55,23 +59,35 @@ class Download:
         self._asked_again: set[int] = set()
         self._received: dict[int, Received] = {}
         self._kept: dict[str, Blob] = {}
+        self._reuse: Reuse | None = None
+        self._cached: dict[int, bytes] = {}  # the digests of the tensors that the cache has filled
         self._keeping: Extent | None = None  # where the tensor that is arriving will be kept
+
+    def look_up(self, cache: Cache, caller: Caller) -> None:
+        """A tensor that this site trains is new in every round, so no time is spent on looking for it."""
+        specs, trained = self._manifest.specs, self._holdings.changing if self._training else ()
+        lacking = [index for index in self._unasked if not (self._held(specs[index]) or specs[index].name in trained)]
+        reuse = Reuse(cache, self._holdings.drifted)
+        self._cached = reuse.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], self._memory, caller)
+        self._reuse = reuse if self._training else None  # another task may carry another site's model
 
     def run(self, caller: Caller, options: Options, meter: Meter) -> None:
         """Calls may still be in flight when this returns; they have nothing more to bring."""
-        receiver = Receiver(options.codec, meter)
+        receiver, first = Receiver(options.codec, meter), not (self._holdings.trained or self._holdings.changing)
         meter.advance(self._manifest.raw_bytes - self._manifest.distinct_bytes, skipped=True)
         while self._missing:
             most_to_come = meter.raw_bytes - meter.done_bytes + _FRAMING_BYTES * len(self._missing)
             while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
                 room = caller.room
-                caller.send(Pull(self._wants(room // WANT_BYTES), room), room)
+                caller.send(Pull(self._wants(room // WANT_BYTES), room, first and caller.limit < _SLOW_LINK), room)
             chunk = expect(caller.receive(), Chunk, "the reply to a pull")
             exhausted = not (self._unasked or caller.in_flight) and chunk.drained
             receiver.feed(chunk.data[0], self)
             if (exhausted and self._missing and not self._unasked) or not (chunk.drained or chunk.data[0]):
                 raise PeerError("the stream ended before all its tensors")
         receiver.check_ended()
+        if self._reuse:
+            self._reuse.finish()
         if self._training:
             self._holdings.trained, self._holdings.evaluated = self._kept, {}
             self._holdings.enter({name: given.terms.era for name, given in self.received().items() if given.terms.era})
@@ -99,9 +115,11 @@ class Download:
             raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
         spec = self._manifest.specs[entry.position]
         held = next((blob for blob in self._held(spec) if blob.digest == entry.base), None)
-        if entry.base and held is None:
-            raise PeerError(f"{spec.key!r} refers to a base that does not exist")
         base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the seal
+        if self._cached.pop(entry.position, None) == entry.base:
+            base = Memory(self._memory[entry.position])
+        if entry.base and base is None:
+            raise PeerError(f"{spec.key!r} refers to a base that does not exist")
         if entry.method == Method.COPY:
             if not 0 <= entry.ref < entry.position or len(self._memory[entry.ref]) != spec.nbytes:
                 raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
@@ -124,12 +142,19 @@ class Download:
         blob = Blob(self._keeping, seal) if self._keeping else None
         if blob:
             self._kept[spec.name] = blob
+        if self._reuse and _may_last(entry) and spec.name not in self._holdings.changing:
+            self._reuse.keep(index, spec.name, self._memory[index])
         start = glimpse(Memory(self._memory[index]), entry.form)
         self._received[index] = Received(index, spec, seal, blob if entry.keep else None, entry.terms, seal, start)
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]
-        return [(index, [blob.digest for blob in self._held(self._manifest.specs[index])]) for index in indices]
+        return [(index, self._digests(index)) for index in indices]
+
+    def _digests(self, index: int) -> list[bytes]:
+        if index in self._cached:
+            return [self._cached[index]]
+        return [blob.digest for blob in self._held(self._manifest.specs[index])]
 
     def _held(self, spec: Spec) -> list[Blob]:
         blobs = self._holdings.trained.get(spec.name), self._holdings.evaluated.get(spec.name)
@@ -156,6 +181,11 @@ class Download:
         self._holdings.evaluated.pop(spec.name, None)
         self._asked_again.add(entry.position)
         self._unasked.append(entry.position)
+
+
+def _may_last(entry: Entry) -> bool:
+    """Whether a tensor is worth a place in the cache, if this site does not train it."""
+    return entry.method == Method.FRAMES and not entry.lossy and entry.form.nbytes >= MIN_HELD_BYTES
 
 
 def _same_place(first: Extent, second: Extent) -> bool:

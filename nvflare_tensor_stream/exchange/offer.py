@@ -12,7 +12,7 @@ from ..codecs.differences import Loss
 from ..errors import PeerError
 from ..link.meter import Meter
 from ..options import Options
-from ..protocol.calls import Chunk, Pull
+from ..protocol.calls import HASH_BYTES, Chunk, Hashes, Identify, Pull
 from ..protocol.choice import MIN_HELD_BYTES, Need, exact_reason, lossy_tensors, objection
 from ..protocol.message import MESSAGE_OVERHEAD, expect_row
 from ..protocol.records import NO_REF, Entry, Method, Reason, count_fallbacks
@@ -22,6 +22,7 @@ from .replicas import Answer, Key, Replicas, raw_frames
 from .sending import Parcel, Sender
 from .sources import Assignment, Source, TaskData, sources_of
 from .step_log import Step
+from .whole import Whole
 
 # A client asks for a tensor a second time if its own copy turns out to be damaged.
 _MOST_WANTS = 2
@@ -53,10 +54,20 @@ class Offer:
         self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the client gets something else
         self._steps: list[Step] = []  # held so that other clients find them already encoded
         self._losses: dict[int, Loss] = {}
+        self._slow = False
+        self._whole: Whole | None = None  # the last such tensor
         self._reasons: dict[int, Reason] = {}
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
 
+    def identify(self, call: Identify) -> Hashes:
+        if HASH_BYTES * len(call.indices) > self._options.chunk_bytes - MESSAGE_OVERHEAD:
+            raise PeerError("more than a chunk was asked for at once")
+        if any(type(index) is not int or not 0 <= index < len(self._sources) for index in call.indices):
+            raise PeerError("a tensor was asked about that the task does not have")
+        return Hashes([self._sources[index].content_hash for index in call.indices])
+
     def pull(self, call: Pull) -> Chunk:
+        self._slow = call.slow
         if not 0 < call.room <= self._options.chunk_bytes - MESSAGE_OVERHEAD:
             raise PeerError("more than a chunk was asked for at once")
         for want in call.wants:
@@ -89,9 +100,11 @@ class Offer:
 
     def close(self) -> None:
         self._sender.close()
-        self._sources, self._steps, self._twins = [], [], {}
+        self._sources, self._steps, self._twins, self._whole = [], [], {}, None
 
     def _parcel(self, index: int, holds: list[bytes], *, again: bool) -> Parcel:
+        if self._whole and self._whole.given_up:
+            return self._whole.parcel()
         spec, source = self.manifest.specs[index], self._sources[index]
         form, facts = source.form, source.facts
         shared = bool(self._audience) and index not in self._filtered
@@ -121,7 +134,9 @@ class Offer:
         self._steps += answer.steps
         *earlier, last = [(step.codec, step.preamble) for step in answer.steps] or [(RAW, b"")]
         entry = Entry(index, form, answer.method, reason, *last, answer.base, NO_REF, *terms, tuple(earlier))
-        return Parcel(entry, answer.frames, lambda: answer.digest)
+        parcel = Parcel(entry, answer.frames, lambda: answer.digest)
+        self._whole = Whole(parcel, answer.whole, lambda: self._slow) if answer.whole else None
+        return self._whole.parcel() if self._whole else parcel
 
     def _answer(self, key: Key, source: Source, need: Need, again: bool) -> Answer:
         """A tensor that has no replica and equals an earlier one follows that one's.

@@ -59,6 +59,7 @@ class Answer(NamedTuple):
     frames: Iterable[Any] = ()  # of the steps, or raw ones if there are none
     loss: Loss | None = None
     terms: Terms = Terms()
+    whole: Readable | None = None  # what the frames are, if they are raw and could as well be compressed
 
 
 class _Reader:
@@ -241,7 +242,9 @@ class Replicas:
         if replica is None or route == Route.WHOLE:
             if exact_codec(need.codec) == RAW:
                 reason = Reason.JUMP if replica and replica.jumped and need.quantisable else None
-                return Answer(Method.FRAMES, digest, reason, frames=raw_frames(source.data, source.form))
+                return Answer(
+                    Method.FRAMES, digest, reason, frames=raw_frames(source.data, source.form), whole=source.data
+                )
             return _with_steps([self._planes_step(source, None)], digest, None)
         if route == Route.HELD_REPLICA:
             return Answer(Method.HELD, replica.digest, base=replica.digest)
@@ -250,7 +253,7 @@ class Replicas:
             replica.readers = replica.readers or weakref.WeakSet()
             replica.readers.add(reader)
             frames, loss = raw_frames(reader, source.form), replica.steps[-1].loss if replica.steps else None
-            return Answer(Method.FRAMES, replica.digest, Reason.NO_BASE, frames=frames, loss=loss)
+            return Answer(Method.FRAMES, replica.digest, Reason.NO_BASE, frames=frames, loss=loss, whole=reader)
         if route == Route.STEP:
             steps = step_log.since(replica.steps, need.holds)
             return _with_steps(steps, replica.digest, _reason(steps, need.codec))

@@ -14,7 +14,7 @@ from ..errors import PeerError
 from ..link.host import Host
 from ..link.meter import Meter
 from ..options import Options
-from ..protocol.calls import DOWN, UP, Call, Finish, Opening, Pull, Push, Reply, Request, Taken, Verdict
+from ..protocol.calls import DOWN, UP, Call, Finish, Identify, Opening, Pull, Push, Reply, Request, Taken, Verdict
 from ..protocol.manifest import Manifest
 from ..protocol.message import build
 from ..protocol.records import Reason, count_fallbacks
@@ -28,6 +28,8 @@ from .results import Result
 from .sources import Assignment, TaskData
 
 _LONGEST_WAIT_SECONDS = 1.0
+# A long transfer passes through more and more of NVFlare's threads, and malloc keeps a message's size for each.
+_CALLS_BETWEEN_TRIMS = 64
 
 
 class Shared(NamedTuple):
@@ -49,6 +51,7 @@ class Session:
         self._stage = Stage.ASSIGNED
         self._offer: Offer | None = None
         self._intake: Intake | None = None
+        self._calls = 0
         self._meters: dict[str, Meter] = {}
         self._disk_bytes = data.manifest.distinct_bytes if data else 0
         if data:
@@ -88,12 +91,18 @@ class Session:
         self._offer = self._intake = None
 
     def _run(self, direction: str, call: Call) -> Reply:
+        self._calls += 1
+        if self.assignment.packed and not self._calls % _CALLS_BETWEEN_TRIMS:
+            collector.trim()
         if isinstance(call, Push) and direction == UP:
             self._stage = after(self._stage, Move.PUSH)
             if not self._meters.get(UP):
                 self._open(build(Opening, call.opening, "the upload's opening"))
         with self._shared.folder.needing(self._disk_bytes):
             offer, intake = self._offer, self._intake
+            if direction == DOWN and offer and isinstance(call, Identify):
+                self._stage = after(self._stage, Move.IDENTIFY)
+                return offer.identify(call)
             if direction == DOWN and offer and isinstance(call, Pull):
                 self._stage = after(self._stage, Move.PULL)
                 return offer.pull(call)

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import collector
 from ..codecs.base import Form, Readable
-from ..protocol.facts import Facts, inspect
+from ..protocol.facts import Facts, content_hash, inspect
 from ..protocol.manifest import Manifest
 from ..protocol.tensors import SCALAR, TensorBytes
 from ..store.mapping import Snapshot, snapshots
@@ -39,11 +39,12 @@ class TaskData:
 
 
 class _Note:
-    __slots__ = ("facts", "lock")
+    __slots__ = ("content", "facts", "lock")
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.facts: Facts | None = None
+        self.content = b""
 
 
 class Source:
@@ -69,6 +70,12 @@ class Source:
         with self._note.lock:
             self._note.facts = self._note.facts or inspect(self.data, self.form, with_peak=self._with_peak)
             return self._note.facts
+
+    @property
+    def content_hash(self) -> bytes:
+        with self._note.lock:
+            self._note.content = self._note.content or content_hash(self.data, self.form.nbytes)
+            return self._note.content
 
 
 @collector.paused()

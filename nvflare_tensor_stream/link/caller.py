@@ -67,6 +67,10 @@ class Caller:
         return min(self._link.window.chunk_bytes, self._most_room)
 
     @property
+    def limit(self) -> float:
+        return self._link.window.limit
+
+    @property
     def in_flight(self) -> int:
         """The calls whose replies have not been received."""
         return len(self._flights)
@@ -160,11 +164,13 @@ class Caller:
             if not isinstance(reply, Pending) or reply.working or not isinstance(call, Poll):
                 self._last_progress = clock()
             self._delivered_bytes += moved
-            self._link.window.note_round_trip(seconds - response.held if response.held > 0 else seconds)
+            on_link = seconds - response.held if response.held > 0 else seconds
+            self._link.window.note_round_trip(on_link)
             # A short chunk says nothing about how much more the link would take.
             if nbytes and 2 * moved >= min(nbytes, self.room) >= self.room // 4:
                 late = seconds > min(_LATE_SECONDS, self._options.timeout / 8)
                 self._link.window.note_delivery(self._delivered_bytes - delivered, seconds, late=late)
+                self._link.window.note_passage(moved, self._delivered_bytes - delivered, on_link)
         return reply
 
     def _note_failure(self, error: Retry, *, timed_out: bool, patience: float) -> None:

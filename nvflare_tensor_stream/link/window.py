@@ -11,6 +11,9 @@ _LEAST_BYTES = 64 << 10
 _SLACK_SECONDS = 0.1
 _CHUNKS = 3
 _DECAY = 0.9
+# Chunks queue on a link that takes this many of its round trips to deliver one. After that long, its rate is known.
+_QUEUED_ROUND_TRIPS = 1.5
+_QUEUED_SECONDS = 0.3
 
 
 class Window:
@@ -26,6 +29,13 @@ class Window:
         self.nbytes = _FIRST_BYTES
         self._rate = 0.0
         self._round_trip = math.inf
+        self._link_rate = 0.0
+        self._queued_bytes = 0
+
+    @property
+    def limit(self) -> float:
+        """The link's bytes a second, while it and not either end is what holds the transfer back. Else infinite."""
+        return self._link_rate if self._queued_bytes > self._link_rate * _QUEUED_SECONDS else math.inf
 
     @property
     def chunk_bytes(self) -> int:
@@ -40,6 +50,12 @@ class Window:
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
         slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes)
         self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
+
+    def note_passage(self, chunk_bytes: int, nbytes: int, seconds: float) -> None:
+        """As `note_delivery`, for a chunk of this size, but without the time at the server."""
+        self._link_rate = max(nbytes / max(seconds, 1e-6), _DECAY * self._link_rate)
+        queued = seconds > _QUEUED_ROUND_TRIPS * self._round_trip
+        self._queued_bytes = self._queued_bytes + chunk_bytes if queued else 0
 
     def note_loss(self) -> None:
         self._rate /= 2

@@ -15,6 +15,15 @@ from .message import Message, build, expect
 DOWN, UP = "down", "up"
 # The most that one entry of `Pull.wants` takes: an index and two digests.
 WANT_BYTES = 48
+# And of `Hashes.hashes`.
+HASH_BYTES = 36
+
+
+@dataclass(frozen=True)
+class Identify:
+    """Asks for the content hashes of some of the task's tensors. It comes before any pull."""
+
+    indices: list[Any]
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Pull:
 
     wants: list[Any]  # [tensor's index, [digests of the copies of it that the client holds]]
     room: int  # the most bytes that the chunk may have
+    slow: bool  # this is the client's first model, and its link is slow enough for compressing it to pay
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,11 @@ class Finish:
 @dataclass(frozen=True)
 class Poll:
     """Asks again for the reply to a call that the server is known to have."""
+
+
+@dataclass(frozen=True)
+class Hashes:
+    hashes: list[Any]
 
 
 @dataclass(frozen=True)
@@ -88,10 +103,10 @@ class Refusal:
     text: str
 
 
-Call = Pull | Push | Finish | Poll
-Reply = Chunk | Taken | Verdict | Pending | Refusal
-_CALLS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Pull, Push, Finish, Poll)}
-_REPLIES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Chunk, Taken, Verdict, Pending, Refusal)}
+Call = Identify | Pull | Push | Finish | Poll
+Reply = Hashes | Chunk | Taken | Verdict | Pending | Refusal
+_CALLS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Identify, Pull, Push, Finish, Poll)}
+_REPLIES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Hashes, Chunk, Taken, Verdict, Pending, Refusal)}
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from blake3 import blake3
 
-from ..codecs.base import FLOATS, Bytes, Form, Readable
+from ..codecs.base import FLOATS, Bytes, Form, Readable, spans
 from ..codecs.differences import MODERATE_BELOW, has_negative, peak
 
 # A tensor's digest is this hash of its bytes.
 Hash = xxhash.xxh3_128
 _GLIMPSE_BYTES = 64
+_HASHED_BYTES = 1 << 20
 
 
 class Facts(NamedTuple):
@@ -38,10 +40,18 @@ def inspect(source: Readable, form: Form, *, with_peak: bool = False) -> Facts:
     return Facts(digest.digest(), zero, largest, largest < math.inf and not zero and is_signed(source, form))
 
 
+def content_hash(source: Readable, nbytes: int) -> bytes:
+    """Unlike a digest it cannot be forged, so it can stand for a tensor from one job to another."""
+    content = blake3()
+    for span in spans(nbytes, _HASHED_BYTES):
+        content.update(source.read(*span).data)
+    return content.digest()
+
+
 def is_signed(source: Readable, form: Form) -> bool:
     """Whether a tensor of floats has a negative value. Most show one among their first."""
-    spans = chain([(0, min(form.nbytes, _GLIMPSE_BYTES))], form.pieces())
-    return any(has_negative(source.read(*span), form.element) for span in spans if span[1])
+    looks = chain([(0, min(form.nbytes, _GLIMPSE_BYTES))], form.pieces())
+    return any(has_negative(source.read(*span), form.element) for span in looks if span[1])
 
 
 def glimpse(source: Readable, form: Form) -> bytes:

@@ -26,6 +26,7 @@ class Position(Enum):
 
 
 class Move(Enum):
+    IDENTIFY = "a request for hashes"
     PULL = "a pull"
     FINISH_DOWN = "the end of the download"
     PUSH = "a push"
@@ -37,6 +38,7 @@ class Move(Enum):
 
 
 _MOVES: dict[tuple[Enum, Move], Enum] = {
+    (Stage.ASSIGNED, Move.IDENTIFY): Stage.ASSIGNED,
     (Stage.ASSIGNED, Move.PULL): Stage.DOWNLOADING,
     (Stage.ASSIGNED, Move.PUSH): Stage.UPLOADING,  # the task had no tensors
     (Stage.DOWNLOADING, Move.PULL): Stage.DOWNLOADING,

@@ -15,7 +15,7 @@ from .folder import DiskFile, Folder, Use
 
 log = logging.getLogger(__name__)
 
-STORE_VERSION = 4
+STORE_VERSION = 5
 _INDEX = "index.json"
 _SHELVES = ("trained", "evaluated", "residuals", "staged")
 
@@ -34,6 +34,7 @@ class Holdings:
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
         self.updates: dict[str, list[float]] = {}  # with a coarse codec, the norms of each tensor's last few
         self.doubts: dict[bytes, float] = {}  # by a residual's digest, its update's norm if that was out of the usual
+        self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves
         self._eras: dict[str, int] = {}  # of the tensors that the residuals are owed on
         try:
             self._load(json.loads((folder.path / _INDEX).read_bytes()))
@@ -72,6 +73,7 @@ class Holdings:
             "eras": self._eras,
             "updates": self.updates,
             "doubts": {digest.hex(): norm for digest, norm in self.doubts.items()},
+            "drifted": {name: content.hex() for name, content in self.drifted.items()},
             **{
                 shelf: {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
                 for shelf, blobs in shelves.items()
@@ -110,5 +112,6 @@ class Holdings:
         self.staged_for, self.changing, self._eras = index["staged_for"], set(index["changing"]), dict(index["eras"])
         self.updates = {name: list(map(float, norms)) for name, norms in index["updates"].items()}
         self.doubts = {bytes.fromhex(digest): float(norm) for digest, norm in index["doubts"].items()}
+        self.drifted = {name: bytes.fromhex(content) for name, content in index["drifted"].items()}
         for shelf, blobs in shelves.items():
             setattr(self, shelf, blobs)

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import collector
-from nvflare_tensor_stream.aggregation.checkpoints import read_checkpoint, write_checkpoint
 from nvflare_tensor_stream.aggregation.folding import Mean
-from nvflare_tensor_stream.aggregation.mapped import MappedWeights
 from nvflare_tensor_stream.errors import PayloadError
+from nvflare_tensor_stream.store.checkpoints import read_checkpoint, write_checkpoint
 from nvflare_tensor_stream.store.folder import DiskFile, Folder
+from nvflare_tensor_stream.store.mapped import MappedWeights
 
 from ..ends import Federation, assert_same, distance, moved, random_model
 

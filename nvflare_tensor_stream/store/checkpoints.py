@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
@@ -18,9 +18,9 @@ from ..codecs.base import Bytes, spans
 from ..data import load_from_json
 from ..errors import ConfigError, PayloadError
 from ..protocol.tensors import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
-from ..store.folder import DiskFile, Folder, Use
-from ..store.mapping import MappedFile
+from .folder import DiskFile, Folder, Use
 from .mapped import Place, places_of
+from .mapping import MappedFile
 
 CHECKPOINT_VERSION = 1
 
@@ -113,11 +113,11 @@ def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[s
         partial.unlink(missing_ok=True)  # what a kill left may be a link, which must not be written through
         if not _link(weights, partial):
             _write(weights, metadata, partial)
-        _sync(partial)
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def _link(weights: Mapping[str, Any], path: Path) -> bool:
@@ -140,7 +140,8 @@ def _link(weights: Mapping[str, Any], path: Path) -> bool:
     return False
 
 
-def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) -> None:
+def savable(weights: Mapping[str, Any]) -> dict[str, TensorBytes]:
+    """Raises for a model that no checkpoint can hold."""
     tensors = {}
     for name, value in weights.items():
         tensor = TensorBytes(name, value) if isinstance(name, str) and is_tensor(value) else None
@@ -148,6 +149,11 @@ def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) 
             found = tensor.spec.dtype if tensor else type(value).__name__
             raise PayloadError(f"cannot save {name!r} ({found}): safetensors holds a flat dict of numeric tensors")
         tensors[name] = tensor
+    return tensors
+
+
+def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) -> None:
+    tensors = savable(weights)
     header, offsets, _ = _lay_out({name: tensor.spec for name, tensor in tensors.items()}, metadata)
     with path.open("wb") as file:
         file.write(header)
@@ -183,7 +189,7 @@ def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> t
     return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -215,7 +221,18 @@ def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
         scratch.unlink()
 
 
-def _read_safetensors(path: Path) -> dict[str, Place]:
+class Header(NamedTuple):
+    metadata: dict[str, str]
+    tensors: dict[str, Any]
+    nbytes: int
+
+    def place(self, name: str) -> tuple[int, int]:
+        """A tensor's start in the file, and its length."""
+        start, stop = self.tensors[name]["data_offsets"]
+        return self.nbytes + start, stop - start
+
+
+def read_header(path: Path) -> Header:
     try:
         with safetensors.safe_open(path, "numpy"):  # the library checks the header; it does not give the offsets
             pass
@@ -224,13 +241,16 @@ def _read_safetensors(path: Path) -> dict[str, Place]:
     with path.open("rb") as file:
         (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
         header = json.loads(file.read(length))
-    metadata = header.pop("__metadata__", None) or {}
-    mapped, places = MappedFile(path), {}
-    for name, entry in header.items():
+    return Header(header.pop("__metadata__", None) or {}, header, _HEADER_LENGTH.size + length)
+
+
+def _read_safetensors(path: Path) -> dict[str, Place]:
+    header = read_header(path)
+    metadata, mapped, places = header.metadata, MappedFile(path), {}
+    for name, entry in header.tensors.items():
         if not is_dtype(dtype := _DTYPES.get(entry["dtype"], ""), TORCH):
             raise ConfigError(f"{name!r} in {path} has the unsupported dtype {entry['dtype']}")
-        offset = _HEADER_LENGTH.size + length + entry["data_offsets"][0]
-        places[name] = Place(mapped, offset, Spec(name, dtype, tuple(entry["shape"]), TORCH))
+        places[name] = Place(mapped, header.place(name)[0], Spec(name, dtype, tuple(entry["shape"]), TORCH))
     # `safetensors.torch.save_model` leaves out tied names, and lists them in the metadata.
     tied = {
         name: places[kept] for name, kept in metadata.items() if kept in places and name.endswith(("weight", "bias"))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .. import collector
 from ..errors import PayloadError
 from ..protocol.tensors import Spec, TensorBytes, is_tensor
-from ..store.mapping import MappedFile, snapshots
+from .mapping import MappedFile, snapshots
 
 
 class Place(NamedTuple):

@@ -1,0 +1,92 @@
+"""A real federation whose server is killed in the middle of a job, which is then submitted again."""
+
+import psutil
+import pytest
+import torch
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from safetensors.torch import load_file, save_file
+
+from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream.cli.federation import Federation
+from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.reporting.summary import load_summary
+
+from .command import free_port, wait_until
+from .simulation import SITE, arithmetic
+
+SITES, NESTEROV = ["site-1", "site-2"], {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+CODECS, ROUNDS, KILLED_IN = ("raw", "mxfp4"), 6, 3
+START = {"trained": arithmetic.noise("start"), "frozen": arithmetic.noise("frozen").repeat(10)}
+
+
+def export(folder, codec):
+    save_file(START, folder / "start.safetensors")
+    recipe = FedAvgRecipe(
+        name="job",
+        min_clients=2,
+        num_rounds=ROUNDS,
+        train_script=str(SITE / "held_trainer.py"),
+        train_args=f"{KILLED_IN} {folder / 'held'}",
+        aggregator=DiskAggregator(optimizer="sgd", optimizer_args=NESTEROV),
+        model_persistor=SafetensorsPersistor(folder / "start.safetensors"),
+    )
+    enable_streaming(recipe, codec, resume=folder / "run", cache=folder / "cache").export(str(folder))
+    return folder / "job"
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("resume")
+    with Processes(root / "nvflare.log") as processes:
+        federation = Federation(root / "federation", SITES, free_port(), processes)
+        federation.start()
+        for codec in CODECS:
+            (root / codec).mkdir()
+        jobs = {codec: export(root / codec, codec) for codec in CODECS}
+        first = {codec: federation.submit(job) for codec, job in jobs.items()}
+        for codec, job_id in first.items():
+            wait_until((root / codec / "held").exists, 300)
+            family = psutil.Process().children(recursive=True)
+            next(p for p in family if all(w in " ".join(p.cmdline()) for w in ("runner_process", job_id))).kill()
+            (root / codec / "held").write_text("released")
+        for codec, job_id in first.items():
+            assert federation.wait(job_id) != "FINISHED:COMPLETED"
+            assert [path.name for path in (root / codec / "run").glob("*.model.*")] == ["round-2.model.safetensors"]
+        for codec, job_id in {codec: federation.submit(job) for codec, job in jobs.items()}.items():
+            assert federation.wait(job_id) == "FINISHED:COMPLETED", f"see {processes.log}"
+            federation.download(job_id, root / codec / "result")
+    return root
+
+
+def optimized(start, updates):
+    weights = start.clone()
+    optimizer = torch.optim.SGD([weights], **NESTEROV)
+    for update in updates:
+        weights.grad = -update
+        optimizer.step()
+    return weights
+
+
+def mxfp4_error(update_norm):
+    """That of a run that never stops, plus one round's as momentum carries it on. MXFP4 loses 11.2% of an update."""
+    reach = optimized(torch.zeros(ROUNDS), torch.eye(ROUNDS))  # of each round's update, in the last model
+    made_up_a_round_late = reach - torch.cat([reach[1:], torch.zeros(1)])
+    return 0.112 * update_norm * (made_up_a_round_late.norm() + reach[KILLED_IN - 1])
+
+
+@pytest.mark.xdist_group("resume")
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_job_ends_with_the_model_of_a_run_that_never_stopped(resumed, codec):
+    model = load_file(resumed / codec / "result/workspace/app_server/FL_global_model.safetensors")
+    updates = [arithmetic.mean_step(round, SITES) for round in range(ROUNDS)]
+    most = 1e-4 * updates[0].norm() if codec == "raw" else mxfp4_error(updates[0].norm())
+    assert (model["trained"] - optimized(START["trained"], updates)).norm() < most
+    assert torch.equal(model["frozen"], START["frozen"])
+
+
+@pytest.mark.xdist_group("resume")
+@pytest.mark.parametrize("codec", CODECS)
+def test_it_runs_only_the_rounds_that_remain_and_sends_no_frozen_tensor(resumed, codec):
+    rounds = load_summary(resumed / codec / "result").rounds
+    assert list(rounds) == [3, 4, 5]
+    assert all(transfer.wire_bytes < 1.1 * START["trained"].nbytes for transfer in rounds[3].transfers)
