@@ -174,7 +174,7 @@ def test_a_site_reaches_only_its_own_task(tmp_path):
     task = federation.assign("site-1", dxo(random_model()))
     for origin in ("site-2", "site-10"):
         for direction in ("down", "up"):
-            request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000))
+            request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000, False))
             assert (
                 calls.parse_response(federation.server.answer(direction, f"{origin}.job", request))[1].cause == "over"
             )

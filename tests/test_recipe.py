@@ -37,6 +37,9 @@ EVERY_OPTION = {
     "eager": False,
     "max_disk_bytes": 1 << 34,
     "bits": 1.6,
+    "resume": "/data/run 7",
+    "cache": "~/models",
+    "cache_bytes": 1 << 30,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 
@@ -74,7 +77,7 @@ def test_every_option_survives_export_from_a_recipe(tmp_path):
     assert tuple(EVERY_OPTION) == OPTION_NAMES
     assert exported(enable_streaming(recipe(), **EVERY_OPTION), tmp_path) == {
         "app/server": {"TensorServerStreamer": EVERY_OPTION},
-        "app/client": {"TensorClientStreamer": EVERY_OPTION},
+        "app/client": {"TensorClientStreamer": {key: value for key, value in EVERY_OPTION.items() if key != "resume"}},
     }
 
 

@@ -28,8 +28,6 @@ from .results import Result
 from .sources import Assignment, TaskData
 
 _LONGEST_WAIT_SECONDS = 1.0
-# A long transfer passes through more and more of NVFlare's threads, and malloc keeps a message's size for each.
-_CALLS_BETWEEN_TRIMS = 64
 
 
 class Shared(NamedTuple):
@@ -51,7 +49,6 @@ class Session:
         self._stage = Stage.ASSIGNED
         self._offer: Offer | None = None
         self._intake: Intake | None = None
-        self._calls = 0
         self._meters: dict[str, Meter] = {}
         self._disk_bytes = data.manifest.distinct_bytes if data else 0
         if data:
@@ -91,9 +88,6 @@ class Session:
         self._offer = self._intake = None
 
     def _run(self, direction: str, call: Call) -> Reply:
-        self._calls += 1
-        if self.assignment.packed and not self._calls % _CALLS_BETWEEN_TRIMS:
-            collector.trim()
         if isinstance(call, Push) and direction == UP:
             self._stage = after(self._stage, Move.PUSH)
             if not self._meters.get(UP):

@@ -29,7 +29,7 @@ def host(ran):
 def ask(host, number, oldest=0, wants=()):
     """Polls for as long as the host says that it is working."""
     request = Request("token", 0, number, oldest)
-    reply = host.answer(request, Pull(list(wants), number))
+    reply = host.answer(request, Pull(list(wants), number, False))
     while reply == Pending(working=True):
         reply = host.answer(request, Poll())
     return reply
