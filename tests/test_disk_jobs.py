@@ -81,3 +81,10 @@ def test_without_streaming_and_then_a_new_job_from_its_result_in_which_a_site_is
     assert "rejected the result of site-2: 'gathered' has a value that is not finite" in second.output
     expected = start["gathered"] + change(2) + arithmetic.step("site-1", 0)
     torch.testing.assert_close(load_file(saved(second))["gathered"], expected)
+
+
+def test_a_resume_folder_that_the_next_simulation_would_delete_is_refused(tmp_path):
+    save_file(arithmetic.Net().state_dict(), tmp_path / "start.safetensors")
+    job = enable_streaming(recipe(tmp_path / "start.safetensors", 1), resume=tmp_path / "workspace/run")
+    assert f"NVFlare would delete {tmp_path}/workspace/run" in Simulation(job, tmp_path, clients=1).output
+    assert not (tmp_path / "workspace/run").exists()

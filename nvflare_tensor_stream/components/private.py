@@ -82,6 +82,11 @@ def controller(fl_ctx: FLContext) -> Any:
     return workflow.controller if workflow else None
 
 
+def is_simulated(fl_ctx: FLContext) -> bool:
+    """Only clients are told."""
+    return type(fl_ctx.get_engine()).__name__ == "SimulatorServerEngine"
+
+
 def workflows(fl_ctx: FLContext) -> list[Any]:
     return [flow.controller for flow in _runner(fl_ctx).config.workflows]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from nvflare.apis.event_type import EventType
-from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.abstract.model import make_model_learnable
@@ -110,7 +109,7 @@ class Resumption:
     def _check_place(self) -> None:
         fl_ctx = self._fedavg.fl_ctx
         emptied = Path(fl_ctx.get_workspace().get_root_dir()).resolve().parent
-        simulated = fl_ctx.get_prop(FLContextKey.SIMULATE_MODE) and self._path.resolve().is_relative_to(emptied)
+        simulated = private.is_simulated(fl_ctx) and self._path.resolve().is_relative_to(emptied)
         if simulated or is_archived(self._path, fl_ctx):
             raise ConfigError(
                 f"NVFlare would delete {self._path} with this job's files; give resume a folder elsewhere"
