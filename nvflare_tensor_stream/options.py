@@ -26,6 +26,9 @@ MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
 CACHE_VARIABLE, CACHE_BYTES_VARIABLE = "NVFLARE_TENSOR_STREAM_CACHE", "NVFLARE_TENSOR_STREAM_CACHE_BYTES"
+# Those that a model is trained in.
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)", re.I | re.A)
 
 
 @dataclass(frozen=True)
@@ -168,3 +171,8 @@ def _check_lasting(name: str, value: Any, otherwise: str = "") -> None:
 def _check_whole(name: str, value: Any, low: int, high: int) -> None:
     if type(value) is not int or not low <= value <= high:
         raise ConfigError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def is_hub_name(checkpoint: str) -> bool:
+    """Whether a checkpoint that is no file or folder could be a model on the Hugging Face Hub."""
+    return bool(_HUB_NAME.fullmatch(checkpoint))

@@ -47,6 +47,13 @@ def load_weights(model: torch.nn.Module, weights: dict) -> None:
         raise ValueError(f"the server's checkpoint does not fit --model; they differ in {', '.join(wrong[:5])}")
 
 
+def weights_as(state: dict, dtypes: dict) -> dict:
+    """A tied tensor is converted once, so that it stays one tensor."""
+    distinct = {(state[name].data_ptr(), state[name].shape, dtype): state[name] for name, dtype in dtypes.items()}
+    converted = {key: tensor.to(key[-1]) for key, tensor in distinct.items()}
+    return {name: converted[state[name].data_ptr(), state[name].shape, dtype] for name, dtype in dtypes.items()}
+
+
 def batch_loss(model: torch.nn.Module, tokens: torch.Tensor, bf16: bool) -> torch.Tensor:
     tokens = tokens.to(model.device)
     # Most CPUs emulate bf16, many times slower than they compute in fp32.
@@ -104,8 +111,7 @@ def main() -> None:
         writer.add_scalar("train_loss", train(model, batches, args), task.current_round)
 
         # Frozen tensors are returned like the rest: the stream sees that they have not changed, and skips them.
-        state = model.state_dict()
-        params = {name: state[name].to(dtype) for name, dtype in dtypes.items()}
+        params = weights_as(model.state_dict(), dtypes)
         flare.send(
             flare.FLModel(params=params, metrics={"loss": loss}, meta={"NUM_STEPS_CURRENT_ROUND": len(train_set)})
         )

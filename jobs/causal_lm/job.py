@@ -1,13 +1,11 @@
 """Federated fine-tuning of a Hugging Face language model on each site's own text. Simulates the job, or exports it."""
 
 import argparse
-import hashlib
 import importlib.util
 import json
 import math
 import os
 import sys
-import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -38,7 +36,7 @@ def parse_args() -> argparse.Namespace:
     add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
     add("--bits", type=float, metavar="BITS", help="a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
-    add("--checkpoint", type=absolute, metavar="FILE", help="start from this file on the server, not from --model")
+    add("--checkpoint", type=absolute, metavar="PATH", help="start from this on the server, not from --model")
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, help="the server's; by default it only averages")
     add("--optimizer-args", type=json.loads, metavar="JSON", help="""changes to its settings, as in '{"lr": 0.5}'""")
     add("--resume", type=absolute, metavar="DIR", help="the server keeps each round here, and goes on from the last")
@@ -93,28 +91,7 @@ def check_inputs(args: argparse.Namespace) -> None:
         raise ValueError(f"--length is {args.length}, but {args.model} reads at most {longest} tokens")
 
 
-def write_checkpoint(model_name: str, dtype: str) -> str:
-    """Saves the pretrained weights in the user's cache, where an exported job still finds them later."""
-    import torch
-    from safetensors.torch import save_file
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(model_name).to(getattr(torch, DTYPES[dtype]))
-    # A tied tensor is stored once, under its first name, as transformers stores it.
-    unique = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
-    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if name in unique}
-
-    folder = Path(absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "nvflare-tensor-stream")
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{NAME}-{hashlib.sha256(model_name.encode()).hexdigest()[:12]}-{dtype}.safetensors"
-    # Replaced whole, because a running job may be reading the old file.
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
-        save_file(weights, Path(staging, path.name), metadata={"format": "pt"})
-        os.replace(Path(staging, path.name), path)
-    return str(path)
-
-
-def build_recipe(args: argparse.Namespace, checkpoint: str):
+def build_recipe(args: argparse.Namespace):
     from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
     from nvflare.client.config import ExchangeFormat
     from nvflare.recipe import add_experiment_tracking
@@ -123,6 +100,10 @@ def build_recipe(args: argparse.Namespace, checkpoint: str):
 
     given = {name: value for name in TRAINER_ARGS.split() if (value := getattr(args, name)) is not None}
     settings = {**OPTIMIZERS[args.optimizer], **(args.optimizer_args or {})} if args.optimizer else None
+    if args.checkpoint:
+        persistor = SafetensorsPersistor(args.checkpoint)
+    else:
+        persistor = SafetensorsPersistor(args.model, model_class="AutoModelForCausalLM", dtype=DTYPES[args.dtype])
     recipe = FedAvgRecipe(
         name=NAME,
         min_clients=args.clients,
@@ -130,7 +111,7 @@ def build_recipe(args: argparse.Namespace, checkpoint: str):
         train_script="client.py",
         train_args=" ".join(f"--{name.replace('_', '-')}={quote(str(value))}" for name, value in given.items()),
         aggregator=DiskAggregator(optimizer=args.optimizer, optimizer_args=settings),
-        model_persistor=SafetensorsPersistor(checkpoint),
+        model_persistor=persistor,
         server_expected_format=ExchangeFormat.PYTORCH,  # NumPy has no bf16
         key_metric="loss",
         key_metric_mode="min",
@@ -168,19 +149,21 @@ def simulate(recipe, args: argparse.Namespace) -> None:
     for step, loss in losses["loss"].groupby("step")["value"].mean().items():
         print(f"Held-out loss at the start of round {step}: {loss:.4f}")
     print(f"The trained model is {model}")
+    if model.with_name("model").is_dir():
+        print(f"from_pretrained opens {model.with_name('model')}")
 
 
 def main() -> None:
     args = parse_args()
     try:
         check_inputs(args)
-        checkpoint = args.checkpoint or write_checkpoint(args.model, args.dtype)
         # NVFlare bundles the trainer by its path from the working folder.
         os.chdir(Path(__file__).resolve().parent)
-        recipe = build_recipe(args, checkpoint)
+        recipe = build_recipe(args)
         if args.export:
             recipe.export(args.export_dir)
-            print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {checkpoint}")
+            start = args.checkpoint or args.model
+            print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {start}")
         else:
             simulate(recipe, args)
     except (OSError, ValueError, RuntimeError) as error:

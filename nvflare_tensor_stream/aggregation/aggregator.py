@@ -29,14 +29,18 @@ from ..components.base import server_site
 from ..components.folders import SUMS, working_folder
 from ..components.resumable import USE_OUR_OPTIMIZER
 from ..components.resume import KeepsOptimizer
+from ..components.sender import is_streamed
 from ..components.server_site import TakesPackedResults
 from ..errors import ConfigError, PayloadError, StorageError, TensorStreamError
 from ..options import Options, patterns
+from ..store.checkpoints import describe_model
 from ..store.folder import Folder
 from ..store.mapped import MappedWeights
+from ..store.ties import ties_of
 from .folding import Mean
+from .names import OtherNames
 from .optimizers import Optimizer
-from .persistor import SafetensorsPersistor, is_streamed, round_metadata
+from .persistor import SafetensorsPersistor
 
 _NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
 
@@ -83,6 +87,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self.exclude_vars = exclude_vars
         self.folder = None if folder is None else os.fspath(folder)
         self._files: Folder | None = None
+        self.ties = None
+        self.remainders = {}
         self._lock = threading.Lock()
         self.reset_stats()
 
@@ -105,6 +111,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         super().handle_event(event_type, fl_ctx)
         if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
             self.restore_optimizer({})
+            self.ties, self.remainders = None, {}
         if event_type == EventType.END_RUN and self._files:
             self.reset_stats()
             self._files.remove()
@@ -147,13 +154,16 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             return not (excluded and re.search(excluded, str(name)))
 
         with self._lock:
-            mean = self._mean = self._mean or Mean(self._global_model(), self._folder())
+            mean = self._mean = self._mean or self._new_mean()
             try:
                 update = mean.check(model.params or {}, wanted, differences, weight)
             except PayloadError as error:
                 if streaming := server_site(self._context()):
                     streaming.discount(site)
-                raise PayloadError(f"rejected the result of {site}: {error}") from None
+                message = f"rejected the result of {site}: {error}"
+                if isinstance(error, OtherNames):
+                    self.system_panic(message, self._context())
+                raise PayloadError(message) from None
             if not weight:
                 return
             try:
@@ -189,14 +199,25 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
         return getattr(self, name) or getattr(private.controller(self._context()), name, None)
 
+    def _new_mean(self) -> Mean:
+        model = self._global_model()
+        if self.ties is None:
+            self.ties = ties_of(model)
+        mean = Mean(model, self._folder(), self.ties)
+        self.ties, mean.remainders = mean.ties, self.remainders
+        return mean
+
     def _fold(self, mean: Mean) -> MappedWeights:
         """A file that the job will save is written as a checkpoint, so that saving only has to name it."""
         fl_ctx, optimizer = self._context(), self._optimizer
+        round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
         saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(fl_ctx))
         with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
-            step = mean.step_of(optimizer, round_metadata(fl_ctx) if resumes else None) if optimizer else None
-            return mean.result(round_metadata(fl_ctx) if saves else None, step)
+            step = mean.step_of(optimizer, describe_model(round, []) if resumes else None) if optimizer else None
+            weights = mean.result(describe_model(round, mean.ties) if saves else None, step, kept=bool(resumes))
+        self.remainders = mean.remainders
+        return weights
 
     def _global_model(self) -> dict[str, Any]:
         if any(map(_is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):

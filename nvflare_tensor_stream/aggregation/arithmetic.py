@@ -40,18 +40,18 @@ def subtract(new_spec: Spec, new: Bytes, old_spec: Spec, old: Bytes, dtype: np.d
         return difference.astype(dtype, copy=False)
 
 
-def moved(spec: Spec, data: Bytes, mean: Values) -> Bytes:
-    """The bytes of the tensor in `data` plus `mean`, rounded once to its dtype. `mean` is used up."""
+def moved(spec: Spec, data: Bytes, mean: Values) -> Values:
+    """The tensor in `data` plus `mean`, yet to be rounded to its dtype. `mean` is used up."""
     if _torch_only(spec):
         mean += numbers(spec, data, mean.dtype)
-        return rounded(spec, mean)
+        return mean
     old = data.view(numpy_dtype(spec.dtype))
     if old.dtype.kind in "iu":  # added as integers, so that a large counter keeps its last digits
-        new = old + np.rint(mean).astype(np.int64).astype(old.dtype)
+        new: Values = old + np.rint(mean).astype(np.int64).astype(old.dtype)
     else:
         mean += old
         new = mean >= 0.5 if old.dtype.kind == "b" else mean
-    return rounded(spec, new)
+    return new
 
 
 def rounded(spec: Spec, values: Values) -> Bytes:

@@ -30,14 +30,15 @@ from ..store.checkpoints import ModelFile
 from ..store.folder import DiskFile, Folder, Use, keeping_files_open
 from ..store.mapped import MappedWeights
 from ..store.mapping import Snapshot, same_bytes, snapshots
-from . import arithmetic
+from ..store.ties import Ties, left_out, still_tied
+from . import arithmetic, names, placeholders
 from .optimizers import Optimizer, Step
+from .placeholders import fits
+from .remainders import Rounding
 
 _BATCH_VALUES = 16 * PIECE_VALUES
 _MOST_THREADS = 8
 _MOST_PARALLEL_PIECES = 128
-# A weighted difference beyond this could overflow the sum.
-_LARGEST_TERM = 1e34
 # A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
 _CANCELLED = 2.0**-19
 
@@ -69,19 +70,24 @@ class _Slot:
     current: _Tensor
     weight: float = 0.0
     terms: list[_Term] = field(default_factory=list)
+    twins: list[Readable] = field(default_factory=list)  # the current tensor under its tied names
+    replaces: Spec | None = None  # the placeholder of another shape that the global model has
+    is_trained: bool = True  # if not, an optimizer has nothing to step from
 
 
 class Update(NamedTuple):
     """A result that is known to fit: the tensors that it covers, and those of them that it changes."""
 
-    slots: list[_Slot]
+    slots: dict[str, _Slot]
     changes: list[tuple[_Slot, _Term]]
+    unsettled: set[str]  # it changes a piece of these that has placeholders
     weight: float
 
 
 class Mean:
     @collector.paused()
-    def __init__(self, model: Mapping[str, Any], folder: Folder) -> None:
+    def __init__(self, model: Mapping[str, Any], folder: Folder, ties: Ties | None = None) -> None:
+        model = _with_numbers_as_tensors(model)
         for name, value in model.items():
             if not is_tensor(value):
                 raise PayloadError(
@@ -90,6 +96,12 @@ class Mean:
         self._folder = folder
         self._space = Space(folder, Use.RESULT)
         self._slots = {name: _Slot(tensor) for name, tensor in _ordinary(model).items()}
+        self._unsettled: set[str] = set()
+        self.ties = still_tied(ties or [], model)
+        for tied in self.ties:
+            for name in tied:
+                self._slots[name].twins = [self._slots[twin].current.data for twin in tied]
+        self.remainders: Mapping[str, Any] = {}  # of the last round; `result` replaces them
         self.disk_bytes = 2 * sum(slot.current.spec.nbytes for slot in self._slots.values())
 
     @collector.paused()
@@ -100,50 +112,61 @@ class Mean:
         if packed := params.packed() if isinstance(params, PackedParams) else None:
             tensors = {k: _Tensor(spec, at.data, at, at.peak) for k, (spec, at) in packed.items() if wanted(k)}
         else:
-            tensors = _ordinary({name: value for name, value in params.items() if wanted(name)})
-        known = [tensor for name, tensor in tensors.items() if name in self._slots]
-        slots, changes, doubtful = [], [], []
+            tensors = _ordinary(_with_numbers_as_tensors({k: value for k, value in params.items() if wanted(k)}))
+        tensors |= {name: tensors[given] for name, given in left_out(self.ties, tensors) if wanted(name)}
+        new, slots, changes, doubtful = self._new_slots(tensors, is_difference), {}, [], []
         for name, tensor in tensors.items():
-            if name not in self._slots:
-                if _repeats(tensor, known):  # another name of a tied tensor, which checkpoints often leave out
-                    continue
-                raise PayloadError(f"{name!r} is not in the global model")
-            slot, term = self._slots[name], _Term(tensor, is_difference, weight)
-            if tensor.spec.shape != slot.current.spec.shape:
-                raise PayloadError(f"{name!r} has shape {tensor.spec.shape}, not {slot.current.spec.shape}")
             if tensor.spec.kind != TORCH and numpy_dtype(tensor.spec.dtype).kind not in "biufc":
                 raise PayloadError(f"{name!r} has the dtype {tensor.spec.dtype}, which is not numeric")
-            slots.append(slot)
-            if isinstance(tensor.data, Zeros) if is_difference else tensor.data == slot.current.data:
+            slot, term = self._slots.get(name) or new.get(name), _Term(tensor, is_difference, weight)
+            if not (slot := slot and _fitting(name, slot, tensor.spec, is_difference)):
                 continue
-            if tensor.peak < math.inf and _fits(tensor.peak + (0 if is_difference else _peak(slot.current)), weight):
+            slots[name] = slot
+            if isinstance(tensor.data, Zeros) if is_difference else tensor.data in (slot.current.data, *slot.twins):
+                continue
+            if tensor.peak < math.inf and fits(tensor.peak + (0 if is_difference else _peak(slot.current)), weight):
                 changes.append((slot, term))
             else:
                 doubtful.append((name, slot, term))
-        changed = set().union(
-            *_in_parallel(_changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
-        )
-        return Update(slots, changes + [(slot, term) for name, slot, term in doubtful if name in changed], weight)
+        found = _in_parallel(_changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
+        changed, unsettled = (set[str]().union(*(each[kind] for each in found)) for kind in (0, 1))
+        changes += [(slot, term) for name, slot, term in doubtful if name in changed]
+        return Update(slots, changes, unsettled, weight)
 
     def add(self, update: Update) -> None:
         """A tensor that its owner could still change, or that takes up memory, is copied to disk."""
         changes = [(slot, term._replace(tensor=self._on_disk(term.tensor))) for slot, term in update.changes]
-        for slot in update.slots:
+        self._slots.update(update.slots)
+        self._unsettled |= update.unsettled
+        for slot in update.slots.values():
             slot.weight += update.weight
         for slot, term in changes:
             slot.terms.append(term)
 
     @collector.paused()
-    def result(self, metadata: Mapping[str, str] | None, step: Step | None = None) -> MappedWeights:
-        """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish."""
+    def result(
+        self, metadata: Mapping[str, str] | None, step: Step | None = None, *, kept: bool = False
+    ) -> MappedWeights:
+        """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish.
+
+        So is that of the remainders, if they are to be `kept`.
+        """
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
         file = ModelFile(self._folder, specs, metadata)
+        changed = {name for name, slot in self._slots.items() if slot.terms}
+        rounding = Rounding(self.remainders, specs, changed, self._folder, {} if kept else None)
 
         def piece(name: str, slot: _Slot, first: int, count: int) -> Bytes:
+            old = slot.current.read(first, count)
             if step and name in step.trained:
-                return _optimized(name, slot, step, first, count)
-            return _folded(slot, first, count)
+                values = _optimized(name, slot, step, old, first, count)
+            else:
+                values = (_settled if name in self._unsettled else _folded)(slot, old, first, count)
+            if values is None:
+                rounding.unchanged(name, first, count)
+                return old
+            return rounding.rounded(name, first, slot.current.spec, values)
 
         @keeping_files_open()
         def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
@@ -155,6 +178,7 @@ class Mean:
         _in_parallel(write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
         if step:
             step.finish()
+        self.remainders = rounding.remainders()
         return MappedWeights.of(file.places())
 
     @collector.paused()
@@ -162,8 +186,20 @@ class Mean:
     def step_of(self, optimizer: Optimizer, metadata: Mapping[str, str] | None) -> Step:
         """For `result`. With `metadata`, the new state's file is ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
-        trained = {name for name, slot in self._slots.items() if optimizer.moves(name, specs[name]) and _is_moved(slot)}
+        settled = {name: slot for name, slot in self._slots.items() if slot.is_trained and name not in self._unsettled}
+        trained = {name for name, slot in settled.items() if optimizer.moves(name, specs[name]) and _is_moved(slot)}
         return Step(optimizer, specs, trained, self._folder, metadata)
+
+    def _new_slots(self, tensors: Mapping[str, _Tensor], is_difference: bool) -> dict[str, _Slot]:
+        """For the buffers that the checkpoint lacked."""
+        known = [tensor for name, tensor in tensors.items() if name in self._slots]
+        floats = {name: "float" in tensor.spec.dtype for name, tensor in tensors.items()}
+        slots = {}
+        for name in names.joining(self._slots, floats, lambda name: _repeats(tensors[name], known)):
+            if is_difference and floats[name]:
+                raise names.OtherNames(f"{name!r} is not in the global model, so its difference has no base")
+            slots[name] = _Slot(_Tensor(tensors[name].spec, Zeros(), None, 0), is_trained=False)
+        return slots
 
     def _on_disk(self, tensor: _Tensor) -> _Tensor:
         if isinstance(data := tensor.data, Snapshot) and isinstance(data.file.file, DiskFile):
@@ -174,6 +210,22 @@ class Mean:
         extent = self._space.take(tensor.spec.nbytes)
         copy(tensor.data, extent, tensor.spec.form)
         return tensor._replace(data=extent, identity=None)
+
+
+def _with_numbers_as_tensors(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: np.asarray(value) if type(value) in (int, float) else value for name, value in params.items()}
+
+
+def _fitting(name: str, slot: _Slot, spec: Spec, is_difference: bool) -> _Slot | None:
+    """A placeholder of at most one value takes the shape that a site gives it. None for a site that left it so."""
+    if spec.shape == slot.current.spec.shape:
+        return slot
+    if slot.replaces and spec.shape == slot.replaces.shape:
+        return None
+    if is_difference or slot.replaces or slot.current.spec.count > 1:
+        raise PayloadError(f"{name!r} has shape {spec.shape}, not {slot.current.spec.shape}")
+    zeros = _Tensor(replace(slot.current.spec, shape=spec.shape), Zeros(), None, 0)
+    return _Slot(zeros, replaces=slot.current.spec, is_trained=False)
 
 
 def _ordinary(params: Mapping[str, Any]) -> dict[str, _Tensor]:
@@ -200,45 +252,56 @@ def _peak(current: _Tensor) -> float:
     return known.facts.peak if known else math.inf
 
 
-def _fits(peak: float, weight: float) -> bool:
-    return peak * max(weight, 1) < _LARGEST_TERM
-
-
-def _changed_names(batch: list[tuple[tuple[str, _Slot, _Term], Piece]]) -> set[str]:
-    """A piece that is left as it was may hold anything, such as the infinities of a mask."""
-    changed = set()
+def _changed_names(batch: list[tuple[tuple[str, _Slot, _Term], Piece]]) -> tuple[set[str], set[str]]:
+    """And those of them with a placeholder in a changed piece. What is left as it was may hold anything."""
+    changed, unsettled = set(), set()
     for (name, slot, term), piece in batch:
-        data, current, dtype = term.tensor.read(*piece), slot.current, arithmetic.sum_dtype(slot.current.spec)
-        old = None if term.is_difference else current.read(*piece)
-        if _is_unchanged(term, data, current.spec, old):
+        data, spec, dtype = term.tensor.read(*piece), term.tensor.spec, arithmetic.sum_dtype(slot.current.spec)
+        old = None if term.is_difference else slot.current.read(*piece)
+        if _is_unchanged(term, data, slot.current.spec, old):
             continue
-        largest = arithmetic.peak(term.tensor.spec, data, dtype)
-        if not _fits(largest + (0 if old is None else arithmetic.peak(current.spec, old, dtype)), term.weight):
-            raise PayloadError(f"{name!r} has a value that is not finite, or too large to sum")
+        if "float4" in spec.dtype + slot.current.spec.dtype:
+            raise PayloadError(f"{name!r} has changed, and fp4 values cannot be averaged; train it in a wider dtype")
         changed.add(name)
-    return changed
+        before = 0 if old is None else arithmetic.peak(slot.current.spec, old, dtype)
+        if fits(arithmetic.peak(spec, data, dtype) + before, term.weight):
+            continue
+        if old is None or not placeholders.are_sound(
+            arithmetic.numbers(slot.current.spec, old, dtype), arithmetic.numbers(spec, data, dtype), term.weight
+        ):
+            raise PayloadError(f"{name!r} has a value that is not finite, or too large to sum")
+        unsettled.add(name)
+    return changed, unsettled
 
 
 def _is_unchanged(term: _Term, data: Bytes, spec: Spec, old: Bytes | None) -> bool:
     return is_zero(data) if old is None else term.tensor.spec.dtype == spec.dtype and same_bytes(data, old)
 
 
-def _folded(slot: _Slot, first: int, count: int) -> Bytes:
-    spec, old = slot.current.spec, slot.current.read(first, count)
+def _folded(slot: _Slot, old: Bytes, first: int, count: int) -> Values | None:
+    """The mean of a piece, or None if no site changed it."""
     if not slot.terms:
-        return old
-    total, moved, exact = _mean_change(slot, old, first, count)
+        return None
+    spec, (total, moved, exact) = slot.current.spec, _mean_change(slot, old, first, count)
     if not moved:
-        return old
+        return None
     if exact and "float" in spec.dtype:
         old = _mend_cancelled(slot, old, total, first, count)
     return arithmetic.moved(spec, old, total)
 
 
-def _optimized(name: str, slot: _Slot, step: Step, first: int, count: int) -> Bytes:
-    spec, old = slot.current.spec, slot.current.read(first, count)
+def _settled(slot: _Slot, old: Bytes, first: int, count: int) -> Values | None:
+    with np.errstate(all="ignore"):
+        if (mean := _folded(slot, old, first, count)) is None:
+            return None
+        whole = ((term.weight, term.tensor) for term in slot.terms if not term.is_difference)
+        results = ((weight, arithmetic.numbers(it.spec, it.read(first, count), mean.dtype)) for weight, it in whole)
+        return placeholders.filled(arithmetic.numbers(slot.current.spec, old, mean.dtype), mean, results)
+
+
+def _optimized(name: str, slot: _Slot, step: Step, old: Bytes, first: int, count: int) -> Values | None:
     change = _mean_change(slot, old, first, count)[0]
-    return arithmetic.rounded(spec, step.apply(name, first, arithmetic.numbers(spec, old, change.dtype), change))
+    return step.apply(name, first, arithmetic.numbers(slot.current.spec, old, change.dtype), change)
 
 
 def _is_moved(slot: _Slot) -> bool:
@@ -285,10 +348,10 @@ def _mend_cancelled(slot: _Slot, old: Bytes, total: Values, first: int, count: i
 
 def _add_packed(slot: _Slot, term: _Term, first: int, total: Values) -> bool:
     """Adds a piece of a lossy result straight from its frame, if that is its difference from the global model."""
-    tensor, base = term.tensor, None if term.is_difference else slot.current.data
+    tensor, bases = term.tensor, [None] if term.is_difference else [slot.current.data, *slot.twins]
     # A narrower tensor is first rounded to its dtype, as its client's residual has it.
     straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
-    if straight and isinstance(tensor.data, Packed) and tensor.data.base == base:
+    if straight and isinstance(tensor.data, Packed) and tensor.data.base in bases:
         return tensor.data.add_difference(4 * first, term.weight, total)
     return False
 

@@ -24,8 +24,11 @@ from . import arithmetic
 
 log = logging.getLogger(__name__)
 
-# Nothing trains these, and momentum could take a variance below zero.
-STATISTICS = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*")
+# Nothing trains these, and momentum could take a variance or a quantiser's scale below zero.
+STATISTICS = (
+    *("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*"),
+    *("*activation_post_process*", "*fake_quant*"),
+)
 _STEP = "step"
 
 Settings = dict[str, Any]

@@ -11,7 +11,7 @@ from typing import Any
 from .. import PACKAGE
 from ..components.resumable import unresumable_workflows
 from ..errors import ConfigError
-from ..options import LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, matches
+from ..options import DTYPES, LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, is_hub_name, matches
 from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
@@ -28,7 +28,7 @@ ARGUMENTS = {
     "TensorClientStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout"),
     "TensorServerStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout", "wait_send_task_data_all_clients_timeout"),
     "DiskAggregator": ("aggregation_weights", "exclude_vars", "folder", "optimizer", "optimizer_args", "averaged"),
-    "SafetensorsPersistor": ("checkpoint", "exchange_format"),
+    "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype"),
     "MXUnpackFilter": (),
 }
 
@@ -83,6 +83,8 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
             report(f"tensor_send_timeout of {name} is not a number", "give it in seconds, without quotes")
         if args.get("exchange_format") not in (None, "pytorch", "numpy"):
             report(f"{name} has no exchange_format {args['exchange_format']!r}", "write 'pytorch' or 'numpy'")
+        if args.get("dtype") not in (None, *DTYPES):
+            report(f"{name} has no dtype {args['dtype']!r}", f"write one of {', '.join(DTYPES)}")
         if name == "SafetensorsPersistor":
             findings += _check_checkpoint(config, component)
         if name not in _PARTS and name not in _BUNDLES.values():
@@ -142,7 +144,12 @@ def _check_checkpoint(config: SiteConfig, component: Component) -> Iterator[Find
         os.path.exists(app / folder / str(checkpoint)) for folder in ("config", "custom", ".")
     ):
         problem = f"the checkpoint {checkpoint!r} is not in {app.name}/config or {app.name}/custom"
-        yield Finding("error", config.file, problem, "put it there, or give its absolute path on the server")
+        fix = "put it there, or give its absolute path on the server"
+        if is_hub_name(str(checkpoint)):
+            problem += ", so the server will fetch it from the Hugging Face Hub"
+            yield Finding("note", config.file, problem, f"if it is a folder, {fix}")
+        else:
+            yield Finding("error", config.file, problem, fix)
 
 
 def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:

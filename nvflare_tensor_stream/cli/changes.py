@@ -36,6 +36,8 @@ class Job:
     folder: Path
     sites: list[str]
     rounds: int | None
+    stops_early: bool
+    best_model: str  # its file's name or stem
 
 
 def configure(folder: Path, changes: Changes, source: Path, warn: Callable[[str], None]) -> Job:
@@ -88,7 +90,11 @@ def configure(folder: Path, changes: Changes, source: Path, warn: Callable[[str]
             path.unlink()
             path.with_name(f"{kind}.json").write_text(json.dumps(config, indent=2, default=str) + "\n")
     rounds = sum(_number(config, args.get("num_rounds")) for config, args in workflows)
-    return Job(folder, sites, rounds or None)
+    names = [args.get("save_filename") for _, args in workflows if args.get("save_filename") != "FL_global_model.pt"]
+    for component in (each for kind, config in configs if kind == _SERVER for each in _entries(config, "components")):
+        names.insert(0, component.get("args", {}).get("best_global_model_file_name"))
+    best = str(next(filter(None, names), "best_FL_global_model"))
+    return Job(folder, sites, rounds or None, any(args.get("stop_cond") for _, args in workflows), best)
 
 
 def _choose_sites(

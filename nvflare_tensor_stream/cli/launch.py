@@ -96,6 +96,16 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
             display.say(f"{source.name} finished. It does not stream its tensors; try it with --codec raw.")
         if watch.errors:
             display.say(f"NVFlare logged {counted(watch.errors, 'error')}, first on {watch.first_error}", "yellow")
-        model = find_model(outcome.results)
-        display.say(f"Model: {shown(model)}" if model else f"Results: {shown(outcome.results)}", "bold")
+        _name_models(job, outcome.results, display)
     return 0
+
+
+def _name_models(job: Job, results: Path, display: Display) -> None:
+    """With a stop condition the last saved model is one round past the best, and was never measured."""
+    best, last = find_model(results, job.best_model), find_model(results)
+    model, folder = (best, "best_model") if best and job.stops_early else (last, "model")
+    if best and best != model:
+        display.say(f"Best model: {shown(best)}")
+    if model and any(model.with_name(folder).glob("*.safetensors")):
+        display.say(f"For from_pretrained: {shown(model.with_name(folder))}")
+    display.say(f"Model: {shown(model)}" if model else f"Results: {shown(results)}", "bold")

@@ -122,12 +122,12 @@ def _delete(*paths: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def find_model(results: Path) -> Path | None:
-    """The last global model in a server's job folder."""
+def find_model(results: Path, name: str | None = None) -> Path | None:
+    """The last global model in a server's job folder, or the one with this name or stem."""
     saved = [
         path
         for path in results.rglob("*")
-        if path.suffix in _MODEL_SUFFIXES
+        if (path.name == name or (path.suffix in _MODEL_SUFFIXES and name in (None, path.stem)))
         and not {"custom", "config", "cross_site_val"} & {*path.relative_to(results).parts}
     ]
     return max(saved, key=lambda path: (path.stem == "FL_global_model", path.stat().st_mtime), default=None)

@@ -19,7 +19,7 @@ SAVED, BEST = "saved", "best"
 class SavesCheckpoints:
     """A persistor of this kind starts from a checkpoint, and saves files that `read_checkpoint` reads."""
 
-    def continue_from(self, weights: Mapping[str, Any]) -> None:
+    def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
         raise NotImplementedError
 
 
@@ -38,9 +38,9 @@ def starts_from_a_file(persistor: Any) -> bool:
     return isinstance(persistor, SavesCheckpoints) or bool(persistor.source_ckpt_file_full_name)
 
 
-def continue_from(persistor: Any, weights: Mapping[str, Any]) -> None:
+def continue_from(persistor: Any, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
     """A persistor fills in what a partial update lacks from the last model that it saw."""
     if isinstance(persistor, SavesCheckpoints):
-        persistor.continue_from(weights)
+        persistor.continue_from(weights, round, fl_ctx)
     elif not isinstance(persistor, NPModelPersistor):
         persistor.persistence_manager.update(make_model_learnable(dict(weights), {}))

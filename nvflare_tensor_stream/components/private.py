@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Hashable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -16,6 +17,7 @@ from nvflare.apis.job_def import SERVER_SITE_NAME
 from nvflare.apis.server_engine_spec import ServerEngineSpec
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.utils.task_utils import get_filters
+from nvflare.app_common.app_constant import AppConstants
 from nvflare.fuel.utils.config_service import ConfigService
 
 from .. import PACKAGE
@@ -32,7 +34,14 @@ _ON_THE_SERVER = {
     "communicator module": ("_TASK_KEY_MANAGER",),
     "communicator": ("_tasks", "_task_check_period"),
     "controller": ("_task_check_period",),
+    "CrossSiteModelEval": ("_validation_task_name", "_save_dxo_content", "_load_validation_content"),
+    "CrossSiteEval": ("_receive_local_model_cb", "_cross_val_models_dir", "_client_models", "_send_validation_task"),
     "task": ("props", "targets", "client_tasks", "last_client_task_map", "completion_status", "msg_root_id"),
+}
+SERIALISED_TENSOR = "t"
+_SERIALISED_AS = {
+    True: ("torch.Tensor", "nvflare.app_opt.pt.decomposers.TensorDecomposer"),
+    False: ("numpy.ndarray", "nvflare.app_common.decomposers.numpy_decomposers.NumpyArrayDecomposer"),
 }
 
 
@@ -50,6 +59,8 @@ def missing(fl_ctx: FLContext) -> str | None:
         if name in ("controller", "communicator"):
             found = workflows(fl_ctx)
             objects[name] = found if name == "controller" else [each.communicator for each in found]
+        elif name.startswith("CrossSite"):
+            objects[name] = [each for each in workflows(fl_ctx) if type(each).__name__ == name]
         for path in paths:
             try:
                 for each in objects[name]:
@@ -82,6 +93,12 @@ def controller(fl_ctx: FLContext) -> Any:
     return workflow.controller if workflow else None
 
 
+def starting(fl_ctx: FLContext) -> Any:
+    """At START_WORKFLOW, when `controller` is still None."""
+    name = fl_ctx.get_prop(FLContextKey.WORKFLOW)
+    return next((flow.controller for flow in _runner(fl_ctx).config.workflows if flow.id == name), None)
+
+
 def is_simulated(fl_ctx: FLContext) -> bool:
     """Only clients are told."""
     return type(fl_ctx.get_engine()).__name__ == "SimulatorServerEngine"
@@ -105,6 +122,49 @@ def after_loading(fedavg: Any, amend: Callable[[Any], None]) -> None:
         return model
 
     fedavg.load_model = load_and_amend
+
+
+def validation_task(workflow: Any) -> str:
+    fixed = type(workflow).__name__ == "CrossSiteEval"
+    return str(AppConstants.TASK_VALIDATION if fixed else workflow._validation_task_name)
+
+
+def replace_model_files(workflow: Any, save: Callable[[Any, str], bool], load: Callable[[str], Any]) -> None:
+    """A CrossSiteModelEval saves and loads a DXO itself only where these return False or None."""
+    stock_save, stock_load = workflow._save_dxo_content, workflow._load_validation_content
+
+    def save_first(name: str, save_dir: str, dxo: Any, fl_ctx: FLContext) -> Any:
+        path = os.path.join(save_dir, name)
+        return path if save(dxo, path) else stock_save(name, save_dir, dxo, fl_ctx)
+
+    def load_first(name: str, load_dir: str, fl_ctx: FLContext) -> Any:
+        return load(os.path.join(load_dir, name)) or stock_load(name, load_dir, fl_ctx)
+
+    workflow._save_dxo_content, workflow._load_validation_content = save_first, load_first
+
+
+def replace_saving_of_models(workflow: Any, save: Callable[[Any, str], bool]) -> None:
+    """The same for a CrossSiteEval, which saves each site's FLModel and sends it on."""
+    stock = workflow._receive_local_model_cb
+
+    def save_first(model: Any) -> None:
+        site = model.meta["client_name"]
+        if save(model, path := os.path.join(workflow._cross_val_models_dir, site)):
+            workflow._client_models[site] = path
+            workflow._send_validation_task(site, model)
+        else:
+            stock(model)
+
+    workflow._receive_local_model_cb = save_first
+
+
+def serialised(is_torch: bool, data: memoryview) -> dict[str, Any]:
+    """What FOBS, without a cell, makes of a tensor or an array whose file has these bytes."""
+    from nvflare.fuel.utils.fobs.decomposers.via_downloader import EncKey, EncType
+    from nvflare.fuel.utils.fobs.fobs import FOBS_DATA, FOBS_DECOMPOSER, FOBS_TYPE
+
+    kind, decomposer = _SERIALISED_AS[is_torch]
+    return {FOBS_TYPE: kind, FOBS_DECOMPOSER: decomposer, FOBS_DATA: {EncKey.TYPE: EncType.NATIVE, EncKey.DATA: data}}
 
 
 def standing_task(fl_ctx: FLContext, task_id: str) -> Any:

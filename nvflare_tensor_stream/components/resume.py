@@ -22,18 +22,22 @@ from ..store.checkpoints import read_checkpoint, savable
 from ..store.folder import Folder
 from ..store.mapped import MappedWeights
 from ..store.run_folder import RunFolder, Saved
+from ..store.ties import Ties, ties_of
 from . import persistors, private
 from .envelope import explain
 from .events import SERVER, on
 from .folders import is_archived
 from .monitor import log
 
-_MODEL, _OPTIMIZER = "model", "optimizer"
+_MODEL, _OPTIMIZER, _REMAINDERS = "model", "optimizer", "remainders"
 _ADVICE = "Free some space there, or give resume a folder that the server can write to"
 
 
 class KeepsOptimizer:
     """An aggregator of this kind has no other state between rounds."""
+
+    ties: Ties | None  # of the workflow's first model
+    remainders: Mapping[str, Any]  # what rounding the model to its dtype lost
 
     def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
         """What kind of state it has, if any, and its tensors."""
@@ -158,10 +162,13 @@ class Resumption:
         model.params = MappedWeights(live) if isinstance(model.params, MappedWeights) else live
         learnable = make_model_learnable(model.params, model.meta)
         fedavg.fl_ctx.set_prop(AppConstants.GLOBAL_MODEL, learnable, private=True, sticky=True)
-        persistors.continue_from(fedavg.persistor, weights)
         for role, target in persistors.output_files(fedavg.persistor, fedavg.fl_ctx).items():
             if role in folder:
                 folder.restore(role, target)
+        persistors.continue_from(fedavg.persistor, weights, last, fedavg.fl_ctx)
+        if isinstance(fedavg.aggregator, KeepsOptimizer):
+            fedavg.aggregator.ties = ties_of(self._initial)
+            fedavg.aggregator.remainders = self._read(folder, _REMAINDERS, True) if _REMAINDERS in folder else {}
         if _OPTIMIZER in folder:
             fedavg.aggregator.restore_optimizer(self._read(folder, _OPTIMIZER, True))
         if (stop := state["stop"]) and stop["metric"] == _stop_metric(fedavg):
@@ -185,10 +192,12 @@ class Resumption:
             outputs = persistors.output_files(fedavg.persistor, fedavg.fl_ctx)
             is_saved = self._persisted and isinstance(fedavg.persistor, persistors.SavesCheckpoints)
             kind, optimizer = self._optimizer_state()
+            remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
             parts: dict[str, Saved | Mapping[str, Any]] = {
                 _MODEL: outputs[persistors.SAVED] if is_saved else weights,
                 **{role: saved for role, saved in outputs.items() if saved.path.exists()},
                 **({_OPTIMIZER: optimizer} if optimizer else {}),
+                **({_REMAINDERS: remainders} if remainders else {}),
             }
             state = {
                 "origin": self._origin,

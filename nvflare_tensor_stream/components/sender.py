@@ -83,6 +83,11 @@ class TensorSender(StreamComponent):
             fl_ctx.remove_prop(_RETURNED)
 
 
+def is_streamed(fl_ctx: FLContext) -> bool:
+    """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
+    return any(isinstance(handler, TensorSender) for handler in private.handlers(fl_ctx))
+
+
 def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
     shareable: Shareable = fl_ctx.get_prop(FLContextKey.TASK_DATA)
     manifest, tensors = split(content_of(shareable))

@@ -49,7 +49,7 @@ class ServerSite:
         self._greeting = greeting
         self._panic = panic
         self._monitor = ServerMonitor(options.codec, fl_ctx)
-        folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
+        self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
         self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer, discreet=is_secure())
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
         self._latest: dict[str, Assignment] = {}

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..atomic import replacing
 from .validation import ValidationError, existing_file, local_path, path_text
 
 
@@ -93,17 +94,10 @@ def replace_file(file: Path, content: bytes) -> None:
         file.write_bytes(content)  # a pipe or a device, which must not be replaced
         return
     file = file.resolve()
-    draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if file.exists():
-                shutil.copymode(file, draft)
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(file, alone=False) as draft, draft.open("xb") as stream:
+        if file.exists():
+            shutil.copymode(file, draft)
+        stream.write(content)
 
 
 def _replace_on(filesystem: Any, name: str, content: bytes) -> None:

@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -19,10 +18,11 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
+from ..atomic import replacing
 from ..codecs.base import Bytes, spans
 
 CACHE_VERSION = 1
-_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{32}\.partial")
 _BLOCK_BYTES = 4096
 _READ_BYTES = 1 << 20
 
@@ -155,12 +155,8 @@ class Cache:
 
     def _write(self, path: Path, data: Any) -> None:
         self._prepare(path.parent)
-        partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.partial")
-        try:
+        with replacing(path, alone=False, durable=False) as partial:
             partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _files(folder: Path) -> list[Path]:

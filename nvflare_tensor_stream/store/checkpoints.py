@@ -6,21 +6,26 @@ import contextlib
 import json
 import os
 import struct
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import torch
 
+from ..atomic import replacing
 from ..codecs.base import Bytes, spans
 from ..data import load_from_json
 from ..errors import ConfigError, PayloadError
+from ..options import DTYPES
 from ..protocol.tensors import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
+from .converted import put_all
 from .folder import DiskFile, Folder, Use
 from .mapped import Place, places_of
-from .mapping import MappedFile
+from .mapping import MappedFile, Snapshot
+from .pickled import read_state_dict
+from .ties import Ties, same_content
 
 CHECKPOINT_VERSION = 1
 
@@ -29,14 +34,21 @@ _CODES = {
     "bfloat16": "BF16",
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float4_e2m1fn_x2": "F4",  # torch counts pairs of values, and safetensors counts values
     "float8_e8m0fnu": "F8_E8M0",
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
-_NUMPY_DTYPES = {dtype for dtype in _CODES if not dtype.startswith(("bfloat", "float8"))}
+_DTYPE_NAMES = {code: dtype for dtype, code in _CODES.items()}
+_NUMPY_DTYPES = {dtype for dtype in _CODES if not dtype.startswith(("bfloat", "float8", "float4"))}
+MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
+_INDEX = ".index.json"
+_TIES = "ties"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _HEADER_LENGTH = struct.Struct("<Q")
 _RUN_BYTES = 64 << 10
@@ -45,22 +57,44 @@ _WRITE_BYTES = 4 << 20
 _CHECKPOINT = "checkpoint"
 
 
-def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool) -> dict[str, Place]:
-    """Where each tensor lies. A .pt file is first rewritten as safetensors at `scratch`, which is then unlinked."""
+def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool, guess_head: bool = True) -> dict[str, Place]:
+    """Where each tensor lies, under the files' names. A .pt file is first copied to `scratch`, which is unlinked."""
     if path.is_dir():
         places = _read_folder(path, scratch)
+        places |= _tied_head(path, places) if guess_head else {}
     elif path.is_file():
         places = _read_file(path, scratch)
     else:
         raise ConfigError(f"the checkpoint {path} does not exist on the server")
     if not places:
         raise ConfigError(f"the checkpoint {path} holds no tensors")
+    return as_arrays(places) if as_numpy else places
+
+
+def as_arrays(places: Mapping[str, Place]) -> dict[str, Place]:
+    """Those whose dtype NumPy lacks stay tensors."""
     return {
-        name: place._replace(spec=replace(place.spec, kind=NUMPY))
-        if as_numpy and place.spec.dtype in _NUMPY_DTYPES
-        else place
+        name: place._replace(spec=replace(place.spec, kind=NUMPY)) if place.spec.dtype in _NUMPY_DTYPES else place
         for name, place in places.items()
     }
+
+
+def main_dtype(specs: Iterable[Spec]) -> str | None:
+    """That of most of a model's floats."""
+    counts: Counter[str] = Counter()
+    for spec in specs:
+        counts[spec.dtype] += spec.count if spec.dtype in DTYPES else 0
+    return max(+counts, key=counts.__getitem__, default=None)
+
+
+def weights_file(folder: Path) -> str | None:
+    """The one of `WEIGHT_FILES` that a Hugging Face folder has, whole or in shards."""
+    return next((name for name in WEIGHT_FILES if any((folder / (name + end)).is_file() for end in ("", _INDEX))), None)
+
+
+def describe_model(round: int | None, ties: Ties) -> dict[str, str]:
+    """A checkpoint's metadata. `round` is the one that made the model."""
+    return {**({} if round is None else {"round": str(round)}), **({_TIES: json.dumps(ties)} if ties else {})}
 
 
 class ModelFile:
@@ -70,11 +104,13 @@ class ModelFile:
     is written. `write_checkpoint` then only has to give it a name.
     """
 
-    def __init__(self, folder: Folder, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, folder: Folder, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None, use: Use = Use.SCRATCH
+    ) -> None:
         self._specs = specs
         self._is_checkpoint = metadata is not None and all(_can_save(name, spec) for name, spec in specs.items())
         header, self._offsets, nbytes = _lay_out(specs, metadata if self._is_checkpoint else None)
-        self._file = folder.create(nbytes, Use.PUBLISHED if self._is_checkpoint else Use.SCRATCH)
+        self._file = folder.create(nbytes, Use.PUBLISHED if self._is_checkpoint else use)
         self._file.write(0, header)
 
     def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:
@@ -108,16 +144,9 @@ def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[s
 
     Weights that are an untouched `ModelFile` on the same file system are linked, with that file's own metadata.
     """
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.unlink(missing_ok=True)  # what a kill left may be a link, which must not be written through
+    with replacing(path) as partial:
         if not _link(weights, partial):
             _write(weights, metadata, partial)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    sync(path.parent)
 
 
 def _link(weights: Mapping[str, Any], path: Path) -> bool:
@@ -165,6 +194,10 @@ def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) 
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def header_of(specs: Mapping[str, Spec]) -> bytes:
+    return _lay_out(specs, {})[0]
+
+
 def _can_save(name: Any, spec: Spec) -> bool:
     return isinstance(name, str) and spec.dtype in _CODES
 
@@ -182,19 +215,12 @@ def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> t
         }
         for name, spec in specs.items():
             span = [starts[name], starts[name] + spec.nbytes]
-            fields[name] = {"dtype": _CODES[spec.dtype], "shape": list(spec.shape), "data_offsets": span}
+            shape = [*spec.shape[:-1], 2 * spec.shape[-1]] if _CODES[spec.dtype] == "F4" else list(spec.shape)
+            fields[name] = {"dtype": _CODES[spec.dtype], "shape": shape, "data_offsets": span}
         text = json.dumps(fields).encode()
         text += b" " * (-(len(text) + _HEADER_LENGTH.size) % 64)
         header = _HEADER_LENGTH.pack(len(text)) + text
     return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
@@ -202,23 +228,9 @@ def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
         start = file.read(_HEADER_LENGTH.size + 1)
     if start[_HEADER_LENGTH.size :] == b"{" or path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
-    except Exception as error:  # torch raises many types, with advice to turn the safety off
-        raise ConfigError(
-            f"{path} is neither a safetensors file nor a state dict that loads without running code "
-            f"({type(error).__name__}). Save it with torch.save(model.state_dict(), path)"
-        ) from None
-    for wrapper in ("model", "state_dict", "model_state_dict"):
-        if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
-            state = state[wrapper]
-    if not isinstance(state, dict):
-        raise ConfigError(f"{path} holds a {type(state).__name__}, not a state dict")
-    write_checkpoint(scratch, state, {})
-    try:
-        return _read_safetensors(scratch)
-    finally:
-        scratch.unlink()
+    state = read_state_dict(path)
+    savable(state)
+    return put_all(state, scratch)
 
 
 class Header(NamedTuple):
@@ -248,9 +260,18 @@ def _read_safetensors(path: Path) -> dict[str, Place]:
     header = read_header(path)
     metadata, mapped, places = header.metadata, MappedFile(path), {}
     for name, entry in header.tensors.items():
-        if not is_dtype(dtype := _DTYPES.get(entry["dtype"], ""), TORCH):
+        if not is_dtype(dtype := _DTYPE_NAMES.get(entry["dtype"], ""), TORCH):
             raise ConfigError(f"{name!r} in {path} has the unsupported dtype {entry['dtype']}")
-        places[name] = Place(mapped, header.place(name)[0], Spec(name, dtype, tuple(entry["shape"]), TORCH))
+        shape = entry["shape"]
+        if entry["dtype"] == "F4":
+            if shape[-1] % 2:
+                raise ConfigError(
+                    f"{name!r} in {path} has rows of an odd number of fp4 values, which torch cannot hold"
+                )
+            shape[-1] //= 2
+        places[name] = Place(mapped, header.place(name)[0], Spec(name, dtype, tuple(shape), TORCH))
+    for first, *others in json.loads(metadata.get(_TIES, "[]")) if "nvflare_tensor_stream" in metadata else ():
+        places.update({name: places[first] for name in others if _repeats(places.get(name), places.get(first))})
     # `safetensors.torch.save_model` leaves out tied names, and lists them in the metadata.
     tied = {
         name: places[kept] for name, kept in metadata.items() if kept in places and name.endswith(("weight", "bias"))
@@ -258,26 +279,30 @@ def _read_safetensors(path: Path) -> dict[str, Place]:
     return {**places, **{name: place for name, place in tied.items() if name not in places}}
 
 
+def _repeats(place: Place | None, first: Place | None) -> bool:
+    """Our header is written before the tensors are known, and sites may have trained them apart."""
+    if not (place and first and place.spec.layout == first.spec.layout):
+        return False
+    nbytes = place.spec.nbytes
+    return same_content(Snapshot(place.file, place.offset, nbytes), Snapshot(first.file, first.offset, nbytes), nbytes)
+
+
 def _read_folder(folder: Path, scratch: Path) -> dict[str, Place]:
-    for stem in ("model.safetensors", "pytorch_model.bin"):
-        index = folder / f"{stem}.index.json"
-        if index.is_file():
-            shards = dict.fromkeys(Path(name).name for name in load_from_json(index).get("weight_map", {}).values())
-        elif (folder / stem).is_file():
-            shards = {stem: None}
-        else:
-            continue
-        places: dict[str, Place] = {}
-        for shard in shards:
-            if not (folder / shard).is_file():
-                raise ConfigError(f"{index} lists the shard {shard}, which is missing")
-            places.update(_read_file(folder / shard, scratch))
-        return {**places, **_tied_head(folder, places)}
-    raise ConfigError(f"{folder} has no model.safetensors, model.safetensors.index.json or pytorch_model.bin")
+    if (name := weights_file(folder)) is None:
+        raise ConfigError(f"{folder} has no {', '.join(WEIGHT_FILES)}, and no index of shards")
+    index, shards = folder / (name + _INDEX), [name]
+    if index.is_file():
+        shards = list(dict.fromkeys(Path(shard).name for shard in load_from_json(index).get("weight_map", {}).values()))
+    places: dict[str, Place] = {}
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise ConfigError(f"{index} lists the shard {shard}, which is missing")
+        places.update(_read_file(folder / shard, scratch))
+    return places
 
 
 def _tied_head(folder: Path, places: Mapping[str, Place]) -> dict[str, Place]:
-    """transformers does not save a language model's tied head, but the state dict that clients load has it."""
+    """transformers does not save a language model's tied head. This finds it where transformers cannot be asked."""
     config = load_from_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     generates = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
     embeddings = [place for name, place in places.items() if name.endswith(_EMBEDDINGS)]

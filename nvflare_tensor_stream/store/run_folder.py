@@ -6,7 +6,6 @@ replaced, and only then do the old files go. So a kill at any moment leaves one 
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import json
 import os
@@ -16,9 +15,10 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..atomic import link_or_copy, replacing, sync
 from ..errors import ConfigError, StorageError
 from ..protocol.facts import Hash
-from .checkpoints import sync, write_checkpoint
+from .checkpoints import write_checkpoint
 
 RESUME_VERSION = 1
 RECORD = "resume.json"
@@ -139,12 +139,9 @@ class RunFolder:
     def _commit(self, round: int | None, files: dict[str, _File], state: dict[str, Any]) -> None:
         listed = {role: file._asdict() for role, file in files.items()}
         record = {"version": RESUME_VERSION, "round": round, "files": listed, "state": state}
-        partial = self.path / f".{RECORD}.partial"
-        partial.write_text(json.dumps({**record, "check": _check(record)}, indent=1))
-        sync(partial)
-        partial.replace(self.path / RECORD)
+        with replacing(self.path / RECORD) as partial:
+            partial.write_text(json.dumps({**record, "check": _check(record)}, indent=1))
         self.round, self._files, self.state = round, files, state
-        sync(self.path)
 
     def _sweep(self) -> None:
         kept = {file.name for file in self._files.values()}
@@ -162,11 +159,7 @@ class RunFolder:
 
 def _link_or_copy(source: Saved, target: Path) -> None:
     target.unlink(missing_ok=True)
-    if source.replaced_whole:
-        with contextlib.suppress(OSError):  # another file system, or one without hard links
-            os.link(source.path, target)
-            return
-    shutil.copyfile(source.path, target)
+    (link_or_copy if source.replaced_whole else shutil.copyfile)(source.path, target)
 
 
 def _suffix(path: Path) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from nvflare_tensor_stream import TensorStreamError
+from nvflare_tensor_stream import TensorStreamError, atomic
 from nvflare_tensor_stream.store import checkpoints, run_folder
 from nvflare_tensor_stream.store.run_folder import RECORD, RunFolder, Saved
 
@@ -48,7 +48,7 @@ def killed_at_change(number, path, round):
     seen = [snapshot(path)]
 
     def watch(frame, event, argument):
-        if frame.f_code.co_filename in (run_folder.__file__, checkpoints.__file__):
+        if frame.f_code.co_filename in (run_folder.__file__, checkpoints.__file__, atomic.__file__):
             seen.extend(now for now in [snapshot(path)] if now != seen[-1])
             if len(seen) > number:
                 os.kill(os.getpid(), signal.SIGKILL)
