@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
@@ -100,8 +100,7 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
     """`watch` is called a few times a second."""
     with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as name:
         folder = Path(name)
-        with _simulate(case, folder) as run:
-            _follow(run, watch)
+        run = simulate(export(case, folder), folder, case.clients, case.mbit, case.environment, watch)
         starts, gathered, saved = (run.marks(kind) for kind in ("start", "gathered", "saved"))
         if len(saved) != case.rounds:
             raise RuntimeError(f"{case} finished {len(saved)} rounds:\n{(folder / 'log.txt').read_text()[-4000:]}")
@@ -175,22 +174,29 @@ def main(description: str, *parts: Callable[[], list[bool]]) -> int:
     return int(not all(verdicts))
 
 
-@contextlib.contextmanager
-def _simulate(case: Case, folder: Path) -> Iterator[Run]:
-    job = export(case, folder)
+def simulate(
+    job: Path,
+    folder: Path,
+    clients: int = 2,
+    mbit: int = 0,
+    variables: dict[str, str] | None = None,
+    watch: Callable[[Run], None] | None = None,
+) -> Run:
+    """The server's memory is watched only in a job that has a `Probe`."""
     os.sync()  # so that no run pays for writing out the one before
     setup = "ip link set lo up"
-    if case.mbit:
-        setup += f" && tc qdisc add dev lo root tbf rate {case.mbit}mbit burst 1mb latency 400ms"
+    if mbit:
+        setup += f" && tc qdisc add dev lo root tbf rate {mbit}mbit burst 1mb latency 400ms"
     simulator = [sys.executable, "-m", "nvflare.private.fed.app.simulator.simulator", str(job)]
-    simulator += ["-w", str(folder / "workspace"), "-n", str(case.clients), "-t", str(case.clients)]
+    simulator += ["-w", str(folder / "workspace"), "-n", str(clients), "-t", str(clients)]
     unshare = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with (folder / "log.txt").open("w") as log:
         command = [*unshare, "sh", "-c", f"{setup} && exec {shlex.join(simulator)}"]
-        process = psutil.Popen(command, stdout=log, stderr=log, cwd=folder, env={**environment, **case.environment})
+        process = psutil.Popen(command, stdout=log, stderr=log, cwd=folder, env={**environment, **(variables or {})})
     try:
-        yield Run(folder, process)
+        _follow(run := Run(folder, process), watch)
+        return run
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             for child in [*process.children(recursive=True), process]:

@@ -23,7 +23,7 @@ sys.path.insert(0, str(SITE))
 import noise  # noqa: E402
 from probe import Probe, loopback_bytes  # noqa: E402
 
-__all__ = ["Case", "distance_from_exact", "export", "loopback_bytes", "noise"]
+__all__ = ["SITE", "Case", "Probe", "distance_from_exact", "export", "loopback_bytes", "noise"]
 
 _OPTIMIZERS = {"adam": torch.optim.Adam}
 PEERS = ("plain", "tuned", "streamers", "float16")

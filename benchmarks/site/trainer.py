@@ -4,11 +4,17 @@ import argparse
 
 import nvflare.client as flare
 import torch
-from noise import add_noise, trained_names, weight
+from noise import add_noise, initial, shapes, trained_names, weight
 
 
-def train_one_round(frozen: float, device: str) -> None:
+def train_one_round(frozen: float, device: str, mib: int) -> None:
     model, site = flare.receive(), flare.get_site_name()
+    if flare.is_evaluate():
+        flare.send(flare.FLModel(metrics={"sum": sum(float(tensor.sum()) for tensor in model.params.values())}))
+        return
+    if flare.is_submit_model():
+        flare.send(flare.FLModel(params={name: initial(name + site, shape) for name, shape in shapes(mib).items()}))
+        return
     model.params = {name: tensor.to(device) for name, tensor in model.params.items()}
     for name in trained_names(list(model.params), frozen):
         add_noise(model.params[name], name, site, model.current_round)
@@ -19,8 +25,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--frozen", type=float, default=0.0)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--mib", type=int, default=512, help="of the model that it submits for evaluation")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the sites share the cores
     flare.init()
     while flare.is_running():
-        train_one_round(arguments.frozen, arguments.device)
+        train_one_round(arguments.frozen, arguments.device, arguments.mib)

@@ -16,6 +16,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from nvflare.app_common.workflows.fedavg import FedAvg
 
+from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.components.events import SERVER, handlers_of
 from nvflare_tensor_stream.components.resume import Resumption
 
@@ -30,14 +31,15 @@ class Crash(BaseException):
 class Job:
     """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
 
-    def __init__(self, folder, resume, persistor, train, **arguments):
+    def __init__(self, folder, resume, persistor, train, kind="FULL", **arguments):
+        self.kind, self.rejections = kind, []
         self.app = folder / "job/app_server"
         self.app.mkdir(parents=True)
         self.train, self.persistor, self.tasks, self.panics, self.resumption = train, persistor, [], [], None
         self.signal, self.fedavg = Signal(), FedAvg(num_clients=2, **arguments)
         parts = [persistor, IntimeModelSelector(key_metric="loss", negate_key_metric=True), self.fedavg.aggregator]
         self.run_manager = SimpleNamespace(handlers=[part for part in parts if part])
-        flow = SimpleNamespace(controller=self.fedavg)
+        flow = SimpleNamespace(id="fedavg", controller=self.fedavg)
         runner = SimpleNamespace(current_wf=flow, config=SimpleNamespace(workflows=[flow]))
         roots = dict.fromkeys(("get_run_dir", "get_result_root", "get_log_root", "get_audit_root"), self.run_folder)
         self.workspace = SimpleNamespace(**roots, get_root_dir=lambda: str(folder))
@@ -74,14 +76,22 @@ class Job:
                 return
             params, metrics = self.train(site, copy.deepcopy(data), self)
             meta = {"client_name": site, "NUM_STEPS_CURRENT_ROUND": int(site[-1])}
-            result = FLModel(params=params, metrics=metrics, meta=meta, current_round=data.current_round)
+            result = FLModel(self.kind, params, metrics=metrics, meta=meta, current_round=data.current_round)
             fl_ctx, peer, shareable = self.contexts.new_context(), FLContext(), FLModelUtils.to_shareable(result)
             shareable.add_cookie(AppConstants.CONTRIBUTION_ROUND, data.current_round)
             peer.set_prop(FLContextKey.SHAREABLE, shareable)
+            peer.set_prop(ReservedKey.IDENTITY_NAME, site)
             fl_ctx.set_peer_context(peer)
             fl_ctx.set_prop(AppConstants.CURRENT_ROUND, data.current_round, private=True, sticky=False)
             self.fire_event(AppEventType.BEFORE_CONTRIBUTION_ACCEPT, fl_ctx)
-            callback(result)
+            fl_ctx.set_prop(AppConstants.TRAINING_RESULT, shareable, private=True, sticky=False)
+            try:
+                accepted = callback(result)
+            except TensorStreamError as error:
+                self.rejections.append(str(error))
+                accepted = False
+            fl_ctx.set_prop(AppConstants.AGGREGATION_ACCEPTED, accepted, private=True, sticky=False)
+            self.fire_event(AppEventType.AFTER_CONTRIBUTION_ACCEPT, fl_ctx)
 
     def fire_event(self, event, fl_ctx):
         if event == EventType.FATAL_SYSTEM_ERROR:

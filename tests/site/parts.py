@@ -9,6 +9,7 @@ from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.dxo_filter import DXOFilter
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
+from nvflare.apis.filter import Filter
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.app_common.app_constant import AppConstants
@@ -95,3 +96,29 @@ class Echoes(ModelController):
 class Echo(Executor):
     def execute(self, task_name, shareable, fl_ctx, abort_signal):
         return from_shareable(shareable).to_shareable()
+
+
+class Prefix(Filter):
+    """As a trainer that wraps its model for several GPUs does."""
+
+    def process(self, shareable, fl_ctx):
+        shareable["DXO"]["data"] = {f"module.{name}": value for name, value in shareable["DXO"]["data"].items()}
+        return shareable
+
+
+class Boost(Filter):
+    """Raises the model's sum in round 0, and lowers it after."""
+
+    def process(self, shareable, fl_ctx):
+        shareable["DXO"]["data"]["a"] += -0.5 if shareable.get_cookie("contribution_round") else 1
+        return shareable
+
+
+class RequireViews(Filter):
+    """Fails a task whose tensors take the server's memory."""
+
+    def process(self, shareable, fl_ctx):
+        from nvflare_tensor_stream.store.mapped import places_of
+
+        assert all(places_of(shareable["DXO"]["data"].values())), "a model is in memory"
+        return shareable
