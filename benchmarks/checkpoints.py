@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -68,11 +67,11 @@ def evaluation() -> list[bool]:
                 workflow = CrossSiteModelEval(model_locator_id=recipe._job.to_server(PTFileModelLocator("persistor")))
             recipe._job.to_server(workflow, id="evaluation")
             run = _run(recipe, folder, clients)
-            scores = json.loads(next(folder.rglob("cross_val_results.json")).read_text())
+            scores = list(folder.rglob("cross_site_val/*/site-*_*"))
         label = f"{type(workflow).__name__} on {clients} sites"
         verdicts += [
             verdict(f"{label}: server MiB", run.peaks[run.server] / MIB, at_most=600),
-            verdict(f"{label}: evaluations", sum(map(len, scores.values())), at_least=clients * (clients + 1)),
+            verdict(f"{label}: evaluations", len(scores), at_least=clients * (clients + 1)),
         ]
     return verdicts
 

@@ -1,7 +1,5 @@
 """What `run` says of a job with the disk classes, and their cross-site evaluation."""
 
-import json
-
 import pytest
 import torch
 from nvflare.apis.dxo import from_file
@@ -88,7 +86,8 @@ def test_each_site_evaluates_each_model_from_disk_and_nvflare_reads_the_saved_on
         trained = {**last, "a": last["a"] + arithmetic.step(site, 2)}
         torch.testing.assert_close({name: torch.as_tensor(value) for name, value in model.items()}, trained)
     models["FL_global_model.safetensors" if newer else "SRV_FL_global_model.safetensors"] = last
-    scores = json.loads((results / "cross_val_results.json").read_text())
     for site in SITES:
         for name, model in models.items():
-            assert scores[site][name] == {"accuracy": float(torch.as_tensor(model["a"]).double().sum())}
+            saved = results / ("model_shareables" if newer else "result_shareables") / f"{site}_{name}"
+            scores = fobs.loadf(saved).metrics if newer else from_file(saved).data
+            assert scores == {"accuracy": float(torch.as_tensor(model["a"]).double().sum())}
