@@ -25,6 +25,9 @@ from .names import examples
 
 log = logging.getLogger(__name__)
 
+# Release 5 fetches kernels from the Hub unless it is told not to. The oldest that we support has no such argument.
+_WITHOUT_KERNELS = {} if transformers.__version__.startswith("4.") else {"use_kernels": False}
+
 
 def find_class(name: str) -> Any:
     """None unless transformers itself has a model of that name."""
@@ -50,6 +53,7 @@ def as_the_model_has_them(
                 torch_dtype=getattr(torch, main_dtype(place.spec for place in saved.values()) or "float32"),
                 ignore_mismatched_sizes=chosen,
                 output_loading_info=True,
+                **_WITHOUT_KERNELS,
             )
     except (TensorStreamError, OSError):
         raise
