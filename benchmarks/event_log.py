@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -43,6 +44,14 @@ def read_log(warm_up: Path, file: Path) -> tuple[int, float, int]:
     return len(frame), time.perf_counter() - start, peak_bytes() - before
 
 
+def read_with_tensorboard(file: Path) -> float:
+    """Seconds for its own record reader, which only checks each record."""
+    start = time.perf_counter()
+    for _ in RawEventFileLoader(str(file)).Load():
+        pass
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0)
@@ -58,6 +67,9 @@ def main() -> None:
             if points != steps:
                 raise SystemExit(f"read {points} points of {steps}")
             print(f"| {label} | {points:,} | {seconds:.1f} | {size(grown)} |")
+        write_log(file, 10**7, 0)
+        ours, theirs = read_log(warm_up, file)[1], read_with_tensorboard(file)
+        print(f"\n10 MB of scalars: {ours:.2f} s, and {theirs:.2f} s with TensorBoard's record reader")
 
 
 if __name__ == "__main__":

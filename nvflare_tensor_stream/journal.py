@@ -6,6 +6,7 @@ import json
 import threading
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import get_args
 
 from .errors import TensorStreamError
 
@@ -17,6 +18,7 @@ JOURNAL_NAME = "tensor_stream.jsonl"
 class Started:
     time: float
     codec: str
+    cache: bool = False  # the job names one
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,29 @@ class Transfer:
     server_peak_bytes: int
     # How many tensors a lossy codec did not simply code, by reason.
     fallbacks: dict[str, int] = field(default_factory=dict, hash=False)
+    # The bytes of its frames, by why they were sent. The rest of `wire_bytes` is framing. None in an older journal.
+    frame_bytes: dict[str, int] | None = field(default=None, hash=False)
+
+
+@dataclass(frozen=True)
+class Round:
+    """The workflow has started one."""
+
+    time: float
+    round: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A round has ended. These are the moments at which the server went from one part of it to the next."""
+
+    time: float
+    round: int
+    started: float
+    received: float  # the workflow had taken the last result
+    aggregating: float
+    aggregated: float
+    saved_best: bool  # it did so just before aggregating
 
 
 @dataclass(frozen=True)
@@ -89,8 +114,8 @@ class Ended:
     status: str  # "finished", "aborted" or "failed"
 
 
-Record = Started | Progress | Transfer | Unused | Metrics | Failure | Ended
-_KINDS = {kind.__name__.lower(): kind for kind in (Started, Progress, Transfer, Unused, Metrics, Failure, Ended)}
+Record = Started | Round | Progress | Transfer | Unused | Metrics | Timing | Failure | Ended
+_KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
 class Journal:

@@ -167,7 +167,7 @@ def _clean(fl_ctx: FLContext, key: str) -> None:
     if not isinstance(dxo, dict) or not isinstance(dxo.get("data"), dict):
         raise ValueError(f"No DXO found in FLContext under '{key}'.")
     shareable["DXO"] = {**dxo, "data": copy_non_tensor_params(dxo["data"])}
-    fl_ctx.put(key, shareable, private=True, sticky=False)
+    fl_ctx.set_prop(key, value=shareable, private=True, sticky=False)
 
 
 def _is_tensor(value: Any) -> bool:

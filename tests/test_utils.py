@@ -3,6 +3,7 @@
 import copy
 from collections import UserDict
 from types import MappingProxyType
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -170,3 +171,14 @@ def test_the_keywords_take_apart_and_rebuild_any_container_with_its_order_and_it
 def test_chunking_takes_any_mapping(kind):
     chunks = utils.chunk_tensors_from_params(kind({"a": torch.ones(2)}))
     assert [(parents, list(chunk)) for parents, chunk in chunks] == [((), ["a"])]
+
+
+@pytest.mark.parametrize(
+    ("clean", "key"),
+    [(utils.clean_task_data, FLContextKey.TASK_DATA), (utils.clean_task_result, FLContextKey.TASK_RESULT)],
+)
+def test_cleaning_sets_the_property_as_callers_mocks_expect(clean, key):
+    fl_ctx, shareable = MagicMock(), DXO(DataKind.WEIGHTS, {"w": torch.ones(2)}).to_shareable()
+    fl_ctx.get_prop.return_value = shareable
+    clean(fl_ctx)
+    fl_ctx.set_prop.assert_called_once_with(key, value=shareable, private=True, sticky=False)

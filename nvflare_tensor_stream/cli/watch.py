@@ -1,6 +1,7 @@
-"""Follows a running job through its journal and its sites' logs, and judges it by them.
+"""Follows a running job, and judges it.
 
-The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing.
+The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing. A job
+that streams is judged by its journal. The logs then only give the cause of a failure, and tell that a process has died.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..journal import Ended, Failure, Record, parse_record
+from ..journal import Ended, Failure, Record, Round, Started, Timing, Transfer, parse_record
 from .display import Display
 from .logs import TRACEBACK, Entry, Tail, exception_line, job_traceback, last_output, parse_entries, printed_traceback
 
@@ -45,6 +46,8 @@ class Watch:
         self._last_results: dict[str, str] = {}
         self._workflow_running = False
         self._workflow_ended = False
+        self._status: str | None = None  # by the journal, if there is one
+        self._failing: dict[str, bool] = {}  # by the journal, whether each site's last task failed
 
     def poll(self) -> None:
         # Logs first: once they show a new round, the journal holds all of the last one.
@@ -65,6 +68,8 @@ class Watch:
 
     def failed(self) -> bool:
         """For a job that is over. One that outlived some sites' errors has not failed, unless it lost them all."""
+        if self._status is not None:
+            return self._status != "finished" or (bool(self._failing) and all(self._failing.values()))
         all_lost = bool(self._last_results) and "OK" not in self._last_results.values()
         return self.doomed_at is not None or not self._workflow_ended or all_lost
 
@@ -83,9 +88,25 @@ class Watch:
             self._site_failure = self._site_failure or f"{record.site}: {record.message}"
             if record.fatal:
                 self._causes.append(record.message)
+                self._status = "failed"
                 self._doom()
-        elif isinstance(record, Ended) and record.status == "failed":
-            self._doom()
+            else:
+                self._failing[record.site] = True
+        elif isinstance(record, Started):
+            self._status = "running"
+        elif isinstance(record, Transfer):
+            self._failing[record.site] = False
+        elif isinstance(record, Round) and self.doomed_at is None:
+            self.display.begin_round(record.round, record.time)
+        elif isinstance(record, Timing) and self.doomed_at is None and not all(self._failing.values()):
+            self.display.end_round(record.time)
+        elif isinstance(record, Ended):
+            self._status = "failed" if self._status == "failed" else record.status
+            if self.failed():
+                self._doom()
+            else:
+                self.display.end_round(record.time)
+                self.display.stage = "finishing"
         self.display.add(record)
 
     def _read_entry(self, entry: Entry) -> None:
@@ -103,10 +124,11 @@ class Watch:
         self.first_error = self.first_error or f"{entry.site}: {text}"
 
     def _read_server(self, entry: Entry) -> None:
-        if (started := _ROUND.match(entry.message)) and self.doomed_at is None:
-            self.display.begin_round(int(started[1]), entry.time)
+        if started := _ROUND.match(entry.message):
+            if self.doomed_at is None and self._status is None:
+                self.display.begin_round(int(started[1]), entry.time)
         elif entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
-            if not self._workflow_ended:
+            if not (self._workflow_ended or self._status == "finished"):
                 lost = _WORKER_LOST.match(entry.message)
                 self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
                 self._doom()
@@ -118,7 +140,8 @@ class Watch:
             self._doom()
         elif _SERVER_LOST.match(entry.message):
             # It also exits so after any failure that it has reported.
-            if self.doomed_at is None and (self._workflow_running or self.first_error is None):
+            running = self._workflow_running if self._status is None else self._status == "running"
+            if self.doomed_at is None and (running or self.first_error is None):
                 self._causes.append(f"{SERVER}: {_DIED}")
                 self._doom()
         elif entry.logger != "ServerRunner":
@@ -127,7 +150,7 @@ class Watch:
             self._workflow_running, self._workflow_ended = True, False
         elif entry.message.startswith("Workflow: ") and entry.message.endswith("finalizing ..."):
             self._workflow_running, self._workflow_ended = False, True
-            if not self.failed():
+            if self._status is None and not self.failed():
                 self.display.end_round(entry.time)
                 self.display.stage = "finishing"
         elif entry.message.startswith(_PANIC) or (

@@ -18,8 +18,10 @@ from nvflare.apis.utils.analytix_utils import create_analytic_dxo
 from .. import journal, memory
 from ..exchange.sources import Assignment
 from ..link.meter import Meter
+from ..options import Options
 from ..units import duration, size
 from .folders import run_folder
+from .timer import RoundTimer
 
 # Not under "nvflare.": the simulator's default output hides most loggers there.
 log = logging.getLogger("nvflare_tensor_stream")
@@ -50,11 +52,12 @@ def route(me: str, peer: str, sending: bool, task: str) -> str:
 class ServerMonitor:
     """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
 
-    def __init__(self, codec: str, fl_ctx: FLContext) -> None:
+    def __init__(self, options: Options, fl_ctx: FLContext) -> None:
         self.transfers = 0
         self._engine = fl_ctx.get_engine()
         self._journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
-        self._add(journal.Started(time.time(), codec))
+        self.timer = RoundTimer(self._add)
+        self._add(journal.Started(time.time(), options.codec, bool(options.cache)))
 
     def progress(self, task: Assignment, meter: Meter) -> None:
         log_progress(self._route(task, meter), meter)
@@ -70,6 +73,7 @@ class ServerMonitor:
         }
         peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
         rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
+        rest["frame_bytes"] = dict(meter.frame_bytes)
         self._add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
         prefix = TAG_PREFIX if task.training else f"{TAG_PREFIX}/{task.task_name}"

@@ -48,7 +48,7 @@ class ServerSite:
         self.options = options
         self._greeting = greeting
         self._panic = panic
-        self._monitor = ServerMonitor(options.codec, fl_ctx)
+        self._monitor = ServerMonitor(options, fl_ctx)
         self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
         self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer, discreet=is_secure())
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
@@ -84,8 +84,8 @@ class ServerSite:
 
     @property
     def followers(self) -> list[Any]:
-        """What gets this site's events, after the components."""
-        return [self, self._resumption] if self._resumption else [self]
+        """What gets this site's events, after the components. Keeping a round counts as a part of it."""
+        return [self, *filter(None, [self._resumption]), self._monitor.timer]
 
     def ignore(self, client: str, task_id: str) -> None:
         """This result came late or twice, so it is not a failure to report."""

@@ -13,12 +13,14 @@ import re
 import struct
 import warnings
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from google_crc32c import value as crc32c
 
 BLOCK_BYTES = 4 << 20
+_OPENING_RECORDS = 8
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 _HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
@@ -29,8 +31,14 @@ Point = tuple[str, float, int, float]  # tag, wall time, step, value
 
 def find_event_files(folder: Path) -> list[Path]:
     """Every event file under a folder. Their names begin with the time, so each run's files come oldest first."""
+    files: list[Path] = []
     # `os.walk` passes over a folder that a running job removes meanwhile.
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if "tfevents" in name)
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # A link to a folder that this one lies in would be followed for ever.
+        way = [each.resolve() for each in (Path(parent), *Path(parent).parents) if each.is_relative_to(folder)]
+        targets = {name: Path(parent, name).resolve() for name in folders}
+        folders[:] = [name for name in folders if not any(each.is_relative_to(targets[name]) for each in way)]
+        files += [Path(parent, name) for name in names if "tfevents" in name]
     return sorted(file for file in files if file.is_file() and is_event_file(file))
 
 
@@ -55,6 +63,16 @@ def read_scalars(file: Path, tags: Collection[str] | None = None) -> Iterator[Po
                 number = entry.simple_value if entry.HasField("simple_value") else _tensor_scalar(entry)
                 if number is not None:
                     yield entry.tag, event.wall_time, event.step, number
+
+
+def withdrawn_from(file: Path) -> int | None:
+    """The `purge_step` that the file's writer was given: what its run logged before, from that step on, is void."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `read_scalars` reports any damage
+        events: list[Any] = list(map(Event.FromString, islice(_records(file, re.compile(b"")), _OPENING_RECORDS)))
+    return next((event.step for event in events if event.session_log.status == SessionLog.START), None)
 
 
 def _tensor_scalar(entry: Any) -> float | None:

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .validation import ValidationError, local_path
 
@@ -28,13 +28,17 @@ def parse_tensorboard_as_dict(path: str | os.PathLike[str], scalars: Iterable[st
     import numpy as np
     import pandas as pd
 
-    from .event_log import read_scalars
+    from .event_log import read_scalars, withdrawn_from
 
-    columns = {tag: (array("d"), array("q"), array("d"), array("i")) for tag in _tags(scalars)}
+    columns: dict[str, list[array[Any]]] = {tag: [array(code) for code in "dqdi"] for tag in _tags(scalars)}
     files = _event_files(local_path(path))
     runs = list(dict.fromkeys(files.values()))
     for file, run in files.items() if columns else ():
         run_code = runs.index(run)
+        if (first := withdrawn_from(file)) is not None:
+            for tag, old in columns.items():
+                kept = (np.asarray(old[3]) != run_code) | (np.asarray(old[1]) < first)
+                columns[tag] = [array(column.typecode, np.asarray(column)[kept].tobytes()) for column in old]
         for tag, wall_time, step, value in read_scalars(file, columns):
             wall_times, steps, values, run_codes = columns[tag]
             wall_times.append(wall_time)

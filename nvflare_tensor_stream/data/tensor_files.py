@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .torch_files import load_safely
 from .validation import ValidationError, existing_file
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"
+# Before it used zip files, torch.save began with a pickle of this number.
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # What the pickle of a tensor or an array refers to, apart from the names that `_TensorUnpickler` replaces.
 _HARMLESS = {
     "_codecs.encode",
@@ -38,7 +41,7 @@ class _NeedsPickle(Exception):
 def load_tensor_from_file(
     file_path: str | os.PathLike[str], device: str | torch.device | None = None, *, allow_pickle: bool = False
 ) -> torch.Tensor:
-    """The tensor or array in a .pt, .pth, .np, .npy or .safetensors file, or in a pickle of any other name.
+    """The tensor or array in a .safetensors file, or in a torch file, a NumPy file or a pickle of any name.
 
     It comes back detached, on the CPU unless `device` is given. `allow_pickle=True` lets the file run any code.
     """
@@ -80,9 +83,9 @@ def _read(file: Path, allow_pickle: bool) -> Any:
     if suffix == ".safetensors":
         return _read_safetensors(file)
     with file.open("rb") as stream:
-        magic = stream.read(len(_NPY_MAGIC))
+        magic = stream.read(32)
         stream.seek(0)
-        if magic == _NPY_MAGIC:
+        if magic.startswith(_NPY_MAGIC):
             try:
                 return np.load(stream, allow_pickle=allow_pickle)
             except ValueError as error:
@@ -93,7 +96,7 @@ def _read(file: Path, allow_pickle: bool) -> Any:
             raise ValidationError(
                 f"{file} holds an archive of the arrays {_some(np.load(stream).files)}, not one tensor"
             )
-        if suffix in (".pt", ".pth") or magic.startswith(_ZIP_MAGIC):
+        if magic.startswith(_ZIP_MAGIC) or _TORCH_MAGIC in magic:
             return _read_torch(stream, allow_pickle)
         return pickle.load(stream) if allow_pickle else _TensorUnpickler(stream).load()
 
@@ -110,15 +113,10 @@ def _read_safetensors(file: Path) -> torch.Tensor:
 
 
 def _read_torch(stream: Any, allow_pickle: bool) -> Any:
-    import numpy as np
     import torch
 
-    arrays: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
-    arrays += {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
     try:
-        # Leaving the block withdraws what it was given, so leave out what the caller's program allows already.
-        with torch.serialization.safe_globals(list(set(arrays) - set(torch.serialization.get_safe_globals()))):
-            return torch.load(stream, map_location="cpu", weights_only=not allow_pickle)
+        return torch.load(stream, map_location="cpu", weights_only=False) if allow_pickle else load_safely(stream)
     except pickle.UnpicklingError as error:
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
             raise _NeedsPickle(refused[1]) from None

@@ -58,6 +58,7 @@ class Receiver:
                 raise PeerError("a tensor has more or fewer frames than pieces")
             if piece:
                 target.put(*piece, content)
+                self._meter.frame_bytes[entry.purpose] += len(content)
                 self._meter.advance(piece[1])
                 continue
             self._open = None

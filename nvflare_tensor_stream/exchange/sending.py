@@ -52,9 +52,10 @@ def _records(queue: deque[Callable[[], Parcel]], meter: Meter) -> Iterator[Recor
     while queue:
         entry, frames, seal = queue[0]()
         yield Kind.ENTRY, entry.pack()
-        pieces = entry.form.pieces()
+        pieces, purpose = entry.form.pieces(), entry.purpose
         for frame in frames:
             yield Kind.FRAME, frame
+            meter.frame_bytes[purpose] += len(frame)
             meter.advance(next(pieces)[1])
         if (digest := seal()) is not None:
             queue.popleft()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class Meter:
     error: float = 0.0
     site_peak_bytes: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)  # known only at the server
+    frame_bytes: Counter[str] = field(default_factory=Counter)  # by `Entry.purpose`
 
     def __post_init__(self) -> None:
         self._start = self._reported = time.monotonic()

@@ -56,7 +56,9 @@ class MXTensor:
         device = torch.device(device)
         return replace(self, elements=self.elements.to(device), scales=self.scales.to(device))
 
-    def dequantize(self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    def dequantize(
+        self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None, kernels: bool = True
+    ) -> torch.Tensor:
         """The values, in the original dtype unless another is given. Filling `out` saves allocating the result."""
         if out is None:
             out = _empty(self.shape, dtype or self.dtype, self.device)
@@ -68,19 +70,22 @@ class MXTensor:
         elif not out.is_contiguous():
             raise ValueError("out must be contiguous")
         kind, flat = _kind(out.dtype), out.detach().view(-1)
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" or not kernels:
             torch_ops.decode(get_format(self.format), self.elements, self.scales, flat)
         elif flat.numel():
-            from . import kernels
+            from .kernels import decode
 
-            kernels.decode(self.format, kind.name, _bytes(self.elements), _bytes(self.scales), _bytes(flat))
+            decode(self.format, kind.name, _bytes(self.elements), _bytes(self.scales), _bytes(flat))
         return out
 
 
-def quantize(tensor: torch.Tensor, format: str = "mxfp4", *, scale_rule: str = "floor") -> MXTensor:
+def quantize(
+    tensor: torch.Tensor, format: str = "mxfp4", *, scale_rule: str = "floor", kernels: bool = True
+) -> MXTensor:
     """Packs a float32, bfloat16 or float16 tensor on its own device, in blocks of 32 along the flattened tensor.
 
     `scale_rule` is "floor", the OCP specification's, or "best", which doubles a block's scale if that loses less.
+    Without `kernels`, a CPU packs with the torch operations of any other device, and nothing is compiled.
     """
     spec = get_format(format)
     check_rule(scale_rule)
@@ -92,11 +97,11 @@ def quantize(tensor: torch.Tensor, format: str = "mxfp4", *, scale_rule: str = "
     start = 0
     for piece in _pieces(tensor.detach()):
         stop = start + block_count(piece.numel())
-        if tensor.device.type == "cpu":
-            from . import kernels
+        if tensor.device.type == "cpu" and kernels:
+            from .kernels import encode
 
             parts = _bytes(elements[start:stop]), _bytes(scales[start:stop])
-            kernels.encode(spec.name, kind.name, _bytes(piece), *parts, scale_rule)
+            encode(spec.name, kind.name, _bytes(piece), *parts, scale_rule)
         else:
             torch_ops.encode(spec, kind, piece, elements[start:stop], scales[start:stop], scale_rule)
         start = stop

@@ -9,8 +9,10 @@ import torch
 
 from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format
 from .reference import element_values, scale_values
+from .utils import pack_uint4, unpack_uint4
 
 _SLICE_BLOCKS = 1 << 16
+_WORD_BITS = 24  # four 6-bit elements, or three bytes
 
 
 def encode(
@@ -21,7 +23,8 @@ def encode(
         values = flat[start * BLOCK : stop * BLOCK].float()
         values = torch.nn.functional.pad(values, (0, -values.numel() % BLOCK)).view(-1, BLOCK)
         codes, scale = _quantize(spec, dtype, values, rule)
-        elements[start:stop], scales[start:stop] = _regroup(codes, spec.bits, 8), scale[:, 0]
+        packed = pack_uint4(codes, low_first=True, check=False) if spec.bits == 4 else _regroup(codes, spec.bits, 8)
+        elements[start:stop], scales[start:stop] = packed, scale[:, 0]
 
 
 def decode(spec: Format, elements: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
@@ -29,7 +32,8 @@ def decode(spec: Format, elements: torch.Tensor, scales: torch.Tensor, out: torc
     scale_table = torch.from_numpy(scale_values()).float().to(out.device)
     for start in range(0, scales.numel(), _SLICE_BLOCKS):
         stop = start + _SLICE_BLOCKS
-        codes = _regroup(elements[start:stop].int(), 8, spec.bits)
+        packed = elements[start:stop]
+        codes = unpack_uint4(packed, low_first=True).int() if spec.bits == 4 else _regroup(packed.int(), 8, spec.bits)
         values = element_table[codes] * scale_table[scales[start:stop, None].int()]
         part = out[start * BLOCK : stop * BLOCK]
         part.copy_(values.view(-1)[: part.numel()])
@@ -72,9 +76,8 @@ def _regroup(fields: torch.Tensor, bits: int, new_bits: int) -> torch.Tensor:
     """Reads each row as one little-endian string of `bits`-wide fields, and cuts it into `new_bits`-wide ones."""
     if bits == new_bits:
         return fields
-    word_bits = 24 if 6 in (bits, new_bits) else 8
     shifts, new_shifts = (
-        torch.arange(0, word_bits, step, dtype=torch.int32, device=fields.device) for step in (bits, new_bits)
+        torch.arange(0, _WORD_BITS, step, dtype=torch.int32, device=fields.device) for step in (bits, new_bits)
     )
     words = (fields.reshape(len(fields), -1, len(shifts)) << shifts).sum(dim=2, keepdim=True, dtype=torch.int32)
     return ((words >> new_shifts) & ((1 << new_bits) - 1)).flatten(1)

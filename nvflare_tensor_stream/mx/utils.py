@@ -18,16 +18,21 @@ class OddLengthError(AssertionError, ValueError):
     """A `ValueError` that code written for torchmx, which asserts, also catches."""
 
 
-def pack_uint4(uint8_data: torch.Tensor, packing_dim: int = -1, *, low_first: bool = False) -> torch.Tensor:
+def pack_uint4(
+    uint8_data: torch.Tensor, packing_dim: int = -1, *, low_first: bool = False, check: bool = True
+) -> torch.Tensor:
     """Puts two values of 0 to 15 in each byte along `packing_dim`, the first in the high nibble.
 
-    `low_first` gives the other order, that of `MXTensor`, torchao and `torch.float4_e2m1fn_x2`.
+    `low_first` gives the other order, that of `MXTensor`, torchao and `torch.float4_e2m1fn_x2`. Without `check` the
+    values' range is not looked at, which on a GPU would wait for them.
     """
-    _check_integers(uint8_data, 15)
+    if check:
+        _check_integers(uint8_data, 15)
     dim = _dimension(packing_dim, uint8_data.ndim)
     if uint8_data.shape[dim] % 2:
         raise OddLengthError(f"dimension {packing_dim} has the odd length {uint8_data.shape[dim]}; pad it by one")
-    first, second = uint8_data.to(torch.uint8).unflatten(dim, (uint8_data.shape[dim] // 2, 2)).unbind(dim + 1)
+    pairs = tensor_size_hp_to_fp4x2(uint8_data.shape, dim)[dim]
+    first, second = uint8_data.to(torch.uint8).unflatten(dim, (pairs, 2)).unbind(dim + 1)
     return (first | (second << 4) if low_first else (first << 4) | second).contiguous()
 
 
@@ -37,7 +42,8 @@ def unpack_uint4(uint8_data: torch.Tensor, packing_dim: int = -1, *, low_first: 
     dim = _dimension(packing_dim, uint8_data.ndim)
     packed = uint8_data.to(torch.uint8)
     high, low = packed >> 4, packed & 15
-    return torch.stack((low, high) if low_first else (high, low), dim + 1).flatten(dim, dim + 1)
+    pairs = torch.stack((low, high) if low_first else (high, low), dim + 1)
+    return pairs.reshape(tensor_size_fp4x2_to_hp(packed.shape, dim))
 
 
 def tensor_size_hp_to_fp4x2(orig_size: Sequence[int], packing_dim: int) -> list[int]:

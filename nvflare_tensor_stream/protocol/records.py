@@ -125,7 +125,15 @@ class Entry(NamedTuple):
     def lossy(self) -> bool:
         return self.method == Method.FRAMES and TABLE[self.codec].lossy
 
+    @property
+    def purpose(self) -> str:
+        """Why its frames are sent: "coded", "catch_up", or the reason for which they are exact."""
+        if self.lossy:
+            return "catch_up" if self.reason == Reason.CATCH_UP else "coded"
+        return "codec" if self.reason == Reason.CODED else _REASONS.get(self.reason, "unknown")
 
+
+_REASONS = {reason.value: reason.name.lower() for reason in Reason}
 _METHODS = tuple(Method)
 
 

@@ -35,6 +35,7 @@ table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-nu
 th, td { padding: 4px 0 4px 14px; text-align: right; white-space: nowrap; border-bottom: 1px solid #e8eaee }
 th { color: #5b6472; font-weight: 600; border-color: #b8bec7 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
+p.advice { background: #eef5fb; border-left: 3px solid #0072b2; padding: 8px 12px; margin: 8px 0 }
 details { margin-top: 16px }
 pre { white-space: pre-wrap; font-size: 13px; background: #fdf1ef; border-left: 3px solid #c0392b; padding: 8px 12px }
 </style></head><body>
@@ -112,6 +113,9 @@ def _section(label: str, job: Summary) -> Iterator[str]:
     yield from (f"<p>{escape(line)}</p>" for line in wording.conclusions(job))
     if job.total.transfers:
         yield '<div class="pair">'
+        if job.time_by_part:
+            yield _figure("Where the time went", "Along the site whose result came last.", plots.time_by_part(job))
+        yield _figure("Why the bytes were sent", "Both directions, all sites.", _table(wording.reasons_grid(job)))
         if job.rounds:
             yield _figure("Transfer time by site and round", "Training time is not included.", plots.time_by_site(job))
         yield _figure("Sites", "Totals for the whole job. Memory is the peak.", _table(wording.sites_grid(job)))
@@ -120,7 +124,9 @@ def _section(label: str, job: Summary) -> Iterator[str]:
     if grid.rows:
         yield f"<details{' open' if len(grid.rows) <= _OPEN_ROWS else ''}><summary>Rounds</summary>"
         yield '<p class="note">Share is bytes sent over tensor bytes. Time is the slowest site\'s, down and up.</p>'
-        yield f"{_table(grid)}</details>"
+        times = wording.time_grid(job)
+        yield f"{_table(grid)}{_table(times) if times.rows else ''}</details>"
+    yield from (f'<p class="advice">{escape(wording.printable(line))}</p>' for line in job.advice)
 
 
 def _figure(title: str, note: str, markup: str) -> str:

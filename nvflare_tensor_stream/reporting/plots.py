@@ -14,6 +14,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from .accounts import PARTS
 from .summary import Summary
 from .wording import printable
 
@@ -107,6 +108,19 @@ def time_by_site(job: Summary) -> str:
     lines = [_Line(site, colour(index), points[site]) for index, site in enumerate(named)]
     lines += [_Line("" if i else f"{len(others)} others", _MUTED, points[site]) for i, site in enumerate(others)]
     return _by_round(lines, "seconds, down and up")
+
+
+def time_by_part(job: Summary) -> str:
+    rounds = {number: parts for number, totals in job.rounds.items() if (parts := totals.time_by_part)}
+    with _axes("round", "seconds") as axes:
+        bottoms = [0.0] * len(rounds)
+        for part, fill in zip(PARTS, (_MUTED, *COLOURS), strict=False):
+            heights = [parts[part] for parts in rounds.values()]
+            axes.bar(list(rounds), heights, bottom=bottoms, color=fill, label=part)
+            bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.legend(ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
+        return _svg(axes)
 
 
 def _by_round(lines: Sequence[_Line], y_label: str, percent: bool = False) -> str:

@@ -12,7 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TensorStreamError
-from ..journal import JOURNAL_NAME, Ended, Failure, Metrics, Progress, Record, Started, Transfer, parse_record
+from ..journal import (
+    JOURNAL_NAME,
+    Ended,
+    Failure,
+    Metrics,
+    Progress,
+    Record,
+    Started,
+    Timing,
+    Transfer,
+    Unused,
+    parse_record,
+)
+from . import accounts
+from .advice import advise
 from .training import tensorboard_metrics
 
 # The search is bounded, so that naming a home folder by mistake is answered at once.
@@ -26,6 +40,19 @@ class Totals:
 
     transfers: list[Transfer] = field(default_factory=list)
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
+
+    @property
+    def bytes_by_reason(self) -> dict[str, int]:
+        return accounts.bytes_by_reason(self.transfers)
+
+    @property
+    def time_by_part(self) -> dict[str, float] | None:
+        return accounts.summed(accounts.time_by_part(timing, self.transfers) for timing in self.timings)
+
+    @property
+    def round_seconds(self) -> float | None:
+        return sum(timing.time - timing.started for timing in self.timings) if self.timings else None
 
     @property
     def raw_bytes(self) -> int:
@@ -93,6 +120,7 @@ class Totals:
             **{name: _finite(getattr(self, name)) for name in names},
             "down_seconds": self.direction("down").seconds,
             "up_seconds": self.direction("up").seconds,
+            "bytes_by_reason": self.bytes_by_reason,
         }
 
 
@@ -108,6 +136,18 @@ class Summary:
     tasks: dict[str, Totals] = field(default_factory=dict)  # those outside any round, by name
     failures: list[Failure] = field(default_factory=list)
     under_way: list[Progress] = field(default_factory=list)
+    cache: bool = False
+    unused_results: int = 0
+
+    @property
+    def time_by_part(self) -> dict[str, float] | None:
+        """Summed over the rounds that have ended."""
+        return accounts.summed(totals.time_by_part for totals in self.rounds.values())
+
+    @property
+    def advice(self) -> list[str]:
+        total = self.total
+        return advise(total.bytes_by_reason, self.time_by_part, self.codec, self.cache, total.retries)
 
     @property
     def slowest_site(self) -> str | None:
@@ -129,11 +169,16 @@ class Summary:
             "status": self.status,
             "codec": self.codec,
             "slowest_site": self.slowest_site,
-            "total": self.total.to_json(),
+            "total": {**self.total.to_json(), "time_by_part": self.time_by_part},
             "sites": {site: totals.to_json() for site, totals in self.total.by_site().items()},
-            "rounds": [{"round": number, **with_sites(totals)} for number, totals in self.rounds.items()],
+            "rounds": [
+                {"round": number, **with_sites(it), "seconds": it.round_seconds, "time_by_part": it.time_by_part}
+                for number, it in self.rounds.items()
+            ],
             "tasks": [{"task": name, **with_sites(totals)} for name, totals in self.tasks.items()],
             "failures": [vars(failure) for failure in self.failures],
+            "unused_results": self.unused_results,
+            "advice": self.advice,
         }
 
 
@@ -175,11 +220,16 @@ def load_summary(workspace: Path) -> Summary:
 def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     summary = Summary(workspace)
     progress: dict[str, Progress] = {}
-    for record in records:
+    for record in accounts.with_first_models(records):
         summary.first_time = summary.first_time or record.time
         summary.last_time = max(summary.last_time, record.time)
         if isinstance(record, Started):
-            summary.codec, summary.status = record.codec, "running"
+            summary.codec, summary.cache, summary.status = record.codec, record.cache, "running"
+        elif isinstance(record, Unused):
+            summary.unused_results += 1
+        elif isinstance(record, Timing):
+            if totals := summary.rounds.get(record.round):
+                totals.timings.append(record)
         elif isinstance(record, Ended):
             summary.status = record.status
         elif isinstance(record, Progress):

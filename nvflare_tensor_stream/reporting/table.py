@@ -29,20 +29,28 @@ def print_summary(summary: Summary, console: Console) -> None:
         rounds = wording.rounds_grid(summary, metrics)
         hidden = min(_columns_too_many(rounds, console.width), max(len(metrics) - 1, 0))
         rounds = wording.rounds_grid(summary, metrics[: len(metrics) - hidden])
-        if len(rounds.rows) > _MAX_ROWS:
-            rounds.rows[_MAX_ROWS // 4 : -_MAX_ROWS // 2] = [["..."]]
         console.print()
-        console.print(_table(rounds))
+        console.print(_table(_shortened(rounds)))
         if hidden:
             say((f"Also in --json and --html: {wording.printable(', '.join(metrics[-hidden:]))}", "dim"))
     if summary.total.transfers:
-        console.print()
-        console.print(_table(wording.sites_grid(summary)))
+        grids = _shortened(wording.time_grid(summary)), wording.reasons_grid(summary), wording.sites_grid(summary)
+        for grid in (grid for grid in grids if grid.rows):
+            console.print()
+            console.print(_table(grid))
     console.print()
     for line in wording.conclusions(summary):
         say(line)
     for entry in wording.failures(summary):
         say((entry, "red"))
+    for line in summary.advice:
+        say(("Advice: ", "bold"), wording.printable(line))
+
+
+def _shortened(grid: Grid) -> Grid:
+    if len(grid.rows) > _MAX_ROWS:
+        grid.rows[_MAX_ROWS // 4 : -_MAX_ROWS // 2] = [["..."]]
+    return grid
 
 
 def _columns_too_many(grid: Grid, width: int) -> int:

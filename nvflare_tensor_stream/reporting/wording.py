@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ..units import duration, size
+from .accounts import PARTS, describe
 from .summary import Summary, Totals
 
 _QUIET_SECONDS = 600
@@ -67,6 +68,8 @@ def conclusions(summary: Summary) -> list[str]:
         lines.append(line + (f" (the others: {duration(median(seconds.values()))})." if seconds else "."))
         if total.server_peak_bytes:
             lines.append(f"The server's memory peaked at {size(total.server_peak_bytes)}.")
+        if summary.unused_results:
+            lines.append(f"The workflow did not use {counted(summary.unused_results, 'result')}; its log says why.")
     else:
         lines.append("No transfer has finished yet." if summary.status == "running" else "No transfer finished.")
     for progress in summary.under_way:
@@ -122,3 +125,24 @@ def sites_grid(summary: Summary) -> Grid:
         for site, own in summary.total.by_site().items()
     ]
     return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory"], rows)
+
+
+def time_grid(summary: Summary) -> Grid:
+    """Where each round's time went, and all of them together. It has no row for a journal that does not say."""
+    rows = [
+        [str(number), duration(totals.round_seconds or 0), *map(duration, parts.values())]
+        for number, totals in summary.rounds.items()
+        if (parts := totals.time_by_part)
+    ]
+    if (whole := summary.time_by_part) and (seconds := sum(whole.values())):
+        rows.append(["all", duration(seconds), *(f"{part / seconds:.0%}" for part in whole.values())])
+    return Grid(["Round", "Took", *map(str.capitalize, PARTS)], rows)
+
+
+def reasons_grid(summary: Summary) -> Grid:
+    total = summary.total
+    rows = [
+        [printable(describe(reason)), size(nbytes), f"{nbytes / total.wire_bytes:.1%}"]
+        for reason, nbytes in total.bytes_by_reason.items()
+    ]
+    return Grid(["Why it was sent", "Sent", "Of all"], rows)
