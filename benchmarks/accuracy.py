@@ -64,7 +64,9 @@ def digits(seed: int, variant: str, folder: Path) -> Figures:
     task = runpy.run_path(str(job / "app/custom/digits_task.py"))
     model = task["Net"]()
     model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
-    return {**task["evaluate"](model, task["load_splits"]()[1]), "share": share_sent(results)}
+    _, validation, test = task["load_splits"]()
+    held_out = torch.utils.data.Subset(test.dataset, validation.indices + test.indices)
+    return {**task["evaluate"](model, held_out), "share": share_sent(results)}
 
 
 def causal_lm(seed: int, variant: str, folder: Path, **options: object) -> Figures:

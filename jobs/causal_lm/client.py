@@ -22,6 +22,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--dtype", required=True)
     parser.add_argument("--learning-rate", type=float, required=True)
     parser.add_argument("--train-layers", type=int)
+    parser.add_argument("--lora", type=int)
     for name in ("--clients", "--steps", "--batch-size", "--length", "--seed"):
         parser.add_argument(name, type=int, required=True)
     return parser.parse_args()
@@ -38,13 +39,31 @@ def freeze_all_but_last(model: torch.nn.Module, layers: int) -> None:
         parameter.requires_grad_(reached)
 
 
-def load_weights(model: torch.nn.Module, weights: dict) -> None:
-    """Like `load_state_dict`, for weights that hold a tied tensor under only one of its names."""
-    state = model.state_dict()
-    missing, unexpected = model.load_state_dict(weights, strict=False)
+def with_adapter(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
+
+
+def exchanged(model: torch.nn.Module, lora: int | None) -> dict:
+    """The tensors that the server has too. They share the model's memory."""
+    if not lora:
+        return model.state_dict()
+    import peft
+
+    return peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+@torch.no_grad()
+def load_weights(state: dict, weights: dict) -> None:
+    """Strictly, except that a checkpoint may hold a tied tensor under only one of its names."""
     loaded = {state[name].data_ptr() for name in weights if name in state}
-    if wrong := unexpected + [name for name in missing if state[name].data_ptr() not in loaded]:
+    wrong = [name for name in weights if name not in state or state[name].shape != weights[name].shape]
+    if wrong := wrong + [name for name in state if state[name].data_ptr() not in loaded]:
         raise ValueError(f"the server's checkpoint does not fit --model; they differ in {', '.join(wrong[:5])}")
+    for name, tensor in weights.items():
+        state[name].copy_(tensor)
 
 
 def weights_as(state: dict, dtypes: dict) -> dict:
@@ -92,8 +111,11 @@ def main() -> None:
     texts = corpus.documents(args.data, site, args.clients)
     train_set, held_out = corpus.token_blocks(texts, AutoTokenizer.from_pretrained(args.model), args.length)
     batches = InfiniteDataLoader(DataLoader(train_set, args.batch_size, shuffle=True))
-    # The weights come from the server. They are float32 here even with bf16, where small steps would round to nothing.
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model)).float()
+    # The weights are float32 here even with bf16, where small steps would round to nothing.
+    if args.lora:
+        model = with_adapter(AutoModelForCausalLM.from_pretrained(args.model).float(), args.lora)
+    else:  # they come from the server
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model)).float()
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     if args.train_layers:
         freeze_all_but_last(model, args.train_layers)
@@ -101,7 +123,7 @@ def main() -> None:
 
     while flare.is_running():
         task = flare.receive()
-        load_weights(model, task.params)
+        load_weights(exchanged(model, args.lora), task.params)
         dtypes = {name: tensor.dtype for name, tensor in task.params.items()}
         task.params = None
 
@@ -111,7 +133,7 @@ def main() -> None:
         writer.add_scalar("train_loss", train(model, batches, args), task.current_round)
 
         # Frozen tensors are returned like the rest: the stream sees that they have not changed, and skips them.
-        params = weights_as(model.state_dict(), dtypes)
+        params = weights_as(exchanged(model, args.lora), dtypes)
         flare.send(
             flare.FLModel(params=params, metrics={"loss": loss}, meta={"NUM_STEPS_CURRENT_ROUND": len(train_set)})
         )

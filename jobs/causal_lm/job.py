@@ -6,6 +6,7 @@ import json
 import math
 import os
 import sys
+import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from nvflare_tensor_stream.options import CODECS
 NAME = "causal_lm"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 OPTIMIZERS = {"sgd": {"lr": 0.7, "momentum": 0.9, "nesterov": True}, "adam": {"lr": 3e-4}, "adagrad": {"lr": 3e-4}}
-TRAINER_ARGS = "model data dtype learning_rate train_layers clients steps batch_size length seed"
+TRAINER_ARGS = "model data dtype learning_rate train_layers lora clients steps batch_size length seed"
 
 
 def positive(text: str) -> int:
@@ -36,6 +37,12 @@ def parse_args() -> argparse.Namespace:
     add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
     add("--bits", type=float, metavar="BITS", help="a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
+    add(
+        "--lora",
+        type=positive,
+        metavar="RANK",
+        help="train a PEFT adapter of this rank; each site loads --model itself",
+    )
     add("--checkpoint", type=absolute, metavar="PATH", help="start from this on the server, not from --model")
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, help="the server's; by default it only averages")
     add("--optimizer-args", type=json.loads, metavar="JSON", help="""changes to its settings, as in '{"lr": 0.5}'""")
@@ -46,7 +53,7 @@ def parse_args() -> argparse.Namespace:
     add("--steps", type=positive, default=10, metavar="N", help="batches a round (%(default)s)")
     add("--batch-size", type=positive, default=4, metavar="N", help="blocks in a batch (%(default)s)")
     add("--length", type=positive, default=64, metavar="N", help="tokens in a block (%(default)s)")
-    add("--learning-rate", type=float, default=1e-4, metavar="RATE", help="AdamW's (%(default)s)")
+    add("--learning-rate", type=float, metavar="RATE", help="AdamW's (0.0001, or 0.001 with --lora)")
     add("--seed", type=int, default=0, metavar="N", help="for batch order and dropout (%(default)s)")
     add("--workspace", type=absolute, default="workspace/recipes", metavar="DIR", help=f"simulate in DIR/{NAME}")
     add("--export", action="store_true", help="write the job folder instead of simulating")
@@ -54,6 +61,10 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args()
     del sys.argv[1:]  # or importing NVFlare would act on --export a second time
 
+    if args.lora and args.train_layers:
+        parser.error("--lora trains no layer of the model itself; leave out --train-layers")
+    if args.learning_rate is None:
+        args.learning_rate = 1e-3 if args.lora else 1e-4
     if not 0 < args.learning_rate < math.inf:
         parser.error(f"--learning-rate must be positive, not {args.learning_rate}")
     if args.optimizer_args is not None and not (args.optimizer and isinstance(args.optimizer_args, dict)):
@@ -76,6 +87,8 @@ def check_inputs(args: argparse.Namespace) -> None:
     """Finds now what would otherwise fail at a site, a minute later."""
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("this job needs transformers: pip install transformers")
+    if args.lora and importlib.util.find_spec("peft") is None:
+        raise ValueError("--lora needs PEFT: pip install peft")
     if not args.export:  # an exported job's files are on other machines
         import corpus
 
@@ -91,7 +104,19 @@ def check_inputs(args: argparse.Namespace) -> None:
         raise ValueError(f"--length is {args.length}, but {args.model} reads at most {longest} tokens")
 
 
-def build_recipe(args: argparse.Namespace):
+def write_adapter(args: argparse.Namespace, folder: str) -> str:
+    """An untrained one, which is the same each time, so that a run can resume. Its path is relative, to be packed."""
+    import torch
+    from client import with_adapter
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(args.model)
+    torch.manual_seed(args.seed)
+    with_adapter(model, args.lora).save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
+    return os.path.relpath(Path(folder, "adapter"))
+
+
+def build_recipe(args: argparse.Namespace, scratch: str):
     from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
     from nvflare.client.config import ExchangeFormat
     from nvflare.recipe import add_experiment_tracking
@@ -102,6 +127,8 @@ def build_recipe(args: argparse.Namespace):
     settings = {**OPTIMIZERS[args.optimizer], **(args.optimizer_args or {})} if args.optimizer else None
     if args.checkpoint:
         persistor = SafetensorsPersistor(args.checkpoint)
+    elif args.lora:
+        persistor = SafetensorsPersistor(write_adapter(args, scratch), dtype=DTYPES[args.dtype])
     else:
         persistor = SafetensorsPersistor(args.model, model_class="AutoModelForCausalLM", dtype=DTYPES[args.dtype])
     recipe = FedAvgRecipe(
@@ -159,13 +186,14 @@ def main() -> None:
         check_inputs(args)
         # NVFlare bundles the trainer by its path from the working folder.
         os.chdir(Path(__file__).resolve().parent)
-        recipe = build_recipe(args)
-        if args.export:
-            recipe.export(args.export_dir)
-            start = args.checkpoint or args.model
-            print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {start}")
-        else:
-            simulate(recipe, args)
+        with tempfile.TemporaryDirectory() as scratch:
+            recipe = build_recipe(args, scratch)
+            if args.export:
+                recipe.export(args.export_dir)
+                start = args.checkpoint or ("the job" if args.lora else args.model)
+                print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {start}")
+            else:
+                simulate(recipe, args)
     except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 

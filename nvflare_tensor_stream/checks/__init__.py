@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
 
 from ..errors import TensorStreamError
 from .classes import check_classes
-from .files import find_config
+from .files import find_config, quietly
 from .finding import Finding
 from .layout import load_configs
 from .script import check_script
@@ -27,13 +26,8 @@ def check_job(folder: Path) -> list[Finding]:
     if (folder / "job.py").is_file() and not find_config(folder, "meta", []):
         findings += check_script(folder / "job.py")
     else:
-        # NVFlare's parsers log a traceback for each fault that becomes a finding here.
-        level = logging.root.manager.disable
-        logging.disable(logging.CRITICAL)
-        try:
+        with quietly():
             configs = load_configs(folder, findings)
-        finally:
-            logging.disable(level)
         for config in configs:
             findings += check_classes(config)
         findings += check_streaming(configs)

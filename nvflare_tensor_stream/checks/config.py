@@ -16,6 +16,7 @@ from nvflare.fuel.utils.components_utils import create_classes_table_static
 from nvflare.fuel.utils.json_scanner import JsonScanner
 from nvflare.fuel.utils.wfconf import resolve_var_refs
 
+from ..errors import ConfigError
 from .finding import Finding, nearest
 
 CLASS_KEYS = ("path", "class_path", "name")
@@ -44,6 +45,7 @@ class Component:
     nested: bool = False  # an argument of another component
     enabled: bool = True
     tasks: tuple[str, ...] = ()  # those of a filter's chain
+    position: int = 0  # of its entry in the section
 
     @property
     def class_key(self) -> str | None:
@@ -73,6 +75,19 @@ class SiteConfig:
     file: Path
     side: str  # "server" or "client"
     components: list[Component]
+    written: dict[str, Any]  # as the file has it, with its variables not filled in
+
+    def listed(self, section: str) -> list[Component]:
+        return [each for each in self.components if each.section == section and each.enabled and not each.nested]
+
+    def written_args(self, component: Component) -> dict[str, Any]:
+        """Those of a workflow or a listed component, to be changed in `written`."""
+        entries = self.written[component.section]
+        entry = entries[component.position] if isinstance(entries, list) else None
+        if not isinstance(entry, dict) or not isinstance(entry.setdefault("args", {}), dict):
+            raise ConfigError(f"cannot change {component.class_name} in {self.file.name}; write out its entry and args")
+        args: dict[str, Any] = entry["args"]
+        return args
 
     @property
     def custom(self) -> Path:
@@ -85,12 +100,12 @@ def named_classes() -> dict[str, list[str]]:
     return dict(create_classes_table_static())
 
 
-def site_config(file: Path, side: str, config: dict[str, Any], findings: list[Finding]) -> SiteConfig | None:
+def site_config(file: Path, side: str, written: dict[str, Any], findings: list[Finding]) -> SiteConfig | None:
     def report(problem: str, fix: str) -> None:
         findings.append(Finding("error", file, problem, fix))
 
-    variables = {name: Unresolved(name) for name in _VARIABLE.findall(repr(config))} | copy.deepcopy(config)
-    config = {key: value for key, value in config.items() if not key.startswith("@")}
+    variables = {name: Unresolved(name) for name in _VARIABLE.findall(repr(written))} | copy.deepcopy(written)
+    config = {key: value for key, value in copy.deepcopy(written).items() if not key.startswith("@")}
     try:
         resolve_var_refs(JsonScanner(config), variables)
     except (NVFlareConfigError, AttributeError, OSError, RecursionError, TypeError, ValueError) as error:
@@ -124,7 +139,7 @@ def site_config(file: Path, side: str, config: dict[str, Any], findings: list[Fi
     for section in _SECTIONS:
         if section in ("workflows", "executors") and section != required:
             continue
-        for entry in entries(config, section):
+        for position, entry in enumerate(entries(config, section)):
             specs, tasks = [entry], entry.get("tasks")
             if section == "executors":
                 specs = [entry["executor"] if isinstance(entry.get("executor"), dict) else {}]
@@ -132,9 +147,11 @@ def site_config(file: Path, side: str, config: dict[str, Any], findings: list[Fi
                 specs = entries(entry, "filters")
             names = tuple(map(str, tasks)) if isinstance(tasks, list) else ()
             for spec in specs:
-                outer = Component(section, spec, enabled=spec.get("disabled") is not True, tasks=names)
+                outer = Component(
+                    section, spec, enabled=spec.get("disabled") is not True, tasks=names, position=position
+                )
                 components += [outer, *_nested(outer, spec.get("args"))]
-    return SiteConfig(file, side, components)
+    return SiteConfig(file, side, components, written)
 
 
 def _nested(outer: Component, value: Any) -> Iterator[Component]:

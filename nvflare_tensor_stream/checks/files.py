@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,6 +68,17 @@ def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
             return config
         report("is empty, or is not a mapping of keys to values", "start from the file in a bundled job")
     return None
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """NVFlare's parsers log a traceback for each fault that becomes a finding here."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from .finding import Finding, nearest
 
 # Each part, and the one that the other end then needs.
 _PARTS = {"TensorSender": "TensorReceiver", "TensorReceiver": "TensorSender", "ContextCleaner": "ContextCleaner"}
-_BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
+BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
 _NVFLARE_STREAMERS = "nvflare.app_opt.tensor_stream."
 _NVFLARE_QUANTISER = "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"
 _SPEC_KEYS = (*CLASS_KEYS, "id", "args", "disabled", "config_type")
@@ -56,9 +56,13 @@ def check_streaming(configs: Sequence[SiteConfig]) -> list[Finding]:
         for server in servers if site.config.side == "client" else ():
             findings += _check_pair(server, site)
     if not in_use and servers and not findings:
-        fix = f"add {_entry(_BUNDLES['server'])} to its components, and {_BUNDLES['client']} to the clients'"
+        fix = f"add {_entry(BUNDLES['server'])} to its components, and {BUNDLES['client']} to the clients'"
         findings.append(Finding("warning", servers[0].config.file, "the job has no streaming components", fix))
     return findings
+
+
+def streaming_components(config: SiteConfig) -> list[Component]:
+    return [each for each in config.listed("components") if our_class(each) in (*_PARTS, *BUNDLES.values())]
 
 
 def _entry(name: str) -> str:
@@ -87,7 +91,7 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
             report(f"{name} has no dtype {args['dtype']!r}", f"write one of {', '.join(DTYPES)}")
         if name == "SafetensorsPersistor":
             findings += _check_checkpoint(config, component)
-        if name not in _PARTS and name not in _BUNDLES.values():
+        if name not in _PARTS and name not in BUNDLES.values():
             continue
         if component.section != "components":
             report(f"{name} is under {component.section}", 'move it to "components"')
@@ -157,7 +161,7 @@ def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
         if not site.parts:
             if peer.parts:
                 problem = f"has no streaming components, though {peer.label} has"
-                fix = f"add {_entry(_BUNDLES[site.config.side])} to its components"
+                fix = f"add {_entry(BUNDLES[site.config.side])} to its components"
                 yield Finding("error", site.config.file, problem, fix)
             continue
         for part in (part for part in _PARTS if part not in site.parts):
@@ -184,7 +188,7 @@ def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
 def _check_resume(site: _Site, servers: Sequence[_Site]) -> Iterator[Finding]:
     if not site.options.resume:
         return
-    flows = [each.class_path for each in site.config.components if each.enabled and each.section == "workflows"]
+    flows = [each.class_path for each in site.config.listed("workflows")]
     if site.config.side == "server" and (problem := unresumable_workflows(flows)):
         yield Finding("error", site.config.file, problem, "change the workflow, or remove resume")
     elif site.config.side == "client" and not any(each.options.resume or "resume" in each.unknown for each in servers):
@@ -200,7 +204,7 @@ def _check_rivals(site: _Site, in_use: bool) -> Iterator[Finding]:
     for component in (each for each in site.config.components if each.enabled):
         path = component.class_path
         if path.startswith(_NVFLARE_STREAMERS):
-            fix = "remove it" if site.parts else f"change its path to {PACKAGE}.{_BUNDLES[site.config.side]}"
+            fix = "remove it" if site.parts else f"change its path to {PACKAGE}.{BUNDLES[site.config.side]}"
             problem = f"{path} is NVFlare's own streamer, which cannot run beside ours"
             yield Finding("error" if in_use else "warning", file, problem, fix)
         lossy = [task for task in component.tasks if matches(task, options.train_tasks) and options.streams(task)]

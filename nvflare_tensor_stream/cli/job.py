@@ -47,8 +47,6 @@ def stage_job(
     """Fills the workspace's job folder. Returns the changes that are left to make in it."""
     if is_script(source):
         return _export(source, workspace, changes, job_arguments, processes)
-    if job_arguments:
-        raise ConfigError(f"the arguments after -- are for a job.py, and {source} is a job folder")
     target = workspace.job if _has_meta(source) else workspace.job / "app"
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", ".git"), copy_function=shutil.copy)
     for path in (target, *target.rglob("*")):

@@ -54,7 +54,8 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
     )
     parser.add_argument("--bits", metavar="BITS", type=float, help=f"the rate of {COMPACT}, which it implies")
     parser.add_argument("--resume", metavar="DIR", help="keep each round in DIR, and go on from the last one there")
-    parser.epilog = "Arguments after -- go to the job's job.py."
+    parser.add_argument("--data", metavar="DIR", help="the sites' own data, for a job that takes it")
+    parser.epilog = "Arguments after -- go to the job's job.py, or set its configs' variables: -- --classes 3"
     parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
 
 
@@ -64,6 +65,7 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
     resume = None if args.resume is None else os.path.abspath(os.path.expanduser(args.resume))
+    data = None if args.data is None else os.path.abspath(os.path.expanduser(args.data))
     if resume:
         Workspace(root).check_spares(Path(resume))
     console = Console()
@@ -71,9 +73,12 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
         log = shown(workspace.log)
         with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
             display.stage = "preparing the job"
-            changes = Changes(args.clients, args.rounds, codec, args.bits, resume)
+            changes = Changes(args.clients, args.rounds, codec, args.bits, resume, data)
             changes = stage_job(source, workspace, changes, args.job_arguments, processes)
-            job = configure(workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"))
+            variables = () if is_script(source) else args.job_arguments
+            job = configure(
+                workspace.job, changes, source, lambda note: display.say(f"warning: {note}", "yellow"), variables
+            )
             clear_results(workspace)
             processes.share_cores(len(job.sites))
             display.rounds = job.rounds

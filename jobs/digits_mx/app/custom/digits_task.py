@@ -1,33 +1,108 @@
-"""The model, the data and the training loop for scikit-learn's handwritten digits.
+"""A classifier, a site's data, and the training loop.
 
-The 1,797 images are from "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak, in the UCI Machine
-Learning Repository. They ship with scikit-learn, so nothing is downloaded.
+Without data of their own, the sites share the handwritten digits in the folder beside this file. CREDIT.txt there says
+whose they are.
 """
 
+import argparse
 import re
 import zlib
+from pathlib import Path
+from urllib.parse import unquote
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from nvflare_tensor_stream.data import InfiniteDataLoader, train_validation_split
+from nvflare_tensor_stream.data import (
+    InfiniteDataLoader,
+    load_tensor_from_file,
+    save_to_json,
+    train_validation_test_split,
+)
+
+HERE = Path(__file__).resolve().parent
+HELD_OUT = 0.1  # of the samples, for validation, and as many again for testing
 
 
 class Net(nn.Sequential):
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, features: int = 64, hidden: int = 256, classes: int = 10) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            super().__init__(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+            layers = nn.Linear(features, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, classes)
+            super().__init__(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
 
 
-def load_splits() -> tuple[Subset, Subset]:
-    """The training images, and the fifth that no site trains on."""
-    from sklearn.datasets import load_digits  # here, because the server imports this file only for the model
+def argument_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    # A path comes percent-encoded, because NVFlare splits a script's arguments at every space.
+    parser.add_argument("--data", type=unquote, help="features and labels in DIR/SITE_NAME, or else in DIR")
+    parser.add_argument("--features", type=int, default=64, help="values in a sample")
+    parser.add_argument("--hidden", type=int, default=256, help="the width of the two hidden layers")
+    parser.add_argument("--classes", type=int, default=10)
+    parser.add_argument("--sites", type=int, default=2, help="how many sites share the digits")
+    parser.add_argument("--steps", type=int, default=100, help="batches a round")
+    parser.add_argument("--learning-rate", type=float, default=0.03)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
 
-    images, labels = load_digits(return_X_y=True)
-    dataset = TensorDataset(torch.tensor(images / 8 - 1, dtype=torch.float32), torch.tensor(labels))
-    return train_validation_split(dataset, validation_fraction=0.2, random_seed=0)
+
+def site_splits(args: argparse.Namespace, site: str) -> tuple[Subset, Subset, Subset]:
+    """What this site trains, validates and tests on."""
+    if args.data:
+        folder = Path(args.data).expanduser()
+        return split(*read_samples(folder / site if (folder / site).is_dir() else folder, args.features, args.classes))
+    train, validation, test = load_splits(args.features, args.classes)
+    return site_share(train, site_index(site, args.sites), args.sites), validation, test
+
+
+def load_splits(features: int = 64, classes: int = 10) -> tuple[Subset, Subset, Subset]:
+    """Of all the digits."""
+    pixels, labels = read_samples(HERE / "digits", features, classes)
+    return split(pixels / 8 - 1, labels)
+
+
+def split(samples: torch.Tensor, labels: torch.Tensor) -> tuple[Subset, Subset, Subset]:
+    return train_validation_test_split(TensorDataset(samples, labels), HELD_OUT, HELD_OUT, random_seed=0)
+
+
+def read_samples(folder: Path, features: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row of floats and a class for each sample."""
+    samples_file, labels_file = find_file(folder, "features"), find_file(folder, "labels")
+    samples, labels = load_tensor_from_file(samples_file), load_tensor_from_file(labels_file)
+    if samples.ndim < 2 or len(samples) * HELD_OUT < 1:
+        raise ValueError(
+            f"{samples_file} has the shape {tuple(samples.shape)}; expected a row each for 10 or more samples"
+        )
+    samples = samples.flatten(1).float()
+    if samples.shape[1] != features:
+        raise ValueError(
+            f"{samples_file} has {samples.shape[1]} values a sample, and the model takes {features}; set the job's "
+            f"features to {samples.shape[1]}"
+        )
+    if not samples.isfinite().all():
+        row = int(samples.isfinite().all(dim=1).logical_not().nonzero()[0])
+        raise ValueError(f"{samples_file} has a value that is not finite, first in row {row}")
+    if labels.shape not in ((len(samples),), (len(samples), 1)):
+        raise ValueError(
+            f"{labels_file} has the shape {tuple(labels.shape)}; expected one class for each of the {len(samples)} "
+            f"samples in {samples_file.name}"
+        )
+    labels = labels.flatten().double()
+    if len(wrong := labels[~torch.isin(labels, torch.arange(classes).double())]):
+        raise ValueError(
+            f"{labels_file} has the label {float(wrong[0]):g}; expected whole numbers from 0 to {classes - 1}. For "
+            "more, raise the job's classes"
+        )
+    return samples, labels.long()
+
+
+def find_file(folder: Path, stem: str) -> Path:
+    files = sorted(path for path in folder.glob("*") if path.stem.lower() == stem)
+    if len(files) != 1:
+        found = " and ".join(file.name for file in files) or "none"
+        raise ValueError(f"expected one file such as {folder / stem}.npy, and there is {found}")
+    return files[0]
 
 
 def site_index(name: str, sites: int) -> int:
@@ -66,3 +141,9 @@ def evaluate(model: nn.Module, held_out: Dataset) -> dict[str, float]:
         "accuracy": (logits.argmax(dim=1) == labels).float().mean().item(),
         "loss": nn.functional.cross_entropy(logits, labels).item(),
     }
+
+
+def save_test_figures(round: int, test: Dataset, received: dict, trained: dict) -> None:
+    """They stay at the site, in its app folder. Each round replaces the last one's."""
+    figures = {"round": round, "samples": len(test), "global_model": received, "own_model": trained}
+    save_to_json(figures, HERE.parent / "test_figures.json")

@@ -1,7 +1,5 @@
 """A trainer that packs its own update, on the device that it trains on. `MXUnpackFilter` restores it on the server."""
 
-import argparse
-
 import digits_task
 import nvflare.client as flare
 import torch
@@ -17,19 +15,16 @@ def pack_update(trained: dict, received: dict, residuals: dict, format: str) -> 
         change = weights - received[name].to(weights.device)
         if change.is_floating_point() and change.numel() >= 1024:
             change += residuals.get(name, 0)
-            update[name] = mx.quantize(change, format, scale_rule="best")
-            residuals[name] = change - update[name].dequantize()
+            # In torch operations, as on a GPU: a model this small gains nothing from compiling the CPU's kernels.
+            update[name] = mx.quantize(change, format, scale_rule="best", kernels=False)
+            residuals[name] = change - update[name].dequantize(kernels=False)
         else:
             update[name] = change.cpu()
     return mx.to_params(update)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sites", type=int, default=2, help="how many sites share the training images")
-    parser.add_argument("--steps", type=int, default=100, help="batches a round")
-    parser.add_argument("--learning-rate", type=float, default=0.03)
-    parser.add_argument("--seed", type=int, default=0)
+    parser = digits_task.argument_parser(__doc__)
     parser.add_argument("--format", default="mxfp4")
     args = parser.parse_args()
 
@@ -40,21 +35,22 @@ def main() -> None:
     mx.set_seed(args.seed * args.sites + index)
     torch.set_num_threads(1)  # the model is too small to gain from more, and simulated sites share the cores
 
-    train_set, held_out = digits_task.load_splits()
-    share = digits_task.site_share(train_set, index, args.sites)
-    batches, model = digits_task.endless_batches(share), digits_task.Net()
+    share, validation, test = digits_task.site_splits(args, site)
+    batches = digits_task.endless_batches(share)
+    model = digits_task.Net(features=args.features, hidden=args.hidden, classes=args.classes)
     residuals: dict[str, torch.Tensor] = {}
-    logger.info("%s trains on %d of %d images", site, len(share), len(train_set))
+    logger.info("%s trains on %d samples", site, len(share))
 
     while flare.is_running():
         task = flare.receive()
         model.load_state_dict(task.params)
-        metrics = digits_task.evaluate(model, held_out)
+        metrics, tested = digits_task.evaluate(model, validation), digits_task.evaluate(model, test)
         for name, value in metrics.items():
             writer.add_scalar(name, value, task.current_round)
         logger.info("%s, round %d: the global model's accuracy is %.3f", site, task.current_round, metrics["accuracy"])
 
         digits_task.train(model, batches, args.steps, args.learning_rate)
+        digits_task.save_test_figures(task.current_round, test, tested, digits_task.evaluate(model, test))
         update = pack_update(model.state_dict(), task.params, residuals, args.format)
         # FedAvg weights each result by this number.
         meta = {"NUM_STEPS_CURRENT_ROUND": len(share)}
