@@ -3,7 +3,7 @@ BIN := .venv/bin
 # NVFlare starts `python3` for sites and trainers, so the environment has to come first on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint poc bench
+.PHONY: demo test test-fast lint poc bench
 
 demo: .venv/installed
 	$(BIN)/nvflare-tensor-stream run digits
@@ -14,6 +14,9 @@ poc: .venv/installed
 # Simulations mostly sleep, so more workers than cores finish sooner.
 test: lint
 	$(BIN)/pytest -q -n 3 --dist loadgroup
+
+test-fast: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --dist loadgroup -m "not job and not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

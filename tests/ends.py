@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 from collections import Counter
 
 import numpy as np
@@ -81,6 +82,7 @@ class Federation:
         self.meters = []  # the server's, of each finished transfer
         self.server = Server(Folder(root / "server"), self.options, ignore, lambda _, meter: self.meters.append(meter))
         self.faults = None
+        self.clock = time.monotonic
         self.aborted = False
         self.largest_message = 0
         self.tasks = 0
@@ -95,7 +97,7 @@ class Federation:
 
     def client(self, site):
         """Each task has a new one, as if the site's process had been restarted."""
-        return Client(Folder(self.root / site), self.options)
+        return Client(Folder(self.root / site), self.options, self.clock)
 
     def assign(
         self, site, content, audience=("a", "b", "c"), training=True, filtered=(), notes=None, packed=False, round=None

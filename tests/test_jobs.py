@@ -3,11 +3,11 @@
 import json
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -70,6 +70,7 @@ def assert_loss_falls_at_both_sites(results, rounds=2):
     assert (losses["value"].loc[1] < 0.95 * losses["value"].loc[0]).all()
 
 
+@pytest.mark.job
 def test_digits_learns_in_under_a_fifth_of_the_bytes(python, tmp_path):
     results = simulate(python, JOBS / "digits", tmp_path / "simulator")
     task = runpy.run_path(str(DIGITS_TASK))
@@ -77,6 +78,9 @@ def test_digits_learns_in_under_a_fifth_of_the_bytes(python, tmp_path):
     model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
     assert task["evaluate"](model, task["load_splits"]()[1])["accuracy"] >= 0.95
     assert all(share_sent(results, round) < 0.2 for round in range(2, 6))
+
+    saved = json.loads((tmp_path / "simulator/site-2/simulate_job/app_site-2/test_figures.json").read_text())
+    assert (saved["round"], saved["samples"]) == (5, 179) and saved["global_model"]["accuracy"] >= 0.93
 
     reported = {(record.site, record.round): record.values["accuracy"] for record in records(results, Metrics)}
     assert reported["site-1", 0] < 0.3 and reported["site-1", 5] == reported["site-2", 5] >= 0.93
@@ -87,13 +91,52 @@ def test_digits_learns_in_under_a_fifth_of_the_bytes(python, tmp_path):
 @pytest.mark.parametrize("sites", [1, 2, 3, 25])
 def test_the_sites_share_the_training_images_unevenly_and_none_is_held_out(sites):
     task = runpy.run_path(str(DIGITS_TASK))
-    train, held_out = task["load_splits"]()
+    train, validation, test = task["load_splits"]()
     indices = [task["site_index"](f"site-{number}", sites) for number in range(1, sites + 1)]
     shares = [task["site_share"](train, index, sites).indices for index in indices]
     assert sorted(image for share in shares for image in share) == list(range(len(train)))
-    assert all(shares) and not set(train.indices) & set(held_out.indices)
+    assert all(shares) and not set(train.indices) & {*validation.indices, *test.indices}
     assert sites == 1 or max(map(len, shares)) > 1.3 * min(map(len, shares))
     assert task["site_index"]("hospital", sites) in indices
+
+
+def own_data(folder, features=None, labels=None, name="features.npy"):
+    folder.mkdir(parents=True)
+    samples = np.random.default_rng(0).normal(size=(300, 4, 5))
+    with (folder / name).open("wb") as file:
+        np.save(file, features(samples) if features else samples)
+    classes = samples[:, 0, :3].argmax(1)
+    torch.save(torch.tensor(labels(classes) if labels else classes), folder / "labels.pt")
+
+
+@pytest.mark.job
+def test_digits_mx_learns_each_sites_own_files(python, tmp_path):
+    for site in ("site-1", "site-2"):
+        own_data(tmp_path / "my data" / site, name="Features.NPY")
+    sizes = ["--features", 20, "--classes", 3, "--hidden", 64]
+    python("-m", "nvflare_tensor_stream.cli", "run", "digits_mx", "--rounds", 3, "--data", "my data", "--", *sizes)
+    figures = [json.loads(path.read_text()) for path in tmp_path.rglob("test_figures.json")]
+    assert [(each["samples"], each["global_model"]["accuracy"] > 0.8) for each in figures] == [(30, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("spoilt", "message"),
+    [
+        ({"features": lambda x: x[:, :3]}, "features.npy has 15 values a sample, and the model takes 20"),
+        ({"features": lambda x: x[:, 0, 0]}, r"features.npy has the shape \(300,\)"),
+        ({"features": lambda x: x[:9]}, "features.npy .* 10 or more samples"),
+        ({"features": lambda x: np.where(x == x[7, 1, 1], np.nan, x)}, "features.npy .* not finite, first in row 7"),
+        ({"labels": lambda y: y[1:]}, "labels.pt .* each of the 300 samples"),
+        ({"labels": lambda y: np.eye(3)[y]}, r"labels.pt has the shape \(300, 3\)"),
+        ({"labels": lambda y: y + 1}, "labels.pt has the label 3; expected whole numbers from 0 to 2"),
+        ({"labels": lambda y: y / 2}, "labels.pt has the label 0.5"),
+        ({"name": "x.npy"}, "one file such as .*features.npy, and there is none"),
+    ],
+)
+def test_wrong_data_is_named_by_its_file(tmp_path, spoilt, message):
+    own_data(tmp_path / "data", **spoilt)
+    with pytest.raises(ValueError, match=message):
+        runpy.run_path(str(DIGITS_TASK))["read_samples"](tmp_path / "data", 20, 3)
 
 
 def test_both_digits_jobs_carry_the_same_task():
@@ -115,6 +158,7 @@ def test_digits_mx_makes_up_in_later_updates_for_what_packing_lost(monkeypatch):
 
 
 @pytest.mark.xdist_group("causal_lm")
+@pytest.mark.job
 def test_causal_lm_trains_its_last_layer_on_each_sites_files(python, gpt2, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -127,8 +171,7 @@ def test_causal_lm_trains_its_last_layer_on_each_sites_files(python, gpt2, tmp_p
     assert f"The trained model is {saved}" in output
     assert_loss_falls_at_both_sites(results)
 
-    folder = shutil.copytree(gpt2, tmp_path / "trained")
-    shutil.copy(saved, folder / "model.safetensors")
+    folder = saved.with_name("model")
     before, after = (dict(AutoModelForCausalLM.from_pretrained(path).named_parameters()) for path in (gpt2, folder))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if name.startswith(("transformer.h.1.", "transformer.ln_f."))}
@@ -137,6 +180,7 @@ def test_causal_lm_trains_its_last_layer_on_each_sites_files(python, gpt2, tmp_p
 
 
 @pytest.mark.xdist_group("causal_lm")
+@pytest.mark.job
 def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
     options = ["--model", gpt2, "--dtype", "bf16", "--codec", "mxfp4", "--learning-rate", 0.003, "--rounds", 3]
     python(JOB_PY, "--export", "--export-dir", "out", *options)
@@ -153,11 +197,24 @@ def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
     assert {tensor.dtype for tensor in saved.values()} == {torch.bfloat16}
 
 
+@pytest.mark.job
+@pytest.mark.xdist_group("causal_lm")
+def test_causal_lm_trains_an_adapter(python, gpt2, tmp_path):
+    python(JOB_PY, "--model", gpt2, "--lora", 4, "--learning-rate", 0.02, "--clients", 1, "--steps", 20)
+    results = tmp_path / "workspace/recipes/causal_lm/server/simulate_job"
+    first, second = (record.values["loss"] for record in records(results, Metrics))
+    assert second < 0.95 * first
+    adapter = load_file(results / "app_server/model/adapter_model.safetensors")
+    assert all("lora_" in name and 4 in tensor.shape and tensor.any() for name, tensor in adapter.items())
+    assert json.loads((results / "app_server/model/adapter_config.json").read_text())["r"] == 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
         (["--codec", "fp4"], 2, "mxfp4"),
         (["--rounds", "0"], 2, "at least 1"),
+        (["--lora", "4", "--train-layers", "1"], 2, "leave out --train-layers"),
         (["--workspace", "a b"], 2, "without spaces"),
         (["--workspace", ".", "--checkpoint", "causal_lm/model.safetensors"], 2, "would be emptied"),
         (["--checkpoint", "absent.safetensors"], 1, "absent.safetensors does not exist"),

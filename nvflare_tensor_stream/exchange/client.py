@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,9 @@ Send = Callable[[bytearray, float], Any]
 class Client:
     """What lasts from one task to the next."""
 
-    def __init__(self, folder: Folder, options: Options) -> None:
+    def __init__(self, folder: Folder, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
         self.folder = folder
+        self.clock = clock
         self.options = options
         self.buffers = Buffers()
         self.pool = Pool()
@@ -96,7 +98,7 @@ class ClientTask:
 
     @contextlib.contextmanager
     def _transfer(self, direction: str, manifest: Manifest, send: Send) -> Iterator[tuple[Caller, Meter]]:
-        link = Link(send, self._client.windows[direction], self._client.pool, self._aborted)
+        link = Link(send, self._client.windows[direction], self._client.pool, self._aborted, self._client.clock)
         caller = Caller(link, self._ticket, self._client.options)
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()

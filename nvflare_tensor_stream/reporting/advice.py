@@ -30,18 +30,18 @@ def advise(
     if retries:
         about_bytes[FRAMING] = f"were framing and {retries} repeated messages; check the link"
     if link >= _MOSTLY and codec != "compact":
-        about_bytes[CODED] = f"were coded, and transfers took {link:.0%} of the time; `compact` sends less"
+        about_bytes[CODED] = f"were coded, and transfers took {link:.0%} of a round; `compact` sends less"
     found = [(of_bytes.get(reason, 0), f"of the bytes {text}") for reason, text in about_bytes.items()]
     server = of_time.get("aggregation", 0) + of_time.get("saving", 0)
     found += [
         (
             of_time.get("waiting", 0),
-            "of the time was waiting; look for a site that is late or gone, and keep `eager` on",
+            "of a round was waiting; look for a site that is late or gone, and keep `eager` on",
         ),
-        (server, "of the time was aggregating and saving; use DiskAggregator and SafetensorsPersistor on a fast disk"),
+        (server, "of a round was aggregating and saving; use DiskAggregator and SafetensorsPersistor on a fast disk"),
     ]
     if (training := of_time.get("training", 0)) >= _MOSTLY:
-        found.append((training, "of the time was the slowest site's training, which no codec shortens"))
+        found.append((training, "of a round was the slowest site's training, which no codec shortens"))
     return [f"{share:.0%} {text}" for share, text in sorted(found, reverse=True)[:_MOST] if share >= _NOTABLE]
 
 

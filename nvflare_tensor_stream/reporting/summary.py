@@ -146,8 +146,9 @@ class Summary:
 
     @property
     def advice(self) -> list[str]:
-        total = self.total
-        return advise(total.bytes_by_reason, self.time_by_part, self.codec, self.cache, total.retries)
+        """The first round's time is left out: most of it is the sites starting."""
+        later = accounts.summed(totals.time_by_part for totals in list(self.rounds.values())[1:])
+        return advise(self.total.bytes_by_reason, later, self.codec, self.cache, self.total.retries)
 
     @property
     def slowest_site(self) -> str | None:

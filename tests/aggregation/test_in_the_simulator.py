@@ -18,6 +18,8 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_s
 from ..command import Command
 from ..simulation import SITE, arithmetic, parts
 
+pytestmark = pytest.mark.job
+
 SITES = ["site-1", "site-2"]
 START = {"a": arithmetic.noise("a"), "count": torch.tensor(3), "wide": arithmetic.noise("b").reshape(100, -1).T}
 

@@ -15,7 +15,7 @@ from ..components.fedavg import Crash
 from ..ends import assert_same
 from .jobs import EITHER, adding, first_model, result_of, run
 
-pytestmark = pytest.mark.xdist_group("transformers")  # one process imports it
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]  # one process imports it
 SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 MODELS = {
     "GPT2LMHeadModel": {"vocab_size": 50, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 8},

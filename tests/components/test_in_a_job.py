@@ -14,6 +14,8 @@ from nvflare_tensor_stream.components.pacing import CHECK_SECONDS
 
 from ..simulation import SITE, Simulation, arithmetic, config, parts
 
+pytestmark = pytest.mark.job
+
 watchers = importlib.import_module("watchers")
 ROUNDS, SITES = 3, ["site-1", "site-2"]
 in_default = pytest.mark.xdist_group("default job")

@@ -13,6 +13,8 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_s
 
 from ..simulation import Simulation, config
 
+pytestmark = pytest.mark.job
+
 hazards, ordeals = map(importlib.import_module, ("hazards", "ordeals"))
 in_ordeal, in_oddities = pytest.mark.xdist_group("ordeal"), pytest.mark.xdist_group("oddities")
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from nvflare_tensor_stream.errors import Retry, TaskOver
 
-from .ends import Faults, Federation, assert_same, bits, dxo, moved, random_model, stored_files
+from ..ends import Faults, Federation, assert_same, bits, dxo, moved, random_model, stored_files
 
 sites = st.sampled_from("abc")
 seeds = st.integers(0, 2**16)

@@ -1,6 +1,8 @@
 import copy
 import inspect
 import json
+import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 import yaml
 from nvflare.apis.fl_exception import UnsafeComponentError
 from nvflare.app_common.widgets.component_path_authorizer import ComponentPathAuthorizer
+from nvflare.fuel.utils.config import ConfigFormat
 from nvflare.fuel.utils.config_factory import ConfigFactory
 
 import nvflare_tensor_stream
@@ -18,7 +21,7 @@ from nvflare_tensor_stream.checks.streaming import ARGUMENTS
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.options import OPTION_NAMES
 
-JOBS = Path(__file__).parent.parent / "jobs"
+JOBS = Path(__file__).parents[2] / "jobs"
 FEDAVG = "nvflare.app_common.workflows.fedavg.FedAvg"
 QUANTISER = {"path": "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"}
 
@@ -236,7 +239,9 @@ JSON = json.dumps(server(MX, note="é"), indent=2, ensure_ascii=False)
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(("extension", "text"), [("json", JSON), ("conf", HOCON)], ids=["json", "conf"])
-def test_a_file_is_read_as_saved_and_reported_if_nvflare_cannot(tmp_path, extension, text, encoding):
+def test_a_file_is_checked_if_nvflare_can_read_it_and_its_encoding_is_blamed_if_not(
+    tmp_path, extension, text, encoding
+):
     folder = write_job(tmp_path) / "app" / "config"
     (folder / "config_fed_server.json").unlink()
     file = folder / f"config_fed_server.{extension}"
@@ -245,9 +250,28 @@ def test_a_file_is_read_as_saved_and_reported_if_nvflare_cannot(tmp_path, extens
         nvflare_reads_it = "format_version" in ConfigFactory.load_config(str(file)).to_dict()
     except Exception:
         nvflare_reads_it = False
-    *about_saving, disagreement = check_job(tmp_path)
-    assert "but 'mxfp4'" in disagreement.problem
-    assert [(each.file, "UTF-8" in each.fix) for each in about_saving] == ([] if nvflare_reads_it else [(file, True)])
+    finding = only(check_job(tmp_path))
+    assert "but 'mxfp4'" in finding.problem if nvflare_reads_it else (finding.file == file and "UTF-8" in finding.fix)
+
+
+def test_no_include_at_any_depth_fetches_a_url_or_imports_a_package(tmp_path, monkeypatch):
+    folder = write_job(tmp_path, on_client=client(MX)) / "app" / "config"
+    (folder / "config_fed_server.json").unlink()
+    (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.conf"
+        (folder / "more.inc").write_text(f'include url("{url}")\ninclude "{url}"\ninclude package("planted.a:b")')
+        (folder / "config_fed_server.conf").write_text(f'include "more.inc"\n{HOCON}')
+        assert only(check_job(tmp_path)).severity == "note"
+        assert not select.select([listener], [], [], 0)[0]
+
+
+def test_yaml_without_omegaconf_says_what_to_install(tmp_path, monkeypatch):
+    file = write_job(tmp_path) / "app/config/config_fed_server.json"
+    file.rename(file.with_suffix(".yml"))
+    monkeypatch.delitem(ConfigFactory._fmt2Loader, ConfigFormat.OMEGACONF)
+    assert "pip install omegaconf" in only(check_job(tmp_path)).fix
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
@@ -256,7 +280,7 @@ def test_yaml(tmp_path, encoding):
     (folder / "config_fed_server.json").unlink()
     text = yaml.safe_dump(server(parts(codec="${base.codec}", timeout="${wait}"), base={"codec": "zstd"})) + "wait: 1e3"
     (folder / "config_fed_server.yml").write_text(text, encoding)
-    assert "but 'zstd'" in only([each for each in check_job(tmp_path) if "omegaconf" not in each.problem]).problem
+    assert "but 'zstd'" in only(check_job(tmp_path)).problem
 
 
 def test_comments_letter_case_and_a_second_format(tmp_path):

@@ -9,7 +9,9 @@ from nvflare_tensor_stream import enable_streaming, journal
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.protocol.greeting import Greeting
 
-from .simulation import SITE, Simulation, arithmetic, config, mishaps
+from ..simulation import SITE, Simulation, arithmetic, config, mishaps
+
+pytestmark = pytest.mark.job
 
 CODECS = [pytest.param(codec, marks=pytest.mark.xdist_group(f"faults-{codec}")) for codec in ("raw", "mxfp4")]
 

@@ -11,8 +11,10 @@ from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from .command import free_port, wait_until
-from .simulation import SITE, arithmetic
+from ..command import free_port, wait_until
+from ..simulation import SITE, arithmetic
+
+pytestmark = pytest.mark.job
 
 SITES, NESTEROV = ["site-1", "site-2"], {"lr": 0.7, "momentum": 0.9, "nesterov": True}
 CODECS, ROUNDS, KILLED_IN = ("raw", "mxfp4"), 6, 3

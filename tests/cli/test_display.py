@@ -11,7 +11,7 @@ from rich.console import Console
 from nvflare_tensor_stream.cli.display import Display
 from nvflare_tensor_stream.cli.logs import Tail
 from nvflare_tensor_stream.cli.watch import Watch
-from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Transfer
+from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Round, Started, Transfer
 
 MIB = 1 << 20
 START = 1_700_000_000.0
@@ -102,6 +102,26 @@ def test_journal_can_fail_a_job_whose_logs_are_clean(scene, record):
     scene.journal.add(record)
     assert "round 0" not in scene.finish()
     assert scene.watch.failed()
+
+
+@pytest.mark.parametrize(
+    ("last", "failed"),
+    [
+        ([Ended(START + 8, "finished")], False),
+        ([Ended(START + 8, "aborted")], True),
+        ([], True),
+        ([Failure(START + 7, "site-1", "train", 0, "no", False), Ended(START + 8, "finished")], True),
+    ],
+)
+@pytest.mark.parametrize("logged", [True, False])
+def test_a_streamed_job_is_judged_by_its_journal_whatever_its_logs_say(scene, last, failed, logged):
+    for record in (Started(START - 1, "raw"), Round(START + 1, 0), replace(DOWN, time=START + 2), *last):
+        scene.journal.add(record)
+    if not logged:
+        (scene.folder / "server").unlink()
+    scene.finish() if logged else (scene.watch.poll(), scene.watch.close())
+    assert scene.watch.failed() == failed
+    assert ("round 0  7.00 s" in scene.output.getvalue()) != failed
 
 
 def test_traceback_of_a_trainer_in_its_own_process_is_shown_once(scene):

@@ -26,9 +26,11 @@ from nvflare.job_config.script_runner import ScriptRunner
 
 from nvflare_tensor_stream import enable_streaming, journal
 
-from .ends import assert_same
-from .simulation import SITE, Simulation, arithmetic, parts
-from .site.awkward import NO_TENSORS, awkward_payload
+from ..ends import assert_same
+from ..simulation import SITE, Simulation, arithmetic, parts
+from ..site.awkward import NO_TENSORS, awkward_payload
+
+pytestmark = pytest.mark.job
 
 SITES = list(arithmetic.WEIGHTS)
 CODECS = [pytest.param(codec, marks=pytest.mark.xdist_group(f"workflows-{codec}")) for codec in ("raw", "mxfp4")]

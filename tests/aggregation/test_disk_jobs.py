@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
 
-from .simulation import SITE, Simulation, arithmetic, parts
+from ..simulation import SITE, Simulation, arithmetic, parts
+
+pytestmark = pytest.mark.job
 
 SCRIPT, SITES = str(SITE / "trainer.py"), ["site-1", "site-2"]
 

@@ -10,7 +10,10 @@ import pytest
 
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.bundled import bundled_jobs
-from tests.command import TRAINER, Command, snapshot, wait_until, write_job
+
+from ..command import TRAINER, Command, snapshot, wait_until, write_job
+
+pytestmark = pytest.mark.job
 
 RECIPE = """\
 from nvflare.app_common.np.recipes.fedavg import NumpyFedAvgRecipe

@@ -16,7 +16,10 @@ from nvflare_tensor_stream.cli.bundled import bundled_jobs
 from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
-from tests.command import Command, edit_json, free_port, snapshot, wait_until, write_job
+
+from ..command import Command, edit_json, free_port, snapshot, wait_until, write_job
+
+pytestmark = pytest.mark.job
 
 DIGITS_JOBS = ("digits", "digits_mx")
 

@@ -7,7 +7,7 @@ import torch
 
 from nvflare_tensor_stream.mx.formats import FORMATS
 
-from .ends import Federation, assert_same, distance, dxo, moved, random_model
+from ..ends import Federation, assert_same, distance, dxo, moved, random_model
 
 WEIGHTS = {"a": 7.0, "b": 11.0, "c": 15.0}
 
@@ -251,5 +251,7 @@ def test_a_new_workflow_starts_exactly(tmp_path):
 
 
 def test_nothing_stored_for_another_run_is_used(tmp_path):
-    outcomes = [run_round(Federation(tmp_path, codec="mxfp4"), random_model(), 0)[0] for _ in range(2)]
-    assert_same(*outcomes)
+    """Each site's folder is left with a copy of the very model that the next run starts from."""
+    (first, _), (second, tasks) = (run_round(Federation(tmp_path, codec="mxfp4"), random_model(), 0) for _ in range(2))
+    assert share(tasks, "down") >= 1
+    assert_same(first, second)

@@ -15,8 +15,8 @@ from nvflare_tensor_stream.components.payload import split
 from nvflare_tensor_stream.protocol.tensors import TensorBytes
 from nvflare_tensor_stream.store.buffers import Buffers
 
-from .ends import CHUNK, Federation, assert_same, bits, dxo, random_model
-from .site.awkward import awkward_payload
+from ..ends import CHUNK, Federation, assert_same, bits, dxo, random_model
+from ..site.awkward import awkward_payload
 
 
 @pytest.mark.parametrize("codec", ["raw", "zstd", "mxfp4"])

@@ -1,14 +1,18 @@
 """What the command does before NVFlare starts: arguments, the job's copy and the workspace."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import yaml
 
+import nvflare_tensor_stream
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.bundled import TEMPLATE, bundled_jobs
 from nvflare_tensor_stream.cli.changes import Changes, configure
@@ -16,7 +20,8 @@ from nvflare_tensor_stream.cli.job import find_job, stage_job
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.cli.workspace import claim_workspace, clear_results
 from nvflare_tensor_stream.errors import ConfigError
-from tests.command import edit_json, snapshot, write_job
+
+from ..command import edit_json, snapshot, write_job
 
 SERVER, CLIENT = "app/config/config_fed_server.json", "app/config/config_fed_client.json"
 
@@ -221,9 +226,8 @@ def test_codec_adds_the_streamers_once(job):
     ("name", "save", "warned"),
     [
         ("config_fed_server.conf", lambda c: f"# HOCON\r\n{json.dumps(c)[1:-1]}".encode(), False),
-        ("config_fed_server.yml", lambda c: yaml.safe_dump(c).encode(), None),
-        ("config_fed_server.json", lambda c: json.dumps(c).encode("utf-8-sig"), True),
-        ("Config_Fed_Server.JSON", lambda c: json.dumps(c).encode("utf-16"), True),
+        ("config_fed_server.yml", lambda c: yaml.safe_dump(c).encode(), False),
+        ("Config_Fed_Server.JSON", lambda c: json.dumps(c).encode(), True),
     ],
 )
 def test_configs_as_people_save_them(job, name, save, warned):
@@ -234,7 +238,46 @@ def test_configs_as_people_save_them(job, name, save, warned):
     config["workflows"][0]["args"]["num_rounds"] = 9
     assert changed(job, warnings, rounds=9)[1] == config
     assert len(list((job / "app/config").iterdir())) == 2
-    assert warned is None or bool(warnings) == warned
+    assert bool(warnings) == warned
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_encoding_that_nvflare_cannot_read_is_named(job, capsys, encoding):
+    (job / SERVER).write_text((job / SERVER).read_text(), encoding)
+    assert main(["run", "job"]) == 1
+    assert "save it as UTF-8 without a byte order mark" in capsys.readouterr().err
+
+
+def test_flags_after_the_dashes_set_variables_on_both_sides(tmp_path):
+    job = shutil.copytree(bundled_jobs()["digits"], tmp_path / "digits")
+    (tmp_path / "my {data}").mkdir()
+    configure(job, Changes(data=str(tmp_path / "my {data}")), job, pytest.fail, ["--classes=3", "--features", "20"])
+    server, client = (json.loads((job / side).read_text()) for side in (SERVER, CLIENT))
+    assert [(each["classes"], each["features"]) for each in (server, client)] == [(3, 20)] * 2
+    assert client["data"] == f"{tmp_path}/my%20%7Bdata%7D"
+    for words, message in [
+        (["--clases", "3"], "it has features, hidden, classes, num_clients, data"),
+        (["--classes"], "needs a value"),
+        (["--classes", "many"], "takes a number"),
+        (["--data", "absent"], "is not a folder"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            configure(job, Changes(), job, pytest.fail, words)
+
+
+def test_what_is_imported_is_declared_and_nothing_else():
+    def named(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    root, imported = Path(nvflare_tensor_stream.__file__).parents[1], set()
+    for file in (*root.glob("nvflare_tensor_stream/**/*.py"), *root.glob("jobs/**/*.py")):
+        imported |= set(
+            re.findall(r"^ *(?:from (\w+)[\w.]* import |import (\w+)[\w.]*(?: as \w+)?$)", file.read_text(), re.M)
+        )
+    providers = metadata.packages_distributions()
+    used = {named(each) for names in imported for each in providers.get("".join(names), ())} - {"nvflare-tensor-stream"}
+    wanted = (each for each in metadata.requires("nvflare-tensor-stream") if not re.search("== .(dev|bench)", each))
+    assert used == set(map(named, wanted))
 
 
 def test_broken_config_is_named_in_the_users_folder(job, capsys):
@@ -254,7 +297,7 @@ def test_copy_makes_a_job_and_never_overwrites(tmp_path, monkeypatch, capsys):
 
 
 def test_wheel_carries_the_jobs_and_the_template(tmp_path):
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=root, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

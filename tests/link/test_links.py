@@ -22,7 +22,8 @@ from nvflare_tensor_stream.link.meter import Meter
 from nvflare_tensor_stream.protocol import calls
 from nvflare_tensor_stream.store.folder import Folder
 
-from .ends import Faults, Federation, assert_same, dxo, moved, random_model
+from ..command import wait_until
+from ..ends import Faults, Federation, assert_same, dxo, moved, random_model
 
 both_codecs = pytest.mark.parametrize("codec", ["raw", "mxfp4"])
 
@@ -92,28 +93,34 @@ def test_after_an_outage_only_the_missing_chunks_are_sent(tmp_path, codec):
     assert sum(map(len, delivered)) < 1.06 * task.down.raw_bytes
 
 
+class Ticking:
+    """A link on which each message takes half a second, by a clock of its own."""
+
+    def __init__(self, tmp_path, codec="raw"):
+        self.now, self.faults = 0.0, lambda deliver, request: deliver(request)
+        self.federation = Federation(tmp_path, codec=codec, timeout=2, window=1)
+        self.federation.faults, self.federation.clock = self, lambda: self.now
+
+    def __call__(self, deliver, request):
+        self.now += 0.5
+        return self.faults(deliver, request)
+
+
 @both_codecs
 def test_a_slow_transfer_outlasts_the_timeout_and_a_stalled_one_does_not(tmp_path, codec):
-    federation, wire = Federation(tmp_path, codec=codec, timeout=2), threading.Lock()
-
-    def slow(deliver, request):
-        with wire:
-            time.sleep(0.1)
-            return deliver(request)
-
-    federation.faults = slow
-    task = federation.fetch("a", random_model())
-    assert task.down.seconds > 2
+    link = Ticking(tmp_path, codec)
+    task = link.federation.fetch("a", random_model())
+    assert link.now > 2
     assert_same(task.model, random_model())
-    federation.faults = after(3, dead)
+    link.faults = after(3, dead)
     with pytest.raises(TensorStreamError, match=r"no progress for 2 s \(last: unreachable\)"):
         task.submit(moved(task.model, 1))
 
 
 def test_slow_work_on_the_server_is_not_a_stall(tmp_path, monkeypatch):
-    answer = Replicas.answer
-    monkeypatch.setattr(Replicas, "answer", lambda *request: time.sleep(1) or answer(*request))
-    assert_same(Federation(tmp_path, timeout=2).fetch("a", random_model()).model, random_model())
+    link, answer = Ticking(tmp_path), Replicas.answer
+    monkeypatch.setattr(Replicas, "answer", lambda *request: wait_until(lambda: link.now > 4) or answer(*request))
+    assert_same(link.federation.fetch("a", random_model()).model, random_model())
 
 
 @both_codecs

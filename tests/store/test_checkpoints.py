@@ -18,7 +18,7 @@ from nvflare_tensor_stream import TensorStreamError, memory
 from nvflare_tensor_stream.store.checkpoints import read_checkpoint, write_checkpoint
 from nvflare_tensor_stream.store.mapped import MappedWeights
 
-from .ends import assert_same
+from ..ends import assert_same
 
 
 def read(path, as_numpy=False):

@@ -25,7 +25,7 @@ from nvflare_tensor_stream.protocol.manifest import Manifest
 from nvflare_tensor_stream.protocol.message import WIRE_VERSION, Message
 from nvflare_tensor_stream.protocol.records import Cutter, Entry, Joiner, Kind
 
-from .ends import Federation, assert_same, dxo, moved, random_model
+from ..ends import Federation, assert_same, dxo, moved, random_model
 
 numbers = st.integers(-2, 8) | st.sampled_from([2**31, 2**40, 2**62, 2**64 - 1, -(2**63)])
 words = st.sampled_from(

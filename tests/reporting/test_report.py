@@ -7,7 +7,8 @@ import pytest
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Failure, Metrics, Progress, Started
 from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
-from tests.workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
+
+from ..workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
 
 
 @pytest.fixture

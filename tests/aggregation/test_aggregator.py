@@ -19,7 +19,7 @@ from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 from nvflare_tensor_stream import DiskAggregator, TensorStreamError
 from nvflare_tensor_stream.aggregation import arithmetic
 
-from .ends import assert_same, moved, random_model
+from ..ends import assert_same, moved, random_model
 
 STEPS = [3, 7, 12]
 SIZE = 300_000  # several of the aggregator's steps

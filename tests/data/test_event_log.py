@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 from nvflare_tensor_stream.data import ValidationError, event_log, parse_tensorboard_as_dict, parse_tensorboard_as_list
-from tests.workspaces import scalar, write_events
+
+from ..workspaces import scalar, write_events
 
 
 def values(path, tag="loss"):

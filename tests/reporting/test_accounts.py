@@ -1,0 +1,102 @@
+"""Where a report says that the time and the bytes went, and what it advises."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from nvflare_tensor_stream.cli import main
+from nvflare_tensor_stream.journal import Ended, Started, Timing, Transfer, Unused
+from nvflare_tensor_stream.reporting.advice import advise
+from nvflare_tensor_stream.reporting.summary import load_summary
+
+from ..ends import Federation, moved, random_model
+from ..test_stored_formats import FIXTURES
+from ..workspaces import write_journal
+
+
+def transfer(site, direction, start, end, round=0, **frames):
+    return Transfer(
+        end, site, "train", round, direction, 9000, sum(frames.values()) + 10, 0, end - start, 0, 0, 0, 0, {}, frames
+    )
+
+
+ROUND = [
+    transfer("quick", "down", 101, 102, no_base=4000),
+    transfer("slow", "down", 103, 107, no_base=3990, small=10),
+    transfer("quick", "up", 110, 111, coded=500),
+    transfer("slow", "up", 127, 132, coded=400, jump=1060),
+]
+TIMING = Timing(150, 0, 100, 133, 135, 143, False)
+
+
+def test_a_round_follows_the_site_that_it_waited_for_in_the_table_the_page_and_the_json(tmp_path, capsys):
+    write_journal(
+        tmp_path, [Started(99, "mxfp4"), *ROUND, Unused(133, "slow", "train", 0), TIMING, Ended(151, "finished")]
+    )
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    parts = {"waiting": 5, "download": 4, "training": 20, "upload": 5, "aggregation": 9, "saving": 7}
+    assert (report["rounds"][0]["seconds"], report["rounds"][0]["time_by_part"]) == (50, parts)
+    assert report["total"]["bytes_by_reason"] == {"first_model": 8000, "exact_jump": 1060, "coded": 900, "framing": 40}
+    assert (report["advice"], report["unused_results"]) == (["80% of the bytes were first downloads; set `cache`"], 1)
+
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
+    table = capsys.readouterr().out
+    assert table.splitlines()[-2] == f"Advice: {report['advice'][0]}"
+    for text in (table, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
+        assert re.search(r"all +50 s +10% +8% +40% +10% +18% +14%", text)
+        assert re.search(r"Exact: large steps +1.0 KiB +10.6%", text) and report["advice"][0] in text
+
+
+def test_saving_the_best_model_a_late_result_and_a_second_workflow(tmp_path):
+    second = [replace(each, time=each.time + 50) for each in ROUND[:1]]
+    late = transfer("gone", "up", 120, 140, coded=1)
+    write_journal(
+        tmp_path, [*ROUND, late, replace(TIMING, saved_best=True), *second, Timing(170, 0, 150, *[170] * 3, False)]
+    )
+    totals = load_summary(tmp_path).rounds[0]
+    assert totals.time_by_part == {
+        "waiting": 22,
+        "download": 5,
+        "training": 20,
+        "upload": 5,
+        "aggregation": 9,
+        "saving": 9,
+    }
+    assert totals.round_seconds == 70
+
+
+def test_a_journal_of_the_first_release_says_what_it_does_not_know():
+    summary = load_summary(FIXTURES / "journal-1.jsonl")
+    assert (summary.total.bytes_by_reason, summary.time_by_part, summary.advice) == ({"unrecorded": 140}, None, [])
+
+
+def test_the_ends_count_each_frame_under_its_reason(tmp_path):
+    federation, model = Federation(tmp_path, codec="mxfp4", exact=["w1"]), random_model(count=3)
+    for round, sites in enumerate(["ab", "a", "ab"]):
+        model = moved(model, round, 0.001)
+        for site in sites:
+            task = federation.fetch(site, model, audience=sites, round=round)
+    task.submit({**moved(task.model, 9, 0.001), "w2": task.model["w2"] * -3})
+    down, up = federation.meters[-2:]
+    assert (set(down.frame_bytes), set(up.frame_bytes)) == ({"catch_up", "ineligible"}, {"coded", "ineligible", "jump"})
+    assert down.frame_bytes["ineligible"] == up.frame_bytes["ineligible"] == model["w1"].nbytes
+    assert all(0.95 * meter.wire_bytes < meter.frame_bytes.total() <= meter.wire_bytes for meter in (down, up))
+
+
+@pytest.mark.parametrize(
+    ("sent", "spent", "codec", "cache", "expected"),
+    [
+        ({"coded": 9, "framing": 1}, {"training": 5, "upload": 4, "saving": 1}, "mxfp4", False, []),
+        ({"coded": 1}, {"download": 4, "upload": 4, "training": 2}, "mxfp4", False, ["80% of a round; `compact`"]),
+        ({"coded": 1}, {"download": 1}, "compact", False, []),
+        ({"first_model": 1}, None, "raw", True, ["`cache add`"]),
+        ({"exact_codec": 1}, {"training": 9, "upload": 1}, "raw", False, ["`mxfp4`", "90% of a round was the slowest"]),
+        ({"first_model": 3, "catch_up": 7}, {"waiting": 4, "saving": 6}, "mxfp4", False, ["70%", "60%", "40%"]),
+    ],
+)
+def test_advice_follows_from_the_figures_and_is_at_most_three_lines(sent, spent, codec, cache, expected):
+    lines = advise(sent, spent, codec, cache, 0)
+    assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected))
