@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 from nvflare_tensor_stream.cli import PROGRAM, parse_arguments
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^( *<!-- not run: [^\n]+ -->\n+)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
 MODEL = """\
 import torch

@@ -209,6 +209,7 @@ def test_causal_lm_trains_an_adapter(python, gpt2, tmp_path):
     assert json.loads((results / "app_server/model/adapter_config.json").read_text())["r"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -164,6 +164,7 @@ def test_a_sites_components_share_their_options():
         Options.merge([{"window": 2}, {"window": 3}])
 
 
+@pytest.mark.slow
 def test_public_names_resolve_and_exact_streaming_imports_nothing_heavy():
     assert all(locate(f"nvflare_tensor_stream.{name}") for name in package.__all__)
     code = "import sys, nvflare_tensor_stream as p; assert 'torch' not in sys.modules; p.TensorSender; p.DiskAggregator"

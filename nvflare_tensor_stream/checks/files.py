@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import pyhocon
 from nvflare.fuel.utils.config import ConfigFormat
 from nvflare.fuel.utils.config_factory import ConfigFactory
 
@@ -95,7 +96,7 @@ def _offline(file: Path, findings: list[Finding]) -> Iterator[None]:
         return os.devnull
 
     with (
-        mock.patch("pyhocon.ConfigFactory.parse_URL", pass_over),
-        mock.patch("pyhocon.ConfigParser.resolve_package_path", empty_file),
+        mock.patch.object(pyhocon.ConfigFactory, "parse_URL", pass_over),
+        mock.patch.object(pyhocon.ConfigParser, "resolve_package_path", empty_file),
     ):
         yield

@@ -63,6 +63,7 @@ def mean(tensors, weights=STEPS):
     return sum(w * torch.as_tensor(t).double() for w, t in zip(weights, tensors, strict=True)) / sum(weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["FULL", "DIFF"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_the_mean_is_fp64s_to_rounding_and_keeps_its_dtype(start, dtype, kind):
@@ -186,6 +187,7 @@ def test_what_is_missing_is_said(start):
         DiskAggregator(aggregation_weights={"site-1": -1})
 
 
+@pytest.mark.slow
 def test_files_do_not_pile_up_and_go_with_the_job(start, tmp_path):
     model = random_model(size=SIZE)
     aggregator, counts = start(model), []

@@ -18,7 +18,7 @@ from nvflare_tensor_stream.store.folder import Folder
 
 from ..ends import Federation, assert_same, distance, moved, random_model
 from ..simulation import SITE, arithmetic
-from ..test_aggregator import SIZE, aggregate, mean, result, start  # noqa: F401
+from .test_aggregator import SIZE, aggregate, mean, result, start  # noqa: F401
 
 NESTEROV = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
 TORCH = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}
@@ -54,6 +54,7 @@ def rounds(start):  # noqa: F811
         ("adagrad", {"lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.01, "initial_accumulator_value": 0.1, "eps": 1e-3}),
     ],
 )
+@pytest.mark.slow
 def test_ten_rounds_equal_torchs(rounds, name, arguments):
     model = {**random_model(count=2, size=SIZE), "scalar": torch.tensor(0.5), "matrix": torch.ones(3, 5)}
     weights = {key: tensor.clone() for key, tensor in model.items()}

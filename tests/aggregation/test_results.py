@@ -100,6 +100,7 @@ def test_names_that_the_sites_train_apart_are_no_longer_tied(tmp_path, disk):
     assert [tensor.unique().tolist() for tensor in result_of(second).values()] == [[5], [7]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["mxfp4", "compact"])
 @pytest.mark.parametrize("returned", ["one name", "one tensor", "copies"])
 def test_tied_names_stay_bit_identical_with_a_lossy_codec(tmp_path, codec, returned):
@@ -116,6 +117,7 @@ def test_tied_names_stay_bit_identical_with_a_lossy_codec(tmp_path, codec, retur
         assert torch.equal(model["a"], model["b"]) and not torch.equal(model["a"], before["a"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("optimizer", [None, "sgd"])
 def test_steps_too_small_for_the_models_dtype_add_up_even_across_a_crash(tmp_path, start, dtype, optimizer):

@@ -76,6 +76,7 @@ def assert_ends_alike(job, whole):
     assert_same(job.saved(), whole.saved())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistor", ["ours", "ours, arrays", "stock", "stock, arrays", "numpy"])
 @pytest.mark.parametrize("disk", [None, {}, NESTEROV, {"optimizer": "adam"}], ids=["stock", "mean", "nesterov", "adam"])
 def test_a_run_with_crashes_and_an_abort_ends_as_one_without(submit, persistor, disk):

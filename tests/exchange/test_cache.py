@@ -65,6 +65,7 @@ def test_content_is_found_under_any_name_shape_and_kind(job):
     assert tensors_sent(job(), renamed) == 1
 
 
+@pytest.mark.slow
 def test_any_payload_comes_from_the_cache_over_a_bad_link(job):
     for seed in range(2):
         federation = job()
@@ -144,6 +145,7 @@ def test_jobs_share_a_cache_at_once(job, cache):
     assert 0 < sum(file.nbytes for file in cache.stored()) <= 5 * TENSOR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["raw", "zstd", "mxfp4"])
 def test_a_frozen_tensor_that_rounding_moves_is_kept_in_its_latest_form_and_a_trained_one_is_not(job, cache, codec):
     federation, model = job(codec=codec), MODEL

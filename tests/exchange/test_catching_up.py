@@ -23,6 +23,7 @@ def share(*meters):
     return sum(meter.wire_bytes for meter in meters) / sum(meter.raw_bytes for meter in meters)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("codec", "most"), [("mxfp4", 0.22), ("compact", 0.06)])
 @pytest.mark.parametrize("order", ["random", "in turn"])
 def test_two_of_four_sites_keep_most_of_the_saving(tmp_path, codec, most, order):
@@ -37,6 +38,7 @@ def test_two_of_four_sites_keep_most_of_the_saving(tmp_path, codec, most, order)
     assert any(meter.fallbacks == {"catch_up": 1} for meter in federation.meters)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("codec", "step", "longest"), [("mxint8", 0.25, 3), ("compact", 0.03, 32)])
 def test_the_log_is_kept_only_while_it_is_needed_and_smaller_than_the_model(tmp_path, codec, step, longest):
     federation, model = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), random_model(count=1, size=1 << 18)
@@ -69,6 +71,7 @@ def test_a_site_catches_up_on_frozen_and_pruned_tensors_to_the_bit(tmp_path, dty
     assert federation.meters[-4].fallbacks == {"catch_up": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numbered", [True, False])
 def test_groups_with_related_models_of_their_own_never_get_each_others_steps(tmp_path, numbered):
     federation, models = Federation(tmp_path, codec="mxfp4"), dict.fromkeys(("ab", "cd"), random_model())

@@ -35,6 +35,7 @@ def bits_a_value(federation, direction):
     return 32 * meter.wire_bytes / meter.raw_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("packed", [False, True])

@@ -74,6 +74,7 @@ def test_the_smaller_chunk_size_holds_in_both_directions(tmp_path, strict_end):
     assert CHUNK / 2 < federation.largest_message <= CHUNK
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_server_with_its_model_on_disk_spends_less_memory_on_messages(tmp_path, monkeypatch, on_disk):
     federation, model = Federation(tmp_path, chunk_bytes=MAX_CHUNK_BYTES), random_model(count=1, size=16 << 20)

@@ -72,6 +72,7 @@ def test_a_result_is_copy_on_write_and_outlives_the_job(tmp_path):
     assert_same(copy.deepcopy(result["w1"]), random_model(1)["w1"])
 
 
+@pytest.mark.slow
 def test_a_kept_result_is_not_overwritten_by_later_rounds(tmp_path):
     federation, kept = Federation(tmp_path, chunk_bytes=1 << 20), []
     for round in range(4):

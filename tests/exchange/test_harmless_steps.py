@@ -25,6 +25,7 @@ def play(federation, hazard):
     return hazard.play(exchange)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", LOSSY_CODECS)
 @pytest.mark.parametrize("name", HAZARDS)
 def test_no_hazard_ruins_the_model(tmp_path, codec, name):
@@ -39,6 +40,7 @@ def test_the_saving_returns_after_a_hazard(tmp_path, name):
     assert all(meter.wire_bytes < 0.2 * meter.raw_bytes for meter in federation.meters[-4:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "direction", "reason", "count"),
     [
@@ -57,6 +59,7 @@ def test_each_fallback_is_counted(tmp_path, name, direction, reason, count):
     assert sum(meter.fallbacks.get(reason, 0) for meter in federation.meters if meter.direction == direction) == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("sites", [1, 2, 12])
 @pytest.mark.parametrize(("start", "shared", "own"), [(0, 0, 1), (0, 1, 0.3), (1, 0.3, 0.4)])
@@ -121,6 +124,7 @@ def test_a_site_that_missed_a_new_model_or_only_evaluated_it_forgets_what_it_owe
     assert_same(*outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("codec", ["raw", "mxfp4", "compact"])
 @pytest.mark.parametrize("packed", [False, True])

@@ -95,6 +95,7 @@ LOOKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("look", LOOKS)
 def test_any_look_at_a_packed_result_sees_ordinary_tensors(tmp_path, look):
     model = on_disk(tmp_path)
@@ -133,6 +134,7 @@ def test_a_packed_result_is_rejected_whole(tmp_path, value):
     assert_same(dict(mean.result({})), dict(fold(tmp_path, model, [good])))
 
 
+@pytest.mark.slow
 def test_dense_results_that_wait_for_the_fold_hold_no_descriptors(tmp_path):
     federation, model = Federation(tmp_path, codec="mxfp4"), on_disk(tmp_path)
     mean, descriptors = Mean(model, Folder(tmp_path / "sums")), []

@@ -109,6 +109,7 @@ class SideBySide(RuleBasedStateMachine):
                 shutil.rmtree(run.federation.root / who, ignore_errors=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", LOSSY_CODECS)
 def test_the_lossy_model_stays_near_the_exact_one(codec):
     machine = seed(codec)(type("History", (SideBySide,), {"codec": codec}))

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -100,3 +101,4 @@ class Rounds(RuleBasedStateMachine):
 
 TestRounds = Rounds.TestCase
 TestRounds.settings = settings(derandomize=True, max_examples=40, stateful_step_count=25, deadline=None, database=None)
+pytestmark = pytest.mark.slow

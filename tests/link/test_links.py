@@ -46,6 +46,7 @@ def dead(*_):
     raise Retry("unreachable")
 
 
+@pytest.mark.slow
 @both_codecs
 @pytest.mark.parametrize("kind", Faults.KINDS)
 def test_each_fault_is_mended(tmp_path, codec, kind):
@@ -55,6 +56,7 @@ def test_each_fault_is_mended(tmp_path, codec, kind):
     assert faulty.faults.seen[kind] > 5
 
 
+@pytest.mark.slow
 @both_codecs
 def test_every_acknowledgement_lost_once_and_a_result_sent_twice(tmp_path, codec):
     federation, answered = Federation(tmp_path / "faulty", codec=codec), set()
@@ -148,6 +150,7 @@ def test_a_hung_client_delays_nobody_and_stops_on_abort(tmp_path, codec):
             release.set()
 
 
+@pytest.mark.slow
 @both_codecs
 @pytest.mark.parametrize("lost_from", ["second push", "finish"])
 def test_part_of_a_result_is_never_handed_over(tmp_path, codec, lost_from):
@@ -241,6 +244,7 @@ def test_a_long_transfer_reports_progress(monkeypatch):
     assert reports == [40]
 
 
+@pytest.mark.slow
 @both_codecs
 @pytest.mark.parametrize("ending", ["success", "failure", "late", "abort"])
 def test_nothing_leaks(tmp_path, codec, ending):

@@ -40,6 +40,7 @@ def through(format, values):
     return reference.decode(format, *reference.encode(format, "float32", values, "best"), values.size)
 
 
+@pytest.mark.slow
 @each_format
 @each_dtype
 @seeded
@@ -189,6 +190,7 @@ print(hashlib.sha256(packed.tobytes() + base.tobytes()).hexdigest(), hits)
 """
 
 
+@pytest.mark.slow
 def test_the_cache_is_shared_safely_and_is_never_needed(tmp_path):
     package = tmp_path / "mx"
     source = Path(nvflare_tensor_stream.__file__).with_name("mx")
@@ -215,6 +217,7 @@ def test_the_cache_is_shared_safely_and_is_never_needed(tmp_path):
     assert probe("mxfp6", HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CPU_NAME="generic") == [fp6, "0"]
 
 
+@pytest.mark.slow
 def test_importing_the_package_loads_neither_numba_nor_nvflare():
     check = "import sys, nvflare_tensor_stream.mx; print({'numba', 'nvflare'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"

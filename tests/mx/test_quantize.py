@@ -26,6 +26,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
+@pytest.mark.slow
 @each_format
 @each_dtype
 @seeded
@@ -52,6 +53,7 @@ def test_every_code_decodes_as_in_gfloat(format):
     assert_same_bits(reference.element_values(FORMATS[format]).astype(np.float32), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("format", "element"),
@@ -69,6 +71,7 @@ def test_bytes_equal_torchao(format, element, dtype):
     assert torch.equal(packed.elements[compared], elements.view(torch.uint8)[compared])
 
 
+@pytest.mark.slow
 @each_format
 @each_dtype
 @seeded

@@ -94,6 +94,7 @@ def parse(manifest, options):
     return Manifest.parse(manifest, options)
 
 
+@pytest.mark.slow
 @settings(fuzz, max_examples=1000)
 @given(randoms, junk)
 def test_malformed_manifests(random, value):
@@ -167,6 +168,7 @@ def tampered(packed, random, value):
     return Message(message.header, Cutter().cut(iter(records), 1 << 20)[0]).pack()
 
 
+@pytest.mark.slow
 @settings(fuzz, max_examples=400)
 @given(st.sampled_from(["raw", "zstd", "mxfp4", "compact"]), st.integers(0, 4), st.booleans(), randoms, junk)
 def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_client, random, value):

@@ -72,6 +72,7 @@ def test_what_is_written_loads_with_safetensors_and_starts_a_new_job(tmp_path):
     assert kinds == {**dict.fromkeys(weights, np.ndarray), "half": torch.Tensor}
 
 
+@pytest.mark.slow
 def test_a_sharded_hugging_face_folder_goes_round_with_its_tied_head(tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -153,6 +154,7 @@ for round in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_last_whole_checkpoint(tmp_path):
     path, partial = tmp_path / "model.safetensors", tmp_path / ".model.safetensors.partial"
 

@@ -33,6 +33,7 @@ def test_a_used_result_is_deleted_and_not_kept_as_a_spare(tmp_path, packed):
     assert stored_files(tmp_path / "server") == stored_files(tmp_path / "sums") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("codec", "packed"), [("raw", False), ("raw", True), ("mxfp4", False), ("mxfp4", True)])
 def test_a_small_array_that_is_kept_from_each_result_keeps_no_file(tmp_path, codec, packed):
     federation, model, kept, counts = Federation(tmp_path, codec=codec, chunk_bytes=MIB), on_disk(tmp_path), [], []
@@ -54,6 +55,7 @@ def _die_holding(path):
     return file
 
 
+@pytest.mark.slow
 def test_a_dead_jobs_folder_is_cleared_and_a_live_ones_is_not(tmp_path):
     process = multiprocessing.get_context("spawn").Process(target=_die_holding, args=(tmp_path / "dead",))
     process.start()

@@ -62,6 +62,7 @@ def killed_at_change(number, path, round):
         os._exit(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("before", [None, 0])
 def test_a_save_that_is_killed_at_any_step_leaves_a_whole_round(tmp_path, before):
