@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
 def _simulate(job: Job, workspace: Workspace, processes: Processes, display: Display) -> Outcome:
     display.stage = "starting the simulator"
     plain = Workspace(processes.plain_path(workspace.root))
-    command = [processes.python, "-m", "nvflare.cli", "simulator", str(plain.job), "--workspace", str(plain.simulator)]
+    command = [processes.python, "-m", f"{__package__}.simulator", str(plain.job), "--workspace", str(plain.simulator)]
     command += ["--clients", ",".join(job.sites), "--threads", str(len(job.sites))]
     command += ["--max_clients", str(len(job.sites)), "--log_config", "full"]
     results = workspace.simulator / SERVER / "simulate_job"

@@ -5,7 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from nvflare_tensor_stream.cli.bundled import TEMPLATE, bundled_jobs
 from nvflare_tensor_stream.cli.changes import Changes, configure
 from nvflare_tensor_stream.cli.job import find_job, stage_job
 from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.simulator import PerThread
 from nvflare_tensor_stream.cli.workspace import claim_workspace, clear_results
 from nvflare_tensor_stream.errors import ConfigError
 
@@ -278,6 +281,19 @@ def test_what_is_imported_is_declared_and_nothing_else():
     used = {named(each) for names in imported for each in providers.get("".join(names), ())} - {"nvflare-tensor-stream"}
     wanted = (each for each in metadata.requires("nvflare-tensor-stream") if not re.search("== .(dev|bench)", each))
     assert used == set(map(named, wanted))
+
+
+def test_each_of_the_simulators_threads_keeps_its_own_sites_name():
+    runner, both = type("Runner", (), {"build_ctx": PerThread()})(), threading.Barrier(2)
+    runner.build_ctx = {"shared": 1}
+
+    def start(site):
+        runner.build_ctx["client_name"] = site
+        both.wait()
+        return runner.build_ctx
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, "ab")) == [{"shared": 1, "client_name": site} for site in "ab"]
 
 
 def test_broken_config_is_named_in_the_users_folder(job, capsys):
