@@ -209,6 +209,7 @@ def test_a_plain_number_is_averaged(tmp_path, start):
     assert result_of(job)["t"] == 5
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no fp4")
 def test_fp4_may_stay_but_not_change(tmp_path, start):
     packed = torch.arange(8, dtype=torch.uint8).reshape(2, 4)
 

@@ -77,6 +77,8 @@ def test_a_module_among_the_weights_is_not_dropped_in_silence(tmp_path):
 @pytest.mark.parametrize("save", [save_file, torch.save])
 @pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"])
 def test_narrow_floats_go_round(tmp_path, save, dtype):
+    if not hasattr(torch, dtype):
+        pytest.skip("this torch has no such dtype")
     data = torch.arange(8, dtype=torch.uint8).reshape(2, 4)
     save({"narrow": data.view(getattr(torch, dtype))}, tmp_path / "start")
     got = result_of(run(tmp_path, tmp_path / "start", unchanged))["narrow"]

@@ -57,11 +57,13 @@ def test_every_code_decodes_as_in_gfloat(format):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     ("format", "element"),
-    [("mxfp4", torch.float4_e2m1fn_x2), ("mxfp8", torch.float8_e4m3fn), ("mxfp8_e5m2", torch.float8_e5m2)],
+    [("mxfp4", "float4_e2m1fn_x2"), ("mxfp8", "float8_e4m3fn"), ("mxfp8_e5m2", "float8_e5m2")],
 )
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch is too old for torchao")
 def test_bytes_equal_torchao(format, element, dtype):
     from torchao.prototype.mx_formats.mx_tensor import to_mx
 
+    element = getattr(torch, element)
     data = awkward(0, 4096 * BLOCK, dtype).view(-1, BLOCK)
     packed, (scales, elements) = mx.quantize(data, format), to_mx(data, element, BLOCK)
     assert torch.equal(packed.scales, scales.view(torch.uint8).flatten())

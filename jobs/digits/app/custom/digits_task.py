@@ -22,7 +22,7 @@ from nvflare_tensor_stream.data import (
 )
 
 HERE = Path(__file__).resolve().parent
-HELD_OUT = 0.1  # of the samples, for validation, and as many again for testing
+VALIDATION, TEST = 0.1002, 0.1  # of the samples; of the digits that is 180 and 179, a fifth together
 
 
 class Net(nn.Sequential):
@@ -63,14 +63,14 @@ def load_splits(features: int = 64, classes: int = 10) -> tuple[Subset, Subset, 
 
 
 def split(samples: torch.Tensor, labels: torch.Tensor) -> tuple[Subset, Subset, Subset]:
-    return train_validation_test_split(TensorDataset(samples, labels), HELD_OUT, HELD_OUT, random_seed=0)
+    return train_validation_test_split(TensorDataset(samples, labels), VALIDATION, TEST, random_seed=0)
 
 
 def read_samples(folder: Path, features: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A row of floats and a class for each sample."""
     samples_file, labels_file = find_file(folder, "features"), find_file(folder, "labels")
     samples, labels = load_tensor_from_file(samples_file), load_tensor_from_file(labels_file)
-    if samples.ndim < 2 or len(samples) * HELD_OUT < 1:
+    if samples.ndim < 2 or len(samples) * TEST < 1:
         raise ValueError(
             f"{samples_file} has the shape {tuple(samples.shape)}; expected a row each for 10 or more samples"
         )
