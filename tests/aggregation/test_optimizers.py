@@ -21,7 +21,14 @@ from ..simulation import SITE, arithmetic
 from .test_aggregator import SIZE, aggregate, mean, result, start  # noqa: F401
 
 NESTEROV = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
-TORCH = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}
+
+
+def adam(weights, decoupled_weight_decay=False, **arguments):
+    """Older torch has no such argument, and in newer torch AdamW is Adam with it."""
+    return (torch.optim.AdamW if decoupled_weight_decay else torch.optim.Adam)(weights, **arguments)
+
+
+TORCH = {"sgd": torch.optim.SGD, "adam": adam, "adagrad": torch.optim.Adagrad}
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import sys
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
 
+import importlib_metadata as metadata  # Python 3.10's own overlooks most wheels
 import pytest
 import yaml
 
