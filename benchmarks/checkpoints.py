@@ -15,7 +15,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
-from nvflare_tensor_stream.aggregation.start import download
+from nvflare_tensor_stream.checkpoint.start import download
 from nvflare_tensor_stream.cli import main as command
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from nvflare_tensor_stream import mx
-from nvflare_tensor_stream.protocol.devices import Staging
-from nvflare_tensor_stream.protocol.tensors import TensorBytes
+from nvflare_tensor_stream.tensors.devices import Staging
+from nvflare_tensor_stream.tensors.spec import TensorBytes
 
 from .harness import main, rate, verdict
 from .rounds import compare

@@ -25,18 +25,18 @@ import xxhash
 from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.utils import fobs
 
-from nvflare_tensor_stream import collector
-from nvflare_tensor_stream.aggregation.folding import Mean
-from nvflare_tensor_stream.components.cell import cell_link, serve
-from nvflare_tensor_stream.components.payload import join, join_result, split
-from nvflare_tensor_stream.exchange.client import Client
-from nvflare_tensor_stream.exchange.server import Server
-from nvflare_tensor_stream.exchange.sources import Assignment, TaskData
-from nvflare_tensor_stream.exchange.upload import Outgoing
+from nvflare_tensor_stream.checkpoint.files import write_checkpoint
+from nvflare_tensor_stream.flare.components.cell import cell_link, serve
+from nvflare_tensor_stream.flare.components.payload import join, join_result, split
+from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.protocol.manifest import Manifest
-from nvflare_tensor_stream.store.checkpoints import write_checkpoint
-from nvflare_tensor_stream.store.folder import Folder
+from nvflare_tensor_stream.scratch.folder import Folder
+from nvflare_tensor_stream.system import collector
+from nvflare_tensor_stream.transfer.client.client import Client
+from nvflare_tensor_stream.transfer.client.upload import Outgoing
+from nvflare_tensor_stream.transfer.server.server import Server
+from nvflare_tensor_stream.transfer.server.sources import Assignment, TaskData
+from nvflare_tensor_stream.wire.manifest import Manifest
 
 from .workload import noise
 

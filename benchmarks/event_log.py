@@ -14,7 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
-from nvflare_tensor_stream.units import size
+from nvflare_tensor_stream.system.units import size
 
 
 def write_log(file: Path, nbytes: int, image_bytes: int) -> int:

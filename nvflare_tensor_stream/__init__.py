@@ -4,33 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .aggregation.aggregator import DiskAggregator
-    from .aggregation.persistor import SafetensorsPersistor
-    from .components.cleaner import ContextCleaner
-    from .components.mx_filter import MXUnpackFilter
-    from .components.receiver import TensorReceiver
-    from .components.sender import TensorSender
-    from .components.streamers import TensorClientStreamer, TensorServerStreamer
     from .errors import TensorStreamError
-    from .provision import AllowListBuilder
-    from .recipe import enable_streaming
+    from .flare.aggregation.aggregator import DiskAggregator
+    from .flare.aggregation.persistor import SafetensorsPersistor
+    from .flare.components.cleaner import ContextCleaner
+    from .flare.components.mx_filter import MXUnpackFilter
+    from .flare.components.receiver import TensorReceiver
+    from .flare.components.sender import TensorSender
+    from .flare.components.streamers import TensorClientStreamer, TensorServerStreamer
+    from .flare.provision import AllowListBuilder
+    from .flare.recipe import enable_streaming
 
 PACKAGE = __name__
 _HOMES = {
-    "AllowListBuilder": "provision",
-    "ContextCleaner": "components.cleaner",
-    "DiskAggregator": "aggregation.aggregator",
-    "MXUnpackFilter": "components.mx_filter",
-    "SafetensorsPersistor": "aggregation.persistor",
-    "TensorClientStreamer": "components.streamers",
-    "TensorReceiver": "components.receiver",
-    "TensorSender": "components.sender",
-    "TensorServerStreamer": "components.streamers",
+    "AllowListBuilder": "flare.provision",
+    "ContextCleaner": "flare.components.cleaner",
+    "DiskAggregator": "flare.aggregation.aggregator",
+    "MXUnpackFilter": "flare.components.mx_filter",
+    "SafetensorsPersistor": "flare.aggregation.persistor",
+    "TensorClientStreamer": "flare.components.streamers",
+    "TensorReceiver": "flare.components.receiver",
+    "TensorSender": "flare.components.sender",
+    "TensorServerStreamer": "flare.components.streamers",
     "TensorStreamError": "errors",
-    "enable_streaming": "recipe",
+    "enable_streaming": "flare.recipe",
 }
 # The classes that a job config can name.
-_JOB_CLASSES = tuple(name for name, home in _HOMES.items() if home.startswith(("aggregation.", "components.")))
+_JOB_CLASSES = tuple(
+    name for name, home in _HOMES.items() if home.startswith(("flare.aggregation.", "flare.components."))
+)
 
 __all__ = [
     "AllowListBuilder",

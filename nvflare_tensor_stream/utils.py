@@ -13,8 +13,8 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import SERVER_SITE_NAME
 
-from .protocol.tensors import is_tensor
-from .protocol.tree import DROP, Path, children, map_leaves, path_name, rebuilt
+from .tensors.spec import is_tensor
+from .tensors.tree import DROP, Path, children, map_leaves, path_name, rebuilt
 
 __all__ = [
     "chunk_tensors_from_params",

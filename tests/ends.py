@@ -8,15 +8,15 @@ from collections import Counter
 import numpy as np
 import torch
 
-from nvflare_tensor_stream.components.payload import join, join_result, split
 from nvflare_tensor_stream.errors import Retry
-from nvflare_tensor_stream.exchange.client import Client
-from nvflare_tensor_stream.exchange.server import Server
-from nvflare_tensor_stream.exchange.sources import Assignment, TaskData
-from nvflare_tensor_stream.exchange.upload import Outgoing
+from nvflare_tensor_stream.flare.components.payload import join, join_result, split
 from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.protocol.manifest import Manifest
-from nvflare_tensor_stream.store.folder import Folder
+from nvflare_tensor_stream.scratch.folder import Folder
+from nvflare_tensor_stream.transfer.client.client import Client
+from nvflare_tensor_stream.transfer.client.upload import Outgoing
+from nvflare_tensor_stream.transfer.server.server import Server
+from nvflare_tensor_stream.transfer.server.sources import Assignment, TaskData
+from nvflare_tensor_stream.wire.manifest import Manifest
 
 CHUNK = 16 << 10
 

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from nvflare_tensor_stream import collector
+from nvflare_tensor_stream.system import collector
 
 
 def test_it_runs_again_after_the_last_of_overlapping_pauses_even_if_one_fails():

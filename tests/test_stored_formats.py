@@ -9,12 +9,12 @@ from blake3 import blake3
 from safetensors.torch import load_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal, mx
-from nvflare_tensor_stream.store.cache import Cache
-from nvflare_tensor_stream.store.checkpoints import read_checkpoint
-from nvflare_tensor_stream.store.mapped import MappedWeights
+from nvflare_tensor_stream.checkpoint.files import read_checkpoint
+from nvflare_tensor_stream.checkpoint.weights import MappedWeights
+from nvflare_tensor_stream.scratch.cache import Cache
 
-from .components.fedavg import Crash, Job
 from .ends import assert_same
+from .flare.fedavg import Crash, Job
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import PACKAGE
-from ..components.resumable import unresumable_workflows
 from ..errors import ConfigError
+from ..flare.components.resume_support import unresumable_workflows
 from ..options import DTYPES, LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, is_hub_name, matches
 from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved

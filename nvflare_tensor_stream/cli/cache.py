@@ -9,8 +9,8 @@ from pathlib import Path
 from ..errors import ConfigError
 from ..options import CACHE_VARIABLE, Options
 from ..reporting.wording import counted, printable
-from ..store.cache import Cache
-from ..units import size
+from ..scratch.cache import Cache
+from ..system.units import size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,7 @@ def _safetensors_files(path: Path) -> list[Path]:
 
 
 def _add(cache: Cache, files: list[Path]) -> None:
-    from ..store.checkpoints import read_header
+    from ..checkpoint.files import read_header
 
     headers = {file.absolute(): read_header(file) for file in files}  # so that a bad one is found before any work
     for file, header in headers.items():

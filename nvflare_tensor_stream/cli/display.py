@@ -16,7 +16,7 @@ from rich.text import Text
 from ..journal import Failure, Metrics, Progress, Record, Transfer
 from ..reporting import wording
 from ..reporting.wording import printable
-from ..units import duration, size
+from ..system.units import duration, size
 
 _PLAIN_PROGRESS_SECONDS = 10.0
 _MAX_SITE_ROWS = 12

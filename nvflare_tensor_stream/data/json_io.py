@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..atomic import replacing
+from ..system.atomic import replacing
 from .validation import ValidationError, existing_file, local_path, path_text
 
 

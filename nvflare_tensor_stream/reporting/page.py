@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from itertools import takewhile
 
-from ..units import duration, size
+from ..system.units import duration, size
 from . import plots, wording
 from .summary import Summary
 from .wording import Grid

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from ..units import duration, size
+from ..system.units import duration, size
 from .accounts import PARTS, describe
 from .summary import Summary, Totals
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor
 
-from ..components.fedavg import Job
+from ..flare.fedavg import Job
 
 EITHER = pytest.mark.parametrize("disk", [False, True], ids=["stock", "disk"])
 

@@ -17,7 +17,7 @@ from nvflare.app_common.workflows.base_fedavg import BaseFedAvg
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
 from nvflare_tensor_stream import DiskAggregator, TensorStreamError
-from nvflare_tensor_stream.aggregation import arithmetic
+from nvflare_tensor_stream.fold import arithmetic
 
 from ..ends import assert_same, moved, random_model
 

@@ -11,10 +11,10 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 
 from nvflare_tensor_stream import DiskAggregator
-from nvflare_tensor_stream.aggregation.folding import Mean
-from nvflare_tensor_stream.aggregation.optimizers import Optimizer
-from nvflare_tensor_stream.store.checkpoints import ModelFile
-from nvflare_tensor_stream.store.folder import Folder
+from nvflare_tensor_stream.checkpoint.files import ModelFile
+from nvflare_tensor_stream.fold.mean import Mean
+from nvflare_tensor_stream.fold.optimizers import Optimizer
+from nvflare_tensor_stream.scratch.folder import Folder
 
 from ..ends import Federation, assert_same, distance, moved, random_model
 from ..simulation import SITE, arithmetic

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, collector, memory
+from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError
+from nvflare_tensor_stream.system import collector, memory
 
 from .. import tiny_gpt2
-from ..components.fedavg import Crash
 from ..ends import assert_same
+from ..flare.fedavg import Crash
 from .jobs import EITHER, adding, first_model, result_of, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]  # one process imports it

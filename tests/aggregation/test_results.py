@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file, save_model
 
 from nvflare_tensor_stream import DiskAggregator
-from nvflare_tensor_stream.aggregation.folding import Mean
-from nvflare_tensor_stream.store.folder import Folder
+from nvflare_tensor_stream.fold.mean import Mean
+from nvflare_tensor_stream.scratch.folder import Folder
 
-from ..components.fedavg import Crash
 from ..ends import Federation, assert_same
+from ..flare.fedavg import Crash
 from ..test_stored_formats import FIXTURES
 from .jobs import EITHER, adding, result_of, run
 

@@ -118,7 +118,7 @@ class RequireViews(Filter):
     """Fails a task whose tensors take the server's memory."""
 
     def process(self, shareable, fl_ctx):
-        from nvflare_tensor_stream.store.mapped import places_of
+        from nvflare_tensor_stream.checkpoint.weights import places_of
 
         assert all(places_of(shareable["DXO"]["data"].values())), "a model is in memory"
         return shareable

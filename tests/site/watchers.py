@@ -8,8 +8,8 @@ from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from parts import note
 
 from nvflare_tensor_stream import DiskAggregator
-from nvflare_tensor_stream.components import private
-from nvflare_tensor_stream.components.payload import find_tensors
+from nvflare_tensor_stream.flare.components import private
+from nvflare_tensor_stream.flare.components.payload import find_tensors
 
 
 def tensors_in(shareable):

@@ -1,0 +1,50 @@
+"""Tied tensors: names under which a model has one tensor, such as its embedding and its head."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..codecs.base import Readable, spans
+from ..errors import PayloadError
+from ..scratch.snapshots import same_bytes
+from ..tensors.spec import TensorBytes, is_tensor
+
+_COMPARED_BYTES = 512 << 10
+Ties = list[list[str]]  # the names of each tied tensor
+
+
+def ties_of(weights: Mapping[str, Any]) -> Ties:
+    names: dict[Hashable, list[str]] = defaultdict(list)
+    for name, value in weights.items():
+        with contextlib.suppress(PayloadError):
+            names[TensorBytes(name, value).memory() if is_tensor(value) else object()].append(name)
+    return [tied for tied in names.values() if len(tied) > 1]
+
+
+def still_tied(ties: Ties, weights: Mapping[str, Any]) -> Ties:
+    """Those names that still have equal tensors, in memory of their own or not."""
+    found = []
+    for names in ties:
+        present = [name for name in names if is_tensor(weights.get(name))]
+        found.append([name for name in present if are_equal(weights[present[0]], weights[name])])
+    return [names for names in found if len(names) > 1]
+
+
+def left_out(ties: Iterable[list[str]], present: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each tied name that is not present, with another name of its tensor that is."""
+    for names in ties:
+        if given := next((name for name in names if name in present), None):
+            yield from ((name, given) for name in names if name not in present)
+
+
+def same_content(first: Readable, second: Readable, nbytes: int) -> bool:
+    return all(same_bytes(first.read(*span), second.read(*span)) for span in spans(nbytes, _COMPARED_BYTES))
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    first, second = TensorBytes("", one), TensorBytes("", other)
+    alike = first.spec.layout == second.spec.layout
+    return alike and (first.memory() == second.memory() or same_content(first, second, first.nbytes))

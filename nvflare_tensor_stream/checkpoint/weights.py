@@ -1,0 +1,59 @@
+"""A model whose tensors are views of files."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..errors import PayloadError
+from ..scratch.snapshots import MappedFile, snapshots
+from ..system import collector
+from ..tensors.spec import Spec, TensorBytes, is_tensor
+
+
+class Place(NamedTuple):
+    file: MappedFile
+    offset: int
+    spec: Spec
+
+
+class MappedWeights(dict[str, Any]):
+    """NVFlare deep-copies the model for each broadcast. A copy of this is another copy-on-write view of its files."""
+
+    @classmethod
+    def of(cls, places: Mapping[str, Place]) -> MappedWeights:
+        return cls(_views(places))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        # A component may have replaced a tensor or written to it. That one is really copied.
+        fresh = _views({name: place for name, place in zip(self, places_of(self.values()), strict=True) if place})
+        return {name: fresh[name] if name in fresh else copy.deepcopy(value, memo) for name, value in self.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+@collector.paused()
+def places_of(values: Iterable[Any]) -> list[Place | None]:
+    """Where each value lies, if it is a tensor that still equals the part of a file that it views."""
+    tensors = [_readable(value) for value in values]
+    found = snapshots([tensor.flat if tensor else None for tensor in tensors])
+    return [
+        Place(snapshot.file, snapshot.start, tensor.spec) if tensor and snapshot else None
+        for tensor, snapshot in zip(tensors, found, strict=True)
+    ]
+
+
+def _readable(value: Any) -> TensorBytes | None:
+    with contextlib.suppress(PayloadError):
+        return TensorBytes("", value) if is_tensor(value) else None
+    return None
+
+
+@collector.paused()
+def _views(places: Mapping[str, Place]) -> dict[str, Any]:
+    """As in a module's state dict, the names of a tied tensor are separate objects that share their memory."""
+    data = {file: file.view() for file in {place.file for place in places.values()}}
+    return {name: p.spec.wrap(data[p.file][p.offset : p.offset + p.spec.nbytes]) for name, p in places.items()}

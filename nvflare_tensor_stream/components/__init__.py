@@ -1,1 +1,0 @@
-"""The NVFlare components: events in, calls out."""

@@ -1,0 +1,1 @@
+"""Everything that NVFlare calls: components, the aggregator, the persistor and recipes."""

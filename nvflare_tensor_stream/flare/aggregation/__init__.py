@@ -1,0 +1,1 @@
+"""`DiskAggregator` and `SafetensorsPersistor`."""

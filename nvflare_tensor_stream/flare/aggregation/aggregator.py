@@ -1,0 +1,258 @@
+"""`DiskAggregator`."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLMetaKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.app_common.abstract.model import ModelLearnableKey
+from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
+from nvflare.app_common.aggregators.weighted_aggregation_helper import (
+    WeightedAggregationHelper,
+    filter_aggregatable_metrics,
+)
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+
+from ... import PACKAGE
+from ...checkpoint.files import describe_model
+from ...checkpoint.names import OtherNames
+from ...checkpoint.ties import ties_of
+from ...checkpoint.weights import MappedWeights
+from ...errors import ConfigError, PayloadError, StorageError, TensorStreamError
+from ...fold.mean import Mean
+from ...fold.optimizers import Optimizer
+from ...options import Options, patterns
+from ...scratch.folder import Folder
+from ..components import private
+from ..components.base import server_site
+from ..components.folders import SUMS, working_folder
+from ..components.resume import KeepsOptimizer
+from ..components.resume_support import USE_OUR_OPTIMIZER
+from ..components.sender import is_streamed
+from ..components.server_site import TakesPackedResults
+from .persistor import SafetensorsPersistor
+
+_NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
+
+
+class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
+    """FedAvg whose results and global model are files, so its memory does not depend on the model's size.
+
+    Args:
+        aggregation_weights: A factor for each site's weight, by name. By default the workflow's.
+        exclude_vars: A regular expression for tensors that keep their global value. By default the workflow's.
+        folder: Where the files go. By default where the streaming components keep theirs.
+        optimizer: "sgd", "adam" or "adagrad". Its gradient is the global model minus the sites' mean.
+        optimizer_args: Its arguments, as torch.optim names them.
+        averaged: Patterns of tensors that the optimizer leaves to the mean, beside integers and running statistics.
+    """
+
+    __module__ = PACKAGE
+
+    def __init__(
+        self,
+        aggregation_weights: dict[str, float] | None = None,
+        exclude_vars: str | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        optimizer: str | None = None,
+        optimizer_args: Mapping[str, Any] | None = None,
+        averaged: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(aggregation_weights, dict | None) or not all(
+            isinstance(weight, int | float) and 0 <= weight < math.inf
+            for weight in (aggregation_weights or {}).values()
+        ):
+            raise ConfigError(f"aggregation_weights must map sites to numbers from 0 up, not {aggregation_weights!r}")
+        try:
+            re.compile(exclude_vars or "")
+        except (re.error, TypeError) as error:
+            raise ConfigError(f"exclude_vars is not a regular expression: {error}") from None
+        if optimizer is None and (optimizer_args or averaged):
+            raise ConfigError('optimizer_args and averaged need an optimizer, such as optimizer="sgd"')
+        spared = patterns("averaged", averaged or ())
+        self._optimizer = None if optimizer is None else Optimizer(optimizer, optimizer_args, spared)
+        self.optimizer, self.optimizer_args, self.averaged = optimizer, optimizer_args, averaged
+        self.aggregation_weights = aggregation_weights
+        self.exclude_vars = exclude_vars
+        self.folder = None if folder is None else os.fspath(folder)
+        self._files: Folder | None = None
+        self.ties = None
+        self.remainders = {}
+        self._lock = threading.Lock()
+        self.reset_stats()
+
+    def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
+        if any(map(_is_fedopt, private.server_components(job).values())):
+            raise ConfigError(_NOT_WITH_FEDOPT)
+        private.keep_out_of_custom(job)
+        return job.add_component(ctx.comp_id or "aggregator", self, ctx)
+
+    def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        if not (self._optimizer and self._optimizer.buffers):
+            return None, {}
+        return f"{self._optimizer.name} ({', '.join(self._optimizer.buffers)})", self._optimizer.state
+
+    def restore_optimizer(self, state: Mapping[str, Any]) -> None:
+        if self._optimizer:
+            self._optimizer.state = state
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        super().handle_event(event_type, fl_ctx)
+        if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
+            self.restore_optimizer({})
+            self.ties, self.remainders = None, {}
+        if event_type == EventType.END_RUN and self._files:
+            self.reset_stats()
+            self._files.remove()
+
+    def reset_stats(self) -> None:
+        self._mean: Mean | None = None
+        self._metrics: WeightedAggregationHelper | None = WeightedAggregationHelper()
+        self._sites: list[dict[str, Any]] = []
+        self._broken: StorageError | None = None
+
+    def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
+        """The entry point of ScatterAndGather."""
+        self.fl_ctx = fl_ctx
+        model = FLModelUtils.from_shareable(shareable)
+        site = model.meta["client_name"] = fl_ctx.get_peer_context().get_identity_name()
+        current = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+        if (round := shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND)) not in (None, current):
+            self.warning(f"rejected the result of {site}: it is of round {round}, and this is round {current}")
+            return False
+        if any(accepted["name"] == site for accepted in self._sites):
+            self.warning(f"rejected the result of {site}: this round already has one")
+            return False
+        try:
+            self.accept_model(model)
+        except TensorStreamError as error:
+            self.error(str(error))
+            return False
+        return True
+
+    def accept_model(self, model: FLModel) -> None:
+        """Takes a result whole, or raises and takes none of it.
+
+        NVFlare calls this under its workflow lock, so the arithmetic is left for `aggregate_model`.
+        """
+        site = (model.meta or {}).get("client_name", "an unnamed site")
+        weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * _steps(model)
+        excluded, differences = self._setting("exclude_vars"), model.params_type == ParamsType.DIFF
+
+        def wanted(name: Any) -> bool:
+            return not (excluded and re.search(excluded, str(name)))
+
+        with self._lock:
+            mean = self._mean = self._mean or self._new_mean()
+            try:
+                update = mean.check(model.params or {}, wanted, differences, weight)
+            except PayloadError as error:
+                if streaming := server_site(self._context()):
+                    streaming.discount(site)
+                message = f"rejected the result of {site}: {error}"
+                if isinstance(error, OtherNames):
+                    self.system_panic(message, self._context())
+                raise PayloadError(message) from None
+            if not weight:
+                return
+            try:
+                with self._folder().needing(mean.disk_bytes):
+                    mean.add(update)
+            except StorageError as error:  # a good result must not be left out in silence, so the round is lost
+                self._broken = error
+                raise
+            self._sites.append({"name": site, "weight": weight, "weight_key": "effective_fedavg_metric_weight"})
+            if model.metrics is None:
+                self._metrics = None
+            elif self._metrics is not None:
+                self._metrics.add(filter_aggregatable_metrics(model.metrics), weight, site, model.current_round)
+
+    def aggregate_model(self) -> FLModel:
+        with self._lock:
+            if self._broken:
+                raise self._broken
+            if self._mean is None or not self._sites:
+                raise TensorStreamError("no site's result was accepted in this round; the log says why for each")
+            weights = self._fold(self._mean)
+            metrics = (self._metrics and self._metrics.get_result()) or None
+            info = {"metric_source": "client_reported_flmodel_metrics", "site_weights": self._sites}
+            self.reset_stats()
+        return FLModel(
+            params=weights if is_streamed(self.fl_ctx) else dict(weights),
+            params_type=ParamsType.FULL,
+            metrics=metrics,
+            meta={AppConstants.METRICS_AGGREGATION_INFO: {**info, "use_contribution_sites": True}},
+        )
+
+    def _setting(self, name: str) -> Any:
+        """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
+        return getattr(self, name) or getattr(private.controller(self._context()), name, None)
+
+    def _new_mean(self) -> Mean:
+        model = self._global_model()
+        if self.ties is None:
+            self.ties = ties_of(model)
+        mean = Mean(model, self._folder(), self.ties)
+        self.ties, mean.remainders = mean.ties, self.remainders
+        return mean
+
+    def _fold(self, mean: Mean) -> MappedWeights:
+        """A file that the job will save is written as a checkpoint, so that saving only has to name it."""
+        fl_ctx, optimizer = self._context(), self._optimizer
+        round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+        resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
+        saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(fl_ctx))
+        with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
+            step = mean.step_of(optimizer, describe_model(round, []) if resumes else None) if optimizer else None
+            weights = mean.result(describe_model(round, mean.ties) if saves else None, step, kept=bool(resumes))
+        self.remainders = mean.remainders
+        return weights
+
+    def _global_model(self) -> dict[str, Any]:
+        if any(map(_is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):
+            raise ConfigError(_NOT_WITH_FEDOPT)
+        learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
+        weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
+        if not weights:  # FedAvg publishes a model that it was given directly only after the first round
+            given = getattr(private.controller(self._context()), "model", None)
+            weights = given.params if isinstance(given, FLModel) else given
+        if not isinstance(weights, dict) or not weights:
+            raise ConfigError(
+                "DiskAggregator needs an initial model; give the job a persistor such as SafetensorsPersistor"
+            )
+        return weights
+
+    def _folder(self) -> Folder:
+        if self._files is None:
+            options = streaming.options if (streaming := server_site(self._context())) else Options()
+            self._files = working_folder(self._context(), SUMS, self.folder or options.folder, options.max_disk_bytes)
+        return self._files
+
+    def _context(self) -> FLContext:
+        if self.fl_ctx is None:
+            raise ConfigError("DiskAggregator has had no START_RUN event; it works only inside a job")
+        return self.fl_ctx
+
+
+def _is_fedopt(component: Any) -> bool:
+    return any(kind.__name__ in ("FedOpt", "PTFedOptModelShareableGenerator") for kind in type(component).__mro__)
+
+
+def _steps(model: FLModel) -> float:
+    """As in stock FedAvg, a result without a usable count of steps weighs 1."""
+    steps = (model.meta or {}).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND, 1)
+    try:
+        return float(steps) if 0 < float(steps) < math.inf else 1.0
+    except (TypeError, ValueError, OverflowError):
+        return 1.0

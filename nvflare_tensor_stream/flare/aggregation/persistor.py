@@ -1,0 +1,245 @@
+"""`SafetensorsPersistor`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.model import ModelLearnable, ModelLearnableKey, make_model_learnable
+from nvflare.app_common.app_constant import AppConstants, DefaultCheckpointFileName, ModelFormat
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.model_desc import ModelDescriptor
+from nvflare.app_opt.pt.decomposers import TensorDecomposer
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
+from nvflare.fuel.utils import fobs
+
+from ... import PACKAGE
+from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
+from ...checkpoint.model_folder import ModelFolder
+from ...checkpoint.names import OtherNames, check_not_renamed
+from ...checkpoint.start import download, read_start
+from ...checkpoint.ties import Ties, ties_of
+from ...checkpoint.weights import MappedWeights, Place
+from ...errors import ConfigError
+from ...options import DTYPES, is_hub_name
+from ...scratch.folder import Folder
+from ...system.atomic import link_or_copy, replacing
+from ..components import private
+from ..components.persistors import SavesCheckpoints
+from ..components.sender import is_streamed
+from . import evaluation, stock
+
+GLOBAL_MODEL = "FL_global_model.safetensors"
+BEST_MODEL = "best_FL_global_model.safetensors"
+_FOLDERS = {GLOBAL_MODEL: "model", BEST_MODEL: "best_model"}
+_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+
+
+# NVFlare's locator for cross-site evaluation takes only a PTFileModelPersistor.
+class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
+    """Starts from a checkpoint without loading it, and saves safetensors files atomically.
+
+    Args:
+        checkpoint: A safetensors file, a .pt state dict, or a Hugging Face model's or adapter's folder or Hub name. As
+            with NVFlare's `initial_ckpt`, a relative path is packed into the job, and an absolute one is the server's.
+        exchange_format: "pytorch" for tensors or "numpy" for arrays. `enable_streaming` takes it from the recipe.
+        model_class: The transformers class that the sites train, or its name. By default the folder's own.
+        model_args: Changes to the folder's config, as `from_pretrained` takes them, such as `num_labels`.
+        dtype: What the model's floats are converted to. By default they stay as they are.
+    """
+
+    __module__ = PACKAGE
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        exchange_format: str | None = None,
+        model_class: str | type | None = None,
+        model_args: Mapping[str, Any] | None = None,
+        dtype: str | torch.dtype | None = None,
+    ) -> None:
+        super().__init__(global_model_file_name=GLOBAL_MODEL, best_global_model_file_name=BEST_MODEL)
+        if not isinstance(checkpoint, str | os.PathLike) or not os.fspath(checkpoint):
+            raise ConfigError(f"checkpoint must be a path, not {checkpoint!r}")
+        if exchange_format not in (None, "pytorch", "numpy"):
+            raise ConfigError(f"exchange_format must be 'pytorch' or 'numpy', not {exchange_format!r}")
+        if not isinstance(model_args, Mapping | None):
+            raise ConfigError(f"model_args must be a dict such as {{'num_labels': 3}}, not {model_args!r}")
+        self.checkpoint = os.fspath(checkpoint)
+        self.exchange_format = exchange_format
+        self.model_class = None if model_class is None else _class_name(model_class)
+        self.model_args = model_args
+        self.dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+        if self.dtype not in (None, *DTYPES):
+            raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        self._forget()
+
+    def _forget(self) -> None:
+        self._downloaded: Path | None = None
+        self._first: dict[str, Place] | None = None
+        self._folder: ModelFolder | None = None
+        self._latest: dict[str, Any] = {}
+        self._ties: Ties = []
+        self._round: int | None = None  # the one that made the global model
+        self._stopped = False
+
+    def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
+        private.keep_out_of_custom(job)
+        path = Path(self.checkpoint).expanduser()
+        if not path.is_absolute() and path.exists():
+            self.checkpoint = Path(os.path.abspath(path)).name
+            folder = self.checkpoint if path.is_dir() else None
+            job.add_file_to_server(os.path.abspath(path), dest_dir=folder, app_folder_type="config")
+        elif not (path.is_absolute() or is_hub_name(self.checkpoint)):
+            raise ConfigError(
+                f"the checkpoint {path} does not exist here; for one on the server, give an absolute path"
+            )
+        return job.add_component(ctx.comp_id or "persistor", self, ctx)
+
+    def handle_event(self, event: str, fl_ctx: FLContext) -> None:
+        if event == EventType.START_RUN:
+            fobs.register(TensorDecomposer)
+        elif event == EventType.START_WORKFLOW:
+            evaluation.keep_models_on_disk(fl_ctx)
+        elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
+            try:
+                stock.check_names(self._latest, fl_ctx)
+            except OtherNames as error:
+                self._stop(f"rejected the result of {fl_ctx.get_peer_context().get_identity_name()}: {error}", fl_ctx)
+        elif event == AppEventType.AFTER_AGGREGATION:
+            stock.complete_ties(self._ties, self._latest, fl_ctx)
+            if stock.is_best_by_stop_condition(fl_ctx):
+                self._save_best(fl_ctx)
+        elif event == AppEventType.AFTER_SHAREABLE_TO_LEARNABLE:
+            self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+        elif event == AppEventType.GLOBAL_BEST_MODEL_AVAILABLE:
+            self._save_best(fl_ctx)
+        elif event == EventType.FATAL_SYSTEM_ERROR:
+            self._stopped = True
+        elif event == EventType.END_RUN:
+            self._forget()
+
+    def load_model(self, fl_ctx: FLContext) -> ModelLearnable:
+        weights = self._weights(self._start(fl_ctx))
+        self._latest, self._ties, self._round = dict(weights), ties_of(weights), None
+        if not is_streamed(fl_ctx):
+            self.log_warning(fl_ctx, "without streaming, NVFlare loads the model to send it; add enable_streaming")
+        return make_model_learnable(weights if is_streamed(fl_ctx) else dict(weights), {})
+
+    def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
+        self._latest, self._round = dict(weights), round
+        for name in _FOLDERS:
+            if (_app_folder(fl_ctx) / name).exists():
+                self._publish(name, fl_ctx)
+
+    def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
+        self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
+        self._latest = self._save(GLOBAL_MODEL, ml, fl_ctx)
+
+    def get_model_inventory(self, fl_ctx: FLContext) -> dict[str, ModelDescriptor]:
+        paths = [_app_folder(fl_ctx) / name for name in (GLOBAL_MODEL, BEST_MODEL)]
+        named = {path.name: path for path in paths if path.exists()}
+        named = named or {Path(self.checkpoint).name: self._source(fl_ctx)}
+        return {name: ModelDescriptor(name, str(path), ModelFormat.PT_CHECKPOINT) for name, path in named.items()}
+
+    def get_model(self, model_file: str, fl_ctx: FLContext) -> ModelLearnable | None:
+        if not (found := self.get_model_inventory(fl_ctx).get(model_file)):
+            return None
+        path = Path(found.location)
+        is_start = path == self._source(fl_ctx)
+        places = self._start(fl_ctx) if is_start else read_checkpoint(path, _scratch(fl_ctx), as_numpy=False)
+        weights = self._weights(places)
+        return make_model_learnable(
+            weights if evaluation.sends_views(private.controller(fl_ctx), fl_ctx) else dict(weights), {}
+        )
+
+    def _source(self, fl_ctx: FLContext) -> Path:
+        path, app = Path(self.checkpoint).expanduser(), _app_folder(fl_ctx)
+        candidates = [app / "config" / path, app / "custom" / path, app / path]
+        if found := next((candidate for candidate in candidates if candidate.exists()), None):
+            return found
+        if is_hub_name(self.checkpoint):
+            self._downloaded = self._downloaded or download(self.checkpoint)
+        return self._downloaded or candidates[0]
+
+    def _start(self, fl_ctx: FLContext) -> dict[str, Place]:
+        if self._first is None:
+            source, app = self._source(fl_ctx), _app_folder(fl_ctx)
+            if source.resolve() in [(app / name).resolve() for name in _FOLDERS]:
+                raise ConfigError(f"this job would save over its own checkpoint {source}; start from a copy elsewhere")
+            self._first, self._folder = read_start(
+                source, _scratch(fl_ctx), self.model_class, self.model_args or {}, self.dtype
+            )
+            if self._folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
+                self.log_warning(fl_ctx, f"the job has its own {app / taken[0]}, so results are saved only as files")
+                self._folder = None
+        return self._first
+
+    def _weights(self, places: dict[str, Place]) -> MappedWeights:
+        return MappedWeights.of(as_arrays(places) if self.exchange_format == "numpy" else places)
+
+    def _stop(self, reason: str, fl_ctx: FLContext) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self.system_panic(reason, fl_ctx)
+
+    def _save_best(self, fl_ctx: FLContext) -> None:
+        """A round's metrics are of the model that it started with, which is still the global one."""
+        self._save(BEST_MODEL, fl_ctx.get_prop(AppConstants.GLOBAL_MODEL), fl_ctx)
+
+    def _save(self, name: str, model: ModelLearnable | None, fl_ctx: FLContext) -> dict[str, Any]:
+        """FedAvg still aggregates the results that it has when a job fails. They do not replace a whole round."""
+        given = model[ModelLearnableKey.WEIGHTS] if model else {}
+        try:
+            check_not_renamed(self._latest, given)
+        except OtherNames as error:
+            self._stop(f"the workflow's model cannot be saved: {error}", fl_ctx)
+        if self._stopped:
+            return self._latest
+        # After partial updates, the stock aggregator's model has only the tensors that clients sent.
+        weights = {**self._latest, **given}
+        nbytes = sum(getattr(value, "nbytes", 0) for value in weights.values())
+        with Folder(_app_folder(fl_ctx)).needing(nbytes, advice="Free some space there"):
+            write_checkpoint(_app_folder(fl_ctx) / name, weights, describe_model(self._round, self._ties))
+            self._publish(name, fl_ctx)
+        return weights
+
+    def _publish(self, name: str, fl_ctx: FLContext) -> None:
+        """Gives a saved file the other forms in which the job asks for it."""
+        path = _app_folder(fl_ctx) / name
+        if self._folder:
+            self._folder.publish(path, path.with_name(_FOLDERS[name]))
+        # A recipe hands its best_model_filename to the workflow, and to no persistor but its own.
+        wanted = Path(getattr(private.controller(fl_ctx), "save_filename", None) or name).name
+        if name == BEST_MODEL and wanted not in (*_FOLDERS, DefaultCheckpointFileName.GLOBAL_MODEL):
+            with replacing(path.with_name(wanted)) as partial:
+                if wanted.lower().endswith(_TORCH_SUFFIXES):
+                    weights = MappedWeights.of(read_checkpoint(path, _scratch(fl_ctx), as_numpy=False))
+                    with partial.open("wb") as file:
+                        torch.save({"model": dict(weights)}, file)
+                else:
+                    link_or_copy(path, partial)
+
+
+def _class_name(given: Any) -> str:
+    path = f"{given.__module__}.{given.__name__}" if isinstance(given, type) else given
+    if not isinstance(path, str) or not path or ("." in path and not path.startswith("transformers.")):
+        raise ConfigError(
+            f"model_class must be one of transformers' models, such as 'BertForSequenceClassification', not {given!r}. "
+            "For a model of your own, start from a file of its state_dict()"
+        )
+    return path.rpartition(".")[2]
+
+
+def _app_folder(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_prop(FLContextKey.APP_ROOT))
+
+
+def _scratch(fl_ctx: FLContext) -> Path:
+    return _app_folder(fl_ctx) / ".converted"

@@ -1,0 +1,1 @@
+"""The sender, receiver and cleaner, and what they share at a site."""

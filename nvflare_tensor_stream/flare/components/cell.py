@@ -1,0 +1,51 @@
+"""Our messages on NVFlare's connections.
+
+They go as plain bytes on the core cell. Its stream layer is less than half as fast, and buffers without bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
+from nvflare.fuel.f3.message import Message
+
+from ...errors import Retry
+from ...transfer.client.client import Send
+
+CHANNEL = "nvflare_tensor_stream"
+_TASK_WAITING = "task_waiting"
+
+
+def cell_link(cell: Any, target: str, topic: str) -> Send:
+    def send(request: bytearray, timeout: float) -> Any:
+        reply = cell.core_cell.send_request(
+            channel=CHANNEL, topic=topic, target=target, request=Message({}, request), timeout=timeout, optional=True
+        )
+        code = reply.get_header(MessageHeaderKey.RETURN_CODE)
+        if code != ReturnCode.OK or not isinstance(reply.payload, bytes | bytearray | memoryview):
+            raise Retry(f"NVFlare reports {code}")
+        return reply.payload
+
+    return send
+
+
+def serve(cell: Any, topic: str, answer: Callable[[str, Any], bytearray]) -> None:
+    """Calls `answer(origin, request)`. In a secure federation NVFlare has checked the origin against its token."""
+
+    def on_request(request: Message) -> Message:
+        origin = str(request.get_header(MessageHeaderKey.ORIGIN))
+        return Message({MessageHeaderKey.RETURN_CODE: ReturnCode.OK}, answer(origin, request.payload))
+
+    cell.core_cell.register_request_cb(channel=CHANNEL, topic=topic, cb=on_request)
+
+
+def call_clients(cell: Any, targets: list[str]) -> None:
+    """Tells those clients' job cells that a task is waiting. It carries nothing, and is not answered."""
+    if targets:
+        cell.core_cell.fire_and_forget(CHANNEL, _TASK_WAITING, targets, Message({}, None), optional=True)
+
+
+def listen_for_calls(cell: Any, on_call: Callable[[], None]) -> None:
+    cell.core_cell.register_request_cb(channel=CHANNEL, topic=_TASK_WAITING, cb=lambda _: on_call())

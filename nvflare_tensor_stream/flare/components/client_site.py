@@ -1,0 +1,154 @@
+"""What a client's components share, and the work that is done once whichever of them the job has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.filter import Filter
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.security.logging import is_secure, secure_format_traceback
+
+from ...errors import ConfigError, TaskOver, TensorStreamError
+from ...options import Options
+from ...transfer.client.client import Client, ClientTask, Send
+from ...transfer.link.meter import Meter
+from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
+from ...wire.calls import UP
+from ...wire.greeting import Greeting
+from ...wire.message import expect
+from ...wire.ticket import Ticket
+from . import private
+from .cell import cell_link
+from .envelope import FAILURE_KEY, KEY, explain
+from .events import CLIENT, on
+from .folders import STORE, working_folder
+from .monitor import log, log_progress, log_transfer, route
+from .pacing import ClientPacing
+
+_STATE = "nvflare_tensor_stream_task"
+
+
+@dataclass
+class Pulled:
+    """A task pulled from the server.
+
+    Client-to-client workflows fire the same events for tasks of their own, even in this task's context, while it runs.
+    So each step is taken once.
+    """
+
+    opened: bool = False
+    detached: bool = False
+    executed: bool = False
+    transfers: ClientTask | None = None
+    address: str = ""
+    failure: str | None = None
+
+
+class _Gate(Filter):
+    """NVFlare goes on with a task after an event handler fails, but not after a filter does."""
+
+    def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
+        pulled = fl_ctx.get_prop(_STATE)
+        if pulled and pulled.failure:
+            raise TensorStreamError(pulled.failure)
+        return shareable
+
+
+class ClientSite:
+    side = CLIENT
+
+    def __init__(self, options: Options, greeting: Greeting, fl_ctx: FLContext) -> None:
+        self.options = options
+        self._greeting = greeting
+        self._name = fl_ctx.get_identity_name()
+        self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
+        self._gate = _Gate()
+        self._pacing = ClientPacing(fl_ctx) if options.eager else None
+
+    @property
+    def followers(self) -> list[ClientSite]:
+        """What gets this site's events, after the components."""
+        return [self]
+
+    def pulled(self, fl_ctx: FLContext) -> Pulled | None:
+        pulled: Pulled | None = fl_ctx.get_prop(_STATE)
+        return pulled
+
+    @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
+    def open_task(self, fl_ctx: FLContext) -> Pulled | None:
+        """Checks the server's greeting and takes the ticket, the first time that it is called for a task."""
+        pulled = self.pulled(fl_ctx)
+        if pulled is None or pulled.opened:
+            return pulled
+        pulled.opened = True
+        try:
+            # The ticket is a secret between this site and the server, so it goes no further with the task.
+            headers = fl_ctx.get_prop(FLContextKey.TASK_DATA)[ReservedHeaderKey.HEADERS]
+            header = expect(headers.pop(KEY, {}), dict, "the task's header")
+            problem = header.get("refusal") or self._greeting.mismatch(self._name, "the server", header.get("greeting"))
+            if problem:
+                if is_secure():  # it is about the job's configs alone, and would otherwise be told nowhere
+                    log.warning(problem)
+                raise ConfigError(str(problem))
+            if "ticket" in header:
+                pulled.address = expect(header.get("address"), str, "the server's address")
+                pulled.transfers = self._open(Ticket.parse(header["ticket"]), fl_ctx)
+        except Exception as error:
+            self.stop_task(error, fl_ctx)
+        return pulled
+
+    def stop_task(self, error: Exception, fl_ctx: FLContext) -> None:
+        """The executor will not run, and the server is told why."""
+        failure = fl_ctx.get_prop(_STATE).failure = self.report("could not receive", error, fl_ctx)
+        if isinstance(error, TaskOver):  # after an abort NVFlare runs no filter, so the gate would log nothing
+            log.warning(failure)
+        private.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
+
+    def report(self, what: str, error: Exception, fl_ctx: FLContext) -> str:
+        """A public property goes to the server with the error reply, so that its log has the cause too."""
+        failed = f"{self._name} {what} task {fl_ctx.get_prop(FLContextKey.TASK_NAME)}"
+        if not isinstance(error, TensorStreamError):
+            log.error(f"{failed}\n{secure_format_traceback()}")
+        message = f"{failed}: {explain(error)}"
+        fl_ctx.set_prop(FAILURE_KEY, message, private=False, sticky=False)
+        return message
+
+    def link(self, ctx_prop_key: str, fl_ctx: FLContext) -> Send:
+        address = fl_ctx.get_prop(_STATE).address
+        return cell_link(fl_ctx.get_engine().get_cell(), address, get_topic_for_ctx_prop_key(ctx_prop_key))
+
+    def log_transfer(self, meter: Meter, fl_ctx: FLContext) -> None:
+        (server,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_RESULT)
+        log_transfer(route(self._name, server, meter.direction == UP, fl_ctx.get_prop(FLContextKey.TASK_NAME)), meter)
+
+    @on(CLIENT, EventType.BEFORE_PULL_TASK)
+    def _greet(self, fl_ctx: FLContext) -> None:
+        if private.pulls_from_server(fl_ctx):
+            fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
+            fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
+
+    @on(CLIENT, EventType.AFTER_TASK_EXECUTION)
+    def _note_executed(self, fl_ctx: FLContext) -> None:
+        if pulled := self.pulled(fl_ctx):
+            pulled.executed = True
+            self._client.buffers.start_keeping()
+
+    @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
+    def _finish(self, fl_ctx: FLContext) -> None:
+        fl_ctx.remove_prop(_STATE)
+        fl_ctx.remove_prop(FAILURE_KEY)
+
+    @on(CLIENT, EventType.END_RUN)
+    def _end(self, fl_ctx: FLContext) -> None:
+        self._client.close()
+
+    def _open(self, ticket: Ticket, fl_ctx: FLContext) -> ClientTask:
+        signal, task_name = fl_ctx.get_run_abort_signal(), fl_ctx.get_prop(FLContextKey.TASK_NAME)
+
+        def on_progress(meter: Meter) -> None:
+            log_progress(route(self._name, "server", meter.direction == UP, task_name), meter)
+
+        return self._client.open(ticket, lambda: bool(signal and signal.triggered), on_progress)

@@ -1,0 +1,59 @@
+"""Where a site keeps its working files: never in a folder that NVFlare archives, since a kill leaves them there."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import re
+import tempfile
+import weakref
+from pathlib import Path
+
+from nvflare.apis.fl_context import FLContext
+
+from ...scratch.claim import ClaimedFolder, clear_abandoned
+from ...scratch.folder import Folder, is_in_memory
+from ...scratch.quota import Quota
+
+log = logging.getLogger(__name__)
+
+STORE, SUMS = "tensor_stream_store", "tensor_stream_sums"
+_quotas: weakref.WeakValueDictionary[str, Quota] = weakref.WeakValueDictionary()
+
+
+def run_folder(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id())).absolute()
+
+
+def working_folder(
+    fl_ctx: FLContext, purpose: str, given: str | None, most_bytes: int | None, *, first: bool = False
+) -> Folder:
+    """A folder of this site and job alone, even where several share a parent. What its dead jobs left is cleared.
+
+    The simulator gives every run in a workspace one name, and may end a client's process between two tasks. So a
+    folder of this job's own name is cleared only if the caller knows that it is the `first` to ask in this run.
+    """
+    parent = _parent(fl_ctx, given)
+    site = re.sub(r"[^\w-]", "_", fl_ctx.get_identity_name())[:64]
+    owner = f"{site}-{hashlib.sha256(bytes(run_folder(fl_ctx))).hexdigest()[:12]}"
+    found = (path for kind in (STORE, SUMS) for path in parent.glob(f"{kind}-{site}-{'[0-9a-f]' * 12}"))
+    clear_abandoned(path for path in found if first or not path.name.endswith(owner))
+    quota = _quotas.setdefault(owner, Quota(most_bytes)) if most_bytes else None
+    return ClaimedFolder(parent / f"{purpose}-{owner}", quota)
+
+
+def is_archived(path: Path, fl_ctx: FLContext) -> bool:
+    workspace, job = fl_ctx.get_workspace(), fl_ctx.get_job_id()
+    roots = workspace.get_run_dir, workspace.get_result_root, workspace.get_log_root, workspace.get_audit_root
+    return any(path.resolve().is_relative_to(Path(root(job)).resolve()) for root in roots)
+
+
+def _parent(fl_ctx: FLContext, given: str | None) -> Path:
+    if given is not None:
+        parent = Path(given).expanduser().absolute()
+        if not is_archived(parent, fl_ctx):
+            return parent
+        log.warning("the folder %s would be archived with the job, so working files go to the default place", parent)
+    root, temporary = Path(fl_ctx.get_workspace().get_root_dir()).absolute(), Path(tempfile.gettempdir())
+    # NVFlare's Docker launcher puts all of the workspace but the job's folder in memory.
+    return temporary if is_in_memory(root) and not is_in_memory(temporary) else root

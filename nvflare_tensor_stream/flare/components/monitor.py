@@ -1,0 +1,128 @@
+"""Tells users what the transfers are doing: in the log, in the server's journal, and through analytics events."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import time
+from typing import Any
+
+from nvflare.apis.analytix import ANALYTIC_EVENT_TYPE, AnalyticsDataType
+from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
+from nvflare.apis.fl_constant import EventScope, FedEventHeader, FLContextKey, ReservedKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.utils.analytix_utils import create_analytic_dxo
+
+from ... import journal
+from ...options import Options
+from ...system import memory
+from ...system.units import duration, size
+from ...transfer.link.meter import Meter
+from ...transfer.server.sources import Assignment
+from .folders import run_folder
+from .timer import RoundTimer
+
+# Not under "nvflare.": the simulator's default output hides most loggers there.
+log = logging.getLogger("nvflare_tensor_stream")
+
+TAG_PREFIX = "tensor_stream"
+_MOST_METRICS = 100
+
+
+def log_progress(route: str, meter: Meter) -> None:
+    left = meter.seconds * (meter.raw_bytes - meter.done_bytes) / max(meter.done_bytes, 1)
+    log.info(
+        f"{route}: {meter.done_bytes / meter.raw_bytes:.0%} of {size(meter.raw_bytes)} at "
+        f"{size(meter.done_bytes / meter.seconds)}/s, about {duration(left)} left"
+    )
+
+
+def log_transfer(route: str, meter: Meter) -> None:
+    log.info(
+        f"{route}: {size(meter.raw_bytes)} of tensors, {size(meter.wire_bytes)} sent in {duration(meter.seconds)} "
+        f"({size(meter.wire_bytes / max(meter.seconds, 1e-6))}/s), {meter.retries} retries"
+    )
+
+
+def route(me: str, peer: str, sending: bool, task: str) -> str:
+    return f"{me} {'to' if sending else 'from'} {peer}, task {task}"
+
+
+class ServerMonitor:
+    """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
+
+    def __init__(self, options: Options, fl_ctx: FLContext) -> None:
+        self.transfers = 0
+        self._engine = fl_ctx.get_engine()
+        self._journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
+        self.timer = RoundTimer(self._add)
+        self._add(journal.Started(time.time(), options.codec, bool(options.cache)))
+
+    def progress(self, task: Assignment, meter: Meter) -> None:
+        log_progress(self._route(task, meter), meter)
+        figures = meter.done_bytes, meter.raw_bytes, meter.seconds
+        self._add(journal.Progress(time.time(), task.client, meter.direction, *figures))
+
+    def transfer(self, task: Assignment, meter: Meter) -> None:
+        self.transfers += 1
+        log_transfer(self._route(task, meter), meter)
+        figures: dict[str, Any] = {
+            name: getattr(meter, name)
+            for name in ("raw_bytes", "wire_bytes", "skipped_bytes", "seconds", "retries", "error")
+        }
+        peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
+        rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
+        rest["frame_bytes"] = dict(meter.frame_bytes)
+        self._add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
+        figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
+        prefix = TAG_PREFIX if task.training else f"{TAG_PREFIX}/{task.task_name}"
+        scalars = {f"{prefix}/{meter.direction}/{name}": value for name, value in figures.items()}
+        if meter.direction == "up":
+            scalars.update({f"{prefix}/{name}": value for name, value in peaks.items()})
+        self._publish(task, scalars)
+
+    def metrics(self, task: Assignment, result: Shareable) -> None:
+        try:
+            dxo = from_shareable(result)
+        except ValueError:
+            return
+        reported = dxo.data if dxo.data_kind == DataKind.METRICS else dxo.get_meta_prop(MetaKey.INITIAL_METRICS)
+        values = {}
+        for name, value in list(reported.items())[:_MOST_METRICS] if isinstance(reported, dict) else ():
+            number = value.item() if getattr(value, "shape", None) == () else value
+            if isinstance(number, numbers.Real) and math.isfinite(number):
+                values[str(name)[:200]] = float(number)
+        if values:
+            self._add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
+
+    def unused(self, task: Assignment) -> None:
+        self._add(journal.Unused(time.time(), task.client, task.task_name, task.round))
+
+    def failure(self, site: str, task: str, round: int | None, message: str, *, fatal: bool) -> None:
+        self._add(journal.Failure(time.time(), site, task, round, message, fatal))
+
+    def end(self, status: str) -> None:
+        self._add(journal.Ended(time.time(), status))
+
+    def _route(self, task: Assignment, meter: Meter) -> str:
+        return route("server", task.client, meter.direction == "down", task.task_name)
+
+    def _add(self, record: journal.Record) -> None:
+        try:
+            self._journal.add(record)
+        except OSError as error:
+            log.warning(f"cannot write {self._journal.path}: {error}")
+
+    def _publish(self, task: Assignment, scalars: dict[str, float]) -> None:
+        """As if the site had sent them: the MLflow and W&B receivers take nothing else, and file them by site."""
+        fl_ctx = self._engine.new_context()
+        for tag, value in scalars.items():
+            dxo = create_analytic_dxo(tag, float(value), AnalyticsDataType.SCALAR, global_step=task.round or 0)
+            event = dxo.to_shareable()
+            event.set_peer_props({ReservedKey.IDENTITY_NAME: task.client})
+            event.set_header(FedEventHeader.DIRECTION, "in")  # or NVFlare would send it on to every client
+            fl_ctx.set_prop(FLContextKey.EVENT_DATA, event, private=True, sticky=False)
+            fl_ctx.set_prop(FLContextKey.EVENT_SCOPE, EventScope.FEDERATION, private=True, sticky=False)
+            self._engine.fire_event(f"fed.{ANALYTIC_EVENT_TYPE}", fl_ctx)

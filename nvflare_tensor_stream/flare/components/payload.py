@@ -1,0 +1,111 @@
+"""Takes a payload apart into a manifest and tensors, and puts it together again."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from nvflare.fuel.utils import fobs
+
+from ...errors import PayloadError
+from ...system import collector
+from ...tensors.devices import Staging
+from ...tensors.spec import WEIGHTS_PREFIX, TensorBytes
+from ...tensors.tree import Path, map_leaves, path_name
+from ...transfer.server.results import PackedParams, Result
+from ...utils import chunk_tensors_from_params, copy_non_tensor_params, merge_params_dicts, update_params_with_tensors
+from ...wire.manifest import MAX_DIMENSIONS, MAX_NAME_CHARS, Manifest, marker
+
+_WEIGHTS = ("DXO", "data")
+_PLAIN = {str, bytes, float, bool, type(None)}
+
+
+def find_tensors(content: dict[Any, Any]) -> Iterator[tuple[Path, Any]]:
+    for parents, chunk in chunk_tensors_from_params(content, chunk_size=None, any_container=True, keep_arrays=True):
+        for key, tensor in chunk.items():
+            yield (*parents, key), tensor
+
+
+@collector.paused()
+def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
+    """`content` is not changed. A value that cannot be carried is an error that names its key."""
+    tag = secrets.token_hex(8)
+    tensors: list[TensorBytes] = []
+    indices: dict[Path, int] = {}
+    names: set[str] = set()
+    views: dict[Hashable, int] = {}
+    objects: dict[int, int] = {}
+    ties: dict[int, int] = {}
+    aliases: dict[int, int] = {}
+    staging = Staging()
+    for index, (path, value) in enumerate(find_tensors(content)):
+        name = path_name(path)[: MAX_NAME_CHARS - 16]
+        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value, staging)
+        if len(tensor.spec.shape) > MAX_DIMENSIONS:
+            raise PayloadError(f"cannot carry {tensor.spec.key!r}: it has more than {MAX_DIMENSIONS} dimensions")
+        names.add(name)
+        tensors.append(tensor)
+        indices[path] = index
+        if (first := views.setdefault(tensor.memory(), index)) != index:
+            ties[index] = first
+        if (first := objects.setdefault(id(value), index)) != index and index in ties:
+            aliases[index] = first
+    skeleton = copy_non_tensor_params(content, placeholder=lambda path: marker(tag, indices[path]))
+    skeleton = map_leaves(skeleton, partial(_wrapped, tag.encode()))
+    return Manifest(tag, [tensor.spec for tensor in tensors], ties, aliases, skeleton, list(indices)), tensors
+
+
+@collector.paused()
+def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, Any]:
+    """The manifest's skeleton, with each of these numbered tensors in its place."""
+    tree: dict[Any, Any] = {}
+    placed = ((manifest.places[index], tensor) for index, tensor in tensors)
+    for parents, siblings in groupby(placed, key=lambda item: item[0][:-1]):
+        update_params_with_tensors(tree, parents, {path[-1]: tensor for path, tensor in siblings})
+    return merge_params_dicts(
+        map_leaves(manifest.skeleton, partial(_unwrapped, manifest.tag.encode())), tree, any_container=True
+    )
+
+
+@collector.paused()
+def join_result(result: Result) -> dict[Any, Any]:
+    """Weights that were stored packed stay so, if they are a flat dict of nothing but tensors."""
+    manifest = result.manifest
+    weights = {path[-1]: index for index, path in enumerate(manifest.places) if path[:-1] == _WEIGHTS}
+    dxo = manifest.skeleton.get("DXO")
+    data = dxo.get("data") if result.packed and isinstance(dxo, dict) else None
+    if not (isinstance(data, dict) and weights and len(data) == len(weights)):
+        return join(manifest, enumerate(result.tensors(range(len(manifest.specs)))))
+    others = sorted(set(range(len(manifest.specs))) - set(weights.values()))
+    content = join(manifest, zip(others, result.tensors(others), strict=True))
+    content["DXO"]["data"] = PackedParams.of(result, {key: weights[key] for key in data})
+    return content
+
+
+def _wrapped(tag: bytes, path: Path, value: Any) -> Any:
+    """An unusual value travels as bytes. If NVFlare met one that an end cannot read, it would end the whole job."""
+    if type(value) in _PLAIN or type(value).__module__.startswith("nvflare."):
+        return value
+    if type(value) is int and abs(value) < 1 << 63:
+        return value
+    try:
+        return tag + fobs.dumps(value)
+    except Exception as error:
+        raise _uncarriable(path, f"serialise a {type(value).__name__} ({error})") from None
+
+
+def _unwrapped(tag: bytes, path: Path, value: Any) -> Any:
+    if not (isinstance(value, bytes | bytearray | memoryview) and value[: len(tag)] == tag):
+        return value
+    try:
+        return fobs.loads(bytes(value[len(tag) :]))
+    except Exception as error:
+        raise _uncarriable(path, f"rebuild it ({error})") from None
+
+
+def _uncarriable(path: Path, what: str) -> PayloadError:
+    key = path_name(path).removeprefix(WEIGHTS_PREFIX)
+    return PayloadError(f"cannot carry {key!r}: NVFlare cannot {what}. Convert it to a tensor or a plain type")

@@ -1,0 +1,247 @@
+"""Keeps each of FedAvg's rounds as it finishes, and starts a job that is submitted again after the last one kept."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.abstract.model import make_model_learnable
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
+
+from ...checkpoint.files import read_checkpoint, savable
+from ...checkpoint.resume_folder import RunFolder, Saved
+from ...checkpoint.ties import Ties, ties_of
+from ...checkpoint.weights import MappedWeights
+from ...errors import ConfigError, TensorStreamError
+from ...scratch.folder import Folder
+from ...tensors.facts import Hash, inspect
+from . import persistors, private
+from .envelope import explain
+from .events import SERVER, on
+from .folders import is_archived
+from .monitor import log
+
+_MODEL, _OPTIMIZER, _REMAINDERS = "model", "optimizer", "remainders"
+_ADVICE = "Free some space there, or give resume a folder that the server can write to"
+
+
+class KeepsOptimizer:
+    """An aggregator of this kind has no other state between rounds."""
+
+    ties: Ties | None  # of the workflow's first model
+    remainders: Mapping[str, Any]  # what rounding the model to its dtype lost
+
+    def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        """What kind of state it has, if any, and its tensors."""
+        raise NotImplementedError
+
+    def restore_optimizer(self, state: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class Resumption:
+    """FedAvg tells no one when a round is over. It is once the next starts, or the workflow ends unaborted."""
+
+    def __init__(self, folder: str, panic: Callable[[str, FLContext], None], fl_ctx: FLContext) -> None:
+        self.resumed = False
+        self._path = Path(folder).expanduser()
+        self._panic = panic
+        self._fedavg = private.workflows(fl_ctx)[0]
+        self._rounds = range(self._fedavg.start_round, self._fedavg.start_round + self._fedavg.num_rounds)
+        self._selectors = [each for each in private.handlers(fl_ctx) if isinstance(each, IntimeModelSelector)]
+        self._folder: RunFolder | None = None
+        self._model: FLModel | None = None  # FedAvg's own, which it updates in place
+        self._initial: Mapping[str, Any] = {}  # until a round is kept
+        self._origin: dict[str, Any] = {}
+        self._names: set[str] = set()
+        self._as_numpy = False
+        self._aggregated: int | None = None
+        self._persisted = False
+        private.after_loading(self._fedavg, self._start)
+
+    @on(SERVER, AppEventType.AFTER_SHAREABLE_TO_LEARNABLE)
+    def _note_aggregated(self, fl_ctx: FLContext) -> None:
+        """An abort ends FedAvg's wait, and it may then aggregate the few results that it has."""
+        whole = self._model and self._model.params and not self._fedavg.abort_signal.triggered
+        self._aggregated, self._persisted = self._fedavg.current_round if whole else None, False
+
+    @on(SERVER, AppEventType.AFTER_LEARNABLE_PERSIST)
+    def _note_persisted(self, fl_ctx: FLContext) -> None:
+        self._persisted = True
+
+    @on(SERVER, AppEventType.ROUND_STARTED)
+    def _start_round(self, fl_ctx: FLContext) -> None:
+        if self._model:
+            # A trainer may set its learning rate by these, so they are the whole run's.
+            self._fedavg.start_round = self._model.start_round = self._rounds.start
+            self._fedavg.num_rounds = self._model.total_rounds = len(self._rounds)
+            self._keep(stopped=False)
+
+    @on(SERVER, EventType.END_WORKFLOW)
+    def _end_workflow(self, fl_ctx: FLContext) -> None:
+        if self._model and not self._fedavg.abort_signal.triggered:
+            self._keep(stopped=self._aggregated != self._rounds.stop - 1)
+        self._model, self._initial = None, {}
+
+    def end_job(self, finished: bool) -> None:
+        if self._folder:
+            with contextlib.closing(self._folder), contextlib.suppress(TensorStreamError), self._stopping_the_job():
+                if finished and self._folder.round is not None:
+                    self._folder.note(finished=True)
+
+    def _start(self, model: FLModel) -> None:
+        with self._stopping_the_job():
+            self._check_place()
+            self._origin = self._identify(model.params)
+            self._names, self._initial = set(model.params), dict(model.params)
+            self._as_numpy = any(isinstance(value, np.ndarray) for value in model.params.values())
+            self._folder = folder = RunFolder(self._path)
+            if folder.round is not None:
+                self._check_is_this_job(folder, folder.round)
+                folder.verify()
+                self._restore(folder, folder.round, model)
+            self._model = model
+
+    def _check_place(self) -> None:
+        fl_ctx = self._fedavg.fl_ctx
+        emptied = Path(fl_ctx.get_workspace().get_root_dir()).resolve().parent
+        simulated = private.is_simulated(fl_ctx) and self._path.resolve().is_relative_to(emptied)
+        if simulated or is_archived(self._path, fl_ctx):
+            raise ConfigError(
+                f"NVFlare would delete {self._path} with this job's files; give resume a folder elsewhere"
+            )
+
+    def _identify(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = savable(weights)
+        layout = Hash(repr(sorted((name, tensor.spec.shape) for name, tensor in tensors.items())).encode())
+        values = None
+        if persistors.starts_from_a_file(self._fedavg.persistor):
+            digests = (inspect(tensors[name], tensors[name].spec.form).digest for name in sorted(tensors))
+            values = Hash(b"".join(digests)).hexdigest()
+        return {"layout": layout.hexdigest(), "values": values, "persistor": type(self._fedavg.persistor).__name__}
+
+    def _check_is_this_job(self, folder: RunFolder, last: int) -> None:
+        state, origin = folder.state, folder.state["origin"]
+        if origin["layout"] != self._origin["layout"]:
+            problem = "is of another model: its tensors have other names or shapes"
+        elif origin["values"] != self._origin["values"]:
+            problem = "is of another model: it started from other weights than this job's checkpoint"
+        elif origin["persistor"] != self._origin["persistor"]:
+            problem = f"was saved by {origin['persistor']}, and this job has {self._origin['persistor']}"
+        elif state["optimizer"] not in (None, kind := self._optimizer_state()[0]):
+            problem = f"has the state of the optimizer {state['optimizer']}, and this job has {kind or 'none'}"
+        elif not self._rounds.start - 1 <= last < self._rounds.stop:
+            problem = (
+                f"has finished round {last}, and this job has rounds {self._rounds.start} to {self._rounds.stop - 1}"
+            )
+        elif state["finished"] and (state["stopped"] or last == self._rounds.stop - 1):
+            how = "met its stop condition in" if state["stopped"] else "finished with"
+            more = "" if state["stopped"] else "To train it further, raise the job's number of rounds. "
+            model = folder.file(_MODEL)
+            raise ConfigError(
+                f"the run in {self._path} {how} round {last}, and its last model is {model}. {more}To start again, "
+                "give resume another folder"
+            )
+        else:
+            return
+        raise ConfigError(
+            f"the run in {self._path} {problem}. Submit the job that made it, or give resume another folder"
+        )
+
+    def _restore(self, folder: RunFolder, last: int, model: FLModel) -> None:
+        fedavg, state, weights = self._fedavg, folder.state, self._read(folder, _MODEL, self._as_numpy)
+        live = {name: weights[name] for name in state["live"] or weights}
+        model.params = MappedWeights(live) if isinstance(model.params, MappedWeights) else live
+        learnable = make_model_learnable(model.params, model.meta)
+        fedavg.fl_ctx.set_prop(AppConstants.GLOBAL_MODEL, learnable, private=True, sticky=True)
+        for role, target in persistors.output_files(fedavg.persistor, fedavg.fl_ctx).items():
+            if role in folder:
+                folder.restore(role, target)
+        persistors.continue_from(fedavg.persistor, weights, last, fedavg.fl_ctx)
+        if isinstance(fedavg.aggregator, KeepsOptimizer):
+            fedavg.aggregator.ties = ties_of(self._initial)
+            fedavg.aggregator.remainders = self._read(folder, _REMAINDERS, True) if _REMAINDERS in folder else {}
+        if _OPTIMIZER in folder:
+            fedavg.aggregator.restore_optimizer(self._read(folder, _OPTIMIZER, True))
+        if (stop := state["stop"]) and stop["metric"] == _stop_metric(fedavg):
+            fedavg.best_target_metric_value, fedavg.num_fl_rounds_without_improvement = stop["best"], stop["waited"]
+        for selector in self._selectors:
+            if (best := state["selected"].get(_selected_by(selector))) is not None:
+                selector.best_raw_val_metric = best
+                selector.best_val_metric = -best if selector.negate_key_metric else best
+        fedavg.start_round, fedavg.num_rounds = last + 1, 0 if state["stopped"] else self._rounds.stop - last - 1
+        self._names, self._initial, self.resumed = set(weights), {}, True
+        log.info(f"resumed from {self._path} after round {last}; rounds left: {fedavg.num_rounds}")
+
+    def _keep(self, *, stopped: bool) -> None:
+        fedavg, folder, round, self._aggregated = self._fedavg, self._folder, self._aggregated, None
+        if folder is None or self._model is None or round is None:
+            return
+        with contextlib.suppress(TensorStreamError), self._stopping_the_job():
+            live = weights = self._model.params
+            if not live.keys() >= self._names:  # the stock aggregator keeps only what the sites sent
+                weights = {**(self._initial or self._read(folder, _MODEL, self._as_numpy)), **live}
+            outputs = persistors.output_files(fedavg.persistor, fedavg.fl_ctx)
+            is_saved = self._persisted and isinstance(fedavg.persistor, persistors.SavesCheckpoints)
+            kind, optimizer = self._optimizer_state()
+            remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
+            parts: dict[str, Saved | Mapping[str, Any]] = {
+                _MODEL: outputs[persistors.SAVED] if is_saved else weights,
+                **{role: saved for role, saved in outputs.items() if saved.path.exists()},
+                **({_OPTIMIZER: optimizer} if optimizer else {}),
+                **({_REMAINDERS: remainders} if remainders else {}),
+            }
+            state = {
+                "origin": self._origin,
+                "live": None if weights is live else list(live),
+                "optimizer": kind,
+                "stop": _stop_state(fedavg),
+                "selected": {_selected_by(each): each.best_raw_val_metric for each in self._selectors},
+                "stopped": stopped,
+                "finished": False,
+            }
+            folder.keep(round, parts, state)
+            self._names, self._initial = set(weights), {}
+            log.info(f"kept round {round} in {self._path}")
+
+    def _optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        aggregator = self._fedavg.aggregator
+        return aggregator.optimizer_state() if isinstance(aggregator, KeepsOptimizer) else (None, {})
+
+    def _read(self, folder: RunFolder, role: str, as_numpy: bool) -> MappedWeights:
+        return MappedWeights.of(read_checkpoint(folder.file(role), self._path / ".unused", as_numpy=as_numpy))
+
+    @contextlib.contextmanager
+    def _stopping_the_job(self) -> Iterator[None]:
+        """A job that went on without being kept would be lost in the next crash, and nobody would have been told."""
+        params = self._model.params if self._model else self._initial
+        try:
+            with Folder(self._path).needing(sum(getattr(value, "nbytes", 0) for value in params.values()), _ADVICE):
+                yield
+        except Exception as error:
+            self._panic(explain(error), self._fedavg.fl_ctx)
+            raise
+
+
+def _stop_metric(fedavg: Any) -> str | None:
+    """Its name and direction. The target may change from one submission to the next."""
+    return f"{fedavg.stop_condition[0]} {fedavg.stop_condition[2].__name__}" if fedavg.stop_condition else None
+
+
+def _stop_state(fedavg: Any) -> dict[str, Any] | None:
+    if fedavg.best_target_metric_value is None:
+        return None
+    best, waited = float(fedavg.best_target_metric_value), fedavg.num_fl_rounds_without_improvement
+    return {"metric": _stop_metric(fedavg), "best": best, "waited": waited}
+
+
+def _selected_by(selector: IntimeModelSelector) -> str:
+    return f"{selector.key_metric} {'min' if selector.negate_key_metric else 'max'}"

@@ -1,0 +1,114 @@
+"""`TensorSender`."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+
+from ... import PACKAGE
+from ...errors import PayloadError, TaskOver
+from ...policy.choice import WEIGHTS
+from ...tensors.spec import TensorBytes
+from ...transfer.client.upload import Outgoing
+from ...transfer.server.sources import TaskData
+from . import private
+from .base import StreamComponent
+from .client_site import ClientSite
+from .envelope import KEY, content_of, model_kind, replace_content
+from .events import CLIENT, SERVER, on
+from .monitor import log
+from .payload import find_tensors, split
+from .server_site import ServerSite
+
+_UNFILTERED = "nvflare_tensor_stream_unfiltered"
+_RETURNED = "nvflare_tensor_stream_returned"
+
+
+class TensorSender(StreamComponent):
+    """Streams this site's outgoing tensors once its filters have run: task data on the server, results on a client."""
+
+    __module__ = PACKAGE
+    role = "sender"
+
+    @on(SERVER, EventType.BEFORE_TASK_DATA_FILTER)
+    def _note_unfiltered(self, site: ServerSite, fl_ctx: FLContext) -> None:
+        """Remembers the tensors as the workflow made them, to tell afterwards which ones a filter has replaced."""
+        if site.options.streams(fl_ctx.get_prop(FLContextKey.TASK_NAME)):
+            with contextlib.suppress(PayloadError):  # a filter may yet remove what cannot be carried
+                tensors = [tensor for _, tensor in find_tensors(content_of(fl_ctx.get_prop(FLContextKey.TASK_DATA)))]
+                fl_ctx.set_prop(_UNFILTERED, tensors, private=True, sticky=False)
+
+    @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
+    def _offer_task(self, site: ServerSite, fl_ctx: FLContext) -> None:
+        unfiltered = fl_ctx.get_prop(_UNFILTERED) or []
+        fl_ctx.remove_prop(_UNFILTERED)
+        site.assign(fl_ctx, lambda: _take_tensors(unfiltered, fl_ctx))
+
+    @on(CLIENT, EventType.AFTER_TASK_RESULT_FILTER)
+    def _send_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
+        pulled = site.pulled(fl_ctx)
+        if pulled is None or not pulled.executed or pulled.transfers is None:
+            return
+        transfers, pulled.transfers = pulled.transfers, None
+        result: Shareable = fl_ctx.get_prop(FLContextKey.TASK_RESULT)
+        try:
+            manifest, tensors = split(content_of(result))
+            if not tensors:
+                return
+            outgoing = Outgoing(manifest, tensors, model_kind(fl_ctx, FLContextKey.TASK_RESULT))
+            site.log_transfer(transfers.upload(outgoing, site.link(FLContextKey.TASK_RESULT, fl_ctx)), fl_ctx)
+            envelope = {KEY: manifest.pack()}
+        except Exception as error:
+            message = site.report("could not send its result of", error, fl_ctx)
+            (log.warning if isinstance(error, TaskOver) else log.error)(message)
+            envelope = {}
+        fl_ctx.set_prop(_RETURNED, (result, dict(result)), private=True, sticky=False)
+        result[ReservedHeaderKey.HEADERS] = dict(result.get(ReservedHeaderKey.HEADERS) or {})
+        replace_content(result, envelope)
+        if not envelope:
+            result.set_return_code(ReturnCode.EXECUTION_RESULT_ERROR)
+
+    @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
+    def _restore_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
+        """An executor may keep the Shareable that it returned, so everything is put back."""
+        if returned := fl_ctx.get_prop(_RETURNED):
+            result, content = returned
+            result.clear()
+            result.update(content)
+            fl_ctx.remove_prop(_RETURNED)
+
+
+def is_streamed(fl_ctx: FLContext) -> bool:
+    """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
+    return any(isinstance(handler, TensorSender) for handler in private.handlers(fl_ctx))
+
+
+def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
+    shareable: Shareable = fl_ctx.get_prop(FLContextKey.TASK_DATA)
+    manifest, tensors = split(content_of(shareable))
+    if not tensors:
+        return None
+    weights = model_kind(fl_ctx, FLContextKey.TASK_DATA) == WEIGHTS
+    replace_content(shareable, {KEY: manifest.pack()})
+    task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+    if task is None or not private.is_broadcast(task):
+        return TaskData(manifest, tensors, weights, (), _replaced(tensors, unfiltered))
+    filters = private.has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), results=False)
+    notes = None if filters else task.props.setdefault(KEY, {})
+    return TaskData(manifest, tensors, weights, list(task.targets or ()), _replaced(tensors, unfiltered), notes)
+
+
+def _replaced(tensors: list[TensorBytes], unfiltered: list[Any]) -> set[int]:
+    """The tensors that a filter made. A new view of the workflow's own memory is not one."""
+    originals = set(map(id, unfiltered))
+    new = {index for index, tensor in enumerate(tensors) if id(tensor.tensor) not in originals}
+    memories = set()
+    for tensor in unfiltered if new else ():
+        with contextlib.suppress(PayloadError):
+            memories.add(TensorBytes("", tensor).memory())
+    return {index for index in new if tensors[index].memory() not in memories}

@@ -1,0 +1,189 @@
+"""What the server's components share, and the work that is done once whichever of them the job has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.security.logging import is_secure
+
+from ...options import Options, matches
+from ...transfer.server.server import Server
+from ...transfer.server.sources import Assignment, TaskData
+from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
+from ...wire.calls import DOWN, UP
+from ...wire.greeting import Greeting
+from . import private
+from .cell import serve
+from .envelope import FAILURE_KEY, KEY, explain, replace_content
+from .events import SERVER, on
+from .folders import STORE, working_folder
+from .monitor import ServerMonitor, log
+from .pacing import ServerPacing
+from .reach import NOTHING_STREAMED, out_of_reach
+from .resume import Resumption
+from .resume_support import unresumable
+
+_ASSIGNED = "nvflare_tensor_stream_assigned"
+_LATE = "nvflare_tensor_stream_late"
+_GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
+
+
+class TakesPackedResults:
+    """An aggregator of this kind is given `PackedParams`."""
+
+
+class ServerSite:
+    side = SERVER
+
+    def __init__(
+        self, options: Options, greeting: Greeting, panic: Callable[[str, FLContext], None], fl_ctx: FLContext
+    ) -> None:
+        self.options = options
+        self._greeting = greeting
+        self._panic = panic
+        self._monitor = ServerMonitor(options, fl_ctx)
+        self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
+        self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer, discreet=is_secure())
+        self._pacing = ServerPacing(fl_ctx) if options.eager else None
+        self._latest: dict[str, Assignment] = {}
+        self._answered: dict[str, str] = {}
+        self._failed = False
+        self._resumption: Resumption | None = None
+
+    @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
+    def assign(self, fl_ctx: FLContext, take_tensors: Callable[[], TaskData | None] = lambda: None) -> None:
+        """Checks the client's greeting and gives it a ticket, the first time that it is called for a task."""
+        if fl_ctx.get_prop(_ASSIGNED):
+            return
+        fl_ctx.set_prop(_ASSIGNED, True, private=True, sticky=False)
+        shareable: Shareable = fl_ctx.get_prop(FLContextKey.TASK_DATA)
+        task, theirs = self._assignment(shareable, fl_ctx), fl_ctx.get_peer_context().get_prop(KEY)
+        self._latest[task.client] = task
+        self._answered.pop(task.client, None)
+        header: dict[str, Any] = {"greeting": self._greeting.fields}
+        problem = self._greeting.mismatch("the server", task.client, theirs)
+        if not problem and self.options.streams(task.task_name):
+            try:
+                message_bytes = self._greeting.message_bytes(theirs or {})
+                header["ticket"] = self.server.assign(task, take_tensors(), message_bytes).pack()
+                header["address"] = fl_ctx.get_engine().get_cell().get_fqcn()
+            except Exception as error:  # NVFlare would log it and send the task anyway
+                problem = f"cannot send task {task.task_name} to {task.client}: {explain(error)}"
+        if problem:
+            header["refusal"] = problem
+            replace_content(shareable, {KEY: problem})
+            self._panic(problem, fl_ctx)
+        shareable.set_header(KEY, header)
+
+    @property
+    def followers(self) -> list[Any]:
+        """What gets this site's events, after the components. Keeping a round counts as a part of it."""
+        return [self, *filter(None, [self._resumption]), self._monitor.timer]
+
+    def ignore(self, client: str, task_id: str) -> None:
+        """This result came late or twice, so it is not a failure to report."""
+        self._answered[client] = task_id
+
+    def discount(self, client: str, task_id: str | None = None) -> None:
+        """The client's last result is known not to have been used."""
+        if task := self.server.discount(client, task_id):
+            self._monitor.unused(task)
+
+    def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
+        (client,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_DATA)
+        address = next((c.get_fqcn() for c in fl_ctx.get_engine().get_clients() if c.name == client), None)
+        name, round = fl_ctx.get_prop(FLContextKey.TASK_NAME), shareable.get_header(AppConstants.CURRENT_ROUND)
+        task_id, training = fl_ctx.get_prop(FLContextKey.TASK_ID), matches(name, self.options.train_tasks)
+        round = round if isinstance(round, int) and round >= 0 else None
+        aggregator = getattr(private.controller(fl_ctx), "aggregator", None)  # only some workflows have one
+        packed = isinstance(aggregator, TakesPackedResults) and not private.has_filters(fl_ctx, name, results=True)
+        start, rounds = (shareable.get_header(key) or 0 for key in (AppConstants.START_ROUND, AppConstants.NUM_ROUNDS))
+        last = type(start) is type(rounds) is int and round == start + rounds - 1
+        return Assignment(
+            client, address or client, task_id, name, round, training, training and packed, rounds if last else 0
+        )
+
+    @on(SERVER, EventType.START_RUN)
+    def _start(self, fl_ctx: FLContext) -> None:
+        if self._greeting.fields["problem"]:
+            self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
+        if warning := out_of_reach(private.workflows(fl_ctx)):
+            log.warning(warning)
+        if self.options.resume:
+            self._prepare_to_resume(self.options.resume, fl_ctx)
+        for direction, key in ((DOWN, FLContextKey.TASK_DATA), (UP, FLContextKey.TASK_RESULT)):
+            topic = get_topic_for_ctx_prop_key(key)
+            serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
+
+    def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
+        component = fl_ctx.get_engine().get_component
+        if problem := unresumable(private.workflows(fl_ctx), lambda fedavg: component(private.persistor_id(fedavg))):
+            self._panic(problem, fl_ctx)
+        else:
+            self._resumption = Resumption(folder, self._panic, fl_ctx)
+
+    @on(SERVER, EventType.START_WORKFLOW)
+    def _start_workflow(self, fl_ctx: FLContext) -> None:
+        self.server.start_over()
+
+    @on(SERVER, EventType.AFTER_TASK_RESULT_FILTER)
+    def _note_result(self, fl_ctx: FLContext) -> None:
+        peer, result = fl_ctx.get_peer_context(), fl_ctx.get_prop(FLContextKey.TASK_RESULT)
+        task, task_id = self._latest.get(peer.get_identity_name()), fl_ctx.get_prop(FLContextKey.TASK_ID)
+        if self._pacing:
+            self._pacing.note_result(peer.get_identity_name())
+        if task is None or task.task_id != task_id or self._answered.get(task.client) == task_id:
+            return
+        self._answered[task.client] = task_id
+        self.server.release(task.client, task_id)
+        code = result.get_return_code()
+        if code in _GOOD_CODES:
+            self._monitor.metrics(task, result)
+            return
+        cause = fl_ctx.get_prop(FAILURE_KEY) or peer.get_prop(FAILURE_KEY)
+        message = f"{cause!s:.2000}" if cause else f"it returned {code!s:.100}; see its log"
+        self._monitor.failure(task.client, task.task_name, task.round, message, fatal=False)
+        if cause:
+            log.error(f"task {task.task_name} of {task.client} failed: {message}")
+
+    @on(SERVER, EventType.BEFORE_PROCESS_SUBMISSION)
+    def _note_lateness(self, fl_ctx: FLContext) -> None:
+        task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        fl_ctx.set_prop(_LATE, task is None or task.completion_status is not None, private=True, sticky=False)
+
+    @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
+    def _note_verdict(self, fl_ctx: FLContext) -> None:
+        """A workflow may also drop a result later, or in silence. A client's own guard on its residual covers that."""
+        accepted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, not fl_ctx.get_prop(_LATE))
+        if not accepted or fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_return_code() not in _GOOD_CODES:
+            self.discount(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
+
+    @on(SERVER, EventType.FATAL_SYSTEM_ERROR)
+    def _note_fatal(self, fl_ctx: FLContext) -> None:
+        if not self._failed:
+            self._failed = True
+            self._monitor.failure("server", "", None, str(fl_ctx.get_prop(FLContextKey.EVENT_DATA)), fatal=True)
+
+    @on(SERVER, EventType.ABOUT_TO_END_RUN)
+    def _note_outcome(self, fl_ctx: FLContext) -> None:
+        """By END_RUN the simulator has raised the abort signal, whatever the outcome."""
+        signal = fl_ctx.get_run_abort_signal()
+        status = "failed" if self._failed else "aborted" if signal and signal.triggered else "finished"
+        if self._resumption:
+            self._resumption.end_job(status == "finished")
+        if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
+            log.warning(out_of_reach(private.workflows(fl_ctx)) or NOTHING_STREAMED)
+        self._monitor.end(status)
+
+    @on(SERVER, EventType.END_RUN)
+    def _end(self, fl_ctx: FLContext) -> None:
+        if self._pacing:
+            self._pacing.stop()
+        self.server.close()

@@ -1,0 +1,64 @@
+"""The three components in one, under the names and with the arguments of NVFlare's own streamers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import PACKAGE
+from ...errors import ConfigError
+from ...options import Options
+from .cleaner import ContextCleaner
+from .receiver import TensorReceiver
+from .sender import TensorSender
+
+
+class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
+    """A client's sender, receiver and cleaner.
+
+    `format` changes nothing, as tensors arrive in the form that they were sent in. `tensor_send_timeout` raises
+    `timeout` if it is longer.
+    """
+
+    __module__ = PACKAGE
+
+    # Export looks for the base class's arguments only where it sees both *args and **kwargs.
+    def __init__(
+        self,
+        format: str | None = None,
+        tasks: Sequence[str] | None = None,
+        tensor_send_timeout: float | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, tasks=tasks, **kwargs)
+        if not isinstance(format, str | None):
+            raise ConfigError(f"format must be an exchange format such as 'pytorch' or 'numpy', not {format!r}")
+        if tensor_send_timeout is not None and type(tensor_send_timeout) not in (int, float):
+            raise ConfigError(f"tensor_send_timeout must be a number of seconds, not {tensor_send_timeout!r}")
+        self.format = format
+        self.tensor_send_timeout = tensor_send_timeout
+
+    def _given(self) -> dict[str, Any]:
+        given = super()._given()
+        if self.timeout is None and (self.tensor_send_timeout or 0) > Options.timeout:
+            given["timeout"] = self.tensor_send_timeout
+        return given
+
+
+class TensorServerStreamer(TensorClientStreamer):
+    """The server's sender, receiver and cleaner. No client waits for another, so the last argument changes nothing."""
+
+    __module__ = PACKAGE
+
+    def __init__(
+        self,
+        format: str | None = None,
+        tasks: Sequence[str] | None = None,
+        tensor_send_timeout: float | None = None,
+        wait_send_task_data_all_clients_timeout: float | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(format, tasks, tensor_send_timeout, *args, **kwargs)
+        self.wait_send_task_data_all_clients_timeout = wait_send_task_data_all_clients_timeout

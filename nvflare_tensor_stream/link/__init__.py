@@ -1,1 +1,0 @@
-"""Numbered calls over a link that loses and reorders messages: retry, window and progress. No NVFlare."""

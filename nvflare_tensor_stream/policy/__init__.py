@@ -1,0 +1,1 @@
+"""The plan: how each tensor travels, from plain facts. No I/O."""

@@ -1,0 +1,1 @@
+"""Working files, reusable memory and the cache."""

@@ -1,0 +1,188 @@
+"""Tensors that outlast a job, found by the BLAKE3 of their bytes. Any number of jobs may use one cache at once.
+
+Nothing in it is trusted or locked: a file appears whole or not at all, and a tensor is hashed as it is read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from ..codecs.base import Bytes, spans
+from ..system.atomic import replacing
+
+CACHE_VERSION = 1
+_OURS = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{32}\.partial")
+_BLOCK_BYTES = 4096
+_READ_BYTES = 1 << 20
+
+
+class Added(NamedTuple):
+    """A user's own file, as it was when it was indexed."""
+
+    path: str
+    nbytes: int
+    modified_ns: int
+    tensors: dict[str, list[int]]  # the start and length of each, by its hash
+
+    @property
+    def condition(self) -> str:
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            return "missing"
+        return "unchanged" if (status.st_size, status.st_mtime_ns) == (self.nbytes, self.modified_ns) else "changed"
+
+
+class Stored(NamedTuple):
+    used_ns: int
+    path: Path
+    nbytes: int  # on the disk
+
+
+class Cache:
+    """It reads the folder when it first needs to, so each download makes its own."""
+
+    def __init__(self, path: Path, most_bytes: int) -> None:
+        self.path = path
+        self._most_bytes = most_bytes
+        self._tensors, self._added = (path / f"{kind}-{CACHE_VERSION}" for kind in ("tensors", "added"))
+        self._used: set[str] = set()  # these are not given up for the rest of the same model
+        self._oldest: deque[Stored] | None = None
+        self._room = 0
+
+    def load(self, content: bytes, out: Bytes) -> bool:
+        """Fills `out` with the tensor of this hash. If it is not here, `out` may hold anything."""
+        name, own = content.hex(), self._tensors / content.hex()
+        with contextlib.suppress(OSError):
+            if _read(own, 0, out) == content:
+                self._used.add(name)
+                with contextlib.suppress(OSError):  # the cache may be read-only
+                    os.utime(own)
+                return True
+            if _hash(own, 0, own.stat().st_size) != content:  # and not only of another length than was asked for
+                own.unlink()
+        for path, start, nbytes in self._places.get(name, ()):
+            with contextlib.suppress(OSError):
+                if nbytes == len(out) and _read(path, start, out) == content:
+                    return True
+        return False
+
+    def store(self, content: bytes, data: Bytes) -> None:
+        """Unless there is no room for it."""
+        name = content.hex()
+        self._used.add(name)
+        if not (self._tensors / name).exists() and self._make_room(_on_disk(len(data))):
+            self._write(self._tensors / name, data.data)
+
+    def discard(self, content: bytes) -> None:
+        if content.hex() not in self._used:
+            (self._tensors / content.hex()).unlink(missing_ok=True)
+
+    def trim(self) -> None:
+        """Other jobs may have stored tensors meanwhile."""
+        if self._oldest is not None:
+            self._used, self._oldest = set(), None
+            self._make_room(0)
+
+    def add(self, file: Path, places: Iterable[tuple[int, int]]) -> Added:
+        """Indexes the tensors at these starts and lengths, and copies nothing."""
+        status = file.stat()
+        tensors = {_hash(file, start, nbytes).hex(): [start, nbytes] for start, nbytes in places}
+        added = Added(str(file), status.st_size, status.st_mtime_ns, tensors)
+        index = {"version": CACHE_VERSION, **added._asdict()}
+        self._write(self._added / blake3(os.fsencode(file)).hexdigest(), json.dumps(index).encode())
+        return added
+
+    def added(self) -> Iterator[Added]:
+        for path in _files(self._added):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+                index = json.loads(path.read_bytes())
+                tensors = {name: [int(start), int(nbytes)] for name, (start, nbytes) in index["tensors"].items()}
+                yield Added(os.fspath(index["path"]), int(index["nbytes"]), index["modified_ns"], tensors)
+
+    def stored(self) -> list[Stored]:
+        """The least recently used first."""
+        found = []
+        for path in _files(self._tensors):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                found.append(Stored(status.st_mtime_ns, path, _on_disk(status.st_size)))
+        return sorted(found)
+
+    def clear(self) -> None:
+        """Only the cache's own files go."""
+        for path in (*_files(self._tensors), *_files(self._added)):
+            path.unlink(missing_ok=True)
+
+    @cached_property
+    def _places(self) -> dict[str, list[tuple[Path, int, int]]]:
+        places = defaultdict(list)
+        for added in self.added():
+            for name, (start, nbytes) in added.tensors.items():
+                places[name].append((Path(added.path), start, nbytes))
+        return places
+
+    def _make_room(self, nbytes: int) -> bool:
+        if self._oldest is None:
+            self._prepare(self._tensors)
+            self._oldest = deque(self.stored())
+            taken = sum(file.nbytes for file in self._oldest)
+            # The job's working files may share this disk, so the cache takes at most half of what it could.
+            self._most_bytes = min(self._most_bytes, (taken + shutil.disk_usage(self._tensors).free) // 2)
+            self._room = self._most_bytes - taken
+        while self._room < nbytes <= self._most_bytes and self._oldest:
+            if (file := self._oldest.popleft()).path.name not in self._used:
+                file.path.unlink(missing_ok=True)
+                self._room += file.nbytes
+        fits = nbytes <= self._room
+        self._room -= nbytes if fits else 0
+        return fits
+
+    def _prepare(self, folder: Path) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+
+    def _write(self, path: Path, data: Any) -> None:
+        self._prepare(path.parent)
+        with replacing(path, alone=False, durable=False) as partial:
+            partial.write_bytes(data)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name))
+
+
+def _on_disk(nbytes: int) -> int:
+    return nbytes + -nbytes % _BLOCK_BYTES
+
+
+def _read(path: Path, start: int, out: Bytes) -> bytes:
+    """The hash of what was read. It is empty if the file is too short."""
+    digest = blake3()
+    with path.open("rb") as file:
+        file.seek(start)
+        for offset, length in spans(len(out), _READ_BYTES):
+            if file.readinto(piece := out[offset : offset + length].data) != length:
+                return b""
+            digest.update(piece)
+    return digest.digest()
+
+
+def _hash(path: Path, start: int, nbytes: int) -> bytes:
+    digest = blake3()
+    with path.open("rb") as file:
+        file.seek(start)
+        for _, length in spans(nbytes, _READ_BYTES):
+            digest.update(file.read(length))
+    return digest.digest()

@@ -1,0 +1,256 @@
+"""A site's private working folder and the files in it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ..codecs.base import Bytes
+from ..errors import StorageError
+from ..system import memory
+from ..system.units import size
+from .quota import Quota
+
+log = logging.getLogger(__name__)
+
+SMALLEST_SPARE_BYTES = 1 << 20
+_MEMORY_PER_SPARE_BYTE = 8
+_MOST_KEPT_OPEN = 8
+_ADVICE = "Free some space, or set the option 'folder' to a writable disk"
+
+
+class _Descriptors(threading.local):
+    kept: dict[tuple[bytes, int], int] | None = None
+
+
+_descriptors = _Descriptors()
+
+
+@contextlib.contextmanager
+def keeping_files_open() -> Iterator[None]:
+    """Within it, this thread opens a file once, and not for each small tensor or piece."""
+    if _descriptors.kept is not None:
+        yield
+        return
+    kept: dict[tuple[bytes, int], int] = {}
+    _descriptors.kept = kept
+    try:
+        yield
+    finally:
+        _descriptors.kept = None
+        for descriptor in kept.values():
+            os.close(descriptor)
+
+
+class DiskFile:
+    """Read and written with system calls, so that a full disk or a damaged file is an error and not a signal.
+
+    It holds no descriptor: a model can have more files than a process may have open.
+    """
+
+    def __init__(self, path: Path, nbytes: int) -> None:
+        self.path = path
+        self.name = path.name
+        self.nbytes = nbytes
+        self._path = os.fsencode(path)
+
+    def read(self, offset: int, length: int) -> Bytes:
+        data = np.empty(length, np.uint8)
+        if self._call(os.preadv, os.O_RDONLY, [data.data], offset) != length:
+            raise OSError(f"{self.name} has been cut short")
+        return data
+
+    def write(self, offset: int, data: Any) -> None:
+        view = memoryview(data)
+        while view:
+            written = self._call(os.pwrite, os.O_WRONLY, view, offset)
+            view, offset = view[written:], offset + written
+
+    def start_flush(self, offset: int, length: int) -> None:
+        """Has the disk start on what was just written there, without waiting for it. It stays in the cache."""
+        if hasattr(os, "posix_fadvise"):
+            self._call(os.posix_fadvise, os.O_WRONLY, offset, length, os.POSIX_FADV_DONTNEED)  # drops only clean pages
+
+    def _call(self, function: Callable[..., Any], mode: int, *arguments: Any) -> Any:
+        kept, key = _descriptors.kept, (self._path, mode)
+        if kept is None:
+            with keeping_files_open():
+                return self._call(function, mode, *arguments)
+        if key not in kept:
+            if len(kept) == _MOST_KEPT_OPEN:
+                os.close(kept.pop(next(iter(kept))))
+            kept[key] = os.open(self._path, mode)
+        return function(kept[key], *arguments)
+
+
+class Use(Enum):
+    """What a file is for. All but a kept one last as long as the object that `Folder.create` returns."""
+
+    SCRATCH = auto()
+    KEPT = auto()  # it outlasts the process, until a sweep
+    RESULT = auto()  # it holds a site's result, so it is deleted once used, and never becomes a spare
+    PUBLISHED = auto()  # it may be linked under a name that users see, so it has the usual mode and is never reused
+
+
+class Folder:
+    """Made on first use. Files get random names: nothing that a peer says becomes a path.
+
+    Each round needs files of the sizes that the last one is done with. Writing over a file that is still cached is
+    several times faster than filling a new one, so some are kept as spares, up to a share of the process's memory.
+    """
+
+    def __init__(self, path: Path, quota: Quota | None = None) -> None:
+        self.path = path
+        self._quota = quota
+        self._ready = False
+        self._removed = False
+        # Finalisers change these from any thread at any moment, so only single, atomic operations are used on them.
+        self._temporary: set[str] = set()
+        self._reusable: dict[str, int] = {}  # files in use that may become spares, and their sizes
+        self._spares: defaultdict[int, list[str]] = defaultdict(list)
+        self._most_spare_bytes = 0 if quota else memory.limit_bytes() // _MEMORY_PER_SPARE_BYTE
+        if quota:
+            quota.folders.add(path)
+
+    def create(self, nbytes: int, use: Use = Use.SCRATCH) -> DiskFile:
+        """A file of any content, with its space reserved."""
+        self.prepare()
+        reusable = use in (Use.SCRATCH, Use.KEPT)
+        with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
+            mode = 0o666 if use == Use.PUBLISHED else 0o600
+            name = (reusable and self._take_spare(nbytes)) or self._reserve(nbytes, mode)
+        file = DiskFile(self.path / name, nbytes)
+        if reusable and SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
+            self._reusable[name] = nbytes
+        if use != Use.KEPT:
+            self._temporary.add(name)
+            weakref.finalize(file, self._release, name)
+        return file
+
+    def lengthen(self, file: DiskFile, nbytes: int) -> None:
+        if self._quota:
+            with self._quota.adding(nbytes):
+                os.truncate(file.path, file.nbytes + nbytes)
+        file.nbytes += nbytes
+
+    def sweep(self, keep: Collection[str]) -> None:
+        """Lets go of the files that are not temporary, but for those named."""
+        spares = {name for names in self._spares.copy().values() for name in names}
+        with contextlib.suppress(OSError):
+            noted, present = set(self._reusable.copy()), os.listdir(self.path)
+            for name in noted.difference(present):  # it has been renamed or deleted
+                self._reusable.pop(name, None)
+            for name in present:
+                if not (name in keep or name in self._temporary or name in spares):
+                    self._release(name)
+
+    def _take_spare(self, nbytes: int) -> str | None:
+        with contextlib.suppress(IndexError):
+            name = self._spares.get(nbytes, []).pop()
+            if _size(self.path / name) == nbytes:
+                return name
+            _unlink(self.path / name)
+        return None
+
+    def _reserve(self, nbytes: int, mode: int) -> str:
+        if nbytes > shutil.disk_usage(self.path).free:
+            self._trim_spares(0)
+            if nbytes > shutil.disk_usage(self.path).free:
+                raise OSError("No space left on device")
+        path = self.path / secrets.token_hex(12)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            if nbytes and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, nbytes)
+            else:
+                os.ftruncate(descriptor, nbytes)
+        except OSError:
+            _unlink(path)
+            raise
+        finally:
+            os.close(descriptor)
+        return path.name
+
+    def _release(self, name: str) -> None:
+        if nbytes := self._reusable.pop(name, 0):
+            self._spares[nbytes].append(name)
+            self._trim_spares(self._most_spare_bytes)
+        else:
+            _unlink(self.path / name)
+        self._temporary.discard(name)
+
+    def _trim_spares(self, most_bytes: int) -> None:
+        spares = self._spares.copy()
+        excess = sum(nbytes * len(names) for nbytes, names in spares.items()) - most_bytes
+        for nbytes, names in spares.items():
+            with contextlib.suppress(IndexError):
+                while excess > 0:
+                    _unlink(self.path / names.pop())
+                    excess -= nbytes
+
+    def prepare(self) -> None:
+        if self._removed:
+            raise OSError("the job has ended")
+        if self._ready and self.path.is_dir():
+            return
+        self._make()
+        if self.path.is_symlink() or self.path.stat().st_uid != os.geteuid():
+            raise OSError("it is a link, or belongs to another user")
+        self.path.chmod(0o700)
+        if not self._ready and is_in_memory(self.path):
+            log.warning(
+                "%s is RAM-backed, so what is kept there counts as memory; set the option 'folder' to a disk", self.path
+            )
+        self._ready = True
+
+    def _make(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextlib.contextmanager
+    def needing(self, nbytes: int, advice: str = _ADVICE) -> Iterator[None]:
+        """Turns a failure of the disk into an error that says how much space the work takes."""
+        try:
+            yield
+        except OSError as error:
+            free = ""
+            with contextlib.suppress(OSError):
+                free = f" and {size(shutil.disk_usage(self.path).free)} is free"
+            cause = error.strerror or error
+            raise StorageError(
+                f"cannot use the folder {self.path} ({cause}): {size(nbytes)} is needed{free}. {advice}"
+            ) from None
+
+    def remove(self) -> None:
+        self._removed = True
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def is_in_memory(path: Path) -> bool:
+    path = path.resolve()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "") in ("tmpfs", "ramfs")

@@ -1,0 +1,49 @@
+"""The cap on what a site's working folders hold together. In a container, free space says nothing of the limit."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import StorageError
+from ..system.units import size
+
+
+class Quota:
+    """It counts only what is added, and looks at the folders again when that count reaches the cap."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.folders: set[Path] = set()
+        self._most_bytes = most_bytes
+        self._counted = math.inf
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def adding(self, nbytes: int) -> Iterator[None]:
+        """Within it, the caller gives a file that much more length."""
+        with self._lock:
+            if self._counted + nbytes > self._most_bytes:
+                self._counted = self._held()
+            if self._counted + nbytes > self._most_bytes:
+                gc.collect()  # a file may only be waiting for this
+                self._counted = self._held()
+            if self._counted + nbytes > self._most_bytes:
+                raise StorageError(
+                    f"the working files would take {size(self._counted + nbytes)}, and the option 'max_disk_bytes' "
+                    f"allows {size(self._most_bytes)}. Raise it, and in a pod raise ephemeral_storage with it"
+                )
+            self._counted += nbytes
+            yield
+
+    def _held(self) -> int:
+        total = 0
+        for folder in self.folders.copy():
+            for name in os.listdir(folder) if folder.is_dir() else ():
+                with contextlib.suppress(FileNotFoundError):
+                    total += os.stat(folder / name).st_size
+        return total

@@ -1,0 +1,1 @@
+"""What the process needs of its machine: memory, processors, the cycle collector and atomic files."""

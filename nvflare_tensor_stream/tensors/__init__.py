@@ -1,0 +1,1 @@
+"""A payload's tensors: their descriptions, their bytes on any device, and facts about their values."""

@@ -1,0 +1,1 @@
+"""Both ends of downloads and uploads. No NVFlare."""

@@ -1,0 +1,84 @@
+"""A download's use of the site's cache.
+
+The client asks for the hashes of the tensors that it lacks, and fills those that the cache has. It then names each to
+the server as a copy that it holds, like any other.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+from ...codecs.base import Bytes, Memory
+from ...errors import PeerError
+from ...scratch.cache import Cache
+from ...tensors.facts import Hash, content_hash
+from ...wire.calls import HASH_BYTES, Hashes, Identify
+from ...wire.message import expect
+from ..link.caller import Caller
+
+log = logging.getLogger(__name__)
+
+# The server hashes the next batch while the client reads this one.
+_BATCH_BYTES = 256 << 20
+
+
+class Reuse:
+    def __init__(self, cache: Cache, drifted: dict[str, bytes]) -> None:
+        self._cache = cache
+        self._drifted = drifted
+        self._offered: dict[int, bytes] = {}
+        self._writable = True
+
+    def find(self, indices: Sequence[int], memory: Sequence[Bytes], caller: Caller) -> dict[int, bytes]:
+        """The digest of each tensor that was found, and is now in its memory."""
+        unasked, found = deque(indices), {}
+        asked: deque[list[int]] = deque()
+        while unasked or asked:
+            while unasked and caller.has_room():
+                asked.append(batch := _batch(unasked, memory, caller.room // HASH_BYTES))
+                caller.send(Identify(batch), HASH_BYTES * len(batch))
+            batch, hashes = asked.popleft(), expect(caller.receive(), Hashes, "the reply to an identify").hashes
+            if len(hashes) != len(batch) or any(type(each) is not bytes or len(each) != 32 for each in hashes):
+                raise PeerError("the server's hashes do not fit the tensors that were asked about")
+            for index, content in zip(batch, hashes, strict=True):
+                self._offered[index] = content
+                if self._cache.load(content, memory[index]):
+                    found[index] = Hash(memory[index].data).digest()
+        return found
+
+    def keep(self, index: int, name: str, data: Bytes) -> None:
+        """The client hashes it itself, so that no server can store one tensor under another's hash."""
+        if not self._writable:
+            return
+        content = content_hash(Memory(data), len(data))
+        if self._offered.get(index, content) != content:  # a lossy replica, which no other job will offer
+            return
+        try:
+            self._cache.store(content, data)
+            if index not in self._offered:
+                self._cache.discard(self._drifted.get(name, content))
+                self._drifted[name] = content
+        except OSError as error:
+            self._give_up(error)
+
+    def finish(self) -> None:
+        try:
+            self._cache.trim()
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: OSError) -> None:
+        if self._writable:
+            log.warning("cannot store tensors in the cache %s (%s)", self._cache.path, error.strerror or error)
+        self._writable = False
+
+
+def _batch(unasked: deque[int], memory: Sequence[Bytes], most: int) -> list[int]:
+    batch: list[int] = []
+    nbytes = 0
+    while unasked and len(batch) < most and nbytes < _BATCH_BYTES:
+        batch.append(unasked.popleft())
+        nbytes += len(memory[batch[-1]])
+    return batch

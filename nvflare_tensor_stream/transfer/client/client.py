@@ -1,0 +1,125 @@
+"""A client's end of every transfer of a job. It makes all the calls, in both directions."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
+from ...scratch.buffers import Buffers
+from ...scratch.cache import Cache
+from ...scratch.copies import Holdings
+from ...scratch.folder import Folder
+from ...system import collector, memory
+from ...wire.calls import DOWN, UP, Finish, Verdict
+from ...wire.manifest import Manifest
+from ...wire.message import expect
+from ...wire.ticket import Ticket
+from ..link.caller import Caller, Link
+from ..link.meter import Meter
+from ..link.threads import Pool
+from ..link.window import Window
+from .ahead import Received
+from .download import Download
+from .upload import Outgoing, Upload
+
+Send = Callable[[bytearray, float], Any]
+
+
+class Client:
+    """What lasts from one task to the next."""
+
+    def __init__(self, folder: Folder, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
+        self.folder = folder
+        self.clock = clock
+        self.options = options
+        self.buffers = Buffers()
+        self.pool = Pool()
+        self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
+        self._holdings: Holdings | None = None
+
+    def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
+        if self._holdings is None or self._holdings.run != ticket.run:
+            self._holdings = Holdings(self.folder, ticket.run)
+        self._holdings.settle(ticket.counted)
+        self._holdings.sweep()
+        self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+        return ClientTask(self, self._holdings, ticket, aborted, on_progress)
+
+    def close(self) -> None:
+        self.buffers.take([])
+        self.pool.close()
+        self.folder.remove()
+
+
+class ClientTask:
+    """One task: a download, and later an upload."""
+
+    def __init__(
+        self,
+        client: Client,
+        holdings: Holdings,
+        ticket: Ticket,
+        aborted: Callable[[], bool],
+        on_progress: Callable[[Meter], None],
+    ) -> None:
+        self._client = client
+        self._holdings = holdings
+        self._ticket = ticket
+        self._aborted = aborted
+        self._on_progress = on_progress
+        self._received: dict[str, Received] = {}
+
+    def download(self, manifest: Manifest, send: Send) -> tuple[list[Any], Meter]:
+        with self._transfer(DOWN, manifest, send) as (caller, meter):
+            download = Download(manifest, self._ticket.training, self._holdings, self._client.buffers)
+            if (options := self._client.options).cache:
+                download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
+            download.run(caller, options, meter)
+            meter.error = _finish(caller, meter).error
+        self._received = download.received()
+        return download.tensors(), meter
+
+    def upload(self, result: Outgoing, send: Send) -> Meter:
+        manifest, training = result.manifest, self._ticket.training
+        with self._transfer(UP, manifest, send) as (caller, meter):
+            upload = Upload(result, self._received, self._ticket, self._holdings, self._client.options)
+            meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
+            indices = list(manifest.distinct)
+            while indices:
+                upload.push(indices, caller, meter)
+                indices = upload.left_to_send(_finish(caller, meter))
+            if training:
+                upload.remember()
+        return meter
+
+    @contextlib.contextmanager
+    def _transfer(self, direction: str, manifest: Manifest, send: Send) -> Iterator[tuple[Caller, Meter]]:
+        link = Link(send, self._client.windows[direction], self._client.pool, self._aborted, self._client.clock)
+        caller = Caller(link, self._ticket, self._client.options)
+        meter = Meter(direction, manifest.raw_bytes, self._on_progress)
+        memory.peak_bytes()
+        collector.note_garbage(manifest.distinct_bytes)
+        with self._holdings.folder.needing(manifest.distinct_bytes):
+            self._holdings.forget_missing()
+            collector.allow_for(len(manifest.specs))
+            try:
+                yield caller, meter
+            except BaseException:
+                self._holdings.sweep()
+                raise
+            finally:
+                collector.restore()
+                caller.close()
+        meter.wire_bytes, meter.retries = caller.wire_bytes, caller.retries
+        meter.stop()
+
+
+def _finish(caller: Caller, meter: Meter) -> Verdict:
+    caller.send(Finish(caller.retries, meter.error, memory.peak_bytes()))
+    while caller.in_flight > 1:
+        caller.receive()
+    return expect(caller.receive(), Verdict, "the server's last answer")

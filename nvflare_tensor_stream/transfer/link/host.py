@@ -1,0 +1,101 @@
+"""The server's end of a transfer's calls: each runs once, in order, however often and in whatever order it comes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...errors import PeerError, Retry, TaskOver
+from ...options import MAX_WINDOW
+from ...wire.calls import Call, Pending, Poll, Reply, Request
+from .threads import in_thread
+
+_IDLE_SECONDS = 1.0
+
+
+@dataclass
+class _Slot:
+    """Each call has an event of its own, so that a reply wakes only the threads that wait for it."""
+
+    call: Call
+    reply: Reply | None = None
+    settled: threading.Event = field(default_factory=threading.Event)
+
+
+class Host:
+    """Calls run on a thread of the host's own, so that a long one holds none of NVFlare's for more than `patience`.
+
+    It keeps at most `MAX_WINDOW` calls and replies. After a call fails, every later one fails in the same way.
+    """
+
+    def __init__(self, run: Callable[[Call], Reply], patience: float) -> None:
+        self._run: Callable[[Call], Reply] | None = run
+        self._patience = patience
+        self._slots: dict[int, _Slot] = {}
+        self._next = 0
+        self._oldest = 0
+        self._failure: Exception | None = None
+        self._has_thread = False
+        self._arrived = threading.Condition()
+
+    def answer(self, request: Request, call: Call) -> Reply:
+        with self._arrived:
+            slot = self._slots.get(request.number) if self._failure else self._admit(request, call)
+        if slot and slot.settled.wait(self._patience) and slot.reply:
+            return slot.reply
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        return Pending(working=self._next in self._slots or self._next > request.number)
+
+    def close(self) -> None:
+        with self._arrived:
+            self._fail(TaskOver("the server no longer waits for this task"))
+            self._run, self._slots = None, {}
+
+    def _admit(self, request: Request, call: Call) -> _Slot:
+        if not 0 <= request.oldest <= min(request.number, self._next) or request.number - request.oldest >= MAX_WINDOW:
+            raise PeerError("a call's number is outside the window")
+        while self._oldest < request.oldest:
+            del self._slots[self._oldest]
+            self._oldest += 1
+        if request.number < self._oldest:
+            raise Retry("the client already has the reply to this request")
+        if slot := self._slots.get(request.number):
+            return slot
+        if isinstance(call, Poll):
+            raise PeerError("a reply was asked for, but its call never came")
+        slot = self._slots[request.number] = _Slot(call)
+        self._arrived.notify()
+        if not self._has_thread:
+            self._has_thread = True
+            in_thread(self._work)
+        return slot
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        self._arrived.notify()
+        for slot in self._slots.values():
+            slot.settled.set()
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._arrived:
+            self._arrived.wait_for(lambda: self._next in self._slots or self._failure, _IDLE_SECONDS)
+            run, slot = self._run, self._slots.get(self._next)
+            if run is None or slot is None or self._failure:
+                self._has_thread = False
+                return False
+        call, slot.call = slot.call, Poll()
+        try:
+            slot.reply = run(call)
+        except Exception as error:
+            with self._arrived:
+                self._fail(self._failure or error)
+            return True
+        self._next += 1
+        slot.settled.set()
+        return True

@@ -1,0 +1,164 @@
+"""The server's end of every transfer of a job. It never waits for the network: it only answers."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import PeerError, Retry, TaskOver, TensorStreamError
+from ...options import LEAN_CHUNK_BYTES, Options
+from ...scratch.folder import Folder
+from ...system import collector
+from ...wire import calls
+from ...wire.calls import Refusal, Reply, Response
+from ...wire.manifest import Manifest
+from ...wire.ticket import Ticket
+from ..link.meter import Meter
+from .replicas import Replicas
+from .results import Result
+from .session import Session, Shared
+from .sources import Assignment, TaskData
+
+log = logging.getLogger(__name__)
+
+_MOST_TICKETS = 4
+
+
+class Server:
+    """A client works on one task at a time, but NVFlare gives it that task again whenever it asks again.
+
+    Nothing says which of those replies the client acts on. So a new ticket for a task ends no other, and the first
+    use of a ticket ends those that were given before it.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        options: Options,
+        on_progress: Callable[[Assignment, Meter], None],
+        on_done: Callable[[Assignment, Meter], None],
+        *,
+        discreet: bool = False,  # of an error, only the type is told or logged
+    ) -> None:
+        self._discreet = discreet
+        self._folder = folder
+        self._options = options
+        self._run = secrets.token_hex(8)
+        self._replicas = Replicas(folder, options.rate)
+        self._shared = Shared(folder, options, self._replicas, on_progress, on_done)
+        self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
+        self._by_token: dict[str, Session] = {}
+        self._counted: dict[str, str] = {}
+        self._uncounted: dict[str, tuple[Assignment, str]] = {}  # a client's last result, and what was counted before
+        self._lock = threading.RLock()
+
+    def assign(self, assignment: Assignment, data: TaskData | None, message_bytes: int) -> Ticket:
+        """Opens a task's transfers."""
+        collector.allow_for(len(data.tensors) if data else 0)
+        session = Session(assignment, data, self._shared)
+        with self._lock:
+            earlier = self._by_client.get(assignment.client, [])
+            if earlier and earlier[0].assignment.task_id != assignment.task_id:
+                self.release(assignment.client)
+            elif len(earlier) == _MOST_TICKETS:
+                self._end(earlier[1])
+            self._by_client.setdefault(assignment.client, []).append(session)
+            self._by_token[session.token] = session
+            counted = self._counted.get(assignment.client, "")
+        if assignment.packed:  # no model is in memory, so messages are most of what the server uses
+            message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
+        return Ticket(session.token, self._run, counted, assignment.training, message_bytes, assignment.last_of)
+
+    def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
+        start, serial, number, session = time.monotonic(), -1, -1, None
+        reply: Reply
+        try:
+            request, call = calls.parse_request(packed)
+            serial, number = request.serial, request.number
+            if len(packed) > self._options.chunk_bytes:
+                raise PeerError("a message is larger than a chunk")
+            session = self._session(request.token, origin)
+            reply = session.answer(direction, request, call)
+        except TensorStreamError as error:
+            cause = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
+            reply = Refusal(cause, type(error).__name__ if self._discreet else str(error)[:2000])
+        except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
+            log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
+            reply = Refusal("error", f"{type(error).__name__}; see the server's log")
+        answer = calls.pack(Response(serial, number, time.monotonic() - start), reply)
+        if session:
+            session.count(direction, len(packed) + len(answer))
+        return answer
+
+    def take_result(self, client: str, task_id: str, packed_manifest: Any) -> Result:
+        """The uploaded result, once."""
+        with self._lock:  # so that the client's next ticket says truly whether this result was counted
+            session = next(iter(self._by_client.get(client, ())), None)
+            if session is None or session.assignment.task_id != task_id:
+                raise TaskOver("the task is over, or its result was already taken")
+            try:
+                manifest = Manifest.parse(packed_manifest, self._options)
+                result = session.take_result(manifest)
+            finally:
+                self.release(client, task_id)
+            if session.assignment.training:
+                self._uncounted[client] = session.assignment, self._counted.get(client, "")
+                self._counted[client] = manifest.tag
+        return result
+
+    def discount(self, client: str, task_id: str | None = None) -> Assignment | None:
+        """The client's last training result was not used, so what it left owing never arrives. Returns its task."""
+        with self._lock:
+            task, before = self._uncounted.get(client, (None, ""))
+            if task is None or task_id not in (None, task.task_id):
+                return None
+            del self._uncounted[client]
+            self._counted[client] = before
+        return task
+
+    def assignments(self) -> list[Assignment]:
+        with self._lock:
+            return [sessions[0].assignment for sessions in self._by_client.values()]
+
+    def release(self, client: str, task_id: str | None = None) -> None:
+        with self._lock:
+            for session in list(self._by_client.get(client, ())):
+                if task_id in (None, session.assignment.task_id):
+                    self._end(session)
+
+    def start_over(self) -> None:
+        """A new workflow: its first model travels exactly, and nothing lost before is added to its results."""
+        self._replicas.start_over()
+        self._counted.clear()
+        self._uncounted.clear()
+
+    def close(self) -> None:
+        for assignment in self.assignments():
+            self.release(assignment.client)
+        self._replicas.clear()
+        self._folder.remove()
+        collector.restore()
+
+    def _session(self, token: str, origin: str) -> Session:
+        """Another site's token gets the same answer as one that has expired."""
+        session = self._by_token.get(token)
+        if session is None or not f"{origin}.".startswith(f"{session.assignment.address}."):
+            raise TaskOver("the server no longer waits for this task")
+        if not session.used:
+            with self._lock:
+                while token in self._by_token and (first := self._by_client[session.assignment.client][0]) != session:
+                    self._end(first)
+                session.used = True
+        return session
+
+    def _end(self, session: Session) -> None:
+        sessions = self._by_client[session.assignment.client]
+        sessions.remove(session)
+        if not sessions:
+            del self._by_client[session.assignment.client]
+        del self._by_token[session.token]
+        session.close()

@@ -1,0 +1,150 @@
+"""One client's task, as the server sees it: it answers that client's calls until the result is in."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from ...codecs import TABLE
+from ...errors import PeerError
+from ...options import Options
+from ...scratch.blobs import Space
+from ...scratch.folder import Folder
+from ...system import collector
+from ...wire.calls import DOWN, UP, Call, Finish, Identify, Opening, Pull, Push, Reply, Request, Taken, Verdict
+from ...wire.manifest import Manifest
+from ...wire.message import build
+from ...wire.records import Reason, count_fallbacks
+from ...wire.states import Move, Stage, after
+from ..link.host import Host
+from ..link.meter import Meter
+from .download import Offer
+from .replicas import Replicas
+from .results import Result
+from .sources import Assignment, TaskData
+from .upload import Bases, Intake
+
+_LONGEST_WAIT_SECONDS = 1.0
+
+
+class Shared(NamedTuple):
+    """What all of a job's sessions use."""
+
+    folder: Folder
+    options: Options
+    replicas: Replicas
+    on_progress: Callable[[Assignment, Meter], None]
+    on_done: Callable[[Assignment, Meter], None]
+
+
+class Session:
+    def __init__(self, assignment: Assignment, data: TaskData | None, shared: Shared) -> None:
+        self.assignment = assignment
+        self.token = secrets.token_hex(16)
+        self.used = False
+        self._shared = shared
+        self._stage = Stage.ASSIGNED
+        self._offer: Offer | None = None
+        self._intake: Intake | None = None
+        self._meters: dict[str, Meter] = {}
+        self._disk_bytes = data.manifest.distinct_bytes if data else 0
+        if data:
+            meter = self._meter(DOWN, data.manifest.raw_bytes)
+            self._offer = Offer(assignment, data, shared.replicas, shared.options, meter)
+        patience = min(_LONGEST_WAIT_SECONDS, shared.options.timeout / 16)
+        self._hosts = {direction: Host(partial(self._run, direction), patience) for direction in (DOWN, UP)}
+
+    def answer(self, direction: str, request: Request, call: Call) -> Reply:
+        return self._hosts[direction].answer(request, call)
+
+    def count(self, direction: str, wire_bytes: int) -> None:
+        if meter := self._meters.get(direction):
+            meter.count(wire_bytes)
+
+    def take_result(self, manifest: Manifest) -> Result:
+        intake, offer = self._intake, self._offer
+        if self._stage != Stage.UPLOADED or intake is None:
+            raise PeerError("the result arrived without its tensors")
+        result = intake.take(manifest)
+        if offer and self.assignment.training:
+            sent = offer.manifest
+            keys = {spec.name: offer.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
+            for index, (spec, stored) in enumerate(zip(manifest.specs, result.stored, strict=True)):
+                if stored.changed and (base := keys.get(spec.name)):
+                    self._shared.replicas.note_changed(base.key, index in intake.exact)
+                    if intake.reasons.get(index) == Reason.MASK:
+                        self._shared.replicas.note_needed_exactly(base.key)
+        return result
+
+    def close(self) -> None:
+        collector.note_garbage(self._disk_bytes)
+        for host in self._hosts.values():
+            host.close()
+        if self._offer:
+            self._offer.close()
+        self._offer = self._intake = None
+
+    def _run(self, direction: str, call: Call) -> Reply:
+        if isinstance(call, Push) and direction == UP:
+            self._stage = after(self._stage, Move.PUSH)
+            if not self._meters.get(UP):
+                self._open(build(Opening, call.opening, "the upload's opening"))
+        with self._shared.folder.needing(self._disk_bytes):
+            offer, intake = self._offer, self._intake
+            if direction == DOWN and offer and isinstance(call, Identify):
+                self._stage = after(self._stage, Move.IDENTIFY)
+                return offer.identify(call)
+            if direction == DOWN and offer and isinstance(call, Pull):
+                self._stage = after(self._stage, Move.PULL)
+                return offer.pull(call)
+            if direction == DOWN and offer and isinstance(call, Finish):
+                self._stage = after(self._stage, Move.FINISH_DOWN)
+                offer.finish(Space(self._shared.folder))
+                return self._report(offer.meter, call)
+            if direction == UP and intake and isinstance(call, Push):
+                intake.push(call.data[0])
+                return Taken()
+            if direction == UP and intake and isinstance(call, Finish):
+                return self._finish_upload(intake, call)
+        raise PeerError(f"a {type(call).__name__.lower()} has no place in this task's {direction}load")
+
+    def _open(self, opening: Opening) -> None:
+        shared, task = self._shared, self.assignment
+        # A training result needs no replica, since its task has its bases.
+        bases = Bases(
+            self._offer.sent if self._offer else {}, {} if task.training else shared.replicas.held_by(task.client)
+        )
+        meter = self._meter(UP, max(opening.raw_bytes, 0))
+        with shared.folder.needing(opening.distinct_bytes):
+            self._intake = Intake(opening, bases, task.packed, shared.folder, shared.options, meter)
+        self._disk_bytes = max(self._disk_bytes, opening.distinct_bytes)
+
+    def _finish_upload(self, intake: Intake, call: Finish) -> Verdict:
+        following = after(self._stage, Move.FINISH_UP)
+        again, wrong = intake.verdict()
+        if again or wrong:
+            return Verdict(again, wrong, 0.0)
+        for sent in intake.unchanged.values() if self.assignment.training else ():
+            self._shared.replicas.note_unchanged(self.assignment.client, sent.key, sent.source, sent.quantisable)
+        self._stage = following
+        intake.meter.error = call.error if math.isfinite(call.error) else 0.0
+        if TABLE[self._shared.options.codec].lossy:
+            intake.meter.fallbacks = count_fallbacks(intake.reasons.values())
+        return self._report(intake.meter, call)
+
+    def _meter(self, direction: str, raw_bytes: int) -> Meter:
+        meter = self._meters[direction] = Meter(
+            direction, raw_bytes, partial(self._shared.on_progress, self.assignment)
+        )
+        return meter
+
+    def _report(self, meter: Meter, call: Finish) -> Verdict:
+        meter.retries, meter.site_peak_bytes = call.retries, call.peak_bytes
+        meter.stop()
+        self._shared.on_done(self.assignment, meter)
+        if self.assignment.packed:  # no model is in memory, so messages are most of what the server uses
+            collector.trim()
+        return Verdict([], [], meter.error)

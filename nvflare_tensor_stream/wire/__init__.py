@@ -1,0 +1,1 @@
+"""Messages, records and the table of states. No I/O."""

@@ -1,0 +1,137 @@
+"""A payload as a skeleton, a list of tensor descriptions, and the tensors' bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgpack
+
+from ..errors import PayloadError, PeerError
+from ..options import Options
+from ..system import collector
+from ..tensors.spec import NUMPY, SCALAR, TORCH, Spec, is_dtype
+from ..tensors.tree import Path, map_leaves
+from .message import WIRE_VERSION, expect, expect_row, unpack
+
+MAX_DIMENSIONS = 32
+MAX_NAME_CHARS = 4096
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """In the skeleton, the string "<tag>:<i>" stands for tensor i. The tag is random, so no user's string does."""
+
+    tag: str
+    specs: list[Spec]
+    ties: dict[int, int]  # tensor -> the earlier tensor that it is the same view as
+    aliases: dict[int, int]  # tied tensor -> the earlier one that it is the very same object as
+    skeleton: dict[Any, Any]
+    places: list[Path]  # the keys that lead to each tensor
+
+    @property
+    def distinct(self) -> Iterable[int]:
+        """The tensors that travel: all but the later names of a tied one."""
+        return (index for index in range(len(self.specs)) if index not in self.ties)
+
+    @cached_property
+    def raw_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
+
+    @property
+    def distinct_bytes(self) -> int:
+        return self.raw_bytes - sum(self.specs[index].nbytes for index in self.ties)
+
+    @collector.paused()
+    def pack(self) -> dict[str, Any]:
+        """The rows are packed here, since NVFlare's serialiser would copy each of them, in Python, at both ends."""
+        rows = [(s.name, s.dtype, s.shape, s.kind, self.ties.get(i, -1)) for i, s in enumerate(self.specs)]
+        lists = {"tensors": msgpack.packb(rows), "aliases": [list(pair) for pair in self.aliases.items()]}
+        return {"version": WIRE_VERSION, "tag": self.tag, **lists, "skeleton": self.skeleton}
+
+    @classmethod
+    @collector.paused()
+    def parse(cls, packed: Any, options: Options) -> Manifest:
+        """Checks everything that a peer claims, and allocates nothing on its word."""
+        version = expect(packed, dict, "the manifest").get("version")
+        if type(version) is not int or version != WIRE_VERSION:
+            raise PeerError(f"the manifest is not in wire version {WIRE_VERSION}; install one release on all sites")
+        rows = expect(unpack(packed.get("tensors")), list, "the manifest's tensors")
+        check_limits(len(rows), 0, options)
+        specs: list[Spec] = []
+        ties = {}
+        for index, row in enumerate(rows):
+            spec, tie = _parse_row(row)
+            if tie != -1:
+                if (
+                    not 0 <= tie < index
+                    or tie in ties
+                    or (specs[tie].layout, specs[tie].kind) != (spec.layout, spec.kind)
+                ):
+                    raise PeerError(f"the manifest ties {spec.key!r} to a tensor that is not like it")
+                ties[index] = tie
+            specs.append(spec)
+        tag = expect(packed.get("tag"), str, "the manifest's tag")
+        skeleton = expect(packed.get("skeleton"), dict, "the manifest's skeleton")
+        manifest = cls(
+            tag, specs, ties, _parse_aliases(packed.get("aliases", []), ties), *_find_places(skeleton, tag, len(specs))
+        )
+        check_limits(len(specs), manifest.distinct_bytes, options)
+        return manifest
+
+
+def marker(tag: str, index: int) -> str:
+    return f"{tag}:{index}"
+
+
+def check_limits(count: int, nbytes: int, options: Options) -> None:
+    if not 0 <= count <= options.max_tensors:
+        raise PeerError(f"{count} tensors are over the limit of {options.max_tensors}; raise max_tensors to allow it")
+    if not 0 <= nbytes <= options.max_bytes:
+        raise PeerError(f"{nbytes} bytes are over the limit of {options.max_bytes}; raise max_bytes to allow it")
+
+
+def _find_places(skeleton: dict[Any, Any], tag: str, count: int) -> tuple[dict[Any, Any], list[Path]]:
+    """A copy of the skeleton, and the path of each tensor's marker in it."""
+    waiting, prefix = {marker(tag, index): index for index in range(count)}, f"{tag}:"
+    places: list[Path] = [()] * count
+
+    def note(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, str) and leaf.startswith(prefix):
+            if leaf not in waiting:
+                raise PeerError("the manifest's skeleton names a tensor twice, or one that is not listed")
+            places[waiting.pop(leaf)] = path
+        return leaf
+
+    try:
+        copy = map_leaves(skeleton, note)
+    except PayloadError as error:
+        raise PeerError(f"the manifest's skeleton is too deep: {error}") from None
+    if waiting:
+        raise PeerError(f"the manifest's skeleton has no place for {len(waiting)} of its tensors")
+    return copy, places
+
+
+def _parse_aliases(rows: Any, ties: dict[int, int]) -> dict[int, int]:
+    aliases = dict(expect_row(row, (int, int), "an alias") for row in expect(rows, list, "the manifest's aliases"))
+    if any(first in aliases or ties.get(index) != ties.get(first, first) for index, first in aliases.items()):
+        raise PeerError("the manifest gives one object to tensors that are not tied")
+    return aliases
+
+
+def _parse_row(row: Any) -> tuple[Spec, int]:
+    name, dtype, shape, kind, tie = expect_row(row, (str, str, list, str, int), "a tensor in the manifest")
+    if len(name) > MAX_NAME_CHARS:
+        raise PeerError(f"a tensor's name in the manifest is longer than {MAX_NAME_CHARS} characters")
+    if kind not in (TORCH, NUMPY, SCALAR) or not is_dtype(dtype, kind):
+        raise PeerError(f"the manifest gives {name!r} an unknown dtype: {kind[:20]!r} {dtype[:40]!r}")
+    if len(shape) > (0 if kind == SCALAR else MAX_DIMENSIONS) or any(type(n) is not int or n < 0 for n in shape):
+        raise PeerError(f"the manifest gives {name!r} an impossible shape")
+    spec = Spec(name, dtype, tuple(shape), kind)
+    # An empty tensor has no bytes to limit, but its strides still have to fit 64 bits.
+    if math.prod(n or 1 for n in shape) * spec.itemsize >= 1 << 62:
+        raise PeerError(f"the manifest gives {name!r} an impossible shape")
+    return spec, tie

@@ -1,0 +1,134 @@
+"""NVFlare's real FedAvg, selector and persistors, with sites that are function calls. A job takes milliseconds."""
+
+import copy
+from types import SimpleNamespace
+
+import torch
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
+from nvflare.apis.fl_context import FLContext, FLContextManager
+from nvflare.apis.server_engine_spec import ServerEngineSpec
+from nvflare.apis.signal import Signal
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
+from nvflare.app_common.workflows.fedavg import FedAvg
+
+from nvflare_tensor_stream import TensorStreamError
+from nvflare_tensor_stream.flare.components.events import SERVER, handlers_of
+from nvflare_tensor_stream.flare.components.resume import Resumption
+
+SITES = ("site-1", "site-2")
+
+
+class Crash(BaseException):
+    """The server's process is gone: no further event is fired."""
+
+
+@ServerEngineSpec.register
+class Job:
+    """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
+
+    def __init__(self, folder, resume, persistor, train, kind="FULL", **arguments):
+        self.kind, self.rejections = kind, []
+        self.app = folder / "job/app_server"
+        self.app.mkdir(parents=True)
+        self.train, self.persistor, self.tasks, self.panics, self.resumption = train, persistor, [], [], None
+        self.signal, self.fedavg = Signal(), FedAvg(num_clients=2, **arguments)
+        parts = [persistor, IntimeModelSelector(key_metric="loss", negate_key_metric=True), self.fedavg.aggregator]
+        self.run_manager = SimpleNamespace(handlers=[part for part in parts if part])
+        flow = SimpleNamespace(id="fedavg", controller=self.fedavg)
+        runner = SimpleNamespace(current_wf=flow, config=SimpleNamespace(workflows=[flow]))
+        roots = dict.fromkeys(("get_run_dir", "get_result_root", "get_log_root", "get_audit_root"), self.run_folder)
+        self.workspace = SimpleNamespace(**roots, get_root_dir=lambda: str(folder))
+        private = {FLContextKey.APP_ROOT: str(self.app), ReservedKey.RUNNER: runner}
+        self.contexts = FLContextManager(self, "server", "job", {}, private)
+        self.fedavg.send_model, self.fedavg.sample_clients = self.send, lambda _: SITES
+        self.fedavg.get_num_standing_tasks = lambda: 0
+        self.resume = resume
+
+    def run(self):
+        fl_ctx = self.contexts.new_context()
+        self.fire_event(EventType.START_RUN, fl_ctx)
+        if self.resume:
+            self.resumption = Resumption(str(self.resume), self.panic, fl_ctx)
+        self.fedavg.start_controller(fl_ctx)
+        self.fire_event(EventType.START_WORKFLOW, fl_ctx)
+        finished = False
+        try:
+            self.fedavg.control_flow(self.signal, self.contexts.new_context())
+            self.fire_event(EventType.END_WORKFLOW, fl_ctx)
+            finished = not self.signal.triggered
+        except Crash:
+            pass
+        if self.resumption:
+            self.resumption.end_job(finished)
+        return self
+
+    def send(self, task_name, targets, data, callback):
+        if self.signal.triggered:
+            raise Crash
+        self.tasks.append((data.current_round, data.start_round, data.total_rounds))
+        for site in targets:
+            if self.signal.triggered:
+                return
+            params, metrics = self.train(site, copy.deepcopy(data), self)
+            meta = {"client_name": site, "NUM_STEPS_CURRENT_ROUND": int(site[-1])}
+            result = FLModel(self.kind, params, metrics=metrics, meta=meta, current_round=data.current_round)
+            fl_ctx, peer, shareable = self.contexts.new_context(), FLContext(), FLModelUtils.to_shareable(result)
+            shareable.add_cookie(AppConstants.CONTRIBUTION_ROUND, data.current_round)
+            peer.set_prop(FLContextKey.SHAREABLE, shareable)
+            peer.set_prop(ReservedKey.IDENTITY_NAME, site)
+            fl_ctx.set_peer_context(peer)
+            fl_ctx.set_prop(AppConstants.CURRENT_ROUND, data.current_round, private=True, sticky=False)
+            self.fire_event(AppEventType.BEFORE_CONTRIBUTION_ACCEPT, fl_ctx)
+            fl_ctx.set_prop(AppConstants.TRAINING_RESULT, shareable, private=True, sticky=False)
+            try:
+                accepted = callback(result)
+            except TensorStreamError as error:
+                self.rejections.append(str(error))
+                accepted = False
+            fl_ctx.set_prop(AppConstants.AGGREGATION_ACCEPTED, accepted, private=True, sticky=False)
+            self.fire_event(AppEventType.AFTER_CONTRIBUTION_ACCEPT, fl_ctx)
+
+    def fire_event(self, event, fl_ctx):
+        if event == EventType.FATAL_SYSTEM_ERROR:
+            self.panic(fl_ctx.get_prop(FLContextKey.EVENT_DATA), fl_ctx)
+        for handler in self.run_manager.handlers:
+            handler.handle_event(event, fl_ctx)
+        if self.resumption and (handler := handlers_of(Resumption).get((SERVER, event))):
+            handler(self.resumption, fl_ctx)
+
+    def panic(self, message, fl_ctx):
+        self.panics.append(message)
+        self.abort()
+
+    def abort(self):
+        self.signal.trigger(True)
+
+    def get_component(self, _):
+        return self.persistor
+
+    def get_workspace(self):
+        return self.workspace
+
+    def run_folder(self, _):
+        return str(self.app.parent)
+
+    def new_context(self):
+        return self.contexts.new_context()
+
+    @property
+    def rounds(self):
+        return [task[0] for task in self.tasks]
+
+    def saved(self):
+        """Each file that the persistor left, by its name."""
+        from numpy import load
+        from safetensors.torch import load_file
+
+        readers = {".safetensors": load_file, ".pt": lambda p: torch.load(p, weights_only=False)["model"], ".npy": load}
+        files = (path for path in sorted(self.app.parent.rglob("*")) if path.suffix in readers)
+        return {path.name: readers[path.suffix](path) for path in files}

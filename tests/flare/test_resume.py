@@ -1,0 +1,210 @@
+"""A job that is submitted again ends as one that never stopped."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from nvflare.app_common.np.np_model_persistor import NPModelPersistor
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
+from nvflare.app_opt.pt.recipes.scaffold import ScaffoldRecipe
+from nvflare.recipe.utils import add_cross_site_evaluation
+from safetensors.torch import save_file
+
+from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream.checkpoint.resume_folder import RunFolder
+
+from ..command import snapshot
+from ..ends import assert_same
+from ..simulation import SITE, arithmetic
+from .fedavg import Crash, Job
+
+NESTEROV = {"optimizer": "sgd", "optimizer_args": {"lr": 0.7, "momentum": 0.9, "nesterov": True}}
+LOSSES = [9, 5, 3, 4, 6, 7, 2, 1]
+
+
+def net(seed=0, width=4):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.BatchNorm1d(width))
+
+
+def trainer(crash_in=None, abort_in=None, returned=lambda name, round: True):
+    def train(site, task, job):
+        round, number = task.current_round, int(site[-1])
+        if site == "site-2" and round == crash_in:
+            raise Crash
+        if round == abort_in:
+            job.abort()
+        # The rate follows a schedule over the whole run.
+        rate = 0.1 * number * (1 - (round - task.start_round) / task.total_rounds)
+        params = {
+            name: value + 1 if "num_batches" in name else value + rate * (number - value)
+            for name, value in task.params.items()
+            if returned(name, round)
+        }
+        return params, {"loss": LOSSES[round]}
+
+    return train
+
+
+@pytest.fixture
+def submit(tmp_path):
+    numbers, checkpoint = itertools.count(), tmp_path / "start.safetensors"
+    save_file(net().state_dict(), checkpoint)
+    persistors = {
+        "ours": lambda: SafetensorsPersistor(checkpoint),
+        "ours, arrays": lambda: SafetensorsPersistor(checkpoint, "numpy"),
+        "stock": lambda: PTFileModelPersistor(model=net(), allow_numpy_conversion=False),
+        "stock, arrays": lambda: PTFileModelPersistor(model=net()),
+        "numpy": lambda: NPModelPersistor(model=[1.0, 2.0]),
+    }
+
+    def submit(train=None, persistor="ours", disk=None, resume=tmp_path / "run", num_rounds=6, **arguments):
+        persistor = persistors[persistor]() if isinstance(persistor, str) else persistor
+        arguments |= {"num_rounds": num_rounds, "aggregator": None if disk is None else DiskAggregator(**disk)}
+        return Job(tmp_path / str(next(numbers)), resume, persistor, train or trainer(), **arguments).run()
+
+    return submit
+
+
+def assert_ends_alike(job, whole):
+    assert not job.panics and not whole.panics and whole.saved()
+    assert_same(job.saved(), whole.saved())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("persistor", ["ours", "ours, arrays", "stock", "stock, arrays", "numpy"])
+@pytest.mark.parametrize("disk", [None, {}, NESTEROV, {"optimizer": "adam"}], ids=["stock", "mean", "nesterov", "adam"])
+def test_a_run_with_crashes_and_an_abort_ends_as_one_without(submit, persistor, disk):
+    trainers = [trainer(crash_in=0), trainer(crash_in=2), trainer(crash_in=2), trainer(abort_in=3), trainer()]
+    jobs = [submit(train, persistor, disk) for train in trainers]
+    assert [job.rounds for job in jobs] == [[0], [0, 1, 2], [2], [2, 3], [3, 4, 5]]
+    assert {task[1:] for job in jobs for task in job.tasks} == {(0, 6)}
+    assert_ends_alike(jobs[-1], submit(None, persistor, disk, resume=None))
+
+
+@pytest.mark.parametrize("persistor", ["ours", "stock"])
+@pytest.mark.parametrize("disk", [None, NESTEROV], ids=["stock", "nesterov"])
+def test_the_best_model_and_the_patience_are_kept(submit, persistor, disk):
+    job = {"persistor": persistor, "disk": disk, "stop_cond": "loss < 0", "patience": 3, "num_rounds": 8}
+    submit(trainer(crash_in=4), **job)
+    resumed, whole = submit(**job), submit(**job, resume=None)
+    assert (resumed.rounds, whole.rounds, len(whole.saved())) == ([4, 5], [0, 1, 2, 3, 4, 5], 2)
+    assert_ends_alike(resumed, whole)
+    assert "met its stop condition in round 5" in submit(**job).panics[0]
+
+
+@pytest.mark.parametrize("persistor", ["ours", "stock"])
+def test_tensors_that_the_sites_stopped_returning_keep_their_values(submit, persistor):
+    def returned(name, round):
+        return name == "0.bias" or (name == "0.weight" and round < 1)
+
+    job = {"stop_cond": "loss < 0", "num_rounds": 8}
+    submit(trainer(crash_in=4, returned=returned), persistor, **job)
+    again = PTFileModelPersistor(model=net(seed=1), allow_numpy_conversion=False) if persistor == "stock" else persistor
+    resumed = submit(trainer(returned=returned), again, **job)
+    assert_ends_alike(resumed, submit(trainer(returned=returned), persistor, resume=None, **job))
+
+
+def test_a_finished_run_is_refused_until_it_is_given_more_rounds(submit, tmp_path):
+    assert submit(start_round=2, num_rounds=3).rounds == [2, 3, 4]
+    before, again = snapshot(tmp_path / "run"), submit(start_round=2, num_rounds=3)
+    assert f"finished with round 4, and its last model is {tmp_path}/run/round-4.model.safetensors" in again.panics[0]
+    assert (again.rounds, snapshot(tmp_path / "run")) == ([], before)
+    assert submit(start_round=2, num_rounds=5).rounds == [5, 6]
+
+
+def test_a_job_that_died_after_its_last_round_only_hands_over_its_models(submit, tmp_path):
+    whole = submit(disk=NESTEROV)
+    folder = RunFolder(tmp_path / "run")
+    folder.note(finished=False)
+    folder.close()
+    again = submit(disk=NESTEROV)
+    assert again.rounds == []
+    assert_ends_alike(again, whole)
+
+
+@pytest.mark.parametrize("disk", [None, {}])
+def test_our_persistors_files_are_linked(submit, tmp_path, disk):
+    job = submit(trainer(crash_in=4), disk=disk)
+    kept = {path.stat().st_ino for path in (tmp_path / "run").glob("round-*")}
+    assert len(kept) == 2
+    assert kept == {path.stat().st_ino for path in job.app.glob("*.safetensors")}
+
+
+def test_another_jobs_folder_is_refused_and_left_as_it_is(submit, tmp_path):
+    submit(trainer(crash_in=3), disk=NESTEROV)
+    before = snapshot(tmp_path / "run")
+    for name, model in (("wider", net(width=5)), ("other", net(seed=1))):
+        save_file(model.state_dict(), tmp_path / name)
+    for arguments, message in [
+        ({"persistor": SafetensorsPersistor(tmp_path / "wider")}, "another model: its tensors have other names"),
+        ({"persistor": SafetensorsPersistor(tmp_path / "other")}, "another model: it started from other weights"),
+        ({"disk": {"optimizer": "adam"}}, "optimizer sgd (momentum_buffer), and this job has adam"),
+        ({"disk": None}, "and this job has none"),
+        ({"num_rounds": 2}, "has finished round 2, and this job has rounds 0 to 1"),
+    ]:
+        job = submit(**{"disk": NESTEROV, **arguments})
+        assert message in job.panics[0]
+        assert (job.rounds, snapshot(tmp_path / "run")) == ([], before)
+    (tmp_path / "run/round-2.optimizer.safetensors").write_bytes(b"")
+    job = submit(disk=NESTEROV)
+    assert "is damaged" in job.panics[0] and not job.rounds
+
+
+def test_a_second_job_on_the_folder_is_refused_and_the_first_goes_on(submit):
+    others, train = [], trainer()
+
+    def submit_another(site, task, job):
+        others.append(submit())
+        return train(site, task, job)
+
+    assert_ends_alike(submit(submit_another, num_rounds=2), submit(resume=None, num_rounds=2))
+    assert len(others) == 4
+    assert all("another job is using" in job.panics[0] and not job.rounds for job in others)
+
+
+def test_a_round_that_cannot_be_kept_stops_the_job(submit, tmp_path):
+    def spoil(site, task, job):
+        if (site, task.current_round) == ("site-1", 1):
+            shutil.rmtree(tmp_path / "run")
+            (tmp_path / "run").touch()
+        return trainer()(site, task, job)
+
+    job = submit(spoil)
+    assert job.rounds == [0, 1]
+    assert f"cannot use the folder {tmp_path}/run" in job.panics[0]
+
+
+def test_a_folder_that_nvflare_would_delete_is_refused(submit, tmp_path):
+    assert "NVFlare would delete" in submit(resume=tmp_path / "0/job/run").panics[0]
+
+
+def test_a_model_that_no_checkpoint_can_hold_is_refused_before_any_round(submit):
+    persistor = NPModelPersistor()
+    persistor._get_initial_model_as_numpy = lambda: np.array(["text"])
+    job = submit(persistor=persistor)
+    assert "cannot save 'numpy_key'" in job.panics[0] and not job.rounds
+
+
+def test_only_a_job_whose_state_is_known_is_built(tmp_path, monkeypatch):
+    class Stateful(DiskAggregator):
+        pass
+
+    monkeypatch.chdir(tmp_path)
+    job = {"name": "job", "min_clients": 2, "model": arithmetic.Net(), "train_script": str(SITE / "trainer.py")}
+    for recipe, message in [
+        (ScaffoldRecipe(**job), "the workflow Scaffold"),
+        (FedOptRecipe(**job), "ScatterAndGather.*For a server optimizer, use FedAvg with DiskAggregator"),
+        (FedAvgRecipe(**job, aggregator=Stateful()), "the aggregator Stateful"),
+    ]:
+        with pytest.raises(ValueError, match=f"resume cannot restore the state of .*{message}"):
+            enable_streaming(recipe, resume="run")
+    add_cross_site_evaluation(recipe := FedAvgRecipe(**job))
+    enable_streaming(recipe, resume="run").export("out")
+    server, client = ((tmp_path / f"out/job/app/config/config_fed_{s}.json").read_text() for s in ("server", "client"))
+    assert f'"resume": {json.dumps(str(tmp_path / "run"))}' in server and '"resume"' not in client
