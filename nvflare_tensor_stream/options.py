@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from .codecs import COMPACT, DEFAULT_BITS, LEAST_BITS, MOST_BITS, TABLE
+from .codecs import COMPACT, LEAST_BITS, MOST_BITS, TABLE
 from .errors import ConfigError
 
 CODECS = tuple(TABLE)
@@ -51,6 +51,7 @@ class Options:
     resume: str | None = None
     cache: str | None = None
     cache_bytes: int = 64 << 30
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -74,6 +75,8 @@ class Options:
         _check_whole("max_tensors", self.max_tensors, 1, 1 << 30)
         if self.max_disk_bytes is not None:
             _check_whole("max_disk_bytes", self.max_disk_bytes, 1, 1 << 60)
+        if self.threads is not None:
+            _check_whole("threads", self.threads, 1, 256)
         if self.bits is not None and not (type(self.bits) in (int, float) and LEAST_BITS <= self.bits <= MOST_BITS):
             raise ConfigError(f"bits must be a number from {LEAST_BITS} to {MOST_BITS}, not {self.bits!r}")
         if not isinstance(self.eager, bool):
@@ -101,7 +104,7 @@ class Options:
                         f"one component sets {name} to {merged[name]!r} and another to {value!r}; set it once"
                     )
         options = cls(**merged)
-        if options.bits is not None and not options.coarse:
+        if options.bits is not None and not TABLE[options.codec].takes_target:
             raise ConfigError(f"bits is the rate of the codec {COMPACT}, but the codec is {options.codec}")
         return options
 
@@ -120,15 +123,6 @@ class Options:
             _check_whole(CACHE_BYTES_VARIABLE, int(most) if most.isdecimal() else most, 0, 1 << 60)
             options = replace(options, cache_bytes=int(most))
         return options
-
-    @property
-    def coarse(self) -> bool:
-        return TABLE[self.codec].finer is not None
-
-    @property
-    def rate(self) -> float:
-        """A coarse codec's, in bits a value."""
-        return self.bits or DEFAULT_BITS
 
     def streams(self, task_name: str) -> bool:
         return self.tasks is None or matches(task_name, self.tasks)

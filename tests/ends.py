@@ -11,6 +11,7 @@ import torch
 from nvflare_tensor_stream.errors import Retry
 from nvflare_tensor_stream.flare.components.payload import join, join_result, split
 from nvflare_tensor_stream.options import Options
+from nvflare_tensor_stream.policy.bounds import AVERAGING
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.transfer.client.client import Client
 from nvflare_tensor_stream.transfer.client.upload import Outgoing
@@ -81,6 +82,7 @@ class Federation:
         self.options = Options(**{"chunk_bytes": CHUNK, "timeout": 20, **options})
         self.meters = []  # the server's, of each finished transfer
         self.server = Server(Folder(root / "server"), self.options, ignore, lambda _, meter: self.meters.append(meter))
+        self.bounds, self.one_model = AVERAGING, True
         self.faults = None
         self.clock = time.monotonic
         self.aborted = False
@@ -100,14 +102,31 @@ class Federation:
         return Client(Folder(self.root / site), self.options, self.clock)
 
     def assign(
-        self, site, content, audience=("a", "b", "c"), training=True, filtered=(), notes=None, packed=False, round=None
+        self,
+        site,
+        content,
+        audience=("a", "b", "c"),
+        training=True,
+        filtered=(),
+        notes=None,
+        packed=False,
+        round=None,
+        unfiltered=None,
     ):
         self.tasks += 1
         manifest, tensors = split(content)
         assignment = Assignment(
-            site, site, str(self.tasks), "train" if training else "validate", round, training, packed
+            site,
+            site,
+            str(self.tasks),
+            "train" if training else "validate",
+            round,
+            training,
+            packed,
+            self.bounds,
+            self.one_model,
         )
-        data = TaskData(manifest, tensors, True, audience, filtered, notes) if tensors else None
+        data = TaskData(manifest, tensors, True, audience, filtered, notes, unfiltered) if tensors else None
         return Task(self, assignment, self.server.assign(assignment, data, self.options.chunk_bytes), manifest.pack())
 
     def fetch(self, site, model, **how):

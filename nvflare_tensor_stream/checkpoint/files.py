@@ -104,13 +104,11 @@ class ModelFile:
     is written. `write_checkpoint` then only has to give it a name.
     """
 
-    def __init__(
-        self, folder: Folder, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None, use: Use = Use.SCRATCH
-    ) -> None:
+    def __init__(self, folder: Folder, specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> None:
         self._specs = specs
         self._is_checkpoint = metadata is not None and all(_can_save(name, spec) for name, spec in specs.items())
         header, self._offsets, nbytes = _lay_out(specs, metadata if self._is_checkpoint else None)
-        self._file = folder.create(nbytes, Use.PUBLISHED if self._is_checkpoint else use)
+        self._file = folder.create(nbytes, Use.PUBLISHED if self._is_checkpoint else Use.SCRATCH)
         self._file.write(0, header)
 
     def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:

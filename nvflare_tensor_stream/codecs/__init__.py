@@ -18,12 +18,20 @@ class Row(NamedTuple):
     path: str  # "module.Class", relative to this package
     lossy: bool
     arguments: Mapping[str, Any] = {}
-    # A coarse codec takes `bits`, and may lose most of a step. This one stands in where that would do harm.
-    finer: str | None = None
+    takes_target: bool = False  # its error is chosen, and its rate follows
+
+
+class Target(NamedTuple):
+    """What a codec that takes one aims for in each piece."""
+
+    error: float  # the most that it may lose, as a share of the piece's norm
+    bits: float = 0.0  # a value, that it spends even if fewer would do
+    unbiased: bool = False  # the decoded piece's projection on the true one is the true one
 
 
 RAW, PLANES, COMPACT = "raw", "zstd", "compact"
-LEAST_BITS, DEFAULT_BITS, MOST_BITS = 0.25, 0.85, 4
+FINE = "mxint8"  # for a step that is too large for the job's own lossy codec
+LEAST_BITS, MOST_BITS = 0.25, 4
 TABLE = {
     RAW: Row("raw.RawCodec", lossy=False),
     PLANES: Row("planes.PlaneCodec", lossy=False),
@@ -31,7 +39,7 @@ TABLE = {
         format: Row("microscaling.MXCodec", lossy=True, arguments={"format": format})
         for format in ("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8")
     },
-    COMPACT: Row("compact.codec.CompactCodec", lossy=True, finer="mxfp4"),
+    COMPACT: Row("compact.codec.CompactCodec", lossy=True, takes_target=True),
 }
 
 
@@ -40,8 +48,8 @@ def codec_for(name: str, form: Form, preamble: bytes = b"") -> Codec:
     return _factory(name)(form, preamble)
 
 
-def encoder_for(name: str, form: Form, bits: float) -> Codec:
-    return _factory(name)(form, b"", bits=bits) if TABLE[name].finer else codec_for(name, form)
+def encoder_for(name: str, form: Form, target: Target | None = None) -> Codec:
+    return _factory(name)(form, b"", target=target) if TABLE[name].takes_target else codec_for(name, form)
 
 
 @cache

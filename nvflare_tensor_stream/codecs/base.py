@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,11 @@ FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
 WIDTHS = {**FLOATS, "bytes1": 1, "bytes2": 2, "bytes4": 4, "bytes8": 8}
 # A piece of this many values, and the few copies of it that coding needs, stay in the processor's cache.
 PIECE_VALUES = 128 << 10
+
+# One job of a thread has this many.
+RUN_PIECES = 8
+
+Span = tuple[int, int]  # an offset and a length, in bytes
 
 
 class Readable(Protocol):
@@ -60,6 +66,22 @@ class Form:
         step = PIECE_VALUES * self.width
         return iter([(0, self.nbytes)]) if 0 < self.nbytes <= step else spans(self.nbytes, step)
 
+    def runs(self) -> Iterator[list[Span]]:
+        pieces = self.pieces()
+        while run := list(islice(pieces, RUN_PIECES)):
+            yield run
+
+    def is_piece(self, offset: int, length: int) -> bool:
+        step = PIECE_VALUES * self.width
+        return offset % step == 0 and length == min(step, self.nbytes - offset)
+
+    def piece_number(self, offset: int) -> int:
+        return offset // (PIECE_VALUES * self.width)
+
+
+def run_bytes(run: Sequence[Span]) -> int:
+    return sum(length for _, length in run)
+
 
 def spans(total: int, step: int) -> Iterator[tuple[int, int]]:
     for start in range(0, total, step):
@@ -73,8 +95,9 @@ class Codec(ABC):
     codec the values are unsigned integers of the element's width, and for a lossy one they are float32. `first` is
     the position of a piece's first value in the flattened tensor.
 
-    One thread encodes the pieces, in order. Any number of threads decode them, in any order, and must get the same
-    bits on every machine. A frame or preamble may be anything that a peer sent: if malformed, it raises `PeerError`.
+    After `prepare` it has no memory: any number of threads encode or decode the pieces, in any order. Decoding gives
+    the same bits on every machine. A frame or preamble may be anything that a peer sent: if malformed, it raises
+    `PeerError`.
     """
 
     def __init__(self, form: Form, preamble: bytes, *, lossy: bool) -> None:
@@ -84,10 +107,6 @@ class Codec(ABC):
 
     def prepare(self, read: Callable[[int, int], Values]) -> None:  # noqa: B027
         """Before encoding, a codec may sample the tensor with `read(first, count)`, and set `preamble`."""
-
-    @abstractmethod
-    def bound(self, count: int) -> int:
-        """The most bytes that the frame of a piece with this many values takes."""
 
     @abstractmethod
     def encode(self, first: int, values: Values, decoded: Values | None) -> Any:

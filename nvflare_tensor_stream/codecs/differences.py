@@ -1,4 +1,4 @@
-"""What surrounds every codec: the difference from a base, and for a lossy codec the feedback of what it lost.
+"""What surrounds every codec: the difference of a piece from its base, and its exact zeros.
 
 An exact codec is given the XOR with the base, and a lossy one the arithmetic difference, so that weights themselves
 are never quantised. With no base, the tensor is its own difference. numba is loaded only for a lossy codec.
@@ -9,163 +9,70 @@ from __future__ import annotations
 import math
 import struct
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import PeerError
 from . import zeros
-from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values, Writable
-from .parts import PART_OVERHEAD
+from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Values
 
 # An eighth of each type's range. Below it no difference or sum overflows.
 MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
-_DIRECTION_VALUES = 256
+# No codec makes a longer frame, in bytes a value and beyond that.
+_MOST_FRAME_RATE, _MOST_FRAME_OVERHEAD = 8, 1024
 _INTEGERS = {2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
 
 
-@dataclass
-class Loss:
-    """Sums of squares: of what quantisation lost, and of the differences that it was given."""
+class Coded(NamedTuple):
+    """One piece, encoded."""
 
-    lost: float = 0.0
-    total: float = 0.0
-
-    def add(self, other: Loss) -> None:
-        self.lost += other.lost
-        self.total += other.total
-
-    @property
-    def relative(self) -> float:
-        return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
+    frame: Any
+    step: float = 0.0  # the sum of squares of a lossy difference
+    lost: float = 0.0  # and of what the frame loses of it
+    zeros: int = 0  # how many of the piece's values are
 
 
-@dataclass
-class Movement:
-    """Sums of squares: of a tensor, of its difference from the base, and of the residual that was added to that."""
-
-    new: float = 0.0
-    step: float = 0.0
-    owed: float = 0.0
-
-
-@dataclass(frozen=True)
-class Feedback:
-    """Where a result's residual comes from, if it has one, and where the next one goes."""
-
-    old: Readable | None
-    new: Writable
-    allowance: float = math.inf  # the norm from which its difference is too large to quantise
-    ahead: Readable | None = None  # the residual that the trainer's start had been given, beside the base
-    same_zeros: bool = False  # the server's own tensor is zero wherever the base is
+def difference(codec: Codec, piece: Bytes, base: Bytes | None) -> Values:
+    """As the codec is given it."""
+    if not codec.lossy:
+        return (piece if base is None else piece ^ base).view(f"<u{codec.form.width}")
+    values = np.empty(len(piece) // codec.form.width, np.float32)
+    _kernels().subtract(codec.form.element, piece, base, values)
+    return values
 
 
-class Encoding:
-    """One pass over a tensor, which makes its frames. It is the only encode loop, at both ends and for every codec.
+def quantise(
+    codec: Codec, offset: int, piece: Bytes, base: Bytes | None, applied: Bytes | None, *, same_zeros: bool
+) -> Coded | None:
+    """A lossy frame, or None if the piece is not finite or is near overflow.
 
-    A lossy pass stops early, and `complete` stays false, at a piece that is not finite or is near overflow, or once
-    the difference has outgrown its allowance.
+    `applied` is given what the receiver will hold. With `same_zeros`, the tensor that the receiver adds the frame to is
+    known to be zero wherever the base is.
     """
-
-    def __init__(self, codec: Codec, source: Readable, base: Readable | None, feedback: Feedback | None = None) -> None:
-        self.codec = codec
-        self.loss = Loss()
-        self.movement = Movement()
-        self.direction: list[Values] = []  # evenly spaced values of a lossy difference that has no feedback
-        self.complete = False
-        self.masked = False
-        self.zeros = 0
-        self._source = source
-        self._base = base
-        self._feedback = feedback
-        codec.prepare(self._sample)
-
-    @property
-    def too_large(self) -> bool:
-        return self._feedback is not None and math.sqrt(self.movement.step) >= self._feedback.allowance
-
-    def frames(self, applied: Writable | None = None) -> Iterator[Any]:
-        """`applied` is given what the receiver will hold. It may write over the base."""
-        for offset, length in self.codec.form.pieces():
-            piece = self._source.read(offset, length)
-            base = self._base.read(offset, length) if self._base else None
-            first = offset // self.codec.form.width
-            if self.codec.lossy:
-                held = _scratch.piece[:length] if applied else None
-                if (frame := self._quantise(first, piece, base, held)) is None:
-                    return
-            else:
-                held, frame = piece, self.codec.encode(first, self._xor(piece, base), None)
-            if applied and held is not None:
-                applied.write(offset, held)
-            yield frame
-        self.complete = True
-
-    def _xor(self, piece: Bytes, base: Bytes | None) -> Values:
-        return (piece if base is None else piece ^ base).view(f"<u{self.codec.form.width}")
-
-    def _quantise(self, first: int, piece: Bytes, base: Bytes | None, applied: Bytes | None) -> Any:
-        kernels, form, feedback = _kernels(), self.codec.form, self._feedback
-        count = len(piece) // form.width
-        wanted, decoded = _scratch.wanted[:count], _scratch.decoded[:count]
-        at, size = kernels.residual_size(first), kernels.residual_size(count)
-        carried = feedback.old.read(at, size) if feedback and feedback.old else None
-        start = base
-        if feedback and feedback.ahead and base is not None:
-            start = _scratch.start[: len(piece)]
-            step_ahead(form, first * form.width, base, feedback.ahead, start)
-        survey = kernels.subtract(form.element, piece, start, carried, wanted)
-        if not survey.peak < MODERATE_BELOW[form.element]:
-            return None
-        self.movement.new += survey.new
-        self.movement.step += survey.step
-        self.movement.owed += survey.owed
-        self.zeros += survey.zeros
-        if self.too_large:
-            return None
-        if feedback is None:
-            stride = max(form.count // _DIRECTION_VALUES, 1) | 1  # odd, so that it does not keep to one column
-            self.direction.append(wanted[-first % stride :: stride].copy())
-        zero = zeros.zeros_in(piece, form.width) if survey.zeros else None
-        frame = self._encode(first, wanted, decoded, zero, base)
-        left = _scratch.residual[:size] if feedback else None
-        self.loss.add(Loss(*kernels.settle(form.element, wanted, decoded, start, applied, left)))
-        if zero is not None and applied is not None:
-            zeros.clear(applied, zero, form.width)
-        if feedback and left is not None:
-            feedback.new.write(at, left)
-        return frame
-
-    def _encode(self, first: int, wanted: Values, decoded: Values, zero: zeros.Mask | None, base: Bytes | None) -> Any:
-        """A weight that is zero is owed nothing. A difference that is zero is still owed its residual, but not now."""
-        if zero is None:
-            return zeros.with_mask(self.codec.encode(first, wanted, decoded), None)
-        sent = wanted.copy() if base is None else wanted
-        zeros.clear(sent, zero, 4)
-        frame = self.codec.encode_sparing_zeros(first, sent, decoded)
+    kernels, form = _kernels(), codec.form
+    first, count = offset // form.width, len(piece) // form.width
+    wanted, decoded = _scratch.wanted[:count], _scratch.decoded[:count]
+    survey = kernels.subtract(form.element, piece, base, wanted)
+    if not survey.peak < MODERATE_BELOW[form.element]:
+        return None
+    zero = mask = zeros.zeros_in(piece, form.width) if survey.zeros else None
+    if zero is None:
+        frame = codec.encode(first, wanted, decoded)
+    else:
+        zeros.clear(wanted, zero, 4)
+        frame = codec.encode_sparing_zeros(first, wanted, decoded)
         if base is None:
             mask = zero & (decoded != 0)
-        elif self._feedback is None or self._feedback.same_zeros:
-            mask = zero & ((decoded != 0) | ~zeros.zeros_in(base, self.codec.form.width))
-        else:  # the server adds a result to its own, exact model, which need not be zero where the base is
-            mask = zero
-        needed = bool(mask.any())
+        elif same_zeros:
+            mask = zero & ((decoded != 0) | ~zeros.zeros_in(base, form.width))
         zeros.clear(decoded, zero, 4)
-        self.masked = self.masked or needed
-        return zeros.with_mask(frame, mask if needed else None)
-
-    def _sample(self, first: int, count: int) -> Values:
-        form = self.codec.form
-        span = first * form.width, count * form.width
-        piece, base = self._source.read(*span), self._base.read(*span) if self._base else None
-        if not self.codec.lossy:
-            return self._xor(piece, base)
-        values = np.empty(count, np.float32)
-        _kernels().subtract(form.element, piece, base, None, values)
-        return values
+    lost = kernels.settle(form.element, wanted, decoded, base, applied)
+    if zero is not None and applied is not None:
+        zeros.clear(applied, zero, form.width)
+    frame = zeros.with_mask(frame, mask if mask is not None and mask.any() else None)
+    return Coded(frame, survey.step, lost, survey.zeros)
 
 
 def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Bytes) -> None:
@@ -183,15 +90,6 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
         out ^= base
 
 
-def step_ahead(form: Form, offset: int, base: Bytes, residual: Readable, out: Bytes) -> None:
-    """Puts in `out`, which may be `base`, the piece at `offset` plus its residual. A zero stays zero."""
-    kernels, zero = _kernels(), zeros.zeros_in(base, form.width)
-    span = kernels.residual_size(offset // form.width), kernels.residual_size(len(zero))
-    kernels.add_residual(form.element, residual.read(*span), base, out)
-    if zero.any():
-        zeros.clear(out, zero, form.width)
-
-
 def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> bool:
     """Adds `weight` times a lossy frame's values to the float32 `total`. False, and nothing added, if it has a mask."""
     zero, frame = zeros.split(frame, len(total))
@@ -204,36 +102,15 @@ def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:
     """No less than the largest magnitude that a lossy frame adds to its base. It raises unless the frame decodes."""
     count = length // codec.form.width
     frame = zeros.split(frame, count)[1]
-    if len(frame) > codec.bound(count):
-        raise PeerError("a frame is longer than its codec makes them")
+    if len(frame) > _MOST_FRAME_RATE * count + _MOST_FRAME_OVERHEAD:
+        raise PeerError("a frame is longer than any codec makes them")
     return codec.peak(offset // codec.form.width, frame, count)
-
-
-def frame_room(codec: Codec, count: int) -> int:
-    """The most bytes that the frame of a piece takes, unless it has a mask."""
-    return codec.bound(count) + (PART_OVERHEAD if codec.lossy else 0)
-
-
-def residual_size(form: Form) -> int:
-    return int(_kernels().residual_size(form.count))
 
 
 def as_float32(piece: Bytes, element: str) -> Values:
     values = np.empty(len(piece) // FLOATS[element], np.float32)
-    _kernels().subtract(element, piece, None, None, values)
+    _kernels().subtract(element, piece, None, values)
     return values
-
-
-def norm(source: Readable, form: Form) -> float:
-    squares = 0.0
-    for offset, length in form.pieces():
-        out = _scratch.wanted[: length // form.width]
-        squares += _kernels().subtract(form.element, source.read(offset, length), None, None, out).new
-    return math.sqrt(squares)
-
-
-def count_zeros(source: Readable, form: Form) -> int:
-    return sum(int(np.count_nonzero(zeros.zeros_in(source.read(*span), form.width))) for span in form.pieces())
 
 
 def has_negative(piece: Bytes, element: str) -> bool:
@@ -264,8 +141,6 @@ class _Scratch(threading.local):
 
     def __init__(self) -> None:
         self.wanted, self.decoded = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
-        self.piece, self.residual = np.empty(4 * PIECE_VALUES, np.uint8), np.empty(2 * PIECE_VALUES, np.uint8)
-        self.start = np.empty(4 * PIECE_VALUES, np.uint8)
 
 
 _scratch = _Scratch()

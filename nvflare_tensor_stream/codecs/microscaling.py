@@ -10,24 +10,20 @@ import numpy as np
 from ..mx import kernels
 from ..mx.formats import FORMATS, NAN_SCALE, SCALE_BIAS, block_count
 from .base import FLOATS, Bytes, Codec, Form, Values
-from .parts import PART_OVERHEAD, Squeezer, expand_all
+from .parts import expand_all, squeeze_all
 
 
 class MXCodec(Codec):
     def __init__(self, form: Form, preamble: bytes, *, lossy: bool, format: str) -> None:
         super().__init__(form, preamble, lossy=lossy)
         self._format = FORMATS[format]
-        self._squeezer = Squeezer()
-
-    def bound(self, count: int) -> int:
-        return sum(self._sizes(count)) + 2 * PART_OVERHEAD
 
     def encode(self, first: int, values: Values, decoded: Values | None) -> bytes:
         elements, scales = [np.empty(size, np.uint8) for size in self._sizes(len(values))]
         kernels.encode(self._format.name, "float32", values.view(np.uint8), elements, scales, "best")
         if decoded is not None:
             kernels.decode(self._format.name, "float32", elements, scales, decoded.view(np.uint8))
-        return self._squeezer.frame((elements, scales))
+        return squeeze_all((elements, scales))
 
     def decode(self, first: int, frame: Any, out: Values) -> None:
         elements, scales = self._parts(frame, len(out))

@@ -22,7 +22,8 @@ PART_OVERHEAD = _LENGTH.size
 # Tensors gain from entropy coding, not from matches: looking only for long ones is faster, and no larger.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=True)
 _WORTHWHILE_SHARE = 0.95
-_REST_FRAMES = 7
+# A long part is judged by every so-manyth byte. It is odd, so that it does not keep to one place in a block.
+_PROBE_STRIDE, _SMALLEST_PROBED_BYTES = 17, 32 << 10
 # A zstd frame's own header and table take most of what a shorter part could save.
 _SMALLEST_SQUEEZED_BYTES = 64
 # Building a table takes longer than a fast link takes for a whole frame of this size.
@@ -40,38 +41,32 @@ class _Contexts(threading.local):
 _zstd = _Contexts()
 
 
-class Squeezer:
-    """Makes one tensor's frames, in order. A part that barely shrinks is stored as it is for the next few frames."""
-
-    def __init__(self) -> None:
-        self._rests: dict[int, int] = {}
-
-    def frame(self, parts: Sequence[Bytes | None]) -> bytes:
-        """None is a part of zeros."""
-        frame: list[Any] = []
-        short = sum(len(part) for part in parts if part is not None) < _SMALLEST_SQUEEZED_FRAME_BYTES
-        for index, part in enumerate(parts):
-            data = b"" if part is None else part.data if short else self._shrink(index, part.data)
-            frame += [_LENGTH.pack(len(data)), data]
-        return b"".join(frame)
-
-    def _shrink(self, index: int, part: memoryview) -> bytes | memoryview:
-        if len(part) < _SMALLEST_SQUEEZED_BYTES:
-            return part
-        if self._rests.get(index):
-            self._rests[index] -= 1
-            return part
-        packed = _zstd.compressor.compress(part)
-        if len(packed) > _WORTHWHILE_SHARE * len(part):
-            self._rests[index] = _REST_FRAMES
-        return packed if len(packed) < len(part) else part
+def squeeze_all(parts: Sequence[Bytes | None]) -> bytes:
+    """A frame, in which a part that would barely shrink is stored as it is. None is a part of zeros."""
+    frame: list[Any] = []
+    short = sum(len(part) for part in parts if part is not None) < _SMALLEST_SQUEEZED_FRAME_BYTES
+    for part in parts:
+        data = b"" if part is None else part.data if short or not _is_worth_squeezing(part) else _shortest(part)
+        frame += [_LENGTH.pack(len(data)), data]
+    return b"".join(frame)
 
 
 def squeezed(part: Bytes) -> bytes:
     """One part, as short as it can be made."""
-    packed = _zstd.compressor.compress(part.data) if len(part) >= _SMALLEST_SQUEEZED_BYTES else part.data
-    data = packed if len(packed) < len(part) else part.data
+    data = _shortest(part)
     return b"".join((_LENGTH.pack(len(data)), data))
+
+
+def _is_worth_squeezing(part: Bytes) -> bool:
+    if len(part) < _SMALLEST_PROBED_BYTES:
+        return True
+    probe = part[::_PROBE_STRIDE].tobytes()
+    return len(_zstd.compressor.compress(probe)) < _WORTHWHILE_SHARE * len(probe)
+
+
+def _shortest(part: Bytes) -> bytes | memoryview:
+    packed = _zstd.compressor.compress(part.data) if len(part) >= _SMALLEST_SQUEEZED_BYTES else part.data
+    return packed if len(packed) < len(part) else part.data
 
 
 def expand_all(frame: Any, sizes: Sequence[int]) -> list[Bytes]:

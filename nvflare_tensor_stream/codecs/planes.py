@@ -6,29 +6,19 @@ once they are apart from the low bytes.
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .base import Codec, Values
-from .parts import PART_OVERHEAD, Squeezer, expand
+from .parts import expand, squeeze_all
 
 
 class PlaneCodec(Codec):
-    @cached_property
-    def _squeezer(self) -> Squeezer:
-        return Squeezer()
-
-    def bound(self, count: int) -> int:
-        return (count + PART_OVERHEAD) * self.form.width
-
     def encode(self, first: int, values: Values, decoded: Values | None) -> bytes:
         used = int(np.bitwise_or.reduce(values))
         shifts = range(0, 8 * self.form.width, 8)
-        return self._squeezer.frame(
-            [(values >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts]
-        )
+        return squeeze_all([(values >> shift).astype(np.uint8) if used >> shift & 0xFF else None for shift in shifts])
 
     def decode(self, first: int, frame: Any, out: Values) -> None:
         planes = expand(frame, [len(out)] * self.form.width)

@@ -11,9 +11,6 @@ from .base import Codec, Values
 
 
 class RawCodec(Codec):
-    def bound(self, count: int) -> int:
-        return count * self.form.width
-
     def encode(self, first: int, values: Values, decoded: Values | None) -> Any:
         return values.view(np.uint8)
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Bytes
-from .parts import PART_OVERHEAD, Squeezer, expand
+from .base import Bytes, Form, Readable
+from .parts import PART_OVERHEAD, expand, squeezed
 
 Mask = NDArray[np.bool_]
 _NO_MASK = bytes(PART_OVERHEAD)
@@ -23,13 +23,17 @@ def zeros_in(piece: Bytes, width: int) -> Mask:
     return mask
 
 
+def count_zeros(source: Readable, form: Form) -> int:
+    return sum(int(np.count_nonzero(zeros_in(source.read(*span), form.width))) for span in form.pieces())
+
+
 def clear(values: NDArray[Any], zeros: Mask, width: int) -> None:
     words = values.view(f"<u{width}")
     words *= ~zeros
 
 
 def with_mask(frame: Any, zeros: Mask | None) -> bytes:
-    head = _NO_MASK if zeros is None else Squeezer().frame([np.packbits(zeros, bitorder="little")])
+    head = _NO_MASK if zeros is None else squeezed(np.packbits(zeros, bitorder="little"))
     return b"".join((head, frame))
 
 

@@ -7,12 +7,8 @@ is, packed if it came so, until the pass reads one piece of every result and wri
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,24 +18,25 @@ from ..checkpoint import names
 from ..checkpoint.files import ModelFile
 from ..checkpoint.ties import Ties, left_out, still_tied
 from ..checkpoint.weights import MappedWeights
-from ..codecs.base import PIECE_VALUES, Bytes, Readable, Values, spans
+from ..codecs.base import PIECE_VALUES, RUN_PIECES, Bytes, Readable, Values, spans
 from ..errors import PayloadError
 from ..scratch.blobs import Extent, Space, copy
-from ..scratch.folder import DiskFile, Folder, Use, keeping_files_open
+from ..scratch.folder import DiskFile, Folder, keeping_files_open
 from ..scratch.snapshots import Snapshot, same_bytes, snapshots
 from ..system import collector
-from ..tensors.facts import Zeros, is_zero
+from ..system.workers import Workers, workers
+from ..tensors.facts import Detail, Zeros, is_zero
 from ..tensors.spec import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
 from ..transfer.server.results import Packed, PackedParams
 from ..transfer.server.sources import Source
 from . import arithmetic, placeholders
-from .optimizers import Optimizer, Step
+from .optimizers import Optimizer, OptimizerStep
 from .placeholders import fits
 from .remainders import Rounding
 
-_BATCH_VALUES = 16 * PIECE_VALUES
-_MOST_THREADS = 8
-_MOST_PARALLEL_PIECES = 128
+_BATCH_VALUES = RUN_PIECES * PIECE_VALUES
+# With smaller tensors, threads would spend more on passing the GIL than they gain without it.
+_LEAST_MEAN_PIECE_BYTES = 64 << 10
 # A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
 _CANCELLED = 2.0**-19
 
@@ -87,7 +84,10 @@ class Update(NamedTuple):
 
 class Mean:
     @collector.paused()
-    def __init__(self, model: Mapping[str, Any], folder: Folder, ties: Ties | None = None) -> None:
+    def __init__(
+        self, model: Mapping[str, Any], folder: Folder, ties: Ties | None = None, threads: int | None = None
+    ) -> None:
+        self._workers = workers(threads)
         model = _with_numbers_as_tensors(model)
         for name, value in model.items():
             if not is_tensor(value):
@@ -95,7 +95,7 @@ class Mean:
                     f"DiskAggregator needs a flat dict of tensors, but {name!r} is a {type(value).__name__}"
                 )
         self._folder = folder
-        self._space = Space(folder, Use.RESULT)
+        self._space = Space(folder)
         self._slots = {name: _Slot(tensor) for name, tensor in _ordinary(model).items()}
         self._unsettled: set[str] = set()
         self.ties = still_tied(ties or [], model)
@@ -125,11 +125,13 @@ class Mean:
             slots[name] = slot
             if isinstance(tensor.data, Zeros) if is_difference else tensor.data in (slot.current.data, *slot.twins):
                 continue
-            if tensor.peak < math.inf and fits(tensor.peak + (0 if is_difference else _peak(slot.current)), weight):
+            if tensor.peak < math.inf and fits(
+                tensor.peak + (0 if is_difference else _peak(slot.current, self._workers)), weight
+            ):
                 changes.append((slot, term))
             else:
                 doubtful.append((name, slot, term))
-        found = _in_parallel(_changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
+        found = _in_parallel(self._workers, _changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
         changed, unsettled = (set[str]().union(*(each[kind] for each in found)) for kind in (0, 1))
         changes += [(slot, term) for name, slot, term in doubtful if name in changed]
         return Update(slots, changes, unsettled, weight)
@@ -146,7 +148,7 @@ class Mean:
 
     @collector.paused()
     def result(
-        self, metadata: Mapping[str, str] | None, step: Step | None = None, *, kept: bool = False
+        self, metadata: Mapping[str, str] | None, step: OptimizerStep | None = None, *, kept: bool = False
     ) -> MappedWeights:
         """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish.
 
@@ -176,7 +178,7 @@ class Mean:
                 for (name, slot), (first, count) in batch
             )
 
-        _in_parallel(write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
+        _in_parallel(self._workers, write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
         if step:
             step.finish()
         self.remainders = rounding.remainders()
@@ -184,12 +186,12 @@ class Mean:
 
     @collector.paused()
     @keeping_files_open()
-    def step_of(self, optimizer: Optimizer, metadata: Mapping[str, str] | None) -> Step:
+    def step_of(self, optimizer: Optimizer, metadata: Mapping[str, str] | None) -> OptimizerStep:
         """For `result`. With `metadata`, the new state's file is ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         settled = {name: slot for name, slot in self._slots.items() if slot.is_trained and name not in self._unsettled}
         trained = {name for name, slot in settled.items() if optimizer.moves(name, specs[name]) and _is_moved(slot)}
-        return Step(optimizer, specs, trained, self._folder, metadata)
+        return OptimizerStep(optimizer, specs, trained, self._folder, metadata)
 
     def _new_slots(self, tensors: Mapping[str, _Tensor], is_difference: bool) -> dict[str, _Slot]:
         """For the buffers that the checkpoint lacked."""
@@ -247,9 +249,11 @@ def _repeats(tensor: _Tensor, others: list[_Tensor]) -> bool:
     )
 
 
-def _peak(current: _Tensor) -> float:
+def _peak(current: _Tensor, workers: Workers) -> float:
     """A snapshot's is known from when it was sent."""
-    known = isinstance(current.data, Snapshot) and Source.of_snapshot(current.data, current.spec.form)
+    known = isinstance(current.data, Snapshot) and Source.of_snapshot(
+        current.data, current.spec.form, Detail.RANGE, workers
+    )
     return known.facts.peak if known else math.inf
 
 
@@ -300,7 +304,7 @@ def _settled(slot: _Slot, old: Bytes, first: int, count: int) -> Values | None:
         return placeholders.filled(arithmetic.numbers(slot.current.spec, old, mean.dtype), mean, results)
 
 
-def _optimized(name: str, slot: _Slot, step: Step, old: Bytes, first: int, count: int) -> Values | None:
+def _optimized(name: str, slot: _Slot, step: OptimizerStep, old: Bytes, first: int, count: int) -> Values | None:
     change = _mean_change(slot, old, first, count)[0]
     return step.apply(name, first, arithmetic.numbers(slot.current.spec, old, change.dtype), change)
 
@@ -350,7 +354,7 @@ def _mend_cancelled(slot: _Slot, old: Bytes, total: Values, first: int, count: i
 def _add_packed(slot: _Slot, term: _Term, first: int, total: Values) -> bool:
     """Adds a piece of a lossy result straight from its frame, if that is its difference from the global model."""
     tensor, bases = term.tensor, [None] if term.is_difference else [slot.current.data, *slot.twins]
-    # A narrower tensor is first rounded to its dtype, as its client's residual has it.
+    # A narrower tensor is first rounded to its dtype, as it is for any other aggregator.
     straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
     if straight and isinstance(tensor.data, Packed) and tensor.data.base in bases:
         return tensor.data.add_difference(4 * first, term.weight, total)
@@ -384,14 +388,13 @@ def _batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[
         yield batch
 
 
-def _in_parallel(work: Callable[[list[T]], R], batches: Iterable[list[T]]) -> list[R]:
-    """NumPy and file calls release the GIL. No thread is still working when this returns or raises."""
-    turn = threading.Lock()
+def _in_parallel(
+    workers: Workers, work: Callable[[list[tuple[T, Piece]]], R], batches: Iterable[list[tuple[T, Piece]]]
+) -> list[R]:
+    """No thread is still working when this returns or raises."""
 
-    def run(batch: list[T]) -> R:
-        # With small tensors, threads would spend more on passing the GIL than they gain without it.
-        with turn if len(batch) > _MOST_PARALLEL_PIECES else contextlib.nullcontext():
-            return work(batch)
+    def size(batch: list[tuple[T, Piece]]) -> int:
+        nbytes = 4 * sum(count for _, (_, count) in batch)
+        return nbytes if nbytes >= len(batch) * _LEAST_MEAN_PIECE_BYTES else 0
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "tensor_stream") as pool:
-        return list(pool.map(run, batches))
+    return list(workers.map(work, batches, size))

@@ -107,7 +107,7 @@ class Optimizer:
         return ("float" in spec.dtype or "complex" in spec.dtype) and not self._is_averaged(name)
 
 
-class Step:
+class OptimizerStep:
     """One round's. It writes a new state, so the old one stays whole until `finish`.
 
     A tensor that no site changed has no gradient. As in torch, it stays as it is, and so does any state that it has.

@@ -24,12 +24,12 @@ _BUFFERS = {
     "encode": (_READ, _WRITE, _WRITE),
     "decode": (_READ, _READ, _WRITE),
     "add": (_READ, _READ, _READ, _READ, _WRITE),
-    "subtract": (_READ, _READ, _WRITE, _READ, _READ),
-    "settle": (_READ, _READ, _READ, _WRITE, _WRITE, _WRITE),
+    "subtract": (_READ, _READ, _WRITE),
+    "settle": (_READ, _READ, _READ, _WRITE),
     "apply": (_READ, _READ, _WRITE),
 }
 # How many numbers a loop returns, if any.
-_RESULTS = {"subtract": 5, "settle": 2}
+_RESULTS = {"subtract": 3, "settle": 1}
 _compiling = threading.Lock()
 
 
@@ -47,13 +47,13 @@ def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any
     def three(blocks: Any, a: Any, b: Any, c: Any) -> Any:
         return _emit(variant, blocks, (a, b, c))
 
+    def four(blocks: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        return _emit(variant, blocks, (a, b, c, d))
+
     def five(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
         return _emit(variant, blocks, (a, b, c, d, e))
 
-    def six(blocks: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
-        return _emit(variant, blocks, (a, b, c, d, e, f))
-
-    function: Any = {3: three, 5: five, 6: six}[len(_BUFFERS[loop])]
+    function: Any = {3: three, 4: four, 5: five}[len(_BUFFERS[loop])]
     # numba names cache files after the function and numbers a function's variants without a lock, so two
     # processes could file different code under one number. With a name for each variant there is only one.
     function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"

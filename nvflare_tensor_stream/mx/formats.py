@@ -10,8 +10,6 @@ BLOCK = 32
 SCALE_BIAS = 127
 NAN_SCALE = 255
 SCALE_RULES = ("floor", "best")
-# What a lossy codec loses is kept in this format, with the "floor" rule, until it can be sent.
-RESIDUAL_FORMAT = "mxint8"
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ length is checked here first. They handle whole blocks; a last, partial block go
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .compiler import kernel
-from .formats import BLOCK, RESIDUAL_FORMAT, Dtype, block_count, check_rule, get_dtype, get_format
+from .formats import BLOCK, Dtype, block_count, check_rule, get_dtype, get_format
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 _ABSENT = np.empty(0, _BYTE)
+_ANY_FORMAT = "mxint8"  # for the loops that pack nothing
 
 
 def encode(format: str, dtype: str, data: np.ndarray, elements: np.ndarray, scales: np.ndarray, rule: str) -> None:
@@ -69,51 +69,30 @@ def add(
         _put_last_block(out, whole, last)
 
 
-def residual_size(count: int) -> int:
-    """The bytes of the residual of this many values: the elements of all its blocks, and then their scales."""
-    return block_count(count) * (BLOCK + 1)
-
-
-def add_residual(dtype: str, residual: np.ndarray, base: np.ndarray, out: np.ndarray) -> None:
-    elements, scales = _residual(residual, _count("out", out, get_dtype(dtype)))
-    add(RESIDUAL_FORMAT, dtype, elements, scales, 1.0, base, out)
-
-
 class Survey(NamedTuple):
-    """What `subtract` saw. The sums of squares are in float32, so they can overflow or underflow."""
+    """What `subtract` saw."""
 
     peak: float  # the largest magnitude in `new`, which is not finite if any value is not
     zeros: int  # how many of its values are zero
-    new: float
-    step: float  # of new - base
-    owed: float  # of the residual, where `new` is not zero
+    step: float  # the sum of squares of new - base
 
 
-def subtract(
-    dtype: str, new: np.ndarray, base: np.ndarray | None, residual: np.ndarray | None, out: np.ndarray
-) -> Survey:
-    """Writes new - base + residual, computed in float32, to the float32 array `out`."""
+def subtract(dtype: str, new: np.ndarray, base: np.ndarray | None, out: np.ndarray) -> Survey:
+    """Writes new - base, computed in float32, to the float32 array `out`."""
     kind = get_dtype(dtype)
     count = _count("new", new, kind)
     inputs = [new, _optional("base", base, new.size)]
-    output = _optional("out", out, count, _FLOAT, written=True)
-    found = _run("subtract", kind, count, inputs, output, _residual(residual, count))
-    peak, zeros, *sums = found[0] if len(found) == 1 else (np.max(found, 0)[0], *np.sum(found, 0)[1:])
-    return Survey(peak, int(zeros) - (-count % BLOCK), *sums)
+    found = _run("subtract", kind, count, inputs, _optional("out", out, count, _FLOAT, written=True))
+    peak, zeros, step = found[0] if len(found) == 1 else (np.max(found, 0)[0], *np.sum(found, 0)[1:])
+    return Survey(float(peak), int(zeros) - (-count % BLOCK), float(step))
 
 
 def settle(
-    dtype: str,
-    wanted: np.ndarray,
-    decoded: np.ndarray,
-    base: np.ndarray | None,
-    applied: np.ndarray | None,
-    residual: np.ndarray | None,
-) -> tuple[float, float]:
-    """Works out what is lost when the float32 difference `wanted` travels as `decoded`.
+    dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray | None, applied: np.ndarray | None
+) -> float:
+    """The sum of squares of what is lost when the float32 difference `wanted` travels as `decoded`.
 
-    `applied` receives what `apply` makes of `decoded` and `base`, and may be `base` itself. `residual` receives what
-    was lost, the rounding to `dtype` included. Returns the sums of squares of what was lost, and of `wanted`.
+    That includes the rounding to `dtype`. `applied`, which may be `base`, receives what `apply` would give.
     """
     kind, count = get_dtype(dtype), len(wanted)
     inputs = [
@@ -122,10 +101,7 @@ def settle(
         _optional("base", base, count * kind.itemsize),
     ]
     output = _optional("applied", applied, count * kind.itemsize, written=True)
-    lost, total = zip(
-        *_run("settle", kind, count, inputs, output, _residual(residual, count, written=True)), strict=True
-    )
-    return sum(lost), sum(total)
+    return float(sum(lost for (lost,) in _run("settle", kind, count, inputs, output)))
 
 
 def apply(dtype: str, decoded: np.ndarray, base: np.ndarray | None, out: np.ndarray) -> None:
@@ -133,19 +109,16 @@ def apply(dtype: str, decoded: np.ndarray, base: np.ndarray | None, out: np.ndar
     kind = get_dtype(dtype)
     count = _count("out", out, kind, written=True)
     inputs = [_optional("decoded", decoded, count, _FLOAT), _optional("base", base, out.size)]
-    _run("apply", kind, count, inputs, out, ())
+    _run("apply", kind, count, inputs, out)
 
 
-def _run(
-    loop: str, kind: Dtype, count: int, inputs: list[np.ndarray], output: np.ndarray, residual: Sequence[np.ndarray]
-) -> list[Any]:
+def _run(loop: str, kind: Dtype, count: int, inputs: list[np.ndarray], output: np.ndarray) -> list[Any]:
     """What the loop returns for the whole blocks and, if there is one, for the partial block."""
-    run, whole = kernel(loop, RESIDUAL_FORMAT, kind.name, "floor"), count // BLOCK
-    results = [run(whole, *inputs, output, *residual)]
+    run, whole = kernel(loop, _ANY_FORMAT, kind.name), count // BLOCK
+    results = [run(whole, *inputs, output)]
     if count % BLOCK:
         lasts = [_last_block(data, whole, data.size // count) for data in (*inputs, output)]
-        rest = (residual[0][whole * BLOCK :], residual[1][whole:]) if residual else ()
-        results.append(run(1, *lasts, *rest))
+        results.append(run(1, *lasts))
         _put_last_block(output, whole, lasts[-1])
     return results
 
@@ -173,14 +146,6 @@ def _optional(
         return _ABSENT
     _check(name, array, size, dtype, written)
     return array if dtype is _BYTE else array.view(_BYTE)
-
-
-def _residual(residual: np.ndarray | None, count: int, written: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    if residual is None:
-        return _ABSENT, _ABSENT
-    _check("residual", residual, residual_size(count), written=written)
-    elements = block_count(count) * BLOCK
-    return residual[:elements], residual[elements:]
 
 
 def _last_block(data: np.ndarray, whole: int, itemsize: int) -> np.ndarray:

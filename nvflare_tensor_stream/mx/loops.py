@@ -7,12 +7,11 @@ written, so an output may be the same array as an input. `reference.py` states t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from .formats import BLOCK, DTYPES, NAN_SCALE, SCALE_BIAS, Dtype, Format
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format
 from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
 
 # float16 goes through the same integer arithmetic as the elements: LLVM's own conversion calls a
@@ -22,15 +21,6 @@ _HALF = Format("float16", 16, 10, -14, 15, 65504.0, infinity=0x7C00, first_nan=0
 _GROUP, _AHEAD = 16, 64
 _SUM_LANES = 8
 _MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00000
-
-
-def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
-    source, elements, scales = buffers
-
-    def read(index: ir.Value) -> Vector:
-        return _load(dtype, source, index)
-
-    _encode(builder, spec, dtype, rule, blocks, read, elements, scales, ahead=source)
 
 
 def decode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
@@ -50,32 +40,19 @@ def add(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir
 def subtract(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
 ) -> tuple[Vector, ...]:
-    new, base, out, elements, scales = buffers
+    new, base, out = buffers
     # As integers, magnitudes order as floats do, with infinity and then NaN above all others.
-    largest, zeros = Variable(constant(builder, I32, BLOCK, 0)), Variable(constant(builder, I32, _SUM_LANES, 0))
-    new_sum, step_sum, owed_sum = (Variable(constant(builder, F32, _SUM_LANES, 0.0)) for _ in range(3))
-
-    def tally(running: Variable, terms: Vector) -> None:
-        running.set(running.get() + terms.total(_SUM_LANES))
-
+    largest, zeros = (Variable(constant(builder, I32, BLOCK, 0)) for _ in range(2))
+    squares = Variable(constant(builder, F64, _SUM_LANES, 0.0))
     with cgutils.for_range(builder, blocks) as loop:
         values = _load(dtype, new, loop.index)
         magnitude, step = values.view(I32) & _MAGNITUDE, values - _load_or_zero(builder, dtype, base, loop.index)
-        is_zero, wanted = magnitude.compare("==", 0), Variable(step)
         largest.set(largest.get().at_least(magnitude))
-        tally(zeros, is_zero.convert("zext", I32))
-        tally(new_sum, values * values)
-        tally(step_sum, step * step)
-        with builder.if_then(scales.present):
-            owed = _decoded(spec, elements, scales, loop.index)
-            wanted.set(step + owed)
-            tally(owed_sum, (owed * owed).replace(is_zero, 0.0))
-        out.store(loop.index, wanted.get())
-    return (
-        largest.get().greatest().view(F32).convert("fpext", F64),
-        zeros.get().total().convert("sitofp", F64),
-        *(running.get().convert("fpext", F64).total() for running in (new_sum, step_sum, owed_sum)),
-    )
+        zeros.set(zeros.get() + magnitude.compare("==", 0).convert("zext", I32))
+        _add_squares(squares, step)
+        out.store(loop.index, step)
+    peak = largest.get().greatest().view(F32).convert("fpext", F64)
+    return peak, zeros.get().total().convert("sitofp", F64), squares.get().total()
 
 
 def apply(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
@@ -87,52 +64,36 @@ def apply(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: 
 
 def settle(
     builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer
-) -> tuple[Vector, Vector]:
-    wanted, decoded, base, applied, elements, scales = buffers
-    lost_sum, whole_sum = (Variable(constant(builder, F64, 4, 0.0)) for _ in range(2))
-
-    def lose(index: ir.Value) -> Vector:
-        start, difference = _load_or_zero(builder, dtype, base, index), wanted.load(index, F32, BLOCK)
-        stored = _narrow(dtype, start + decoded.load(index, F32, BLOCK))
-        lost = difference - (_widen(dtype, stored) - start)
+) -> tuple[Vector]:
+    wanted, decoded, base, applied = buffers
+    squares = Variable(constant(builder, F64, _SUM_LANES, 0.0))
+    with cgutils.for_range(builder, blocks) as loop:
+        start = _load_or_zero(builder, dtype, base, loop.index)
+        stored = _narrow(dtype, start + decoded.load(loop.index, F32, BLOCK))
+        _add_squares(squares, wanted.load(loop.index, F32, BLOCK) - (_widen(dtype, stored) - start))
         with builder.if_then(applied.present):
-            applied.store(index, stored)
-        for running, part in ((lost_sum, lost), (whole_sum, difference)):
-            wide = part.convert("fpext", F64)  # whose squares neither overflow nor underflow
-            running.set(running.get() + (wide * wide).total(4))
-        return lost
-
-    with builder.if_else(scales.present) as (with_residual, without):
-        with with_residual:
-            _encode(builder, spec, DTYPES["float32"], rule, blocks, lose, elements, scales)
-        with without, cgutils.for_range(builder, blocks) as loop:
-            lose(loop.index)
-    return lost_sum.get().total(), whole_sum.get().total()
+            applied.store(loop.index, stored)
+    return (squares.get().total(),)
 
 
-def _encode(
-    builder: ir.IRBuilder,
-    spec: Format,
-    dtype: Dtype,
-    rule: str,
-    blocks: ir.Value,
-    read: Callable[[ir.Value], Vector],
-    elements: Buffer,
-    scales: Buffer,
-    ahead: Buffer | None = None,
-) -> None:
-    """Packs the blocks that `read` gives.
+def _add_squares(running: Variable, values: Vector) -> None:
+    wide = values.convert("fpext", F64)  # whose squares neither overflow nor underflow
+    running.set(running.get() + (wide * wide).total(_SUM_LANES))
 
-    A block's steps form one long chain, each waiting for the last. Taking a group of blocks through one step at a
-    time lets the CPU overlap them.
+
+def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
+    """A block's steps form one long chain, each waiting for the last.
+
+    Taking a group of blocks through one step at a time lets the CPU overlap them.
     """
+    source, elements, scales = buffers
     kept, exponents, chosen = (Buffer.on_stack(builder, _GROUP * size) for size in (4 * BLOCK, 4, 4))
     with cgutils.for_range_slice(builder, blocks.type(0), blocks, blocks.type(_GROUP)) as (first, _):
         left = builder.sub(blocks, first)
         count = builder.select(builder.icmp_signed("<", left, left.type(_GROUP)), left, left.type(_GROUP))
 
         with cgutils.for_range(builder, count) as loop:
-            values = read(builder.add(first, loop.index))
+            values = _load(dtype, source, builder.add(first, loop.index))
             exponent = (values.view(I32) & _MAGNITUDE).greatest() >> 23
             kept.store(loop.index, values)
             exponents.store(loop.index, exponent)
@@ -157,8 +118,8 @@ def _encode(
             scale = scale.replace(not_finite, NAN_SCALE)
             elements.store(index, _pack(spec, codes.convert("trunc", I8)).replace(not_finite, 0))
             scales.store(index, scale.convert("trunc", I8))
-            if ahead:  # a group is read in one burst, so memory would otherwise idle while it is being packed
-                ahead.prefetch(builder.add(index, index.type(_AHEAD)), BLOCK * dtype.itemsize)
+            # A group is read in one burst, so memory would otherwise idle while it is being packed.
+            source.prefetch(builder.add(index, index.type(_AHEAD)), BLOCK * dtype.itemsize)
 
 
 def _has_room(dtype: Dtype, exponent: Vector) -> Vector:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .formats import BLOCK, NAN_SCALE, RESIDUAL_FORMAT, SCALE_BIAS, Format, block_count, get_dtype, get_format
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
 
 
 def element_values(spec: Format) -> np.ndarray:
@@ -69,29 +69,13 @@ def decode(format: str, elements: np.ndarray, scales: np.ndarray, count: int) ->
         return values.astype(np.float32).ravel()[:count]
 
 
-def subtract(new: np.ndarray, base: np.ndarray, residual: np.ndarray | None) -> np.ndarray:
-    if residual is None:
-        return new - base
-    elements, scales = np.split(residual, [residual.size - block_count(new.size)])
-    return new - base + decode(RESIDUAL_FORMAT, elements, scales, new.size)
+def survey(new: np.ndarray, base: np.ndarray) -> tuple[float, int, float]:
+    """What the subtracting kernel reports. Its sum is in another order, so they agree only to rounding."""
+    return float(np.abs(new).max(initial=0)), int((new == 0).sum()), float(np.square(new - base, dtype=float).sum())
 
 
-def survey(new: np.ndarray, base: np.ndarray, residual: np.ndarray | None) -> tuple[float, ...]:
-    """What the subtracting kernel reports. Its sums are in another order, so they agree only to rounding."""
-    nothing = np.zeros_like(new)
-    owed = subtract(nothing, nothing, residual)[new != 0]
-    with np.errstate(over="ignore"):
-        sums = [float(np.square(values).sum(dtype=float)) for values in (new, new - base, owed)]
-    return float(np.abs(new).max(initial=0)), int((new == 0).sum()), *sums
-
-
-def settle(
-    dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What the receiver will hold, what was lost, and that as a packed residual."""
-    applied = apply(dtype, decoded, base)
-    lost = wanted - (applied - base)
-    return applied, lost, np.concatenate(encode(RESIDUAL_FORMAT, "float32", lost, "floor"))
+def settle(dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray) -> float:
+    return float(np.square(wanted - (apply(dtype, decoded, base) - base), dtype=float).sum())
 
 
 def apply(dtype: str, decoded: np.ndarray, base: np.ndarray) -> np.ndarray:

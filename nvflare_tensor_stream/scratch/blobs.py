@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from array import array
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Writable, spans
-from ..codecs.differences import frame_room
-from ..tensors.facts import Hash
-from .folder import SMALLEST_SPARE_BYTES, DiskFile, Folder, Use
+from ..codecs.base import Bytes, Form, Readable, Writable
+from ..tensors.facts import Digest
+from .folder import DiskFile, Folder, Use
 
-_SHARED_FILE_BYTES = 8 << 20
+_OWN_FILE_BYTES, _SHARED_FILE_BYTES = 1 << 20, 8 << 20
 # Frames this short take about the memory that describes their tensor, and less time than the calls to store them.
 _MOST_UNSPOOLED_BYTES = 2560
 
@@ -22,7 +24,7 @@ _MOST_UNSPOOLED_BYTES = 2560
 class Extent:
     """A run of bytes in a file. It keeps a temporary file from being deleted."""
 
-    __slots__ = ("file", "nbytes", "start")
+    __slots__ = ("__weakref__", "file", "nbytes", "start")
 
     def __init__(self, file: DiskFile, start: int, nbytes: int) -> None:
         self.file, self.start, self.nbytes = file, start, nbytes
@@ -38,22 +40,58 @@ class Space:
     """Gives out extents: a file to each large one, while small ones share. Use one for things that end together."""
 
     def __init__(self, folder: Folder, use: Use = Use.SCRATCH) -> None:
-        self._folder = folder
-        self._use = use
+        self.folder, self.use = folder, use
         self._shared: weakref.ref[DiskFile] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> Extent:
-        if nbytes >= SMALLEST_SPARE_BYTES:
-            return Extent(self._folder.create(nbytes, self._use), 0, nbytes)
+        if nbytes >= _OWN_FILE_BYTES:
+            return Extent(self.folder.create(nbytes, self.use), 0, nbytes)
         with self._lock:
             file = self._shared() if self._shared else None
             if file is None or file.nbytes + nbytes > _SHARED_FILE_BYTES:
-                file = self._folder.create(nbytes, self._use)
+                file = self.folder.create(nbytes, self.use)
                 self._shared = weakref.ref(file)
             else:
-                self._folder.lengthen(file, nbytes)
+                self.folder.lengthen(file, nbytes)
             return Extent(file, file.nbytes - nbytes, nbytes)
+
+
+class LastingSpace(Space):
+    """For things that end one by one. A shared file lasts as long as any of them, so its gaps are used again."""
+
+    def __init__(self, folder: Folder, use: Use = Use.SCRATCH, taken: Iterable[Extent] = ()) -> None:
+        super().__init__(folder, use)
+        self._taken = weakref.WeakSet(taken)
+        self._gaps: list[tuple[int, int, weakref.ref[DiskFile]]] = []  # the size and start of each, smallest first
+
+    def find_gaps(self) -> None:
+        with self._lock:
+            by_file, self._gaps = defaultdict(list), []
+            for extent in self._taken:
+                by_file[extent.file].append(extent)
+            for file, extents in by_file.items():
+                extents.sort(key=attrgetter("start"))
+                starts, ends = (
+                    [*(at.start for at in extents), file.nbytes],
+                    [0, *(at.start + at.nbytes for at in extents)],
+                )
+                self._gaps += [(b - a, a, weakref.ref(file)) for a, b in zip(ends, starts, strict=True) if b > a]
+            self._gaps.sort(key=itemgetter(0))
+
+    def take(self, nbytes: int) -> Extent:
+        with self._lock:
+            extent = self._from_a_gap(nbytes) or super().take(nbytes)
+            self._taken.add(extent)
+        return extent
+
+    def _from_a_gap(self, nbytes: int) -> Extent | None:
+        while (at := bisect_left(self._gaps, nbytes, key=itemgetter(0))) < len(self._gaps):
+            room, start, reference = self._gaps.pop(at)
+            if file := reference():
+                insort(self._gaps, (room - nbytes, start + nbytes, reference), key=itemgetter(0))
+                return Extent(file, start, nbytes)
+        return None
 
 
 class Blob(NamedTuple):
@@ -64,67 +102,54 @@ class Blob(NamedTuple):
 
 
 class Checked:
-    """Learns whether bytes still have their digest as they are read, in order, and so needs no pass of its own.
+    """Learns whether a tensor still has its digest as its pieces are read, and so needs no pass of its own.
 
-    Whatever was made from them counts only if `intact()` is true after the last read. Reads that are not the next
-    in order, as a codec's samples are, do not count.
+    Whatever was made from them counts only if `intact()` is true after the last read.
     """
 
-    def __init__(self, source: Readable, digest: bytes) -> None:
-        self._source = source
-        self._digest = digest
-        self._seen = Hash()
-        self._reached = 0
+    def __init__(self, source: Readable, digest: bytes, form: Form) -> None:
+        self._source = Unchecked(source)
+        self._expected = digest
+        self._form = form
+        self._digest = Digest(form)
 
     def read(self, offset: int, length: int) -> Bytes:
-        data = read_or_zeros(self._source, offset, length)
-        if offset == 0:
-            self._seen.reset()
-            self._reached = 0
-        if offset == self._reached:
-            self._seen.update(data.data)
-            self._reached += length
+        data = self._source.read(offset, length)
+        if self._form.is_piece(offset, length):
+            self._digest.add(offset, data)
         return data
 
     def intact(self) -> bool:
-        return self._seen.digest() == self._digest
+        return self._digest.value() == self._expected
 
 
 class Unchecked(NamedTuple):
-    """Stored bytes whose damage shows later, or does no harm."""
+    """Stored bytes whose damage shows later, or does no harm. A file that is missing or short is such damage."""
 
-    extent: Extent
+    source: Readable
 
     def read(self, offset: int, length: int) -> Bytes:
-        return read_or_zeros(self.extent, offset, length)
+        try:
+            return self.source.read(offset, length)
+        except OSError:
+            return np.zeros(length, np.uint8)
 
 
 class Hashed:
-    """Writes an extent from start to end, and works out its digest."""
+    """Writes each piece of a tensor, and works out its digest."""
 
-    def __init__(self, extent: Extent) -> None:
+    def __init__(self, extent: Extent, form: Form) -> None:
         self._extent = extent
-        self._hash = Hash()
+        self.digest = Digest(form)
 
     def write(self, offset: int, data: Bytes) -> None:
         self._extent.write(offset, data)
-        self._hash.update(data.data)
-
-    def blob(self) -> Blob:
-        return Blob(self._extent, self._hash.digest())
+        self.digest.add(offset, data)
 
 
-def read_or_zeros(source: Readable, offset: int, length: int) -> Bytes:
-    """For bytes whose digest is checked afterwards: a file that is missing or short is only another kind of damage."""
-    try:
-        return source.read(offset, length)
-    except OSError:
-        return np.zeros(length, np.uint8)
-
-
-def is_intact(extent: Extent, digest: bytes) -> bool:
-    checked = Checked(extent, digest)
-    for span in spans(extent.nbytes, 4 * PIECE_VALUES):
+def is_intact(source: Readable, digest: bytes, form: Form) -> bool:
+    checked = Checked(source, digest, form)
+    for span in form.pieces():
         checked.read(*span)
     return checked.intact()
 
@@ -135,54 +160,28 @@ def copy(source: Readable, target: Writable, form: Form) -> None:
 
 
 class Spool:
-    """One tensor's frames, written once and read as often as they are needed."""
+    """One tensor's frames, by the number of their piece. Each is written once and read as often as it is needed."""
 
-    def __init__(self, space: Space, room: Codec | int) -> None:
-        """`room` is in bytes, or is what the frames of this codec can need."""
-        if isinstance(room, Codec):
-            room = sum(frame_room(room, count) for _, count in spans(room.form.count, PIECE_VALUES))
-        self._space, self._room = space, room
-        self._place = space.take(self._room) if self._room > _MOST_UNSPOOLED_BYTES else _Memory()
-        self._ends = array("q", [0])
-        self._apart: dict[int, Extent] = {}  # frames that masks have left no room for
+    def __init__(self, space: Space, form: Form) -> None:
+        """A large tensor has files of its own, since it may outlast the others."""
+        self._space = Space(space.folder, space.use) if form.nbytes >= _OWN_FILE_BYTES else space
+        self._in_memory = _MOST_UNSPOOLED_BYTES if form.is_piece(0, form.nbytes) else 0
+        self._frames: dict[int, Extent | Bytes] = {}
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._frames)
 
     @property
     def nbytes(self) -> int:
-        return self._ends[-1] + sum(extent.nbytes for extent in self._apart.values())
+        return sum(frame.nbytes for frame in self._frames.values())
 
-    def shrunk(self) -> Spool:
-        """A copy with no room to spare, if this one has much."""
-        if self.nbytes > 0.75 * self._room:
-            return self
-        smaller = Spool(self._space, self.nbytes)
-        for number in range(len(self)):
-            smaller.append(self[number])
-        return smaller
-
-    def append(self, frame: Any) -> None:
-        end = self._ends[-1]
-        if end + len(frame) > self._room:
-            self._apart[len(self)] = extent = self._space.take(len(frame))
-            extent.write(0, frame)
+    def __setitem__(self, number: int, frame: Any) -> None:
+        if len(frame) <= self._in_memory:
+            self._frames[number] = np.frombuffer(bytes(frame), np.uint8)
         else:
-            self._place.write(end, frame)
-            end += len(frame)
-        self._ends.append(end)
+            self._frames[number] = extent = self._space.take(len(frame))
+            extent.write(0, frame)
 
     def __getitem__(self, number: int) -> Bytes:
-        if extent := self._apart.get(number):
-            return extent.read(0, extent.nbytes)
-        return self._place.read(self._ends[number], self._ends[number + 1] - self._ends[number])
-
-
-class _Memory(bytearray):
-    __slots__ = ()
-
-    def read(self, offset: int, length: int) -> Bytes:
-        return np.frombuffer(self, np.uint8, length, offset)
-
-    def write(self, offset: int, data: Any) -> None:
-        self[offset:] = memoryview(data)
+        frame = self._frames[number]
+        return frame.read(0, frame.nbytes) if isinstance(frame, Extent) else frame

@@ -1,117 +1,117 @@
-"""What a client keeps between tasks. It is all on disk, because the process may not live to see the next task."""
+"""The tensors that a site keeps between tasks. They are on disk, since its process may not live to see the next."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..system import collector
-from .blobs import Blob, Extent
+from .blobs import Blob, Extent, LastingSpace
 from .folder import DiskFile, Folder, Use
 
 log = logging.getLogger(__name__)
 
-STORE_VERSION = 5
-_INDEX = "index.json"
-_SHELVES = ("trained", "evaluated", "residuals", "staged")
+STORE_VERSION = 6
+_INDEX = "index.jsonl"
+TRAINED, EVALUATED = "trained", "evaluated"
 
 
-class Holdings:
-    """Losing any of it costs bytes, never correctness: whatever is made from a blob is checked by a digest."""
+class Copies:
+    """Losing any of it costs bytes, never correctness: whatever is made from a copy is checked by its digest.
+
+    The index has a first line about the site, and then lines that each add copies or replace earlier ones.
+    """
 
     def __init__(self, folder: Folder, run: str) -> None:
         self.folder = folder
         self.run = run
         self.trained: dict[str, Blob] = {}  # from the last training task
         self.evaluated: dict[str, Blob] = {}  # from the last task of any other kind, until training resumes
-        self.residuals: dict[str, Blob] = {}
-        self.staged: dict[str, Blob] = {}  # the residuals that will hold if the server counts `staged_for`
-        self.staged_for = ""
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
-        self.updates: dict[str, list[float]] = {}  # with a coarse codec, the norms of each tensor's last few
-        self.doubts: dict[bytes, float] = {}  # by a residual's digest, its update's norm if that was out of the usual
         self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves
-        self._eras: dict[str, int] = {}  # of the tensors that the residuals are owed on
+        self._index: DiskFile | None = None  # once this process has written it
         try:
-            self._load(json.loads((folder.path / _INDEX).read_bytes()))
+            self._load((folder.path / _INDEX).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            log.warning("starting afresh, because the index in %s is damaged (%s)", folder.path, error)
+            log.warning("the index in %s is damaged (%s), so some tensors are fetched again", folder.path, error)
 
-    def settle(self, counted: str) -> None:
-        """Commits the staged residuals if theirs is the last result that the server counted, and else drops them.
+    def space(self) -> LastingSpace:
+        """For new copies, beside those that are held now."""
+        space = LastingSpace(self.folder, Use.KEPT, (blob.extent for blob in self._blobs()))
+        space.find_gaps()
+        return space
 
-        With none counted yet, the server has started on another model, and no residual applies.
-        """
-        if not counted:
-            self.residuals = {}
-        elif self.staged_for == counted:
-            self.residuals = self.staged
-        self.staged, self.staged_for = {}, ""
+    def add(self, blobs: Mapping[str, Blob], *, training: bool) -> None:
+        """Records these at once, so that a download that is cut short is not lost."""
+        (self.trained if training else self.evaluated).update(blobs)
+        if self._index is None:
+            self._write()
+            return
+        line = _line({TRAINED if training else EVALUATED: _rows(blobs)})
+        self.folder.lengthen(self._index, len(line))
+        self._index.write(self._index.nbytes - len(line), line)
 
-    def enter(self, eras: dict[str, int]) -> None:
-        """What was owed on a tensor is forgotten once the server has given it an unrelated value."""
-        self.residuals = {name: blob for name, blob in self.residuals.items() if self._eras.get(name) == eras.get(name)}
-        self._eras = eras
-
-    @collector.paused()
     def save(self) -> None:
-        """Writes the index, and lets go of every file that it does not name."""
-        shelves: dict[str, dict[str, Blob]] = {shelf: getattr(self, shelf) for shelf in _SHELVES}
-        owed = {blob.digest for blob in (*self.residuals.values(), *self.staged.values())} if self.doubts else ()
-        self.doubts = {digest: norm for digest, norm in self.doubts.items() if digest in owed}
-        index = {
-            "version": STORE_VERSION,
-            "run": self.run,
-            "staged_for": self.staged_for,
-            "changing": sorted(self.changing),
-            "eras": self._eras,
-            "updates": self.updates,
-            "doubts": {digest.hex(): norm for digest, norm in self.doubts.items()},
-            "drifted": {name: content.hex() for name, content in self.drifted.items()},
-            **{
-                shelf: {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
-                for shelf, blobs in shelves.items()
-            },
-        }
-        data = json.dumps(index).encode()
-        file = self.folder.create(len(data), Use.KEPT)
-        file.write(0, data)
-        # Renaming over a file makes ext4 write it out at once. A kill between these two costs one whole download.
-        (self.folder.path / _INDEX).unlink(missing_ok=True)
-        file.path.rename(self.folder.path / _INDEX)
+        """Writes the index anew, and lets go of every file that it does not name."""
+        self._write()
         self.sweep()
 
     def sweep(self) -> None:
-        named = {blob.extent.file.name for shelf in _SHELVES for blob in getattr(self, shelf).values()}
-        self.folder.sweep({*named, _INDEX})
+        self.folder.sweep({_INDEX, *(blob.extent.file.name for blob in self._blobs())})
 
     def forget_missing(self) -> None:
         """A file that was deleted cannot be written over, so whatever lay in it is no longer held."""
         present = set(os.listdir(self.folder.path)) if self.folder.path.is_dir() else set()
-        for shelf in _SHELVES:
-            blobs = getattr(self, shelf)
-            setattr(self, shelf, {name: blob for name, blob in blobs.items() if blob.extent.file.name in present})
+        self.trained, self.evaluated = (
+            {name: blob for name, blob in blobs.items() if blob.extent.file.name in present}
+            for blobs in (self.trained, self.evaluated)
+        )
+        self._index = self._index if _INDEX in present else None
 
-    def _load(self, index: dict[str, Any]) -> None:
-        if (index["version"], index["run"]) != (STORE_VERSION, self.run):
+    def _blobs(self) -> list[Blob]:
+        return [*self.trained.values(), *self.evaluated.values()]
+
+    @collector.paused()
+    def _write(self) -> None:
+        drifted = {name: content.hex() for name, content in self.drifted.items()}
+        data = _line({"version": STORE_VERSION, "run": self.run, "changing": sorted(self.changing), "drifted": drifted})
+        data += _line({TRAINED: _rows(self.trained), EVALUATED: _rows(self.evaluated)})
+        file = self.folder.create(len(data), Use.KEPT)
+        file.write(0, data)
+        # Renaming over a file makes ext4 write it out at once. A kill between these two costs one whole download.
+        (self.folder.path / _INDEX).unlink(missing_ok=True)
+        self._index = DiskFile(file.path.rename(self.folder.path / _INDEX), len(data))
+
+    def _load(self, data: bytes) -> None:
+        lines = map(json.loads, data.split(b"\n")[:-1])  # a kill can cut the last one short
+        if (site := next(lines, None)) is None or (site["version"], site["run"]) != (STORE_VERSION, self.run):
             return
-        file_named = cache(lambda name: DiskFile(self.folder.path / Path(name).name, 0))
-        shelves = {
-            shelf: {
-                name: Blob(Extent(file_named(file), int(start), int(nbytes)), bytes.fromhex(digest))
-                for name, (file, start, nbytes, digest) in index[shelf].items()
-            }
-            for shelf in _SHELVES
-        }
-        self.staged_for, self.changing, self._eras = index["staged_for"], set(index["changing"]), dict(index["eras"])
-        self.updates = {name: list(map(float, norms)) for name, norms in index["updates"].items()}
-        self.doubts = {bytes.fromhex(digest): float(norm) for digest, norm in index["doubts"].items()}
-        self.drifted = {name: bytes.fromhex(content) for name, content in index["drifted"].items()}
-        for shelf, blobs in shelves.items():
-            setattr(self, shelf, blobs)
+        self.changing = set(site["changing"])
+        self.drifted = {name: bytes.fromhex(content) for name, content in site["drifted"].items()}
+
+        @cache
+        def file_named(name: str) -> DiskFile:
+            path = self.folder.path / Path(name).name
+            return DiskFile(path, path.stat().st_size if path.exists() else 0)
+
+        for line in lines:
+            for shelf, rows in line.items():
+                {TRAINED: self.trained, EVALUATED: self.evaluated}[shelf].update(
+                    (name, Blob(Extent(file_named(file), int(start), int(nbytes)), bytes.fromhex(digest)))
+                    for name, (file, start, nbytes, digest) in rows.items()
+                )
+
+
+def _rows(blobs: Mapping[str, Blob]) -> dict[str, Any]:
+    return {name: (at.file.name, at.start, at.nbytes, digest.hex()) for name, (at, digest) in blobs.items()}
+
+
+def _line(content: Any) -> bytes:
+    return json.dumps(content).encode() + b"\n"

@@ -9,7 +9,6 @@ import secrets
 import shutil
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from pathlib import Path
@@ -20,14 +19,11 @@ import psutil
 
 from ..codecs.base import Bytes
 from ..errors import StorageError
-from ..system import memory
 from ..system.units import size
 from .quota import Quota
 
 log = logging.getLogger(__name__)
 
-SMALLEST_SPARE_BYTES = 1 << 20
-_MEMORY_PER_SPARE_BYTE = 8
 _MOST_KEPT_OPEN = 8
 _ADVICE = "Free some space, or set the option 'folder' to a writable disk"
 
@@ -101,40 +97,28 @@ class Use(Enum):
 
     SCRATCH = auto()
     KEPT = auto()  # it outlasts the process, until a sweep
-    RESULT = auto()  # it holds a site's result, so it is deleted once used, and never becomes a spare
-    PUBLISHED = auto()  # it may be linked under a name that users see, so it has the usual mode and is never reused
+    PUBLISHED = auto()  # it may be linked under a name that users see, so it has the usual mode
 
 
 class Folder:
-    """Made on first use. Files get random names: nothing that a peer says becomes a path.
-
-    Each round needs files of the sizes that the last one is done with. Writing over a file that is still cached is
-    several times faster than filling a new one, so some are kept as spares, up to a share of the process's memory.
-    """
+    """Made on first use. Files get random names: nothing that a peer says becomes a path."""
 
     def __init__(self, path: Path, quota: Quota | None = None) -> None:
         self.path = path
         self._quota = quota
         self._ready = False
         self._removed = False
-        # Finalisers change these from any thread at any moment, so only single, atomic operations are used on them.
+        # Finalisers change it from any thread at any moment, so only single, atomic operations are used on it.
         self._temporary: set[str] = set()
-        self._reusable: dict[str, int] = {}  # files in use that may become spares, and their sizes
-        self._spares: defaultdict[int, list[str]] = defaultdict(list)
-        self._most_spare_bytes = 0 if quota else memory.limit_bytes() // _MEMORY_PER_SPARE_BYTE
         if quota:
             quota.folders.add(path)
 
     def create(self, nbytes: int, use: Use = Use.SCRATCH) -> DiskFile:
-        """A file of any content, with its space reserved."""
-        self.prepare()
-        reusable = use in (Use.SCRATCH, Use.KEPT)
+        """A file with its space reserved."""
+        self.check_room(nbytes)
         with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
-            mode = 0o666 if use == Use.PUBLISHED else 0o600
-            name = (reusable and self._take_spare(nbytes)) or self._reserve(nbytes, mode)
+            name = self._reserve(nbytes, 0o666 if use == Use.PUBLISHED else 0o600)
         file = DiskFile(self.path / name, nbytes)
-        if reusable and SMALLEST_SPARE_BYTES <= nbytes <= self._most_spare_bytes:
-            self._reusable[name] = nbytes
         if use != Use.KEPT:
             self._temporary.add(name)
             weakref.finalize(file, self._release, name)
@@ -148,28 +132,17 @@ class Folder:
 
     def sweep(self, keep: Collection[str]) -> None:
         """Lets go of the files that are not temporary, but for those named."""
-        spares = {name for names in self._spares.copy().values() for name in names}
         with contextlib.suppress(OSError):
-            noted, present = set(self._reusable.copy()), os.listdir(self.path)
-            for name in noted.difference(present):  # it has been renamed or deleted
-                self._reusable.pop(name, None)
-            for name in present:
-                if not (name in keep or name in self._temporary or name in spares):
+            for name in os.listdir(self.path):
+                if not (name in keep or name in self._temporary):
                     self._release(name)
 
-    def _take_spare(self, nbytes: int) -> str | None:
-        with contextlib.suppress(IndexError):
-            name = self._spares.get(nbytes, []).pop()
-            if _size(self.path / name) == nbytes:
-                return name
-            _unlink(self.path / name)
-        return None
+    def check_room(self, nbytes: int) -> None:
+        self.prepare()
+        if nbytes > shutil.disk_usage(self.path).free:
+            raise OSError("No space left on device")
 
     def _reserve(self, nbytes: int, mode: int) -> str:
-        if nbytes > shutil.disk_usage(self.path).free:
-            self._trim_spares(0)
-            if nbytes > shutil.disk_usage(self.path).free:
-                raise OSError("No space left on device")
         path = self.path / secrets.token_hex(12)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
@@ -185,21 +158,8 @@ class Folder:
         return path.name
 
     def _release(self, name: str) -> None:
-        if nbytes := self._reusable.pop(name, 0):
-            self._spares[nbytes].append(name)
-            self._trim_spares(self._most_spare_bytes)
-        else:
-            _unlink(self.path / name)
+        _unlink(self.path / name)
         self._temporary.discard(name)
-
-    def _trim_spares(self, most_bytes: int) -> None:
-        spares = self._spares.copy()
-        excess = sum(nbytes * len(names) for nbytes, names in spares.items()) - most_bytes
-        for nbytes, names in spares.items():
-            with contextlib.suppress(IndexError):
-                while excess > 0:
-                    _unlink(self.path / names.pop())
-                    excess -= nbytes
 
     def prepare(self) -> None:
         if self._removed:
@@ -241,13 +201,6 @@ class Folder:
 def _unlink(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
 
 
 def is_in_memory(path: Path) -> bool:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import psutil
 
+from . import cgroups
+
 _peak = 0
 
 
@@ -20,18 +22,8 @@ def anonymous_bytes() -> int:
 def limit_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or in a container the least that any cgroup above this process allows."""
     limits = [int(psutil.virtual_memory().total)]
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(path.lstrip("/"))
-        # A container may be told the host's path for the group that it sees at the top.
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # it is not there, or says "max"
-                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+    for folder in cgroups.folders("memory", root):
+        limits += cgroups.numbers(folder, "memory.max") + cgroups.numbers(folder, "memory.limit_in_bytes")
     return min(limits)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -35,16 +34,3 @@ def copy_to_host(block: torch.Tensor, out: Bytes) -> None:
 @cache
 def _pinned() -> torch.Tensor:
     return torch.empty(MOST_COPIED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-class Staging:
-    """The host's copy of the one tensor of a payload that is being sent, so that every pass over it shares one copy."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[object, Bytes] | None = None
-
-    def bytes_of(self, key: object, load: Callable[[], Bytes]) -> Bytes:
-        if (latest := self._latest) is None or latest[0] is not key:
-            self._latest = latest = None  # so that two are not held at once
-            self._latest = latest = key, load()
-        return latest[1]

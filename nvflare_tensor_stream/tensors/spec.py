@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..codecs.base import FLOATS, Bytes, Form, spans
+from ..codecs.base import FLOATS, Bytes, Form, Memory, Readable, spans
 from ..errors import PayloadError
-from .devices import MOST_COPIED_BYTES, Staging, copy_to_host, wait_for
+from .devices import MOST_COPIED_BYTES, copy_to_host, wait_for
 
 TORCH, NUMPY, SCALAR = "torch", "numpy", "scalar"
 MAX_DTYPE_CHARS = 1024
@@ -70,21 +70,15 @@ class Spec:
 
 
 class TensorBytes:
-    """Reads a range of a tensor's bytes, copying no more than that range, whatever its strides or device.
+    """Reads a range of a tensor's bytes, copying no more than that range, whatever its strides or device."""
 
-    With `staging`, a tensor on another device is instead copied whole, once.
-    """
-
-    def __init__(self, name: str, tensor: Any, staging: Staging | None = None) -> None:
+    def __init__(self, name: str, tensor: Any) -> None:
         self.spec = describe(name, tensor)
         self.nbytes = self.spec.nbytes
         self.tensor = tensor
         self.flat: Bytes | None = None  # all its bytes, if they lie in order in this process's memory
-        self._staging: Staging | None = None
         if self.spec.kind == TORCH:
-            if not tensor.is_cpu:
-                wait_for(tensor)
-                self._staging = staging
+            wait_for(tensor)
             if tensor.is_conj() or tensor.is_neg():
                 self._view = tensor.detach()
             else:
@@ -107,11 +101,13 @@ class TensorBytes:
             return spec.layout, tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
         return spec.layout, tensor.__array_interface__["data"][0], tensor.strides
 
+    def on_host(self) -> Readable:
+        """For several passes over it: a tensor on another device is copied whole, once."""
+        return self if self.spec.kind != TORCH or self.tensor.is_cpu else Memory(self._copy(0, self.spec.count))
+
     def read(self, offset: int, length: int) -> Bytes:
         if self.flat is not None:
             return self.flat[offset : offset + length]
-        if self._staging:
-            return self._staging.bytes_of(self.spec, lambda: self._copy(0, self.spec.count))[offset : offset + length]
         width = self.spec.itemsize
         first, stop = offset // width, -(-(offset + length) // width)
         return self._copy(first, stop)[offset - first * width :][:length]

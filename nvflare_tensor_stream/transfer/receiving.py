@@ -2,116 +2,173 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..codecs import RAW, TABLE, codec_for
-from ..codecs.base import Bytes, Readable, Writable
+from ..codecs.base import RUN_PIECES, Bytes, Readable, Span, Writable
 from ..codecs.differences import restore
 from ..errors import PeerError
 from ..scratch.folder import keeping_files_open
 from ..system import collector
-from ..tensors.facts import Hash, Zeros
+from ..system.workers import Job, Workers, stop
+from ..tensors.facts import Digest, Zeros
 from ..wire.records import Entry, Joiner, Kind, Method, split_frames
 from ..wire.states import Move, Position, after
 from .link.meter import Meter
 
-_MOVES = {Kind.ENTRY: Move.ENTRY, Kind.FRAME: Move.FRAME, Kind.SEAL: Move.SEAL}
+_MOVES = {Kind.ENTRY: Move.ENTRY, Kind.FRAME: Move.FRAME, Kind.CHECKSUM: Move.CHECKSUM}
 
 
-class Target(Protocol):
+class Sink(Protocol):
     """Where one tensor's frames go."""
 
-    def put(self, offset: int, length: int, frame: Any) -> None: ...
+    def put(self, offset: int, length: int, frame: Any) -> None:
+        """For each piece, on any thread and in any order. The frame is None for a tensor that has none."""
 
-    def digest(self) -> bytes:
-        """Completes the tensor, and returns what its seal should be."""
+    def end(self, checksum: bytes) -> None:
+        """After every piece, on the thread that feeds the receiver."""
 
 
-class Destination(Protocol):
-    def begin(self, entry: Entry) -> Target: ...
-
-    def end(self, entry: Entry, seal: bytes, *, matches: bool) -> None: ...
+class _Open(NamedTuple):
+    entry: Entry
+    sink: Sink
+    pieces: Iterator[Span]
+    run: list[tuple[int, int, Any]]  # what has arrived, and is in no job yet
 
 
 class Receiver:
-    def __init__(self, job_codec: str, meter: Meter) -> None:
+    """Frames are decoded on the pool. A tensor may end during a later `feed`, and has ended after `flush`."""
+
+    def __init__(self, job_codec: str, meter: Meter, workers: Workers) -> None:
         self._job_codec = job_codec
         self._meter = meter
+        self._workers = workers
         self._joiner = Joiner()
         self._position = Position.BETWEEN
-        self._open: tuple[Entry, Target, Iterator[tuple[int, int]]] | None = None
+        self._open: _Open | None = None
+        self._jobs: deque[Job[None]] = deque()  # decoding, and the end of each tensor after its last run
+        self._unended: set[int] = set()
 
     @collector.paused()
     @keeping_files_open()
-    def feed(self, chunk: Any, destination: Destination) -> None:
+    def feed(self, chunk: Any, begin: Callable[[Entry], Sink]) -> None:
         for kind, content in self._joiner.records(chunk):
             self._position = after(self._position, _MOVES[Kind(kind)])
             if kind == Kind.ENTRY or self._open is None:
-                self._begin(Entry.parse(content), destination.begin)
-                continue
-            entry, target, pieces = self._open
-            piece = next(pieces, None)
-            if (piece is None) != (kind == Kind.SEAL):
-                raise PeerError("a tensor has more or fewer frames than pieces")
-            if piece:
-                target.put(*piece, content)
-                self._meter.frame_bytes[entry.purpose] += len(content)
-                self._meter.advance(piece[1])
-                continue
-            self._open = None
-            destination.end(entry, bytes(content), matches=target.digest() == content)
-            if entry.method != Method.FRAMES:
-                self._meter.advance(entry.form.nbytes, skipped=True)
+                self._begin(Entry.parse(content), begin)
+            elif kind == Kind.FRAME:
+                self._take_frame(self._open, content)
+            else:
+                self._take_checksum(self._open, bytes(content))
+        while self._jobs and (self._jobs[0].done or not self._jobs[0].nbytes):
+            self._jobs.popleft().result()
+
+    @keeping_files_open()
+    def flush(self) -> None:
+        if self._open:
+            self._submit(self._open)
+        for job in reversed(self._jobs):  # rather than wait, help from the far end
+            if job.nbytes:
+                job.run()
+        while self._jobs:
+            self._jobs.popleft().result()
+        self._unended.clear()
 
     def check_ended(self) -> None:
         after(self._position, Move.END)
         if not self._joiner.between_records:
             raise PeerError("the stream ends inside a record")
 
-    def _begin(self, entry: Entry, begin: Callable[[Entry], Target]) -> None:
+    def close(self) -> None:
+        """No thread writes to a sink after this."""
+        stop(self._jobs)
+        self._jobs.clear()
+
+    def _begin(self, entry: Entry, begin: Callable[[Entry], Sink]) -> None:
         for codec, _ in entry.steps:
             if TABLE[codec].lossy and not TABLE[self._job_codec].lossy:
                 raise PeerError(f"a tensor came in the lossy codec {codec}, but the job's is {self._job_codec}")
-        self._open = entry, begin(entry), entry.form.pieces() if entry.method == Method.FRAMES else iter(())
+        if self._open or entry.plan.method == Method.COPY or entry.position in self._unended:
+            self.flush()  # it builds on an earlier tensor, or replaces one
+        self._unended.add(entry.position)
+        self._open = _Open(entry, begin(entry), entry.form.pieces(), [])
+
+    def _take_frame(self, tensor: _Open, frame: Any) -> None:
+        if tensor.entry.plan.method != Method.FRAMES or (piece := next(tensor.pieces, None)) is None:
+            raise PeerError("a tensor has more frames than pieces")
+        self._add(tensor, piece, frame)
+        self._meter.frame_bytes[tensor.entry.plan.purpose] += len(frame)
+        self._meter.advance(piece[1])
+
+    def _take_checksum(self, tensor: _Open, checksum: bytes) -> None:
+        if tensor.entry.plan.method != Method.FRAMES:
+            for piece in tensor.pieces:
+                self._add(tensor, piece, None)
+            self._meter.advance(tensor.entry.form.nbytes, skipped=True)
+        elif next(tensor.pieces, None):
+            raise PeerError("a tensor has fewer frames than pieces")
+        self._submit(tensor)
+        self._open = None
+        if self._workers.takes(tensor.entry.form.nbytes):
+            self._jobs.append(Job(partial(tensor.sink.end, checksum), 0))
+        else:
+            tensor.sink.end(checksum)
+
+    def _add(self, tensor: _Open, piece: Span, frame: Any) -> None:
+        tensor.run.append((*piece, frame))
+        if len(tensor.run) == RUN_PIECES:
+            self._submit(tensor)
+
+    def _submit(self, tensor: _Open) -> None:
+        run, tensor.run[:] = tensor.run.copy(), ()
+        if not self._workers.takes(nbytes := sum(length for _, length, _ in run)):
+            _put(tensor.sink, run)
+            return
+        self._jobs.append(self._workers.submit(partial(_put, tensor.sink, run), nbytes))
+        while self._workers.is_full(self._jobs):
+            self._jobs.popleft().result()
+
+
+def _put(sink: Sink, run: list[tuple[int, int, Any]]) -> None:
+    with keeping_files_open():
+        for piece in run:
+            sink.put(*piece)
 
 
 class Rebuild:
-    """Makes a tensor's bytes, a piece at a time, from its base and its frames.
+    """Makes a tensor's bytes, a piece at a time, from its base and its frames, into memory or a file."""
 
-    They are decoded straight into `memory` if there is any, and written to `copy`, which may be the base itself.
-    """
-
-    def __init__(self, entry: Entry, base: Readable | None, memory: Bytes | None, copy: Writable | None) -> None:
-        self._form = entry.form
+    def __init__(self, entry: Entry, base: Readable | None, out: Bytes | Writable) -> None:
+        self.digest = Digest(entry.form)
         self._codecs = [codec_for(codec, entry.form, preamble) for codec, preamble in entry.steps]
-        self._base = Zeros() if entry.method == Method.ZERO else base
-        self._memory = memory
-        self._copy = copy
-        self._hash = Hash()
-        self._verbatim = len(self._codecs) == 1 and entry.codec == RAW and base is None and memory is None
+        self._base = Zeros() if entry.plan.method == Method.ZERO else base
+        self._out = out
+        self._verbatim = len(self._codecs) == 1 and entry.plan.codec == RAW and base is None
         if not self._codecs and self._base is None:
             raise PeerError("a tensor refers to a base that does not exist")
 
     def put(self, offset: int, length: int, frame: Any) -> None:
-        base = self._base.read(offset, length) if self._base else None
-        if self._verbatim and len(frame) == length:
-            piece = np.frombuffer(frame, np.uint8)
+        if isinstance(self._out, np.ndarray):
+            piece = self._decode(offset, frame, self._out[offset : offset + length])
         else:
-            piece = np.empty(length, np.uint8) if self._memory is None else self._memory[offset : offset + length]
-            if self._codecs:
-                for codec, part in zip(self._codecs, split_frames(frame, len(self._codecs)), strict=True):
-                    restore(codec, offset, part, base, piece)
-                    base = piece
-            elif base is not None:
-                piece[:] = base
-        self._hash.update(piece.data)
-        if self._copy:
-            self._copy.write(offset, piece)
+            verbatim = self._verbatim and len(frame) == length
+            piece = (
+                np.frombuffer(frame, np.uint8) if verbatim else self._decode(offset, frame, np.empty(length, np.uint8))
+            )
+            self._out.write(offset, piece)
+        self.digest.add(offset, piece)
 
-    def digest(self) -> bytes:
-        for offset, length in () if self._codecs else self._form.pieces():
-            self.put(offset, length, None)
-        return self._hash.digest()
+    def _decode(self, offset: int, frame: Any, piece: Bytes) -> Bytes:
+        base = self._base.read(offset, len(piece)) if self._base else None
+        if self._codecs:
+            for codec, part in zip(self._codecs, split_frames(frame, len(self._codecs)), strict=True):
+                restore(codec, offset, part, base, piece)
+                base = piece
+        elif base is not None:
+            piece[:] = base
+        return piece

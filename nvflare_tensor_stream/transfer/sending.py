@@ -4,39 +4,48 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..scratch.folder import keeping_files_open
 from ..system import collector
+from ..system.workers import Workers
 from ..wire.records import Cutter, Entry, Kind, Method, Record
 from .link.meter import Meter
 
 
-class Parcel(NamedTuple):
-    """One attempt to send a tensor."""
+class Attempt(NamedTuple):
+    """One way to send a tensor."""
 
     entry: Entry
     frames: Iterable[Any]
-    seal: Callable[[], bytes | None]  # called after the last frame. None gives up, and another parcel is made
+    checksum: Callable[[], bytes | None]  # called after the last frame. None gives up, and another attempt follows
+
+
+class _Queued(NamedTuple):
+    prepare: Callable[[], Iterable[Attempt]]
+    nbytes: int
 
 
 class Sender:
-    """It does no work ahead: a tensor is planned, and a frame is made, only when a chunk has room for it."""
+    """Tensors are prepared on the pool, a few ahead of the link. Their attempts are made in order, by the caller."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, workers: Workers) -> None:
         self._meter = meter
-        self._queue: deque[Callable[[], Parcel]] = deque()
+        self._workers = workers
+        self._queue: deque[_Queued] = deque()
         self._records: Iterator[Record] | None = None
         self._cutter = Cutter()
 
-    def add(self, make_parcel: Callable[[], Parcel]) -> None:
-        self._queue.append(make_parcel)
+    def add(self, prepare: Callable[[], Iterable[Attempt]], nbytes: int) -> None:
+        """With an `nbytes` of 0, a tensor is prepared only once all before it are sent."""
+        self._queue.append(_Queued(prepare, nbytes))
 
     @collector.paused()
     @keeping_files_open()
     def cut(self, room: int) -> tuple[list[Any], bool]:
         """The next chunk, and whether nothing is left to send after it."""
-        self._records = self._records or _records(self._queue, self._meter)
+        self._records = self._records or _records(self._queue, self._meter, self._workers)
         chunk, drained = self._cutter.cut(self._records, room)
         if drained:
             self._records = None
@@ -48,17 +57,23 @@ class Sender:
         self._records, self._cutter = None, Cutter()
 
 
-def _records(queue: deque[Callable[[], Parcel]], meter: Meter) -> Iterator[Record]:
+def _records(queue: deque[_Queued], meter: Meter, workers: Workers) -> Iterator[Record]:
     while queue:
-        entry, frames, seal = queue[0]()
-        yield Kind.ENTRY, entry.pack()
-        pieces, purpose = entry.form.pieces(), entry.purpose
-        for frame in frames:
-            yield Kind.FRAME, frame
-            meter.frame_bytes[purpose] += len(frame)
-            meter.advance(next(pieces)[1])
-        if (digest := seal()) is not None:
-            queue.popleft()
-            if entry.method != Method.FRAMES:
-                meter.advance(entry.form.nbytes, skipped=True)
-            yield Kind.SEAL, digest
+        queued = iter(lambda: queue.popleft() if queue else None, None)
+        for attempts in workers.map(lambda tensor: tensor.prepare(), queued, attrgetter("nbytes")):
+            for attempt in attempts:
+                yield from _records_of(attempt, meter)
+
+
+def _records_of(attempt: Attempt, meter: Meter) -> Iterator[Record]:
+    entry = attempt.entry
+    yield Kind.ENTRY, entry.pack()
+    pieces, purpose = entry.form.pieces(), entry.plan.purpose
+    for frame in attempt.frames:
+        yield Kind.FRAME, frame
+        meter.frame_bytes[purpose] += len(frame)
+        meter.advance(next(pieces)[1])
+    if (checksum := attempt.checksum()) is not None:
+        if entry.plan.method != Method.FRAMES:
+            meter.advance(entry.form.nbytes, skipped=True)
+        yield Kind.CHECKSUM, checksum

@@ -79,7 +79,7 @@ class Manifest:
         manifest = cls(
             tag, specs, ties, _parse_aliases(packed.get("aliases", []), ties), *_find_places(skeleton, tag, len(specs))
         )
-        check_limits(len(specs), manifest.distinct_bytes, options)
+        check_limits(len(specs), manifest.raw_bytes, options)
         return manifest
 
 
@@ -88,6 +88,7 @@ def marker(tag: str, index: int) -> str:
 
 
 def check_limits(count: int, nbytes: int, options: Options) -> None:
+    """A tied tensor counts under each of its names, since each takes memory or disk when it arrives."""
     if not 0 <= count <= options.max_tensors:
         raise PeerError(f"{count} tensors are over the limit of {options.max_tensors}; raise max_tensors to allow it")
     if not 0 <= nbytes <= options.max_bytes:

@@ -13,7 +13,7 @@ import xxhash
 
 from ..errors import PeerError, Retry
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 # Room that a message needs beside its body, or beside the list that a call carries.
 MESSAGE_OVERHEAD = 384
 

@@ -1,4 +1,4 @@
-"""The stream that a transfer carries. Each tensor is an entry, a frame for each of its pieces, and a seal.
+"""The stream that a transfer carries. Each tensor is an entry, a frame for each of its pieces, and a checksum.
 
 A record is its kind (1 byte), its length (4) and its content. The stream is cut into chunks wherever the link needs
 it, so the size of a piece does not depend on the size of a message.
@@ -17,14 +17,15 @@ import msgpack
 from ..codecs import TABLE
 from ..codecs.base import FLOATS, WIDTHS, Form
 from ..errors import PeerError
+from ..tensors.facts import Hash
 from .manifest import MAX_DIMENSIONS
 from .message import expect_row, unpack
 
 NO_REF = -1
 _HEAD = struct.Struct("<BI")
 _MOST_RECORD_BYTES = 16 << 20
-_ENTRY_TYPES = (int, str, list, int, int, str, bytes, bytes, int, bool, list, list)
-_TERMS_TYPES = (int, float, float, bool)
+_ENTRY_TYPES = (int, str, list, int, int, str, bytes, int, bytes, bool, list, list)
+_TERMS_TYPES = (float, float, bool)
 _LENGTH = struct.Struct("<I")
 MOST_STEPS = 32
 
@@ -32,7 +33,7 @@ MOST_STEPS = 32
 class Kind(IntEnum):
     ENTRY = 0
     FRAME = 1
-    SEAL = 2  # the digest of the tensor as the receiver now holds it; for a lossy upload, of its entry and frames
+    CHECKSUM = 2  # the digest of the tensor as the receiver now holds it, or else an `entry_checksum`
 
 
 Record = tuple[int, Any]
@@ -55,13 +56,12 @@ class Reason(IntEnum):
     EXTREME = 4  # it has a value that is not finite, or is near overflow
     NO_BASE = 5  # the receiver holds nothing to add a difference to
     FROZEN = 6  # no site trains it, and it moved only by rounding
-    JUMP = 7  # its step is too large to be harmless
+    JUMP = 7  # its step is too large for any lossy codec
     SIGN = 8  # it has no negative value
     MASK = 9  # it is a difference that is meant to land on zero, or above it
-    RESIDUAL = 10  # coded, but without a residual that was larger than its step
+    LARGE = 10  # its step is too large for the job's codec, so mxint8 carries it
     ZEROS = 11  # coded, with a mask for its zeros. No entry says so, since only its frames show it
-    FINER = 12  # a coarse codec would lose too much of it, so the finer one carries it
-    CATCH_UP = 13  # coded, as all the steps that the client missed
+    CATCH_UP = 12  # coded, as all the steps that the site missed
 
 
 def count_fallbacks(reasons: Iterable[int]) -> dict[str, int]:
@@ -70,56 +70,14 @@ def count_fallbacks(reasons: Iterable[int]) -> dict[str, int]:
     return {reason.name.lower(): counts[reason] for reason in Reason if reason > Reason.SPARED and counts[reason]}
 
 
-class Terms(NamedTuple):
-    """What the server tells a client about quantising its update of one tensor."""
+class Plan(NamedTuple):
+    """How one tensor travels, in either direction."""
 
-    era: int = 0  # it changes whenever what was owed on the tensor's old value is to be forgotten
-    allowance: float = 0.0  # the norm from which an update is too large to quantise
-    pace: float = 0.0  # the norm of a site's update that the global model's last step suggests
-    same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the client's copy is
-
-
-class Entry(NamedTuple):
-    """How one tensor travels. A later entry for the same tensor replaces an earlier one."""
-
-    position: int  # of the tensor in the manifest
-    form: Form
     method: Method
-    reason: int
+    reason: Reason = Reason.SPARED
     codec: str = ""
-    preamble: bytes = b""
-    base: bytes = b""  # the digest of the client's copy that this builds on, if any
+    base: bytes = b""  # the digest of the site's copy that this builds on, if any
     ref: int = NO_REF  # the earlier tensor of a COPY; on the way up otherwise the task's tensor that is the base
-    keep: bool = False  # the server's next version of this tensor will be a difference from this one
-    terms: Terms = Terms()  # on the way down
-    earlier: tuple[tuple[str, bytes], ...] = ()  # on the way down, the codec and preamble of each step before this one
-
-    def pack(self) -> bytes:
-        packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self[2:]))
-        return packed
-
-    @classmethod
-    def parse(cls, packed: Any) -> Entry:
-        row = expect_row(unpack(packed), _ENTRY_TYPES, "an entry")
-        position, element, shape, method, _, _, _, _, ref, _, terms, earlier = row
-        if position < 0 or ref < NO_REF or not 0 <= method < len(_METHODS) or element not in WIDTHS:
-            raise PeerError("an entry has an unknown method or element type, or a bad reference")
-        if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
-            raise PeerError("an entry has an impossible shape")
-        if len(earlier) >= MOST_STEPS:
-            raise PeerError("an entry has too many steps")
-        terms = Terms(*expect_row(terms, _TERMS_TYPES, "an entry's terms"))
-        earlier = tuple(tuple(expect_row(step, (str, bytes), "an entry's step")) for step in earlier)
-        entry = cls._make((position, Form(element, tuple(shape)), _METHODS[method], *row[4:-2], terms, earlier))
-        for codec, _ in entry.steps:
-            if codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS):
-                raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
-        return entry
-
-    @property
-    def steps(self) -> Sequence[tuple[str, bytes]]:
-        """The codec and preamble of each step that its frames hold."""
-        return (*self.earlier, (self.codec, self.preamble)) if self.method == Method.FRAMES else ()
 
     @property
     def lossy(self) -> bool:
@@ -130,11 +88,66 @@ class Entry(NamedTuple):
         """Why its frames are sent: "coded", "catch_up", or the reason for which they are exact."""
         if self.lossy:
             return "catch_up" if self.reason == Reason.CATCH_UP else "coded"
-        return "codec" if self.reason == Reason.CODED else _REASONS.get(self.reason, "unknown")
+        return "codec" if self.reason == Reason.CODED else self.reason.name.lower()
 
 
-_REASONS = {reason.value: reason.name.lower() for reason in Reason}
-_METHODS = tuple(Method)
+class Terms(NamedTuple):
+    """What the server tells a site about quantising its update of one tensor."""
+
+    most_step: float = 0.0  # the largest norm that the job's codec may carry
+    most_large_step: float = 0.0  # and that mxint8 may
+    same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the site's copy is
+
+
+class Entry(NamedTuple):
+    """What comes before a tensor's frames. A later entry for the same tensor replaces an earlier one."""
+
+    position: int  # of the tensor in the manifest
+    form: Form
+    plan: Plan
+    preamble: bytes = b""
+    keep: bool = False  # the server's next version of this tensor will be a difference from this one
+    terms: Terms = Terms()  # on the way down
+    earlier: tuple[tuple[str, bytes], ...] = ()  # on the way down, the codec and preamble of each step before this one
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self.plan, *self[3:]))
+        return packed
+
+    @classmethod
+    def parse(cls, packed: Any) -> Entry:
+        row = expect_row(unpack(packed), _ENTRY_TYPES, "an entry")
+        position, element, shape, method, reason, codec, base, ref, preamble, keep, terms, earlier = row
+        if position < 0 or ref < NO_REF or method not in _METHODS or reason not in _REASONS or element not in WIDTHS:
+            raise PeerError("an entry has an unknown method, reason or element type, or a bad reference")
+        if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
+            raise PeerError("an entry has an impossible shape")
+        if len(earlier) >= MOST_STEPS:
+            raise PeerError("an entry has too many steps")
+        terms = Terms(*expect_row(terms, _TERMS_TYPES, "an entry's terms"))
+        earlier = tuple(tuple(expect_row(step, (str, bytes), "an entry's step")) for step in earlier)
+        plan = Plan(_METHODS[method], _REASONS[reason], codec, base, ref)
+        entry = cls(position, Form(element, tuple(shape)), plan, preamble, keep, terms, earlier)
+        for codec, _ in entry.steps:
+            if codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS):
+                raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
+        return entry
+
+    @property
+    def steps(self) -> Sequence[tuple[str, bytes]]:
+        """The codec and preamble of each step that its frames hold."""
+        return (*self.earlier, (self.plan.codec, self.preamble)) if self.plan.method == Method.FRAMES else ()
+
+
+_REASONS = {reason.value: reason for reason in Reason}
+_METHODS = {method.value: method for method in Method}
+
+
+def entry_checksum(entry: Entry, frames_digest: bytes = b"") -> bytes:
+    """For a result's tensor that is zero or lossy. The server adds a difference to its own, exact model, so the site
+    can vouch only for what it sent.
+    """
+    return Hash(entry.pack() + frames_digest).digest()
 
 
 def join_frames(frames: Sequence[Any]) -> Any:
@@ -223,6 +236,6 @@ def _record_size(data: Any, at: int) -> int:
     if len(data) - at < _HEAD.size:
         return _HEAD.size
     kind, length = _HEAD.unpack_from(data, at)
-    if kind > Kind.SEAL or length > _MOST_RECORD_BYTES:
+    if kind > Kind.CHECKSUM or length > _MOST_RECORD_BYTES:
         raise PeerError("a record is of an unknown kind, or too long")
     return _HEAD.size + int(length)

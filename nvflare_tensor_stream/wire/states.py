@@ -33,7 +33,7 @@ class Move(Enum):
     FINISH_UP = "the end of the upload"
     ENTRY = "an entry"
     FRAME = "a frame"
-    SEAL = "a seal"
+    CHECKSUM = "a checksum"
     END = "the end of the stream"
 
 
@@ -49,7 +49,7 @@ _MOVES: dict[tuple[Enum, Move], Enum] = {
     (Position.BETWEEN, Move.ENTRY): Position.INSIDE,
     (Position.BETWEEN, Move.END): Position.BETWEEN,
     (Position.INSIDE, Move.FRAME): Position.INSIDE,
-    (Position.INSIDE, Move.SEAL): Position.BETWEEN,
+    (Position.INSIDE, Move.CHECKSUM): Position.BETWEEN,
     (Position.INSIDE, Move.ENTRY): Position.INSIDE,  # the sender gave up on that way of sending the tensor
 }
 

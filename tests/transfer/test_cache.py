@@ -12,7 +12,7 @@ from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.options import CACHE_BYTES_VARIABLE, CACHE_VARIABLE, Options
 from nvflare_tensor_stream.scratch.cache import Cache
-from nvflare_tensor_stream.transfer.server.download import Offer
+from nvflare_tensor_stream.transfer.server.download import ServedDownload
 from nvflare_tensor_stream.transfer.server.sources import Source
 from nvflare_tensor_stream.wire.calls import Hashes
 
@@ -77,7 +77,7 @@ def test_any_payload_comes_from_the_cache_over_a_bad_link(job):
 
 
 def test_no_cache_is_used_unless_one_is_set(job, cache, monkeypatch):
-    monkeypatch.delattr(Offer, "identify")
+    monkeypatch.delattr(ServedDownload, "identify")
     assert [tensors_sent(job(cache=None)) for _ in range(2)] == [3, 3]
     assert not cache.path.exists()
 
@@ -169,7 +169,7 @@ def test_a_server_that_gives_a_wrong_hash_changes_neither_the_model_nor_the_cach
     monkeypatch.setattr(Source, "content_hash", bytes.fromhex(known.path.name))
     assert tensors_sent(job(), {"w": -MODEL["w0"], "longer": MODEL["w1"]}) == 2
     assert snapshot(cache.path) == before
-    monkeypatch.setattr(Offer, "identify", lambda *_: Hashes([b"../x"] * 3))
+    monkeypatch.setattr(ServedDownload, "identify", lambda *_: Hashes([b"../x"] * 3))
     with pytest.raises(TensorStreamError, match="the server's hashes do not fit"):
         tensors_sent(job())
 

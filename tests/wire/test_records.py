@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from nvflare_tensor_stream.codecs.base import Form
 from nvflare_tensor_stream.errors import PeerError
-from nvflare_tensor_stream.wire.records import Cutter, Entry, Joiner, Kind, Method, Reason
+from nvflare_tensor_stream.wire.records import Cutter, Entry, Joiner, Kind, Method, Plan, Reason
 from nvflare_tensor_stream.wire.states import Move, Position, Stage, after
 
-ENTRY = Entry(3, Form("bfloat16", (4, 5)), Method.FRAMES, Reason.CODED, "mxfp4", b"preamble", b"base", 2, keep=True)
+ENTRY = Entry(
+    3, Form("bfloat16", (4, 5)), Plan(Method.FRAMES, Reason.CODED, "mxfp4", b"base", 2), b"preamble", keep=True
+)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -45,7 +47,18 @@ def test_an_entry_comes_back_as_it_was():
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [(0, -1), (1, "float128"), (1, "bytes4"), (2, [-1]), (2, [1] * 33), (3, 9), (5, "gzip"), (6, "text"), (8, -2)],
+    [
+        (0, -1),
+        (1, "float128"),
+        (1, "bytes4"),
+        (2, [-1]),
+        (2, [1] * 33),
+        (3, 9),
+        (4, 99),
+        (5, "gzip"),
+        (6, "text"),
+        (7, -2),
+    ],
 )
 def test_an_impossible_entry_is_refused(field, value):
     row = msgpack.unpackb(ENTRY.pack())

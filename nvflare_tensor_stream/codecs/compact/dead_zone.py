@@ -1,7 +1,9 @@
-"""Sends a piece's largest values, coarsely, in a given number of bytes. All the others decode as zero."""
+"""Sends a piece's largest values, coarsely: as few as keep its error within a bound. The others decode as zero."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import struct
 import threading
 from typing import Any, NamedTuple
@@ -15,10 +17,9 @@ from . import kernels
 
 _HEAD = struct.Struct("<3I3f")
 OVERHEAD = _HEAD.size + 3 * PART_OVERHEAD
-# The most bytes that a piece takes, over those that it was given.
-MOST_EXCESS = 1.2
-_SAMPLE_VALUES = 2048
-_LEAST_USE = 0.85
+_SAMPLE_VALUES = 4096
+# Of the error that is allowed, the share aimed for. A sample is a few per cent off, and a miss costs a second pass.
+_AIM = 0.96
 
 
 class Streams(NamedTuple):
@@ -49,45 +50,55 @@ class Streams(NamedTuple):
         if not kernels.unpack(*self, out):
             raise PeerError("a compact frame's values do not fit its piece")
 
+    def peak(self, count: int) -> float:
+        """No less than the largest magnitude. It raises as `add_to` does."""
+        self.add_to(_scratch.rest[:count])
+        highest = abs(self.two) + abs(self.step) * int(self.levels.max(initial=0))
+        return 1.001 * float(np.max([abs(self.one), highest, np.abs(self.exact).max(initial=0)]))
 
-class DeadZone:
-    """Encodes one tensor's pieces in turn, and learns from each how its real size compares with its entropy."""
-
-    def __init__(self) -> None:
-        self._entropy_a_bit = 0.98
-
-    def encode(self, values: Values, nbytes: float, decoded: Values) -> bytes:
-        """Codes what `decoded` still lacks of the values, and adds that to it.
-
-        It takes about `nbytes` and the overhead, or fewer where they lose next to nothing.
-        """
-        keys = _sorted_keys(values, decoded, max(len(values) // _SAMPLE_VALUES, 1))
-        factor, attempts = self._entropy_a_bit, 0
-        while True:
-            edge = kernels.choose_edge(keys, factor * 8 * nbytes / len(values))
-            streams = quantise(values, decoded, edge)
-            packed, attempts = streams.pack(), attempts + 1
-            use = (len(packed) - OVERHEAD) / nbytes
-            if use <= MOST_EXCESS and (use >= _LEAST_USE or attempts > 1):
-                break
-            if use > MOST_EXCESS and attempts == 2:  # the sample misleads
-                keys, factor = _sorted_keys(values, decoded, 1), self._entropy_a_bit
-            else:
-                factor /= max(use, 0.5)
-        self._entropy_a_bit = min(max(factor / max(use, 0.5) ** 0.5, 0.5), 2)
-        streams.add_to(decoded)
-        return packed
+    def scaled(self, gain: float) -> Streams:
+        with np.errstate(all="ignore"):
+            sizes = (float(np.float32(size * gain)) for size in (self.one, self.two, self.step))
+            return Streams(self.tokens, self.levels, self.exact * np.float32(gain), *sizes)
 
 
-def quantise(values: Values, known: Values, edge_key: int) -> Streams:
-    """The streams lie in this thread's own memory, until it next calls this."""
+def encode(values: Values, decoded: Values, most_lost: float, least_bits: float, *, unbiased: bool) -> bytes:
+    """Codes what `decoded` still lacks of the values, and adds that to it. `most_lost` is a sum of squares.
+
+    Values that are sent as zero make the decoded piece too short. If it is to be `unbiased`, the others make up for it.
+    """
+    rest = _scratch.rest[: len(values)]
+    energy = kernels.subtract(values, decoded, rest)
+    # Scaling up what is sent turns an error of D into one of D / (1 - D), both as shares of the energy.
+    allowed = most_lost * energy / (most_lost + energy) if unbiased and energy else most_lost
+    keys, aim = _sorted_keys(rest, max(len(rest) // _SAMPLE_VALUES, 1)), _AIM * allowed
+    for attempt in itertools.count():
+        edge = kernels.choose_edge(keys, aim / len(rest), least_bits)
+        streams, overlap, length = quantise(rest, edge)
+        gain = energy / overlap if unbiased and 0 < overlap < math.inf else 1.0
+        unscaled = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
+        if not unscaled > allowed > 0 or edge == kernels.LEAST_KEY:
+            break
+        aim *= _AIM * allowed / unscaled / 2**attempt
+        if attempt == 1:  # the sample misleads
+            keys, aim = _sorted_keys(rest, 1), _AIM * allowed
+    streams = streams.scaled(gain) if gain != 1 else streams
+    streams.add_to(decoded)
+    return streams.pack()
+
+
+def quantise(values: Values, edge_key: int) -> tuple[Streams, float, float]:
+    """Also the dot products of what they decode to with the values and with itself.
+
+    The streams lie in this thread's own memory, until it next calls this.
+    """
     own = _scratch
-    tokens, levels, exact, *sizes = kernels.pack(values, known, edge_key, own.tokens, own.levels, own.exact)
-    return Streams(own.tokens[:tokens], own.levels[:levels], own.exact[:exact], *sizes)
+    tokens, levels, exact, *sizes, overlap, length = kernels.pack(values, edge_key, own.tokens, own.levels, own.exact)
+    return Streams(own.tokens[:tokens], own.levels[:levels], own.exact[:exact], *sizes), overlap, length
 
 
-def _sorted_keys(values: Values, known: Values, stride: int) -> Values:
-    keys: Values = kernels.sample_keys(values, known, stride)
+def _sorted_keys(values: Values, stride: int) -> Values:
+    keys: Values = kernels.sample_keys(values, stride)
     keys.sort()
     return keys
 
@@ -95,7 +106,7 @@ def _sorted_keys(values: Values, known: Values, stride: int) -> Values:
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.tokens, self.levels = np.empty(PIECE_VALUES, np.uint8), np.empty(PIECE_VALUES, np.uint8)
-        self.exact = np.empty(PIECE_VALUES, np.float32)
+        self.exact, self.rest = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
 
 
 _scratch = _Scratch()

@@ -24,6 +24,8 @@ WIDTH = 1.6
 LEAST = 1e-30
 # A key is a magnitude whose lowest bits are a hash of its place, so that an edge can part equal values.
 KEPT_BITS, SPREAD, HASH_SHIFT = 0x7FFFF000, 0x9E3779B1, 20
+# No bits are spent on losing less than this share of the energy.
+_NOTHING = 1e-5
 # `pack` takes this many values at a time, which then stay in the nearest cache.
 _BLOCK = 2048
 # A product with this has the lowest bit of each of a word's bytes in its highest byte.
@@ -34,8 +36,9 @@ _U32: Any = np.uint32
 _U64: Any = np.uint64
 _I64: Any = np.int64
 _F32: Any = np.float32
+_F64: Any = np.float64
 _lowest_bit: Any = trailing_zeros
-_LEAST_KEY = int(_F32(LEAST).view(_U32))
+LEAST_KEY = int(_F32(LEAST).view(_U32))
 
 
 def _array(kind: Any, dimensions: int = 1, *, written: bool = False) -> Any:
@@ -57,43 +60,78 @@ def _key(value: Any, place: Any) -> Any:
     return _U32(_U32(word & _U32(KEPT_BITS)) | _U32(_U32(mixed * mixed) >> _U32(HASH_SHIFT)))
 
 
-@compiled((FLOATS, FLOATS, types.intp))
-def sample_keys(values: Any, known: Any, stride: int) -> Any:
+@compiled((FLOATS,), fastmath={"contract", "reassoc"})
+def sum_of_squares(values: Any) -> float:
+    total = 0.0
+    for place in range(len(values)):
+        total += _F64(values[place]) * _F64(values[place])
+    return total
+
+
+@compiled((FLOATS, FLOATS, NEW_FLOATS), fastmath={"contract", "reassoc"})
+def subtract(values: Any, known: Any, out: Any) -> float:
+    """Returns the sum of squares of the differences."""
+    total = 0.0
+    for place in range(len(values)):
+        out[place] = rest = values[place] - known[place]
+        total += _F64(rest) * _F64(rest)
+    return total
+
+
+@compiled((FLOATS, types.intp))
+def sample_keys(values: Any, stride: int) -> Any:
     """One key from each run of `stride` values, at an irregular place, since columns differ."""
     keys = np.empty(len(values) // stride, _U32)
     for run in range(len(keys)):
         place = run * stride + ((run * run * 40503 + run * 30011 & 0xFFFF) * stride >> 16)
-        keys[run] = _key(values[place] - known[place], place)
+        keys[run] = _key(values[place], place)
     return keys
 
 
-@compiled((_WORDS, types.float64))
-def choose_edge(keys: Any, bits: float) -> int:
-    """The least key from which values can be sent at this entropy a value, judged by a sorted sample."""
-    low, high, magnitudes = _LEAST_KEY, max(_I64(keys[-1]) + 1, _LEAST_KEY), keys.view(_F32)
+@njit(inline="always")
+def _entropy(magnitudes: Any, edge: Any) -> float:
+    """Of all the sample. The classes are zero, then levels 1, 2, 3 to 4 and so on up to 256, then what escapes."""
+    below, bits = 0, 0.0
+    for kind in range(11):
+        limit = _F32(edge * (1 + WIDTH * (1 << kind >> 1)))
+        upto = len(magnitudes) if kind == 10 else int(np.searchsorted(magnitudes, limit))
+        if upto > below:
+            within = 0 if kind == 0 else 33 if kind == 10 else max(kind - 1, 1)
+            bits += (upto - below) * (math.log2(len(magnitudes) / (upto - below)) + within)
+        below = upto
+    return bits
+
+
+@njit(inline="always")
+def _lost(magnitudes: Any, sums: Any, squares: Any, edge: Any) -> Any:
+    """Of all the sample: the values in the dead zone, the spread of level 1, and the rounding of higher levels."""
+    zero, one = np.searchsorted(magnitudes, edge), np.searchsorted(magnitudes, _F32(edge * (1 + WIDTH)))
+    rounding = (len(magnitudes) - one) * (WIDTH * _F64(edge)) ** 2 / 12
+    return squares[one] - (sums[one] - sums[zero]) ** 2 / max(one - zero, 1) + rounding
+
+
+@compiled((_WORDS, types.float64, types.float64))
+def choose_edge(keys: Any, most_lost: float, least_bits: float) -> int:
+    """The highest key from which to send values, judged by a sorted sample. Both bounds are for one value."""
+    magnitudes, sums, squares = keys.view(_F32), np.zeros(len(keys) + 1), np.zeros(len(keys) + 1)
+    for index in range(len(keys)):
+        size = _F64(magnitudes[index])
+        sums[index + 1], squares[index + 1] = sums[index] + size, squares[index] + size * size
+    low, high = LEAST_KEY, max(_I64(keys[-1]), LEAST_KEY)
     while low < high:
-        middle = (low + high) // 2
-        edge, below, cost = _U32(middle).view(_F32), 0, 0.0
-        # The classes are zero, then levels 1, 2, 3 to 4 and so on up to 256, then what escapes.
-        for kind in range(11):
-            limit, upto, beyond = edge * (1 + WIDTH * (1 << kind >> 1)), below, len(keys)
-            while upto < beyond:
-                probe = (upto + beyond) // 2
-                upto, beyond = (probe + 1, beyond) if kind == 10 or magnitudes[probe] < limit else (upto, probe)
-            if upto > below:
-                within = 0 if kind == 0 else 33 if kind == 10 else max(kind - 1, 1)
-                cost += (upto - below) * (math.log2(len(keys) / (upto - below)) + within)
-            below = upto
-        low, high = (low, middle) if cost <= bits * len(keys) else (middle + 1, high)
+        middle = (low + high + 1) // 2
+        edge = _U32(middle).view(_F32)
+        lost = _lost(magnitudes, sums, squares, edge)
+        spent = lost <= _NOTHING * squares[-1] or _entropy(magnitudes, edge) >= least_bits * len(keys)
+        low, high = (middle, high) if spent and lost <= most_lost * len(keys) else (low, middle - 1)
     return low
 
 
 @njit(inline="always")
-def _passing(values: Any, known: Any, first: int, edge_key: Any, wanted: Any, passes: Any, places: Any) -> Any:
-    """Of one block: the differences, and the places of those whose key reaches the edge. Returns how many do."""
+def _passing(values: Any, first: int, edge_key: Any, passes: Any, places: Any) -> Any:
+    """The places in one block of the values whose key reaches the edge. Returns how many do."""
     for place in range(len(values)):
-        wanted[place] = values[place] - known[place]
-        passes[place] = _key(wanted[place], first + place) >= edge_key
+        passes[place] = _key(values[place], first + place) >= edge_key
     passes[len(values) :] = 0
     words, count = passes.view(_U64), _U64(0)
     for run in range(-(-len(values) // 64)):
@@ -106,20 +144,21 @@ def _passing(values: Any, known: Any, first: int, edge_key: Any, wanted: Any, pa
     return count
 
 
-@compiled((FLOATS, FLOATS, types.uint32, _NEW_BYTES, _NEW_BYTES, NEW_FLOATS), error_model="numpy")
-def pack(values: Any, known: Any, edge_key: Any, tokens: Any, levels: Any, exact: Any) -> Any:
-    """Codes each of `values - known` whose key reaches the edge. Each buffer has room for all of them.
+@compiled((FLOATS, types.uint32, _NEW_BYTES, _NEW_BYTES, NEW_FLOATS), error_model="numpy")
+def pack(values: Any, edge_key: Any, tokens: Any, levels: Any, exact: Any) -> Any:
+    """Codes each value whose key reaches the edge. Each buffer has room for all of them.
 
-    Returns how much of each it filled, what levels 1 and 2 stand for, and the step between higher ones.
+    Returns how much of each it filled, what levels 1 and 2 stand for, the step between higher ones, and the
+    dot products of the decoded values with the true ones and with themselves.
     """
     edge = _U32(edge_key).view(_F32)
     step = min(edge, _F32(2.0**126)) * _F32(WIDTH)
     inverse, following, ones, twos = _F32(1) / step, 0, 0.0, 0.0
     sent = used = large = escaped = _U64(0)
-    wanted, passes, places = np.empty(_BLOCK, _F32), np.empty(_BLOCK, np.uint8), np.empty(_BLOCK, _U32)
+    passes, places = np.empty(_BLOCK, np.uint8), np.empty(_BLOCK, _U32)
     for first in range(0, len(values), _BLOCK):
-        end = first + _BLOCK
-        count = _passing(values[first:end], known[first:end], first, edge_key, wanted, passes, places)
+        wanted = values[first : first + _BLOCK]
+        count = _passing(wanted, first, edge_key, passes, places)
         sent += count
         for index in range(count):
             place = places[index]
@@ -132,17 +171,25 @@ def pack(values: Any, known: Any, edge_key: Any, tokens: Any, levels: Any, exact
             tokens[used], exact[large] = 4 * gap + 2 * _I64(is_large) + _I64(_F32(value).view(_U32) >> 31), size
             ones += _U32(_F32(size).view(_U32) & is_large - _U32(1)).view(_F32)
             used, large = used + _U64(1), large + is_large
+    rungs = rung_squares = rung_sizes = whole = 0.0
     for index in range(large):
         size = exact[index]
         ratio = (size - edge) * inverse
         if ratio < _F32(ESCAPE + 1):
             levels[index] = np.int32(ratio) - 1
-            twos += size - _F32(levels[index]) * step
+            rung = _F32(levels[index]) * step
+            twos += size - rung
+            rungs, rung_squares, rung_sizes = (
+                rungs + rung,
+                rung_squares + _F64(rung) ** 2,
+                rung_sizes + _F64(rung) * size,
+            )
         else:
             levels[index], exact[escaped] = ESCAPE, size
-            escaped += _U64(1)
+            escaped, whole = escaped + _U64(1), whole + _F64(size) ** 2
     one, two = _F32(ones / max(sent - large, _U64(1))), _F32(twos / max(large - escaped, _U64(1)))
-    return used, large, escaped, one, two, step
+    common = one * ones + two * (twos + rungs) + whole
+    return used, large, escaped, one, two, step, common + rung_sizes, common + two * rungs + rung_squares
 
 
 @compiled((_BYTES, _BYTES, FLOATS, types.float32, types.float32, types.float32, NEW_FLOATS))

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from ..base import PIECE_VALUES, Form, Values
-from .products import GROUP, as_codes, combine, project, sum_of_squares
+from .kernels import sum_of_squares
+from .products import GROUP, as_codes, combine, project
 
-MOST_RANK = 16
+MOST_RANK = 32
 MOST_COLUMNS = PIECE_VALUES // 2
-_RUNS, _RUN_ROWS = 10, 16
+_RUNS, _RUN_ROWS = 20, 16
 _HELD_OUT_EVERY = 5
 _MOST_SAMPLE_VALUES = 2 << 20
 _BITS_A_CODE = 3
@@ -46,6 +47,11 @@ class Basis:
 
     def fill(self, first: int, weights: Values, out: Values) -> None:
         combine(weights.T.astype(np.float32, order="C"), self._vectors, self.scale, first % self._columns, out)
+
+    @cached_property
+    def peak(self) -> float:
+        """No less than any magnitude that weights can make."""
+        return 128 * self.scale * int(np.abs(self.codes.astype(np.int32)).sum(0).max())
 
     @cached_property
     def _vectors(self) -> Values:

@@ -168,11 +168,3 @@ def as_codes(weights: Any, rank: int) -> Any:
         for at in range(rank):
             codes[at, row] = np.fmin(np.fmax(np.rint(weights[row, at]), -127), 127)
     return codes
-
-
-@compiled((FLOATS,), fastmath={"contract", "reassoc"})
-def sum_of_squares(values: Any) -> Any:
-    total = np.float32(0)
-    for place in range(len(values)):
-        total += values[place] * values[place]
-    return total

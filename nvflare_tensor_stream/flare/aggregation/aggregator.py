@@ -40,6 +40,7 @@ from ..components.resume import KeepsOptimizer
 from ..components.resume_support import USE_OUR_OPTIMIZER
 from ..components.sender import is_streamed
 from ..components.server_site import TakesPackedResults
+from ..components.workflow_facts import is_fedopt
 from .persistor import SafetensorsPersistor
 
 _NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
@@ -93,7 +94,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self.reset_stats()
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
-        if any(map(_is_fedopt, private.server_components(job).values())):
+        if any(map(is_fedopt, private.server_components(job).values())):
             raise ConfigError(_NOT_WITH_FEDOPT)
         private.keep_out_of_custom(job)
         return job.add_component(ctx.comp_id or "aggregator", self, ctx)
@@ -159,7 +160,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
                 update = mean.check(model.params or {}, wanted, differences, weight)
             except PayloadError as error:
                 if streaming := server_site(self._context()):
-                    streaming.discount(site)
+                    streaming.note_unused(site)
                 message = f"rejected the result of {site}: {error}"
                 if isinstance(error, OtherNames):
                     self.system_panic(message, self._context())
@@ -203,7 +204,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         model = self._global_model()
         if self.ties is None:
             self.ties = ties_of(model)
-        mean = Mean(model, self._folder(), self.ties)
+        mean = Mean(model, self._folder(), self.ties, self._options().threads)
         self.ties, mean.remainders = mean.ties, self.remainders
         return mean
 
@@ -220,7 +221,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         return weights
 
     def _global_model(self) -> dict[str, Any]:
-        if any(map(_is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):
+        if any(map(is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):
             raise ConfigError(_NOT_WITH_FEDOPT)
         learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
         weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
@@ -235,18 +236,17 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def _folder(self) -> Folder:
         if self._files is None:
-            options = streaming.options if (streaming := server_site(self._context())) else Options()
+            options = self._options()
             self._files = working_folder(self._context(), SUMS, self.folder or options.folder, options.max_disk_bytes)
         return self._files
+
+    def _options(self) -> Options:
+        return streaming.options if (streaming := server_site(self._context())) else Options()
 
     def _context(self) -> FLContext:
         if self.fl_ctx is None:
             raise ConfigError("DiskAggregator has had no START_RUN event; it works only inside a job")
         return self.fl_ctx
-
-
-def _is_fedopt(component: Any) -> bool:
-    return any(kind.__name__ in ("FedOpt", "PTFedOptModelShareableGenerator") for kind in type(component).__mro__)
 
 
 def _steps(model: FLModel) -> float:

@@ -24,7 +24,7 @@ from nvflare.fuel.utils import fobs
 from ...checkpoint.files import ModelFile, header_of
 from ...checkpoint.weights import MappedWeights, places_of
 from ...codecs.base import spans
-from ...scratch.folder import Folder, Use
+from ...scratch.folder import Folder
 from ...scratch.snapshots import MappedFile
 from ...tensors.spec import TORCH, TensorBytes, is_tensor
 from ..components import private
@@ -91,7 +91,7 @@ def _on_disk(params: dict[str, Any], folder: Folder) -> MappedWeights:
     places = dict(zip(params, places_of(params.values()), strict=True))
     loose = {name: TensorBytes(str(name), params[name]) for name, place in places.items() if not place}
     with folder.needing(sum(tensor.nbytes for tensor in loose.values())):
-        file = ModelFile(folder, {name: tensor.spec for name, tensor in loose.items()}, None, Use.RESULT)
+        file = ModelFile(folder, {name: tensor.spec for name, tensor in loose.items()}, None)
         for name, tensor in loose.items():
             file.write((name, at, tensor.read(at, length)) for at, length in spans(tensor.nbytes, _COPIED_BYTES))
     written = file.places()
@@ -105,7 +105,7 @@ def _dump(holder: Any, attribute: str, path: str, folder: Folder) -> None:
     heads = {name: _head(tensor) for name, tensor in tensors.items() if tensor.nbytes >= _SEPARATE_BYTES}
     nbytes = sum(len(head) + tensors[name].nbytes for name, head in heads.items())
     with folder.needing(nbytes):
-        file, end, starts = folder.create(nbytes, Use.RESULT), 0, {}
+        file, end, starts = folder.create(nbytes), 0, {}
         for name, head in heads.items():
             file.write(end, head)
             starts[name], end = end, end + len(head)

@@ -43,6 +43,7 @@ class StreamComponent(FLComponent):
         resume: str | os.PathLike[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
+        threads: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -63,6 +64,7 @@ class StreamComponent(FLComponent):
         self.resume = lasting_path(resume) if isinstance(resume, os.PathLike) else resume
         self.cache = lasting_path(cache) if isinstance(cache, os.PathLike) else cache
         self.cache_bytes = cache_bytes
+        self.threads = threads
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
         self._acts_as: dict[str, type] = {}

@@ -12,7 +12,6 @@ from nvflare.fuel.utils import fobs
 
 from ...errors import PayloadError
 from ...system import collector
-from ...tensors.devices import Staging
 from ...tensors.spec import WEIGHTS_PREFIX, TensorBytes
 from ...tensors.tree import Path, map_leaves, path_name
 from ...transfer.server.results import PackedParams, Result
@@ -40,10 +39,9 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
     objects: dict[int, int] = {}
     ties: dict[int, int] = {}
     aliases: dict[int, int] = {}
-    staging = Staging()
     for index, (path, value) in enumerate(find_tensors(content)):
         name = path_name(path)[: MAX_NAME_CHARS - 16]
-        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value, staging)
+        tensor = TensorBytes(f"{name}#{index}" if name in names else name, value)
         if len(tensor.spec.shape) > MAX_DIMENSIONS:
             raise PayloadError(f"cannot carry {tensor.spec.key!r}: it has more than {MAX_DIMENSIONS} dimensions")
         names.add(name)

@@ -22,7 +22,7 @@ from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, TensorStreamError
 from ...scratch.folder import Folder
-from ...tensors.facts import Hash, inspect
+from ...tensors.facts import Hash, whole_hash
 from . import persistors, private
 from .envelope import explain
 from .events import SERVER, on
@@ -124,7 +124,7 @@ class Resumption:
         layout = Hash(repr(sorted((name, tensor.spec.shape) for name, tensor in tensors.items())).encode())
         values = None
         if persistors.starts_from_a_file(self._fedavg.persistor):
-            digests = (inspect(tensors[name], tensors[name].spec.form).digest for name in sorted(tensors))
+            digests = (whole_hash(tensors[name], tensors[name].spec.form) for name in sorted(tensors))
             values = Hash(b"".join(digests)).hexdigest()
         return {"layout": layout.hexdigest(), "values": values, "persistor": type(self._fedavg.persistor).__name__}
 

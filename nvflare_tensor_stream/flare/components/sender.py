@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from nvflare.apis.event_type import EventType
@@ -15,7 +17,7 @@ from ...errors import PayloadError, TaskOver
 from ...policy.choice import WEIGHTS
 from ...tensors.spec import TensorBytes
 from ...transfer.client.upload import Outgoing
-from ...transfer.server.sources import TaskData
+from ...transfer.server.sources import TaskData, digests_of
 from . import private
 from .base import StreamComponent
 from .client_site import ClientSite
@@ -29,6 +31,15 @@ _UNFILTERED = "nvflare_tensor_stream_unfiltered"
 _RETURNED = "nvflare_tensor_stream_returned"
 
 
+@dataclass
+class _Unfiltered:
+    """A task's tensors before the server's filters."""
+
+    tensors: list[TensorBytes]
+    digests: dict[Hashable, bytes] | None = None  # by their memory, if the task has filters
+    end_turn: Callable[[], None] = lambda: None
+
+
 class TensorSender(StreamComponent):
     """Streams this site's outgoing tensors once its filters have run: task data on the server, results on a client."""
 
@@ -37,17 +48,28 @@ class TensorSender(StreamComponent):
 
     @on(SERVER, EventType.BEFORE_TASK_DATA_FILTER)
     def _note_unfiltered(self, site: ServerSite, fl_ctx: FLContext) -> None:
-        """Remembers the tensors as the workflow made them, to tell afterwards which ones a filter has replaced."""
-        if site.options.streams(fl_ctx.get_prop(FLContextKey.TASK_NAME)):
-            with contextlib.suppress(PayloadError):  # a filter may yet remove what cannot be carried
-                tensors = [tensor for _, tensor in find_tensors(content_of(fl_ctx.get_prop(FLContextKey.TASK_DATA)))]
-                fl_ctx.set_prop(_UNFILTERED, tensors, private=True, sticky=False)
+        """Remembers the tensors as the workflow made them, to tell afterwards which ones a filter has changed."""
+        name = fl_ctx.get_prop(FLContextKey.TASK_NAME)
+        if not site.options.streams(name):
+            return
+        unfiltered = _Unfiltered(_carriable(content_of(fl_ctx.get_prop(FLContextKey.TASK_DATA))))
+        fl_ctx.set_prop(_UNFILTERED, unfiltered, private=True, sticky=False)
+        task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        if task and unfiltered.tensors and private.has_filters(fl_ctx, name, results=False):
+            unfiltered.end_turn = site.filter_turns.take(lambda: task.completion_status is not None)
+            # Only the first site of a broadcast finds the values that the workflow gave.
+            known = task.props.setdefault(_UNFILTERED, {}) if private.is_broadcast(task) else {}
+            unfiltered.digests = known
+            known.update(digests_of([t for t in unfiltered.tensors if t.memory() not in known], site.options.threads))
 
     @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
     def _offer_task(self, site: ServerSite, fl_ctx: FLContext) -> None:
-        unfiltered = fl_ctx.get_prop(_UNFILTERED) or []
+        unfiltered = fl_ctx.get_prop(_UNFILTERED) or _Unfiltered([])
         fl_ctx.remove_prop(_UNFILTERED)
-        site.assign(fl_ctx, lambda: _take_tensors(unfiltered, fl_ctx))
+        try:
+            site.assign(fl_ctx, lambda: _take_tensors(unfiltered, fl_ctx))
+        finally:
+            unfiltered.end_turn()
 
     @on(CLIENT, EventType.AFTER_TASK_RESULT_FILTER)
     def _send_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
@@ -88,7 +110,7 @@ def is_streamed(fl_ctx: FLContext) -> bool:
     return any(isinstance(handler, TensorSender) for handler in private.handlers(fl_ctx))
 
 
-def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
+def _take_tensors(unfiltered: _Unfiltered, fl_ctx: FLContext) -> TaskData | None:
     shareable: Shareable = fl_ctx.get_prop(FLContextKey.TASK_DATA)
     manifest, tensors = split(content_of(shareable))
     if not tensors:
@@ -96,19 +118,26 @@ def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
     weights = model_kind(fl_ctx, FLContextKey.TASK_DATA) == WEIGHTS
     replace_content(shareable, {KEY: manifest.pack()})
     task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-    if task is None or not private.is_broadcast(task):
-        return TaskData(manifest, tensors, weights, (), _replaced(tensors, unfiltered))
-    filters = private.has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), results=False)
-    notes = None if filters else task.props.setdefault(KEY, {})
-    return TaskData(manifest, tensors, weights, list(task.targets or ()), _replaced(tensors, unfiltered), notes)
+    audience = list(task.targets or ()) if task and private.is_broadcast(task) else []
+    notes = task.props.setdefault(KEY, {}) if audience and unfiltered.digests is None else None
+    return TaskData(
+        manifest, tensors, weights, audience, _replaced(tensors, unfiltered.tensors), notes, unfiltered.digests
+    )
 
 
-def _replaced(tensors: list[TensorBytes], unfiltered: list[Any]) -> set[int]:
+def _carriable(content: dict[Any, Any]) -> list[TensorBytes]:
+    """A filter may yet remove what cannot be carried."""
+    tensors = []
+    with contextlib.suppress(PayloadError):
+        for _, tensor in find_tensors(content):
+            with contextlib.suppress(PayloadError):
+                tensors.append(TensorBytes("", tensor))
+    return tensors
+
+
+def _replaced(tensors: list[TensorBytes], unfiltered: list[TensorBytes]) -> set[int]:
     """The tensors that a filter made. A new view of the workflow's own memory is not one."""
-    originals = set(map(id, unfiltered))
+    originals = {id(tensor.tensor) for tensor in unfiltered}
     new = {index for index, tensor in enumerate(tensors) if id(tensor.tensor) not in originals}
-    memories = set()
-    for tensor in unfiltered if new else ():
-        with contextlib.suppress(PayloadError):
-            memories.add(TensorBytes("", tensor).memory())
+    memories = {tensor.memory() for tensor in unfiltered} if new else set()
     return {index for index in new if tensors[index].memory() not in memories}

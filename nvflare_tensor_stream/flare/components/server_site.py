@@ -14,6 +14,7 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.security.logging import is_secure
 
 from ...options import Options, matches
+from ...transfer.server.results import Result
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
 from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
@@ -23,12 +24,14 @@ from . import private
 from .cell import serve
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
 from .events import SERVER, on
+from .filter_turns import FilterTurns
 from .folders import STORE, working_folder
 from .monitor import ServerMonitor, log
 from .pacing import ServerPacing
 from .reach import NOTHING_STREAMED, out_of_reach
 from .resume import Resumption
 from .resume_support import unresumable
+from .workflow_facts import bounds_for, has_one_model
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
 _LATE = "nvflare_tensor_stream_late"
@@ -37,6 +40,8 @@ _GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
 
 class TakesPackedResults:
     """An aggregator of this kind is given `PackedParams`."""
+
+    optimizer: str | None
 
 
 class ServerSite:
@@ -54,6 +59,8 @@ class ServerSite:
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
+        self._taken: dict[str, Assignment] = {}  # each site's last training task whose result has arrived
+        self.filter_turns = FilterTurns()
         self._failed = False
         self._resumption: Resumption | None = None
 
@@ -91,10 +98,16 @@ class ServerSite:
         """This result came late or twice, so it is not a failure to report."""
         self._answered[client] = task_id
 
-    def discount(self, client: str, task_id: str | None = None) -> None:
-        """The client's last result is known not to have been used."""
-        if task := self.server.discount(client, task_id):
-            self._monitor.unused(task)
+    def take_result(self, client: str, task_id: str, manifest: Any) -> Result:
+        task, result = self._latest.get(client), self.server.take_result(client, task_id, manifest)
+        if task and task.training:
+            self._taken[client] = task
+        return result
+
+    def note_unused(self, client: str, task_id: str | None = None) -> None:
+        """The client's last training result is known not to have been used."""
+        if (task := self._taken.get(client)) and task_id in (None, task.task_id):
+            self._monitor.unused(self._taken.pop(client))
 
     def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
         (client,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_DATA)
@@ -102,12 +115,13 @@ class ServerSite:
         name, round = fl_ctx.get_prop(FLContextKey.TASK_NAME), shareable.get_header(AppConstants.CURRENT_ROUND)
         task_id, training = fl_ctx.get_prop(FLContextKey.TASK_ID), matches(name, self.options.train_tasks)
         round = round if isinstance(round, int) and round >= 0 else None
-        aggregator = getattr(private.controller(fl_ctx), "aggregator", None)  # only some workflows have one
-        packed = isinstance(aggregator, TakesPackedResults) and not private.has_filters(fl_ctx, name, results=True)
-        start, rounds = (shareable.get_header(key) or 0 for key in (AppConstants.START_ROUND, AppConstants.NUM_ROUNDS))
-        last = type(start) is type(rounds) is int and round == start + rounds - 1
+        workflow = private.controller(fl_ctx)
+        aggregator = getattr(workflow, "aggregator", None)  # only some workflows have one
+        ours = aggregator if isinstance(aggregator, TakesPackedResults) else None
+        packed = training and ours is not None and not private.has_filters(fl_ctx, name, results=True)
+        bounds = bounds_for((workflow, *private.handlers(fl_ctx)), ours.optimizer if ours else None)
         return Assignment(
-            client, address or client, task_id, name, round, training, training and packed, rounds if last else 0
+            client, address or client, task_id, name, round, training, packed, bounds, has_one_model(workflow)
         )
 
     @on(SERVER, EventType.START_RUN)
@@ -160,10 +174,9 @@ class ServerSite:
 
     @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
     def _note_verdict(self, fl_ctx: FLContext) -> None:
-        """A workflow may also drop a result later, or in silence. A client's own guard on its residual covers that."""
         accepted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, not fl_ctx.get_prop(_LATE))
         if not accepted or fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_return_code() not in _GOOD_CODES:
-            self.discount(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
+            self.note_unused(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
 
     @on(SERVER, EventType.FATAL_SYSTEM_ERROR)
     def _note_fatal(self, fl_ctx: FLContext) -> None:

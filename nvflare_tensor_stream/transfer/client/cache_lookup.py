@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ...codecs.base import Bytes, Memory
 from ...errors import PeerError
 from ...scratch.cache import Cache
-from ...tensors.facts import Hash, content_hash
+from ...tensors.facts import content_hash
 from ...wire.calls import HASH_BYTES, Hashes, Identify
 from ...wire.message import expect
 from ..link.caller import Caller
@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 _BATCH_BYTES = 256 << 20
 
 
-class Reuse:
+class CacheLookup:
     def __init__(self, cache: Cache, drifted: dict[str, bytes]) -> None:
         self._cache = cache
         self._drifted = drifted
         self._offered: dict[int, bytes] = {}
         self._writable = True
 
-    def find(self, indices: Sequence[int], memory: Sequence[Bytes], caller: Caller) -> dict[int, bytes]:
-        """The digest of each tensor that was found, and is now in its memory."""
-        unasked, found = deque(indices), {}
+    def find(self, indices: Sequence[int], memory: Sequence[Bytes], caller: Caller) -> list[int]:
+        """The tensors that were found, and are now in their memory."""
+        unasked, found = deque(indices), []
         asked: deque[list[int]] = deque()
         while unasked or asked:
             while unasked and caller.has_room():
@@ -45,7 +45,7 @@ class Reuse:
             for index, content in zip(batch, hashes, strict=True):
                 self._offered[index] = content
                 if self._cache.load(content, memory[index]):
-                    found[index] = Hash(memory[index].data).digest()
+                    found.append(index)
         return found
 
     def keep(self, index: int, name: str, data: Bytes) -> None:

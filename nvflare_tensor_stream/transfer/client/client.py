@@ -11,9 +11,10 @@ from typing import Any
 from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
-from ...scratch.copies import Holdings
+from ...scratch.copies import Copies
 from ...scratch.folder import Folder
 from ...system import collector, memory
+from ...system.workers import workers
 from ...wire.calls import DOWN, UP, Finish, Verdict
 from ...wire.manifest import Manifest
 from ...wire.message import expect
@@ -22,8 +23,7 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
-from .ahead import Received
-from .download import Download
+from .download import Download, Received
 from .upload import Outgoing, Upload
 
 Send = Callable[[bytearray, float], Any]
@@ -39,15 +39,14 @@ class Client:
         self.buffers = Buffers()
         self.pool = Pool()
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
-        self._holdings: Holdings | None = None
+        self._copies: Copies | None = None
 
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
-        if self._holdings is None or self._holdings.run != ticket.run:
-            self._holdings = Holdings(self.folder, ticket.run)
-        self._holdings.settle(ticket.counted)
-        self._holdings.sweep()
+        if self._copies is None or self._copies.run != ticket.run:
+            self._copies = Copies(self.folder, ticket.run)
+        self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
-        return ClientTask(self, self._holdings, ticket, aborted, on_progress)
+        return ClientTask(self, self._copies, ticket, aborted, on_progress)
 
     def close(self) -> None:
         self.buffers.take([])
@@ -61,22 +60,25 @@ class ClientTask:
     def __init__(
         self,
         client: Client,
-        holdings: Holdings,
+        copies: Copies,
         ticket: Ticket,
         aborted: Callable[[], bool],
         on_progress: Callable[[Meter], None],
     ) -> None:
         self._client = client
-        self._holdings = holdings
+        self._copies = copies
         self._ticket = ticket
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
 
     def download(self, manifest: Manifest, send: Send) -> tuple[list[Any], Meter]:
+        options = self._client.options
         with self._transfer(DOWN, manifest, send) as (caller, meter):
-            download = Download(manifest, self._ticket.training, self._holdings, self._client.buffers)
-            if (options := self._client.options).cache:
+            download = Download(
+                manifest, self._ticket.training, self._copies, self._client.buffers, workers(options.threads)
+            )
+            if options.cache:
                 download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
             download.run(caller, options, meter)
             meter.error = _finish(caller, meter).error
@@ -86,14 +88,14 @@ class ClientTask:
     def upload(self, result: Outgoing, send: Send) -> Meter:
         manifest, training = result.manifest, self._ticket.training
         with self._transfer(UP, manifest, send) as (caller, meter):
-            upload = Upload(result, self._received, self._ticket, self._holdings, self._client.options)
+            upload = Upload(result, self._received, self._ticket, self._copies, self._client.options)
             meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
             indices = list(manifest.distinct)
             while indices:
                 upload.push(indices, caller, meter)
                 indices = upload.left_to_send(_finish(caller, meter))
             if training:
-                upload.remember()
+                upload.commit()
         return meter
 
     @contextlib.contextmanager
@@ -103,13 +105,13 @@ class ClientTask:
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()
         collector.note_garbage(manifest.distinct_bytes)
-        with self._holdings.folder.needing(manifest.distinct_bytes):
-            self._holdings.forget_missing()
+        with self._copies.folder.needing(manifest.distinct_bytes):
+            self._copies.forget_missing()
             collector.allow_for(len(manifest.specs))
             try:
                 yield caller, meter
             except BaseException:
-                self._holdings.sweep()
+                self._copies.sweep()
                 raise
             finally:
                 collector.restore()

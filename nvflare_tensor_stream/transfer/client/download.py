@@ -1,48 +1,69 @@
-"""A client pulls a task's tensors."""
+"""A site pulls a task's tensors."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import psutil
 
 from ...codecs.base import Memory, Readable
 from ...errors import PeerError, TensorStreamError
 from ...options import Options
-from ...policy.choice import MIN_HELD_BYTES
-from ...scratch.blobs import Blob, Extent, Space, Unchecked
+from ...policy.plan import MIN_HELD_BYTES
+from ...scratch.blobs import Blob, Extent, Unchecked, copy
 from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
-from ...scratch.copies import Holdings
-from ...scratch.folder import Use
+from ...scratch.copies import Copies
+from ...scratch.folder import keeping_files_open
 from ...system import collector, memory
 from ...system.units import size
-from ...tensors.facts import glimpse
+from ...system.workers import Job, Workers
+from ...tensors.facts import first_bytes, inspect
 from ...tensors.spec import Spec
 from ...wire.calls import WANT_BYTES, Chunk, Pull
 from ...wire.manifest import Manifest
 from ...wire.message import expect
-from ...wire.records import Entry, Method
+from ...wire.records import Entry, Method, Terms
 from ..link.caller import Caller
 from ..link.meter import Meter
-from ..receiving import Rebuild, Receiver, Target
-from .ahead import Received, step_all_ahead
-from .cache_lookup import Reuse
+from ..receiving import Rebuild, Receiver, Sink
+from .cache_lookup import CacheLookup
 
 log = logging.getLogger(__name__)
 
-# About what a tensor's entry, seal and record heads add to the stream.
+# About what a tensor's entry, checksum and record heads add to the stream.
 _FRAMING_BYTES = 96
 # In bytes a second. One core makes byte planes several times as fast.
 _SLOW_LINK = 40e6
 
 
-class Download:
-    """The trainer will change the tensors in place, so a copy that is to be kept goes to disk as it is decoded."""
+class Received(NamedTuple):
+    """A tensor of the task, as a base for the result."""
 
-    def __init__(self, manifest: Manifest, training: bool, holdings: Holdings, buffers: Buffers) -> None:
+    position: int
+    spec: Spec
+    digest: bytes
+    first_bytes: bytes
+    terms: Terms
+    base: Blob | None  # the stored copy, if the server takes a difference from it
+
+
+class _Arriving(NamedTuple):
+    put: Callable[[int, int, Any], None]
+    end: Callable[[bytes], None]
+
+
+class Download:
+    """Each tensor is decoded into the trainer's memory. Only once it is whole and right does it replace the copy on
+    disk, so a download that is cut leaves each tensor at its old value or its new one.
+    """
+
+    def __init__(self, manifest: Manifest, training: bool, copies: Copies, buffers: Buffers, workers: Workers) -> None:
         sizes = [0 if index in manifest.aliases else spec.nbytes for index, spec in enumerate(manifest.specs)]
         if sum(sizes) > (most := memory.limit_bytes() + psutil.swap_memory().total):
             raise TensorStreamError(
@@ -51,51 +72,49 @@ class Download:
             )
         self._manifest = manifest
         self._training = training
-        self._holdings = holdings
-        self._space = Space(holdings.folder, Use.KEPT)
+        self._copies = copies
+        self._workers = workers
+        self._space = copies.space()
         self._memory = buffers.take(sizes)
         self._unasked = deque(manifest.distinct)
         self._missing = set(self._unasked)
+        self._missing_bytes = manifest.distinct_bytes
         self._asked_again: set[int] = set()
         self._received: dict[int, Received] = {}
         self._kept: dict[str, Blob] = {}
-        self._reuse: Reuse | None = None
+        self._writes: list[tuple[str, Blob, Job[None]]] = []  # of copies that the index does not have yet
+        self._lookup: CacheLookup | None = None
         self._cached: dict[int, bytes] = {}  # the digests of the tensors that the cache has filled
-        self._keeping: Extent | None = None  # where the tensor that is arriving will be kept
 
     def look_up(self, cache: Cache, caller: Caller) -> None:
         """A tensor that this site trains is new in every round, so no time is spent on looking for it."""
-        specs, trained = self._manifest.specs, self._holdings.changing if self._training else ()
+        specs, trained = self._manifest.specs, self._copies.changing if self._training else ()
         lacking = [index for index in self._unasked if not (self._held(specs[index]) or specs[index].name in trained)]
-        reuse = Reuse(cache, self._holdings.drifted)
-        self._cached = reuse.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], self._memory, caller)
-        self._reuse = reuse if self._training else None  # another task may carry another site's model
+        lookup = CacheLookup(cache, self._copies.drifted)
+        found = lookup.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], self._memory, caller)
+        self._cached = {i: inspect(Memory(self._memory[i]), specs[i].form, self._workers).digest for i in found}
+        self._lookup = lookup if self._training else None  # another task may carry another site's model
 
     def run(self, caller: Caller, options: Options, meter: Meter) -> None:
         """Calls may still be in flight when this returns; they have nothing more to bring."""
-        receiver, first = Receiver(options.codec, meter), not (self._holdings.trained or self._holdings.changing)
         meter.advance(self._manifest.raw_bytes - self._manifest.distinct_bytes, skipped=True)
-        while self._missing:
-            most_to_come = meter.raw_bytes - meter.done_bytes + _FRAMING_BYTES * len(self._missing)
-            while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
-                room = caller.room
-                caller.send(Pull(self._wants(room // WANT_BYTES), room, first and caller.limit < _SLOW_LINK), room)
-            chunk = expect(caller.receive(), Chunk, "the reply to a pull")
-            exhausted = not (self._unasked or caller.in_flight) and chunk.drained
-            receiver.feed(chunk.data[0], self)
-            if (exhausted and self._missing and not self._unasked) or not (chunk.drained or chunk.data[0]):
-                raise PeerError("the stream ended before all its tensors")
-        receiver.check_ended()
-        if self._reuse:
-            self._reuse.finish()
+        receiver = Receiver(options.codec, meter, self._workers)
+        try:
+            self._pull(caller, receiver)
+        except BaseException:
+            with contextlib.suppress(Exception):  # what has arrived whole is worth keeping
+                receiver.flush()
+            raise
+        finally:
+            receiver.close()
+            self._commit(everything=True)
+        if self._lookup:
+            self._lookup.finish()
         if self._training:
-            self._holdings.trained, self._holdings.evaluated = self._kept, {}
-            self._holdings.enter({name: given.terms.era for name, given in self.received().items() if given.terms.era})
-            if options.coarse:
-                step_all_ahead(self._received, self._memory, self._holdings)
+            self._copies.trained, self._copies.evaluated = self._kept, {}
         else:
-            self._holdings.evaluated = self._kept
-        self._holdings.save()
+            self._copies.evaluated = self._kept
+        self._copies.save()
 
     @collector.paused()
     def tensors(self) -> list[Any]:
@@ -110,42 +129,76 @@ class Download:
         ties = self._manifest.ties
         return {spec.name: self._received[ties.get(index, index)] for index, spec in enumerate(self._manifest.specs)}
 
-    def begin(self, entry: Entry) -> Target:
-        if entry.position not in self._missing or entry.form != self._manifest.specs[entry.position].form:
-            raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
-        spec = self._manifest.specs[entry.position]
-        held = next((blob for blob in self._held(spec) if blob.digest == entry.base), None)
-        base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the seal
-        if self._cached.pop(entry.position, None) == entry.base:
-            base = Memory(self._memory[entry.position])
-        if entry.base and base is None:
-            raise PeerError(f"{spec.key!r} refers to a base that does not exist")
-        if entry.method == Method.COPY:
-            if not 0 <= entry.ref < entry.position or len(self._memory[entry.ref]) != spec.nbytes:
-                raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
-            base = Memory(self._memory[entry.ref])
-        worth_keeping = entry.keep or not self._training or spec.name not in self._holdings.changing
-        self._keeping = copy = None
-        if worth_keeping and spec.nbytes >= MIN_HELD_BYTES:
-            if held and entry.method == Method.HELD:
-                self._keeping = held.extent
-            else:
-                self._keeping = copy = self._place(spec)
-        return Rebuild(entry, base, self._memory[entry.position], copy)
+    def _pull(self, caller: Caller, receiver: Receiver) -> None:
+        first = not self._copies.changing
+        while self._missing:
+            most_to_come = self._missing_bytes + _FRAMING_BYTES * len(self._missing)
+            while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
+                room = caller.room
+                caller.send(Pull(self._wants(room // WANT_BYTES), room, first and caller.limit < _SLOW_LINK), room)
+            chunk = expect(caller.receive(), Chunk, "the reply to a pull")
+            exhausted = not (self._unasked or caller.in_flight) and chunk.drained
+            receiver.feed(chunk.data[0], self._begin)
+            if chunk.drained:
+                receiver.flush()
+            self._commit(everything=False)
+            if (exhausted and self._missing and not self._unasked) or not (chunk.drained or chunk.data[0]):
+                raise PeerError("the stream ended before all its tensors")
+        receiver.check_ended()
 
-    def end(self, entry: Entry, seal: bytes, *, matches: bool) -> None:
-        index, spec = entry.position, self._manifest.specs[entry.position]
-        if not matches:
+    def _begin(self, entry: Entry) -> Sink:
+        index, plan = entry.position, entry.plan
+        if index not in self._missing or entry.form != self._manifest.specs[index].form:
+            raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
+        spec = self._manifest.specs[index]
+        held = next((blob for blob in self._held(spec) if plan.base and blob.digest == plan.base), None)
+        base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the checksum
+        if self._cached.pop(index, None) == plan.base:
+            base = Memory(self._memory[index])
+        if plan.base and base is None:
+            raise PeerError(f"{spec.key!r} refers to a base that does not exist")
+        if plan.method == Method.COPY:
+            if not 0 <= plan.ref < index or len(self._memory[plan.ref]) != spec.nbytes:
+                raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
+            base = Memory(self._memory[plan.ref])
+        rebuild = Rebuild(entry, base, self._memory[index])
+        return _Arriving(rebuild.put, partial(self._end, entry, rebuild, held if plan.method == Method.HELD else None))
+
+    def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
+        """`blob` is the stored copy, if that is already right."""
+        index, spec, data = entry.position, self._manifest.specs[entry.position], Memory(self._memory[entry.position])
+        if rebuild.digest.value() != checksum:
             self._ask_again(entry, spec)
             return
         self._missing.remove(index)
-        blob = Blob(self._keeping, seal) if self._keeping else None
-        if blob:
+        self._missing_bytes -= spec.nbytes
+        lasting = spec.name not in self._copies.changing
+        if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or lasting or not self._training):
+            if blob is None:
+                blob = Blob(self._place(spec), checksum)
+                job = self._workers.submit(partial(_write, data, blob.extent, spec), spec.nbytes)
+                self._writes.append((spec.name, blob, job))
             self._kept[spec.name] = blob
-        if self._reuse and _may_last(entry) and spec.name not in self._holdings.changing:
-            self._reuse.keep(index, spec.name, self._memory[index])
-        start = glimpse(Memory(self._memory[index]), entry.form)
-        self._received[index] = Received(index, spec, seal, blob if entry.keep else None, entry.terms, seal, start)
+        if self._lookup and lasting and _may_last(entry):
+            self._lookup.keep(index, spec.name, data.data)
+        base = blob if entry.keep else None
+        self._received[index] = Received(index, spec, checksum, first_bytes(data, spec.form), entry.terms, base)
+
+    @keeping_files_open()
+    def _commit(self, *, everything: bool) -> None:
+        """Records the copies that have been written."""
+        for _, _, job in self._writes:
+            if everything or not self._workers.takes(job.nbytes):
+                job.run()
+        written, writes, self._writes = {}, self._writes, []
+        for name, blob, job in writes:
+            if everything or job.done:
+                job.result()
+                written[name] = blob
+            else:
+                self._writes.append((name, blob, job))
+        if written:
+            self._copies.add(written, training=self._training)
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]
@@ -157,35 +210,41 @@ class Download:
         return [blob.digest for blob in self._held(self._manifest.specs[index])]
 
     def _held(self, spec: Spec) -> list[Blob]:
-        blobs = self._holdings.trained.get(spec.name), self._holdings.evaluated.get(spec.name)
+        blobs = self._copies.trained.get(spec.name), self._copies.evaluated.get(spec.name)
         return [blob for blob in blobs if blob and blob.extent.nbytes == spec.nbytes]
 
     def _place(self, spec: Spec) -> Extent:
         """The copy that this one replaces is written over. Only training may write over what training needs."""
-        trained, evaluated = self._holdings.trained.get(spec.name), self._holdings.evaluated.get(spec.name)
+        trained, evaluated = self._copies.trained.get(spec.name), self._copies.evaluated.get(spec.name)
         if trained and evaluated and _same_place(trained.extent, evaluated.extent):
             evaluated = None
         old = trained if self._training else evaluated
         return old.extent if old and old.extent.nbytes == spec.nbytes else self._space.take(spec.nbytes)
 
     def _ask_again(self, entry: Entry, spec: Spec) -> None:
-        copy_of_damaged = entry.method == Method.COPY and entry.ref in self._asked_again
-        if entry.position in self._asked_again or not (entry.base or copy_of_damaged):
+        copy_of_damaged = entry.plan.method == Method.COPY and entry.plan.ref in self._asked_again
+        if entry.position in self._asked_again or not (entry.plan.base or copy_of_damaged):
             raise PeerError(
                 f"{spec.key!r} arrived unlike the server's digest of it. Does a server "
                 "component or filter change the model in place while it is being sent?"
             )
-        if entry.base:
+        if entry.plan.base:
             log.warning("the stored copy of %r is damaged, and is fetched again", spec.key)
-        self._holdings.trained.pop(spec.name, None)
-        self._holdings.evaluated.pop(spec.name, None)
+        for copies in (self._copies.trained, self._copies.evaluated):
+            if blob := copies.get(spec.name):
+                copies[spec.name] = blob._replace(digest=b"")  # its place serves again
         self._asked_again.add(entry.position)
         self._unasked.append(entry.position)
 
 
+def _write(data: Memory, extent: Extent, spec: Spec) -> None:
+    with keeping_files_open():
+        copy(data, extent, spec.form)
+
+
 def _may_last(entry: Entry) -> bool:
     """Whether a tensor is worth a place in the cache, if this site does not train it."""
-    return entry.method == Method.FRAMES and not entry.lossy and entry.form.nbytes >= MIN_HELD_BYTES
+    return entry.plan.method == Method.FRAMES and not entry.plan.lossy and entry.form.nbytes >= MIN_HELD_BYTES
 
 
 def _same_place(first: Extent, second: Extent) -> bool:

@@ -1,61 +1,68 @@
-"""The server's side of one client's download."""
+"""The server's side of one site's download."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ...codecs import RAW, TABLE
-from ...codecs.differences import Loss
+from ...codecs import TABLE
 from ...errors import PeerError
 from ...options import Options
-from ...policy.choice import MIN_HELD_BYTES, Need, exact_reason, lossy_tensors, objection
-from ...scratch.blobs import Space, copy
+from ...policy.plan import MIN_HELD_BYTES, SMALL, Wanted, lossy_tensors, objection
+from ...scratch.blobs import Extent, Space, copy
 from ...scratch.snapshots import Snapshot
+from ...system.workers import workers
 from ...wire.calls import HASH_BYTES, Chunk, Hashes, Identify, Pull
 from ...wire.message import MESSAGE_OVERHEAD, expect_row
-from ...wire.records import NO_REF, Entry, Method, Reason, count_fallbacks
+from ...wire.records import Entry, Method, Plan, Reason, count_fallbacks
+from ..encoding import Loss
 from ..link.meter import Meter
-from ..sending import Parcel, Sender
-from .replicas import Answer, Key, Replicas, raw_frames
+from ..sending import Attempt, Sender
+from . import step_log
+from .replicas import Answer, Key, Recipient, Replicas
 from .sources import Assignment, Source, TaskData, sources_of
-from .step_log import Step
-from .whole import Whole
+from .whole import whole_attempts
 
-# A client asks for a tensor a second time if its own copy turns out to be damaged.
+# A site asks for a tensor a second time if its own copy turns out to be damaged.
 _MOST_WANTS = 2
+_MOST_COPIES = 2
 
 
 class Sent(NamedTuple):
-    """A tensor of the task, as a base for the result. `source` is exact even where the client got a replica."""
+    """A tensor of the task, as a base for the result. `source` is exact even where the site got a replica."""
 
     key: Key
     source: Source
-    given: bytes  # the digest of what the client got
+    given: bytes  # the digest of what the site got
     quantisable: bool
 
 
-class Offer:
+class ServedDownload:
     def __init__(self, task: Assignment, data: TaskData, replicas: Replicas, options: Options, meter: Meter) -> None:
         self.manifest = data.manifest
         self.meter = meter
         self.sent: dict[int, Sent] = {}
-        self._client, self._training, self._round = task.client, task.training, task.round
-        self._sources = sources_of(data.tensors, data.notes, with_peak=TABLE[options.codec].lossy)
-        self._audience, self._filtered = data.audience, data.filtered
+        self._training = task.training
         self._replicas = replicas
         self._options = options
+        self._workers = workers(options.threads)
         self._lossy = lossy_tensors(data.manifest, options) if task.training and data.weights else set()
-        self._sender = Sender(meter)
+        self._sources = sources_of(data.tensors, data.notes, self._lossy, self._workers)
+        self._shared = Recipient(task.client, data.audience or (task.client,), task.bounds, Space(replicas.folder))
+        self._own = self._shared._replace(audience=(task.client,))
+        # A lossy replica has traces of its earlier values, so only sites that were sent those may share it.
+        open_to_all = data.audience and (task.one_model or not TABLE[options.codec].lossy)
+        self._owners = frozenset(() if open_to_all else self._shared.audience), frozenset(self._own.audience)
+        self._filtered = {*data.filtered, *self._written_in_place(data)}
+        self._sender = Sender(meter, self._workers)
         self._wanted: Counter[int] = Counter()
-        self._firsts: dict[Hashable, int] = {}  # by the digest of what the client gets
-        self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the client gets something else
-        self._steps: list[Step] = []  # held so that other clients find them already encoded
+        self._firsts: dict[Hashable, int] = {}  # by the digest of what the site gets
+        self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the site gets something else
+        self._steps: list[step_log.Step] = []  # held so that other sites find them already encoded
         self._losses: dict[int, Loss] = {}
         self._slow = False
-        self._whole: Whole | None = None  # the last such tensor
         self._reasons: dict[int, Reason] = {}
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
 
@@ -75,13 +82,16 @@ class Offer:
             if not 0 <= index < len(self._sources) or self._wanted[index] == _MOST_WANTS:
                 raise PeerError("a tensor was asked for that the task does not have, or too often")
             self._wanted[index] += 1
-            digests = [digest for digest in holds if isinstance(digest, bytes)]
-            self._sender.add(partial(self._parcel, index, digests, again=self._wanted[index] > 1))
+            digests = [digest for digest in holds[:_MOST_COPIES] if isinstance(digest, bytes) and 0 < len(digest) <= 16]
+            source = self._sources[index]
+            self._sender.add(
+                partial(self._prepare, index, source, digests, self._wanted[index] > 1), source.form.nbytes
+            )
         data, drained = self._sender.cut(call.room)
         return Chunk(drained, data)
 
-    def finish(self, space: Space) -> None:
-        """The client has it all. What a filter made for it moves to disk, so memory does not grow with the clients."""
+    def finish(self) -> None:
+        """The site has it all. What a filter made for it moves to disk, so memory does not grow with the sites."""
         loss = Loss()
         for each in self._losses.values():
             loss.add(each)
@@ -89,66 +99,89 @@ class Offer:
         if TABLE[self._options.codec].lossy:
             self.meter.fallbacks = count_fallbacks(self._reasons.values())
         self.close()
-        for index in self._filtered:
-            source = self.sent[index].source if index in self.sent else None
-            if source and source.form.nbytes >= MIN_HELD_BYTES and not isinstance(source.data, Snapshot):
-                extent = space.take(source.form.nbytes)
-                copy(source.data, extent, source.form)
-                source.data = extent
-        if self._training:
-            self._replicas.note_holdings(self._client, {sent.key for sent in self.sent.values()})
+        space = Space(self._replicas.folder)
+        for index in self._filtered.intersection(self.sent):
+            if (source := self.sent[index].source).form.nbytes >= MIN_HELD_BYTES:
+                _move_to_disk(source, space)
+        held = {sent.key: sent.given for sent in self.sent.values()}
+        self._replicas.commit(self._shared.client, held, training=self._training)
 
     def close(self) -> None:
         self._sender.close()
-        self._sources, self._steps, self._twins, self._whole = [], [], {}, None
+        self._sources, self._steps, self._twins = [], [], {}
 
-    def _parcel(self, index: int, holds: list[bytes], *, again: bool) -> Parcel:
-        if self._whole and self._whole.given_up:
-            return self._whole.parcel()
-        spec, source = self.manifest.specs[index], self._sources[index]
-        form, facts = source.form, source.facts
-        shared = bool(self._audience) and index not in self._filtered
-        key = Key("" if shared else self._client, spec.name, spec.layout)
-        against = objection(facts, form)
-        quantisable, audience = index in self._lossy and against is None, self._audience if shared else (self._client,)
-        need = Need(facts, quantisable, holds, self._training, audience, self._options.codec, self._round)
-        if spec.nbytes < MIN_HELD_BYTES:
-            answer, first = (
-                Answer(Method.FRAMES, facts.digest, Reason.SMALL, frames=raw_frames(source.data, form)),
-                index,
-            )
+    def _written_in_place(self, data: TaskData) -> set[int]:
+        """The tensors that a filter has written to. They are copied now, before the next site's filters run."""
+        if data.unfiltered is None:
+            return set()
+        space, written = Space(self._replicas.folder), set()
+        for index in data.manifest.distinct:
+            source, before = self._sources[index], data.unfiltered.get(data.tensors[index].memory())
+            if source.facts.digest != before and index not in data.filtered:
+                _move_to_disk(source, space)
+                written.add(index)
+        return written
+
+    def _prepare(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
+        """On any thread. It leaves alone what another site's download is working on, so as not to hold a thread."""
+        if self._workers.takes(source.form.nbytes) and not source.busy:
+            key, tensor, to = self._request(index, source, holds)
+            if key in self._replicas:
+                self._replicas.advance_ahead(key, source, tensor, to)
+        return self._attempts(index, source, holds, again)
+
+    def _request(self, index: int, source: Source, holds: list[bytes]) -> tuple[Key, Wanted, Recipient]:
+        spec, facts, own = self.manifest.specs[index], source.facts, index in self._filtered
+        reason = objection(facts, source.form) if index in self._lossy else Reason.INELIGIBLE
+        tensor = Wanted(facts, reason, holds, self._training, self._options.codec)
+        return Key(self._owners[own], spec.name, spec.layout), tensor, self._own if own else self._shared
+
+    def _attempts(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
+        """On the sending thread, in the stream's order."""
+        (key, tensor, to), form = self._request(index, source, holds), source.form
+        if small := form.nbytes < MIN_HELD_BYTES:
+            answer = Answer(SMALL, tensor.facts.digest, whole=source.data)
         else:
-            answer = self._answer(key, source, need, again)
-            first = index if again else self._firsts.setdefault((answer.digest, spec.nbytes), index)
-        self.sent[index] = Sent(key, source, answer.digest, quantisable)
-        keep = need.keeps and spec.nbytes >= MIN_HELD_BYTES
-        terms = keep, answer.terms
-        if first != index and answer.method in (Method.FRAMES, Method.COPY):
-            entry = Entry(index, form, Method.COPY, Reason.SPARED, "", b"", b"", first, *terms)
-            return Parcel(entry, (), lambda: answer.digest)
+            answer = self._answer(key, source, tensor, to, again)
+        self.sent[index] = Sent(key, source, answer.digest, tensor.quantisable)
+        entry = Entry(index, form, answer.plan, keep=tensor.keeps and not small, terms=answer.terms)
+        first = index if small or again else self._firsts.setdefault((answer.digest, form.nbytes), index)
+        if first != index and answer.plan.method in (Method.FRAMES, Method.COPY):
+            yield Attempt(entry._replace(plan=Plan(Method.COPY, ref=first)), (), lambda: answer.digest)
+            return
         if answer.loss:
             self._losses[index] = answer.loss
-        reason = exact_reason(need.codec, index in self._lossy, against) if answer.reason is None else answer.reason
-        masked = reason == Reason.CODED and any(step.masked for step in answer.steps)
-        self._reasons[index] = Reason.ZEROS if masked else reason
+        masked = answer.plan.reason == Reason.CODED and any(step.masked for step in answer.steps)
+        self._reasons[index] = Reason.ZEROS if masked else answer.plan.reason
         self._steps += answer.steps
-        *earlier, last = [(step.codec, step.preamble) for step in answer.steps] or [(RAW, b"")]
-        entry = Entry(index, form, answer.method, reason, *last, answer.base, NO_REF, *terms, tuple(earlier))
-        parcel = Parcel(entry, answer.frames, lambda: answer.digest)
-        self._whole = Whole(parcel, answer.whole, lambda: self._slow) if answer.whole else None
-        return self._whole.parcel() if self._whole else parcel
+        if answer.whole:
+            yield from whole_attempts(
+                entry, answer.whole, answer.digest, lambda: self._slow and not small, self._workers
+            )
+            return
+        if answer.steps:
+            *earlier, (_, preamble) = [(step.plan.codec, step.preamble) for step in answer.steps]
+            entry = entry._replace(preamble=preamble, earlier=tuple(earlier))
+        yield Attempt(entry, step_log.frames_of(answer.steps), lambda: answer.digest)
 
-    def _answer(self, key: Key, source: Source, need: Need, again: bool) -> Answer:
+    def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Answer:
         """A tensor that has no replica and equals an earlier one follows that one's.
 
-        So tied weights stay equal at the clients, and cross once, even when an aggregator has parted them.
+        So tied weights stay equal at the sites, and cross once, even when an aggregator has parted them.
         """
-        same = need.facts.digest, key.owner, key.layout, need.quantisable
+        same = tensor.facts.digest, key.owners, key.layout, tensor.quantisable
         if same in self._twins and key not in self._replicas and not again:
             twin = self._twins[same]
-            answer = Answer(Method.COPY, twin.digest, terms=twin.terms)
-            return answer._replace(method=Method.HELD, base=twin.digest) if twin.digest in need.holds else answer
-        answer = self._replicas.answer(self._client, key, source, need)
-        if answer.digest != need.facts.digest and not again:
-            self._twins.setdefault(same, answer)
+            plan = Plan(Method.HELD, base=twin.digest) if twin.digest in tensor.holds else Plan(Method.COPY)
+            return Answer(plan, twin.digest, twin.terms)
+        answer = self._replicas.answer(key, source, tensor, to)
+        if answer.digest != tensor.facts.digest and not again:
+            self._twins.setdefault(same, answer._replace(whole=None))
         return answer
+
+
+def _move_to_disk(source: Source, space: Space) -> None:
+    if not isinstance(source.data, Snapshot | Extent):
+        extent = space.take(source.form.nbytes)
+        copy(source.data, extent, source.form)
+        source.data = extent

@@ -1,124 +1,153 @@
-"""The server's copy of what clients hold, and the step from one round's copy to the next.
+"""The server's one record of what the sites hold, and the step from one round's copy to the next.
 
-For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all
-clients, and writes R' over R. A client that holds R gets the step, and one that sat out gets those that it missed.
-Any other gets R' exactly, and is in step again.
+For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all sites,
+and writes R' over R. What the step loses stays in G - R', and so is part of the next one. A site that holds R gets the
+step, and one that sat out gets those that it missed. Any other gets R' exactly, and is in step again.
 """
 
 from __future__ import annotations
 
-import itertools
 import logging
-import math
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ...codecs import PLANES, RAW, TABLE, codec_for, encoder_for
-from ...codecs.base import Form, Readable
-from ...codecs.differences import Encoding, Loss, count_zeros, norm
-from ...policy.choice import Advance, Need, ReplicaState, Route, advance, exact_codec, is_their_model, route_down
-from ...policy.steps import Pace, surge_from, with_step
-from ...scratch.blobs import Blob, Checked, Extent, Hashed, Space, copy, is_intact
-from ...scratch.folder import Folder
+from ...codecs import PLANES, RAW, Target, codec_for, encoder_for
+from ...codecs.base import Readable, Values
+from ...codecs.zeros import count_zeros
+from ...options import Options
+from ...policy.bounds import Bounds
+from ...policy.plan import ReplicaFacts, Wanted, plan_download, plan_replica
+from ...policy.steps import Trend, norm
+from ...scratch.blobs import Blob, Checked, Extent, Hashed, LastingSpace, Space, copy, is_intact
+from ...scratch.folder import Folder, keeping_files_open
+from ...scratch.snapshots import Snapshot
+from ...system.workers import workers
 from ...tensors.spec import WEIGHTS_PREFIX
-from ...wire.records import Method, Reason, Terms
+from ...wire.records import Method, Plan, Reason, Terms
+from ..encoding import Encoding, Loss
 from . import step_log
 from .sources import Source
 from .step_log import Step
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN_PACE = Pace(0.0)  # which allows a site no step
 # With fewer zeros than this share of its values, a mask of them costs a result next to nothing.
 _SPARSE_SHARE = 1 / 1024
 
 
 class Key(NamedTuple):
-    owner: str  # "" for the replica that all clients share
+    owners: frozenset[str]  # the only sites that may see this replica; empty if every site may
     name: str
     layout: Hashable
 
-    @property
-    def label(self) -> str:
-        return self.name.removeprefix(WEIGHTS_PREFIX)
+
+class Recipient(NamedTuple):
+    """What is the same for all the tensors of one download."""
+
+    client: str
+    audience: Collection[str]  # the sites that are sent the same model
+    bounds: Bounds
+    space: Space  # for the steps that it is the first to need
 
 
 class Answer(NamedTuple):
-    """What one client is sent of one tensor."""
+    """What one site is sent of one tensor."""
 
-    method: Method
-    digest: bytes  # of what the client will then hold
-    reason: Reason | None = Reason.SPARED  # None for G in whole, where the reason is not the replica's
-    base: bytes = b""
-    steps: Sequence[Step] = ()
-    frames: Iterable[Any] = ()  # of the steps, or raw ones if there are none
-    loss: Loss | None = None
+    plan: Plan
+    digest: bytes  # of what the site will then hold
     terms: Terms = Terms()
-    whole: Readable | None = None  # what the frames are, if they are raw and could as well be compressed
+    steps: Sequence[Step] = ()
+    whole: Readable | None = None  # what to send raw, if it has frames but no steps
+    loss: Loss | None = None
 
 
 class _Reader:
-    """While a client is being sent a replica through one of these, the next replica goes to another place."""
+    """While a site is being sent a replica through one of these, the next replica goes to another place."""
 
     def __init__(self, extent: Extent) -> None:
         self.read = extent.read
 
 
 @dataclass(kw_only=True)
-class _Replica(ReplicaState):
+class _Replica(ReplicaFacts):
     extent: Extent
+    trend: Trend | None = None
+    sketch: Values | None = None
+    same_zeros: bool = True  # it is known to be zero only where G is
     steps: Sequence[Step] = ()  # oldest first
-    absent: dict[str, bytes] = field(default_factory=dict)  # clients that hold an earlier replica, and its digest
-    recent: Sequence[float] = ()  # with a coarse codec, the norms of the last few steps
-    same_zeros: bool = False  # it is known to be zero only where G is
-    pace: Pace = _UNKNOWN_PACE
-    era: int = 0  # the same for replicas with no jump between them
-    jumped: bool = False
+    # What each site may hold of this tensor: one digest once it has said so, and more while a download is unfinished.
+    holders: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    exact_results: int = 0  # how many sites trained it, and sent their result exactly
     readers: weakref.WeakSet[_Reader] | None = field(default=None, repr=False)
 
 
 class Replicas:
-    def __init__(self, folder: Folder, bits: float) -> None:
-        self._bits = bits
-        self._replica_space, self._step_space = Space(folder), Space(folder)
+    def __init__(self, folder: Folder, options: Options) -> None:
+        self.folder = folder
+        self._bits, self._workers = options.bits or 0.0, workers(options.threads)
+        self._space = LastingSpace(folder)
         self._replicas: dict[Key, _Replica] = {}
+        self._evaluated: dict[str, set[bytes]] = {}  # the digests that a site holds from a task other than training
         self._planes: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
-        self._locks = [threading.Lock() for _ in range(64)]
-        self._eras = itertools.count(1)
+        self._locks = [threading.Lock() for _ in range(256)]
 
     def __contains__(self, key: Key) -> bool:
         return key in self._replicas
 
-    def answer(self, client: str, key: Key, source: Source, need: Need) -> Answer:
+    def advance_ahead(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> None:
+        """Does the slow part of `answer`, unless another site's download is already doing it."""
+        if (lock := self._lock(key)).acquire(blocking=False):
+            try:
+                with keeping_files_open():
+                    self._advance(key, source, tensor, to)
+            finally:
+                lock.release()
+
+    def answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> Answer:
         with self._lock(key):
-            replica = self._advance(key, source, need)
-            route = route_down(replica, need)
-            if replica and route in (Route.REPLICA, Route.XOR) and not is_intact(replica.extent, replica.digest):
-                log.warning("the replica of %r is damaged, so it is sent exactly", key.label)
-                replica = self._restart(key, source, need.quantisable) if need.training else None
-                route = route_down(replica, need)
-            answer = self._by_route(route, replica, source, need)
-            if replica and need.training:
-                (replica.holders.add if answer.digest == replica.digest else replica.holders.discard)(client)
-                replica.absent.pop(client, None)
-                replica.round = need.round
-            if replica and need.quantisable:
-                answer = answer._replace(terms=_terms(replica, answer.digest, need))
+            replica = self._advance(key, source, tensor, to)
+            plan = plan_download(replica, tensor)
+            if replica and _reads(plan, replica, tensor) and not is_intact(replica.extent, replica.digest, source.form):
+                _warn_of_damage(key)
+                replica = self._restart(key, source, tensor.quantisable) if tensor.training else None
+                plan = plan_download(replica, tensor)
+            answer = self._carry_out(plan, replica, source, tensor, to.space)
+            if replica and tensor.training:
+                replica.holders[to.client] = (answer.digest, *tensor.holds)
+            if replica and replica.trend and tensor.quantisable:
+                answer = answer._replace(
+                    terms=replica.trend.terms(len(to.audience))._replace(same_zeros=replica.same_zeros)
+                )
         return answer
 
+    def commit(self, client: str, held: Mapping[Key, bytes], *, training: bool) -> None:
+        """The site has said that it holds these. After training it holds no others, and a replica that is then of no
+        use to anyone is deleted.
+        """
+        self._evaluated[client] = set() if training else set(held.values())
+        for key in self._replicas.copy() if training else ():
+            with self._lock(key):
+                if not (replica := self._replicas.get(key)):
+                    continue
+                if key in held:
+                    replica.holders[client] = (held[key],)
+                    continue
+                replica.holders.pop(client, None)
+                if not replica.holders or client in key.owners:
+                    del self._replicas[key]
+        self._space.find_gaps()
+
     def note_unchanged(self, client: str, key: Key, source: Source, quantisable: bool) -> None:
-        """A client kept this tensor as it was, so the server keeps it too, as the base of the next one."""
+        """A site kept this tensor as it was, so the server keeps it too, as the base of the next one."""
         with self._lock(key):
             replica = self._replicas.get(key)
             if replica is None or replica.source != source.facts.digest:
                 replica = self._restart(key, source, quantisable)
             replica.spared = True
-            replica.holders.add(client)
+            replica.holders.setdefault(client, (replica.digest,))
 
     def note_changed(self, key: Key, exactly: bool) -> None:
         if replica := self._replicas.get(key):
@@ -129,24 +158,15 @@ class Replicas:
         if replica := self._replicas.get(key):
             replica.quantisable = False
 
-    def note_holdings(self, client: str, keys: Collection[Key]) -> None:
-        """The client holds no other tensors now. A replica that nobody holds is deleted."""
-        for key in self._replicas.copy().keys() - keys:
-            with self._lock(key):
-                if replica := self._replicas.get(key):
-                    replica.holders.discard(client)
-                    if not replica.holders:
-                        del self._replicas[key]
-
     def held_by(self, client: str) -> dict[bytes, Blob]:
         """They may be written over at any time, so whoever reads one checks its digest."""
-        held = (replica for replica in self._replicas.copy().values() if client in replica.holders)
+        held = (each for each in self._replicas.copy().values() if each.digest in each.holders.get(client, ()))
         return {replica.digest: Blob(replica.extent, replica.digest) for replica in held}
 
     def start_over(self) -> None:
         """The next model may be unrelated to this one, so it is sent exactly."""
         for replica in self._replicas.copy().values():
-            replica.quantisable, replica.round, replica.forked = False, None, False
+            replica.quantisable = False
 
     def clear(self) -> None:
         self._replicas.clear()
@@ -154,141 +174,116 @@ class Replicas:
     def _lock(self, key: Key) -> threading.Lock:
         return self._locks[hash(key) % len(self._locks)]
 
-    def _advance(self, key: Key, source: Source, need: Need) -> _Replica | None:
-        old = self._replicas.get(key)
-        move = advance(old, need)
-        if move == Advance.STAY:
+    def _advance(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> _Replica | None:
+        old, facts = self._replicas.get(key), tensor.facts
+        if not tensor.training:
             return old
-        if move == Advance.DROP:
-            del self._replicas[key]
+        trend, held_by_all = None, False
+        if old and old.source != facts.digest and old.quantisable and old.trend and facts.sketch is not None:
+            trend = old.trend.after(facts.sketch)
+            others = (self._evaluated.get(site, ()) for site in to.audience if site != to.client)
+            held_by_all = all(facts.digest in digests for digests in (tensor.holds, *others))
+        plan = plan_replica(old, tensor, trend.kind if trend else Reason.NO_BASE, held_by_all=held_by_all)
+        if plan is None:
+            self._replicas.pop(key, None)
             return None
+        if plan.method == Method.HELD:
+            return old
         new = None
-        if old and need.round is not None and need.round == old.round and need.facts.digest != old.source:
-            old.forked = True
-        if old and move != Advance.RESTART and not (new := self._step(old, move, source, need)):
-            log.warning("the replica of %r is damaged, so it is sent exactly", key.label)
-        new = self._replicas[key] = new or self._restart(key, source, need.quantisable)
-        new.forked = bool(old and old.forked)
+        if old and plan.base and not (new := self._step(old, plan, source, self._target(old, trend, to.bounds), to)):
+            _warn_of_damage(key)
+        new = self._replicas[key] = new or self._restart(key, source, tensor.quantisable)
+        new.quantisable, new.reason = tensor.quantisable, Reason.JUMP if plan.reason == Reason.JUMP else Reason.NO_BASE
+        new.trend = trend if trend and plan.reason != Reason.FROZEN else _first_trend(source)
         return new
 
-    def _step(self, old: _Replica, move: Advance, source: Source, need: Need) -> _Replica | None:
-        """One pass encodes the step and writes the new replica. None if the old one turns out to be damaged."""
-        # Older steps would show a client every model in between, so they are kept only where all are its own.
-        logged = TABLE[need.codec].lossy and not old.forked and is_their_model(old, need)
-        older = step_log.still_needed(old.steps, set(old.absent.values())) if logged else ()
-        old.steps = old.bases = ()  # so that their files can serve the new step
-        extent = self._replica_space.take(source.form.nbytes) if old.readers else old.extent
-        codec = PLANES if move == Advance.XOR else need.codec
-        if not (made := self._encode(codec, source, Blob(old.extent, old.digest), extent)):
+    def _target(self, old: _Replica, trend: Trend | None, bounds: Bounds) -> Target | None:
+        if trend is None or old.sketch is None:
             return None
-        step, encoding, reached = made
-        digest, steps = need.facts.digest, [step]
-        new = _Replica(digest, reached, need.quantisable, extent=extent)
-        if encoding.codec.lossy:
-            size, moved = math.sqrt(encoding.movement.new), math.sqrt(encoding.movement.step)
-            new.pace = old.pace.after(size, moved, np.concatenate(encoding.direction))
-            new.era, new.jumped = (old.era, False) if new.pace.ordinary else (next(self._eras), True)
-            finer = TABLE[codec].finer
-            new.recent = with_step(old.recent, moved) if finer and not new.jumped else old.recent
-            if new.jumped or move == Advance.FOLLOW:
-                copy(source.data, extent, source.form)
-                new.digest = digest
-                return new
-            if finer and (moved >= surge_from(old.recent) or old.leaks_error):
-                if not (made := self._encode(finer, source, Blob(extent, reached), extent)):
-                    return None
-                mending, _, new.digest = made
-                mending.loss.total = step.loss.total
-                steps.append(mending)
-            if finer and encoding.zeros > _SPARSE_SHARE * source.form.count:
-                new.same_zeros = count_zeros(extent, source.form) == encoding.zeros
-        else:
-            self._in_a_new_era(new, source)
-        new.steps = step_log.extended(older, steps, source.form.nbytes)
-        new.bases = [each.base for each in new.steps]
-        held = {**old.absent, **dict.fromkeys(old.holders, old.digest)}
-        new.absent = {client: base for client, base in held.items() if base in new.bases}
-        return new
+        exact = 4 * old.exact_results >= max(len(old.holders), 1)
+        return Target(
+            bounds.download_error(trend.step, norm(trend.sketch - old.sketch), exact_results=exact), self._bits
+        )
 
-    def _encode(self, codec: str, source: Source, old: Blob, extent: Extent) -> tuple[Step, Encoding, bytes] | None:
-        """The step from `old` towards G, and the digest of where it leads, which is written to `extent`."""
-        base, applied = Checked(*old), Hashed(extent)
-        encoding = Encoding(encoder_for(codec, source.form, self._bits), source.data, base)
+    def _step(self, old: _Replica, plan: Plan, source: Source, target: Target | None, to: Recipient) -> _Replica | None:
+        """One pass encodes the step and writes the new replica. None if the old one turns out to be damaged."""
+        form, facts = source.form, source.facts
+        held = {digest for digests in old.holders.values() for digest in digests}
+        older = step_log.still_needed(old.steps, held) if old.quantisable else ()
+        old.steps = old.bases = ()  # so that their files go before the new step's are made
+        extent = self._place(old, form.nbytes)
+        base, applied = Checked(old.extent, old.digest, form), Hashed(extent, form)
+        # Only a snapshot cannot have been written to since its facts were taken.
+        data = None if isinstance(source.data, Snapshot) else Checked(source.data, facts.digest, form)
+        encoding = Encoding(encoder_for(plan.codec, form, target), data or source.data, base, applied=applied)
         try:
-            step = Step(codec, encoding, old.digest, self._step_space, applied)
+            step = Step(plan, encoding, to.space, self._workers)
         except FileNotFoundError:
             return None
-        return (step, encoding, applied.blob().digest) if encoding.complete and base.intact() else None
+        if not (encoding.complete and base.intact() and (data is None or data.intact())):
+            return None
+        new = _Replica(facts.digest, applied.digest.value(), True, extent=extent, holders=old.holders)
+        new.sketch = encoding.sketch if plan.lossy else facts.sketch
+        if new.digest != new.source:
+            sparse = encoding.zeros > _SPARSE_SHARE * form.count
+            new.same_zeros = sparse and count_zeros(extent, form) == encoding.zeros
+        new.steps = step_log.extended(older, step, form.nbytes)
+        new.bases = [each.plan.base for each in new.steps]
+        return new
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
         """The replica becomes G itself."""
-        self._replicas.pop(key, None)
-        extent, digest = self._replica_space.take(source.form.nbytes), source.facts.digest
-        copy(source.data, extent, source.form)
-        new = self._replicas[key] = self._in_a_new_era(_Replica(digest, digest, quantisable, extent=extent), source)
+        old, facts = self._replicas.pop(key, None), source.facts
+        extent = self._place(old, source.form.nbytes)
+        try:
+            copy(source.data, extent, source.form)
+        except FileNotFoundError:
+            copy(source.data, extent := self._space.take(source.form.nbytes), source.form)
+        new = self._replicas[key] = _Replica(facts.digest, facts.digest, quantisable, extent=extent)
+        new.trend, new.sketch = _first_trend(source), facts.sketch
         return new
 
-    def _in_a_new_era(self, replica: _Replica, source: Source) -> _Replica:
-        if replica.quantisable:
-            replica.pace, replica.era = Pace(norm(source.data, source.form)), next(self._eras)
-        return replica
+    def _place(self, old: _Replica | None, nbytes: int) -> Extent:
+        return old.extent if old and not old.readers else self._space.take(nbytes)
 
-    def _by_route(self, route: Route, replica: _Replica | None, source: Source, need: Need) -> Answer:
-        digest = need.facts.digest
-        if route == Route.HELD:
-            return Answer(Method.HELD, digest, base=digest)
-        if route == Route.ZERO:
-            return Answer(Method.ZERO, digest)
-        if replica is None or route == Route.WHOLE:
-            if exact_codec(need.codec) == RAW:
-                reason = Reason.JUMP if replica and replica.jumped and need.quantisable else None
-                return Answer(
-                    Method.FRAMES, digest, reason, frames=raw_frames(source.data, source.form), whole=source.data
-                )
-            return _with_steps([self._planes_step(source, None)], digest, None)
-        if route == Route.HELD_REPLICA:
-            return Answer(Method.HELD, replica.digest, base=replica.digest)
-        if route == Route.REPLICA:
-            reader = _Reader(replica.extent)
+    def _carry_out(self, plan: Plan, replica: _Replica | None, source: Source, tensor: Wanted, space: Space) -> Answer:
+        digest = tensor.facts.digest
+        if plan.method != Method.FRAMES:
+            return Answer(plan, plan.base or digest)
+        if replica and tensor.training and plan.base:
+            steps = step_log.since(replica.steps, plan.base)
+            plan = steps[-1].plan._replace(base=plan.base)
+            plan = plan._replace(reason=Reason.CATCH_UP) if len(steps) > 1 else plan
+            return Answer(plan, replica.digest, steps=steps, loss=steps[-1].loss)
+        if plan.codec != RAW:
+            return Answer(plan, digest, steps=[self._planes_step(plan, source, replica, space)])
+        if replica and _reads(plan, replica, tensor):
             replica.readers = replica.readers or weakref.WeakSet()
-            replica.readers.add(reader)
-            frames, loss = raw_frames(reader, source.form), replica.steps[-1].loss if replica.steps else None
-            return Answer(Method.FRAMES, replica.digest, Reason.NO_BASE, frames=frames, loss=loss, whole=reader)
-        if route == Route.STEP:
-            steps = step_log.since(replica.steps, need.holds)
-            return _with_steps(steps, replica.digest, _reason(steps, need.codec))
-        steps = [self._planes_step(source, replica)]
-        return _with_steps(steps, digest, _reason(steps, need.codec))
+            replica.readers.add(reader := _Reader(replica.extent))
+            return Answer(plan, replica.digest, whole=reader, loss=replica.steps[-1].loss if replica.steps else None)
+        return Answer(plan, digest, whole=source.data)
 
-    def _planes_step(self, source: Source, base: _Replica | None) -> Step:
+    def _planes_step(self, plan: Plan, source: Source, replica: _Replica | None, space: Space) -> Step:
         """It lasts for as long as a download that was sent it is open."""
-        key = (source.form, source.facts.digest, base and base.digest)
+        key = (source.form, source.facts.digest, plan.base)
         if (step := self._planes.get(key)) is None:
-            encoding = Encoding(codec_for(PLANES, source.form), source.data, base.extent if base else None)
-            step = self._planes[key] = Step(PLANES, encoding, base.digest if base else b"", self._step_space)
+            encoding = Encoding(
+                codec_for(PLANES, source.form), source.data, replica.extent if replica and plan.base else None
+            )
+            step = self._planes[key] = Step(plan, encoding, space, self._workers)
         return step
 
 
-def raw_frames(source: Readable, form: Form) -> Iterator[Any]:
-    return Encoding(codec_for(RAW, form), source, None).frames()
+def _reads(plan: Plan, replica: _Replica, tensor: Wanted) -> bool:
+    """Whether this download is made from the replica's own bytes, and not from G's or from kept steps."""
+    if plan.method != Method.FRAMES:
+        return False
+    return (not plan.base and replica.digest != replica.source) if tensor.training else bool(plan.base)
 
 
-def _with_steps(steps: Sequence[Step], digest: bytes, reason: Reason | None) -> Answer:
-    return Answer(Method.FRAMES, digest, reason, steps[0].base, steps, step_log.frames_of(steps), steps[-1].loss)
+def _first_trend(source: Source) -> Trend | None:
+    return None if (sketch := source.facts.sketch) is None else Trend(sketch)
 
 
-def _reason(steps: Sequence[Step], job_codec: str) -> Reason:
-    mending = sum(step.codec == TABLE[job_codec].finer for step in steps)
-    if len(steps) - mending > 1:
-        return Reason.CATCH_UP
-    return Reason.FINER if mending else Reason.CODED if steps[0].codec == job_codec else Reason.FROZEN
-
-
-def _terms(replica: _Replica, given: bytes, need: Need) -> Terms:
-    sites = len(need.audience)
-    terms = Terms(replica.era, replica.pace.allowance(sites))
-    if not TABLE[need.codec].finer:
-        return terms
-    return terms._replace(
-        pace=replica.pace.of_a_site(sites), same_zeros=replica.same_zeros or given == need.facts.digest
-    )
+def _warn_of_damage(key: Key) -> None:
+    log.warning("the replica of %r is damaged, so it is sent exactly", key.name.removeprefix(WEIGHTS_PREFIX))

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...codecs.base import PIECE_VALUES, Bytes, Codec, Form, Readable, Values
+from ...codecs.base import Bytes, Codec, Form, Readable, Values
 from ...codecs.differences import add_difference, restore
 from ...scratch.blobs import Extent, Spool, copy
-from ...scratch.folder import DiskFile, Folder, Use, keeping_files_open
+from ...scratch.folder import DiskFile, Folder, keeping_files_open
 from ...scratch.snapshots import MappedFile, Snapshot
 from ...tensors.spec import WEIGHTS_PREFIX, Spec
 from ...wire.manifest import Manifest
@@ -40,7 +40,7 @@ class Packed:
         return add_difference(self._codec, offset, self._frame(offset), weight, total)
 
     def _frame(self, offset: int) -> Bytes:
-        return self._frames[offset // (PIECE_VALUES * self._codec.form.width)]
+        return self._frames[self._codec.form.piece_number(offset)]
 
 
 @dataclass(eq=False)
@@ -91,7 +91,7 @@ class Result:
                 taken.add(stored)
         if unwritten := {index: self.stored[index] for index in indices if index not in extents}:
             nbytes = sum(aligned(stored.form.nbytes) for stored in unwritten.values())
-            file, end = self._folder.create(nbytes, Use.RESULT), 0
+            file, end = self._folder.create(nbytes), 0
             for index, stored in unwritten.items():
                 extents[index] = Extent(file, end, stored.form.nbytes)
                 copy(stored.data, extents[index], stored.form)

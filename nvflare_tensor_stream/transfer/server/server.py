@@ -48,12 +48,10 @@ class Server:
         self._folder = folder
         self._options = options
         self._run = secrets.token_hex(8)
-        self._replicas = Replicas(folder, options.rate)
+        self._replicas = Replicas(folder, options)
         self._shared = Shared(folder, options, self._replicas, on_progress, on_done)
         self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
         self._by_token: dict[str, Session] = {}
-        self._counted: dict[str, str] = {}
-        self._uncounted: dict[str, tuple[Assignment, str]] = {}  # a client's last result, and what was counted before
         self._lock = threading.RLock()
 
     def assign(self, assignment: Assignment, data: TaskData | None, message_bytes: int) -> Ticket:
@@ -68,10 +66,9 @@ class Server:
                 self._end(earlier[1])
             self._by_client.setdefault(assignment.client, []).append(session)
             self._by_token[session.token] = session
-            counted = self._counted.get(assignment.client, "")
         if assignment.packed:  # no model is in memory, so messages are most of what the server uses
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
-        return Ticket(session.token, self._run, counted, assignment.training, message_bytes, assignment.last_of)
+        return Ticket(session.token, self._run, assignment.training, message_bytes, assignment.bounds.error)
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
         start, serial, number, session = time.monotonic(), -1, -1, None
@@ -96,29 +93,14 @@ class Server:
 
     def take_result(self, client: str, task_id: str, packed_manifest: Any) -> Result:
         """The uploaded result, once."""
-        with self._lock:  # so that the client's next ticket says truly whether this result was counted
+        with self._lock:
             session = next(iter(self._by_client.get(client, ())), None)
             if session is None or session.assignment.task_id != task_id:
                 raise TaskOver("the task is over, or its result was already taken")
             try:
-                manifest = Manifest.parse(packed_manifest, self._options)
-                result = session.take_result(manifest)
+                return session.take_result(Manifest.parse(packed_manifest, self._options))
             finally:
                 self.release(client, task_id)
-            if session.assignment.training:
-                self._uncounted[client] = session.assignment, self._counted.get(client, "")
-                self._counted[client] = manifest.tag
-        return result
-
-    def discount(self, client: str, task_id: str | None = None) -> Assignment | None:
-        """The client's last training result was not used, so what it left owing never arrives. Returns its task."""
-        with self._lock:
-            task, before = self._uncounted.get(client, (None, ""))
-            if task is None or task_id not in (None, task.task_id):
-                return None
-            del self._uncounted[client]
-            self._counted[client] = before
-        return task
 
     def assignments(self) -> list[Assignment]:
         with self._lock:
@@ -131,10 +113,8 @@ class Server:
                     self._end(session)
 
     def start_over(self) -> None:
-        """A new workflow: its first model travels exactly, and nothing lost before is added to its results."""
+        """A new workflow: its first model travels exactly."""
         self._replicas.start_over()
-        self._counted.clear()
-        self._uncounted.clear()
 
     def close(self) -> None:
         for assignment in self.assignments():

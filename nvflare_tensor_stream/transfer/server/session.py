@@ -11,7 +11,6 @@ from typing import NamedTuple
 from ...codecs import TABLE
 from ...errors import PeerError
 from ...options import Options
-from ...scratch.blobs import Space
 from ...scratch.folder import Folder
 from ...system import collector
 from ...wire.calls import DOWN, UP, Call, Finish, Identify, Opening, Pull, Push, Reply, Request, Taken, Verdict
@@ -21,11 +20,11 @@ from ...wire.records import Reason, count_fallbacks
 from ...wire.states import Move, Stage, after
 from ..link.host import Host
 from ..link.meter import Meter
-from .download import Offer
+from .download import ServedDownload
 from .replicas import Replicas
 from .results import Result
 from .sources import Assignment, TaskData
-from .upload import Bases, Intake
+from .upload import Bases, ReceivedUpload
 
 _LONGEST_WAIT_SECONDS = 1.0
 
@@ -47,13 +46,14 @@ class Session:
         self.used = False
         self._shared = shared
         self._stage = Stage.ASSIGNED
-        self._offer: Offer | None = None
-        self._intake: Intake | None = None
+        self._download: ServedDownload | None = None
+        self._upload: ReceivedUpload | None = None
         self._meters: dict[str, Meter] = {}
         self._disk_bytes = data.manifest.distinct_bytes if data else 0
         if data:
             meter = self._meter(DOWN, data.manifest.raw_bytes)
-            self._offer = Offer(assignment, data, shared.replicas, shared.options, meter)
+            with shared.folder.needing(self._disk_bytes):
+                self._download = ServedDownload(assignment, data, shared.replicas, shared.options, meter)
         patience = min(_LONGEST_WAIT_SECONDS, shared.options.timeout / 16)
         self._hosts = {direction: Host(partial(self._run, direction), patience) for direction in (DOWN, UP)}
 
@@ -65,17 +65,17 @@ class Session:
             meter.count(wire_bytes)
 
     def take_result(self, manifest: Manifest) -> Result:
-        intake, offer = self._intake, self._offer
-        if self._stage != Stage.UPLOADED or intake is None:
+        upload, download = self._upload, self._download
+        if self._stage != Stage.UPLOADED or upload is None:
             raise PeerError("the result arrived without its tensors")
-        result = intake.take(manifest)
-        if offer and self.assignment.training:
-            sent = offer.manifest
-            keys = {spec.name: offer.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
+        result = upload.take(manifest)
+        if download and self.assignment.training:
+            sent = download.manifest
+            keys = {spec.name: download.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
             for index, (spec, stored) in enumerate(zip(manifest.specs, result.stored, strict=True)):
                 if stored.changed and (base := keys.get(spec.name)):
-                    self._shared.replicas.note_changed(base.key, index in intake.exact)
-                    if intake.reasons.get(index) == Reason.MASK:
+                    self._shared.replicas.note_changed(base.key, index in upload.exact)
+                    if upload.reasons.get(index) == Reason.MASK:
                         self._shared.replicas.note_needed_exactly(base.key)
         return result
 
@@ -83,9 +83,9 @@ class Session:
         collector.note_garbage(self._disk_bytes)
         for host in self._hosts.values():
             host.close()
-        if self._offer:
-            self._offer.close()
-        self._offer = self._intake = None
+        if self._download:
+            self._download.close()
+        self._download = self._upload = None
 
     def _run(self, direction: str, call: Call) -> Reply:
         if isinstance(call, Push) and direction == UP:
@@ -93,47 +93,47 @@ class Session:
             if not self._meters.get(UP):
                 self._open(build(Opening, call.opening, "the upload's opening"))
         with self._shared.folder.needing(self._disk_bytes):
-            offer, intake = self._offer, self._intake
-            if direction == DOWN and offer and isinstance(call, Identify):
+            download, upload = self._download, self._upload
+            if direction == DOWN and download and isinstance(call, Identify):
                 self._stage = after(self._stage, Move.IDENTIFY)
-                return offer.identify(call)
-            if direction == DOWN and offer and isinstance(call, Pull):
+                return download.identify(call)
+            if direction == DOWN and download and isinstance(call, Pull):
                 self._stage = after(self._stage, Move.PULL)
-                return offer.pull(call)
-            if direction == DOWN and offer and isinstance(call, Finish):
+                return download.pull(call)
+            if direction == DOWN and download and isinstance(call, Finish):
                 self._stage = after(self._stage, Move.FINISH_DOWN)
-                offer.finish(Space(self._shared.folder))
-                return self._report(offer.meter, call)
-            if direction == UP and intake and isinstance(call, Push):
-                intake.push(call.data[0])
+                download.finish()
+                return self._report(download.meter, call)
+            if direction == UP and upload and isinstance(call, Push):
+                upload.push(call.data[0])
                 return Taken()
-            if direction == UP and intake and isinstance(call, Finish):
-                return self._finish_upload(intake, call)
+            if direction == UP and upload and isinstance(call, Finish):
+                return self._finish_upload(upload, call)
         raise PeerError(f"a {type(call).__name__.lower()} has no place in this task's {direction}load")
 
     def _open(self, opening: Opening) -> None:
         shared, task = self._shared, self.assignment
         # A training result needs no replica, since its task has its bases.
         bases = Bases(
-            self._offer.sent if self._offer else {}, {} if task.training else shared.replicas.held_by(task.client)
+            self._download.sent if self._download else {}, {} if task.training else shared.replicas.held_by(task.client)
         )
         meter = self._meter(UP, max(opening.raw_bytes, 0))
         with shared.folder.needing(opening.distinct_bytes):
-            self._intake = Intake(opening, bases, task.packed, shared.folder, shared.options, meter)
+            self._upload = ReceivedUpload(opening, bases, task.packed, shared.folder, shared.options, meter)
         self._disk_bytes = max(self._disk_bytes, opening.distinct_bytes)
 
-    def _finish_upload(self, intake: Intake, call: Finish) -> Verdict:
+    def _finish_upload(self, upload: ReceivedUpload, call: Finish) -> Verdict:
         following = after(self._stage, Move.FINISH_UP)
-        again, wrong = intake.verdict()
+        again, wrong = upload.verdict()
         if again or wrong:
             return Verdict(again, wrong, 0.0)
-        for sent in intake.unchanged.values() if self.assignment.training else ():
+        for sent in upload.unchanged.values() if self.assignment.training else ():
             self._shared.replicas.note_unchanged(self.assignment.client, sent.key, sent.source, sent.quantisable)
         self._stage = following
-        intake.meter.error = call.error if math.isfinite(call.error) else 0.0
+        upload.meter.error = call.error if math.isfinite(call.error) else 0.0
         if TABLE[self._shared.options.codec].lossy:
-            intake.meter.fallbacks = count_fallbacks(intake.reasons.values())
-        return self._report(intake.meter, call)
+            upload.meter.fallbacks = count_fallbacks(upload.reasons.values())
+        return self._report(upload.meter, call)
 
     def _meter(self, direction: str, raw_bytes: int) -> Meter:
         meter = self._meters[direction] = Meter(

@@ -1,4 +1,4 @@
-"""The server's tensors as it sends them, with the facts about each worked out once for all clients."""
+"""The server's tensors as it sends them, with the facts about each worked out once for all sites."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...codecs.base import Form, Readable
+from ...policy.bounds import AVERAGING, Bounds
 from ...scratch.snapshots import Snapshot, snapshots
 from ...system import collector
-from ...tensors.facts import Facts, content_hash, inspect
+from ...system.workers import Workers, workers
+from ...tensors.facts import Detail, Facts, content_hash, inspect
 from ...tensors.spec import SCALAR, TensorBytes
 from ...wire.manifest import Manifest
 
@@ -25,7 +27,8 @@ class Assignment:
     round: int | None
     training: bool
     packed: bool = False  # the result is expected to go straight to an aggregator that takes it packed
-    last_of: int = 0  # as in the ticket
+    bounds: Bounds = AVERAGING
+    one_model: bool = False  # the workflow is known to have only one, whichever sites it samples
 
 
 @dataclass(frozen=True)
@@ -34,42 +37,52 @@ class TaskData:
     tensors: Sequence[TensorBytes]
     weights: bool = False  # whether it is a model that may be quantised
     audience: Collection[str] = ()  # the clients of its broadcast; none if it is for this client alone
-    filtered: Collection[int] = ()  # tensors that a filter made for this client
+    filtered: Collection[int] = ()  # tensors that a filter replaced for this client
     notes: dict[Any, Any] | None = None  # shared by the clients of a broadcast that no filter can change in place
+    # If the task has filters, the digest that each tensor had before them, by the tensor's memory.
+    unfiltered: dict[Any, bytes] | None = None
 
 
 class _Note:
-    __slots__ = ("content", "facts", "lock")
+    __slots__ = ("content", "detail", "facts", "lock")
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.facts: Facts | None = None
+        self.detail = Detail.DIGEST
         self.content = b""
 
 
 class Source:
     """A tensor's exact value. If `data` is not a snapshot, a component may yet change it in place."""
 
-    __slots__ = ("_note", "_with_peak", "data", "form")
+    __slots__ = ("_detail", "_note", "_workers", "data", "form")
 
-    def __init__(self, data: Readable, form: Form, with_peak: bool, note: _Note | None = None) -> None:
+    def __init__(self, data: Readable, form: Form, detail: Detail, workers: Workers, note: _Note | None = None) -> None:
         self.data = data
         self.form = form
-        self._with_peak = with_peak
+        self._detail = detail
+        self._workers = workers
         self._note = note or _Note()
 
     @classmethod
-    def of_snapshot(cls, snapshot: Snapshot, form: Form) -> Source:
-        note = snapshot.file.notes.setdefault((snapshot.start, snapshot.nbytes, form.element), _Note())
-        return cls(snapshot, form, True, note)
+    def of_snapshot(cls, snapshot: Snapshot, form: Form, detail: Detail, workers: Workers) -> Source:
+        """Its range is always noted, since the fold needs it."""
+        note = snapshot.file.notes.setdefault((snapshot.start, form), _Note())
+        return cls(snapshot, form, max(detail, Detail.RANGE), workers, note)
 
     @property
     def facts(self) -> Facts:
-        if self._note.facts:
-            return self._note.facts
-        with self._note.lock:
-            self._note.facts = self._note.facts or inspect(self.data, self.form, with_peak=self._with_peak)
-            return self._note.facts
+        note = self._note
+        with note.lock:
+            if note.facts is None or note.detail < self._detail:
+                note.facts, note.detail = inspect(self.data, self.form, self._workers, self._detail), self._detail
+            return note.facts
+
+    @property
+    def busy(self) -> bool:
+        """Another thread is working out its facts."""
+        return self._note.lock.locked()
 
     @property
     def content_hash(self) -> bytes:
@@ -79,14 +92,23 @@ class Source:
 
 
 @collector.paused()
-def sources_of(tensors: Sequence[TensorBytes], notes: dict[Any, Any] | None, *, with_peak: bool) -> list[Source]:
-    found = snapshots([tensor.flat for tensor in tensors])
-    return [
-        Source.of_snapshot(snapshot, tensor.spec.form)
-        if snapshot
-        else Source(tensor, tensor.spec.form, with_peak, _shared_note(tensor, notes))
-        for tensor, snapshot in zip(tensors, found, strict=True)
-    ]
+def sources_of(
+    tensors: Sequence[TensorBytes], notes: dict[Any, Any] | None, sketched: Collection[int], workers: Workers
+) -> list[Source]:
+    sources = []
+    for index, snapshot in enumerate(snapshots([tensor.flat for tensor in tensors])):
+        tensor, detail = tensors[index], Detail.SKETCH if index in sketched else Detail.DIGEST
+        if snapshot:
+            sources.append(Source.of_snapshot(snapshot, tensor.spec.form, detail, workers))
+        else:
+            sources.append(Source(tensor, tensor.spec.form, detail, workers, _shared_note(tensor, notes)))
+    return sources
+
+
+def digests_of(tensors: Sequence[TensorBytes], threads: int | None) -> dict[Any, bytes]:
+    """For `TaskData.unfiltered`."""
+    sources = sources_of(tensors, None, (), workers(threads))
+    return {tensor.memory(): source.facts.digest for tensor, source in zip(tensors, sources, strict=True)}
 
 
 def _shared_note(tensor: TensorBytes, notes: dict[Any, Any] | None) -> _Note | None:

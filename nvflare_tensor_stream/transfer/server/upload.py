@@ -1,10 +1,11 @@
-"""The server's side of one client's upload."""
+"""The server's side of one site's upload."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...codecs import codec_for
@@ -14,14 +15,15 @@ from ...codecs.zeros import has_mask
 from ...errors import PeerError
 from ...options import Options
 from ...scratch.blobs import Blob, Checked, Extent, Space, Spool
-from ...scratch.folder import Folder, Use
+from ...scratch.folder import Folder
 from ...scratch.snapshots import Snapshot
-from ...tensors.facts import Hash, Zeros
+from ...system.workers import workers
+from ...tensors.facts import Digest, Zeros
 from ...wire.calls import Opening
 from ...wire.manifest import Manifest, check_limits
-from ...wire.records import NO_REF, Entry, Method, Reason
+from ...wire.records import NO_REF, Entry, Method, Reason, entry_checksum
 from ..link.meter import Meter
-from ..receiving import Rebuild, Receiver, Target
+from ..receiving import Rebuild, Receiver, Sink
 from .download import Sent
 from .results import ALIGNMENT, Packed, Result, Stored, aligned
 
@@ -35,65 +37,73 @@ class Bases(NamedTuple):
 
 @dataclass
 class _Arrival:
-    """A tensor on its way in. It is also a `Target`, which passes on to `inner` whatever has to be worked out."""
+    """A tensor on its way in."""
 
     stored: Stored
-    inner: Target | None = None
+    put: Callable[[int, int, Any], None] = lambda *_: None
+    expected: Callable[[], bytes] = bytes  # its checksum, after the last piece
     base: Checked | None = None  # if the base could have changed since it was sent
-    frames: Any = None  # their hash, for a lossy tensor, whose client cannot know the sum
-    expected: bytes | None = None  # the seal, where it is known beforehand
-    masked: bool = False
+    lost_base: bool = False  # its frames are passed over, and the site is asked to send it again
+    peaks: list[float] | None = None  # of its pieces, if they are noted
+
+
+class _Arriving:
+    """The `Sink` of an arrival."""
+
+    def __init__(self, entry: Entry, arrival: _Arrival, end: Callable[[bool, bool, bytes], None]) -> None:
+        self._entry, self._arrival, self._end = entry, arrival, end
+        self._frames = Digest(entry.form) if entry.plan.lossy else None  # its site cannot know the sum
+        self._masked = False
 
     def put(self, offset: int, length: int, frame: Any) -> None:
-        if self.frames:
-            self.frames.update(frame)
-            self.masked = self.masked or has_mask(frame)
-        if self.inner:
-            self.inner.put(offset, length, frame)
+        if self._frames:
+            self._frames.add(offset, frame)
+            if has_mask(frame):
+                self._masked = True
+        self._arrival.put(offset, length, frame)
 
-    def digest(self) -> bytes:
-        made = self.inner.digest() if self.inner else b""
-        return bytes(self.frames.digest()) if self.frames else made if self.expected is None else self.expected
-
-
-class _Keeper:
-    """Keeps a lossy tensor's frames as they came, once each is known to decode."""
-
-    def __init__(self, entry: Entry, base: Snapshot | None, base_peak: float, space: Space) -> None:
-        self._codec = codec_for(entry.codec, entry.form, entry.preamble)
-        self._spool = Spool(space, self._codec)
-        self._base_peak = base_peak
-        self.stored = Stored(entry.form, Packed(self._codec, self._spool, base), 0.0, changed=True)
-
-    def put(self, offset: int, length: int, frame: Any) -> None:
-        form = self._codec.form
-        largest = self._base_peak + frame_peak(self._codec, offset, frame, length)
-        self.stored.peak = max(self.stored.peak, largest) if largest < 4 * MODERATE_BELOW[form.element] else math.inf
-        self._spool.append(frame)
-
-    def digest(self) -> bytes:
-        return b""
+    def end(self, checksum: bytes) -> None:
+        expected = entry_checksum(self._entry, self._frames.value()) if self._frames else self._arrival.expected()
+        self._end(checksum == expected, self._masked, checksum)
 
 
-class _Measured:
-    """Writes a tensor of floats, and notes its peak while each piece is in the cache."""
+class _Measured(NamedTuple):
+    """Writes a tensor of floats, and notes each piece's peak while it is in the cache."""
 
-    def __init__(self, extent: Extent, stored: Stored) -> None:
-        self._extent, self._stored = extent, stored
-        stored.peak = 0.0
+    extent: Extent
+    element: str
+    peaks: list[float]
 
     def write(self, offset: int, data: Bytes) -> None:
-        self._extent.write(offset, data)
-        self._stored.peak = max(self._stored.peak, peak(data, self._stored.form.element))
+        self.extent.write(offset, data)
+        self.peaks.append(peak(data, self.element))
 
 
-class Intake:
+def _kept_packed(entry: Entry, base: Snapshot | None, base_peak: float, space: Space) -> _Arrival:
+    """Keeps a lossy tensor's frames as they came, once each is known to decode."""
+    form, peaks = entry.form, []
+    codec, spool = codec_for(entry.plan.codec, form, entry.preamble), Spool(space, form)
+
+    def put(offset: int, length: int, frame: Any) -> None:
+        largest = base_peak + frame_peak(codec, offset, frame, length)
+        peaks.append(largest if largest < 4 * MODERATE_BELOW[form.element] else math.inf)
+        spool[form.piece_number(offset)] = frame
+
+    return _Arrival(Stored(form, Packed(codec, spool, base), 0.0, changed=True), put, peaks=peaks)
+
+
+class ReceivedUpload:
     """With `packed`, a tensor is stored as it came if its base is a snapshot. Otherwise all go dense into one file."""
 
     def __init__(
         self, opening: Opening, bases: Bases, packed: bool, folder: Folder, options: Options, meter: Meter
     ) -> None:
-        check_limits(opening.count, opening.distinct_bytes, options)
+        check_limits(opening.count, max(opening.raw_bytes, opening.distinct_bytes), options)
+        check_limits(0, opening.distinct_bytes, options)
+        # Whatever the task has no base for takes its full size, even in a packed result.
+        folder.check_room(
+            opening.distinct_bytes - sum(sent.source.form.nbytes for sent in bases.sent.values()) if packed else 0
+        )
         self.opening = opening
         self.meter = meter
         self.unchanged: dict[int, Sent] = {}  # tensors of the task that came back as they were sent
@@ -101,19 +111,23 @@ class Intake:
         self.exact: set[int] = set()  # those that came in exact frames
         self._bases = bases
         self._folder = folder
-        self._space = Space(folder, Use.RESULT)
-        self._file = None if packed else folder.create(opening.distinct_bytes + ALIGNMENT * opening.count, Use.RESULT)
-        self._receiver = Receiver(options.codec, meter)
-        self._arrival: _Arrival | None = None
+        self._space = Space(folder)
+        self._file = None if packed else folder.create(opening.distinct_bytes + ALIGNMENT * opening.count)
+        self._receiver = Receiver(options.codec, meter, workers(options.threads))
         self._places: dict[int, tuple[int, int]] = {}  # the start and size of each tensor that has begun
         self._used_bytes = 0
-        self._sealed: dict[int, tuple[Stored, bytes]] = {}
+        self._whole: dict[int, tuple[Stored, bytes]] = {}
         self._again: set[int] = set()
         self._wrong: list[int] = []
         meter.advance(max(opening.raw_bytes - opening.distinct_bytes, 0), skipped=True)
 
     def push(self, chunk: Any) -> None:
-        self._receiver.feed(chunk, self)
+        """It keeps no chunk, so the server's memory does not grow with the sites."""
+        try:
+            self._receiver.feed(chunk, self._begin)
+            self._receiver.flush()
+        finally:
+            self._receiver.close()
 
     def verdict(self) -> tuple[list[int], list[int]]:
         """Tensors to send again, as many as any message can name, and the first that is not what it was said to be."""
@@ -125,36 +139,36 @@ class Intake:
         if manifest.tag != self.opening.tag:
             raise PeerError("the result arrived without its tensors")
         forms = {index: manifest.specs[index].form for index in manifest.distinct}
-        if forms != {index: stored.form for index, (stored, _) in self._sealed.items()}:
+        if forms != {index: stored.form for index, (stored, _) in self._whole.items()}:
             raise PeerError("the result's manifest does not match the tensors that were uploaded")
-        stored = [self._sealed[manifest.ties.get(index, index)][0] for index in range(len(manifest.specs))]
+        stored = [self._whole[manifest.ties.get(index, index)][0] for index in range(len(manifest.specs))]
         return Result(manifest, stored, self._file, self._folder)
 
-    def begin(self, entry: Entry) -> Target:
+    def _begin(self, entry: Entry) -> Sink:
         if entry.earlier:
             raise PeerError("a result's tensor has more than one step")
         self._reserve(entry)
-        self._sealed.pop(entry.position, None)
+        self._whole.pop(entry.position, None)
         self.unchanged.pop(entry.position, None)
         self._again.discard(entry.position)
-        self._arrival = self._copied(entry) if entry.method == Method.COPY else self._built(entry)
-        if entry.lossy:
-            self._arrival.frames = Hash(entry.pack())
-        return self._arrival
+        arrival = self._copied(entry) if entry.plan.method == Method.COPY else self._built(entry)
+        return _Arriving(entry, arrival, partial(self._end, entry, arrival))
 
-    def end(self, entry: Entry, seal: bytes, *, matches: bool) -> None:
-        arrival, self._arrival = self._arrival, None
-        if arrival is None or (arrival.base and not arrival.base.intact()):
-            self._again.add(entry.position)
+    def _end(self, entry: Entry, arrival: _Arrival, matches: bool, masked: bool, checksum: bytes) -> None:
+        index, plan = entry.position, entry.plan
+        if arrival.lost_base or (arrival.base and not arrival.base.intact()):
+            self._again.add(index)
         elif not matches:
-            self._wrong.append(entry.position)
+            self._wrong.append(index)
         else:
-            self._sealed[entry.position] = arrival.stored, seal
-            self.reasons[entry.position] = Reason.ZEROS if arrival.masked and not entry.reason else entry.reason
-            if entry.method == Method.FRAMES and not entry.lossy:
-                self.exact.add(entry.position)
-            if entry.method == Method.HELD and entry.ref != NO_REF:
-                self.unchanged[entry.position] = self._bases.sent[entry.ref]
+            if arrival.peaks is not None:
+                arrival.stored.peak = max(arrival.peaks, default=0.0)
+            self._whole[index] = arrival.stored, checksum
+            self.reasons[index] = Reason.ZEROS if masked and plan.reason == Reason.CODED else plan.reason
+            if plan.method == Method.FRAMES and not plan.lossy:
+                self.exact.add(index)
+            if plan.method == Method.HELD and plan.ref != NO_REF:
+                self.unchanged[index] = self._bases.sent[plan.ref]
 
     def _reserve(self, entry: Entry) -> None:
         nbytes = entry.form.nbytes
@@ -169,60 +183,59 @@ class Intake:
             raise PeerError("the tensors are more or larger than was announced")
 
     def _copied(self, entry: Entry) -> _Arrival:
-        if entry.ref in self._again:
+        if entry.plan.ref in self._again:
             return self._without_base(entry)
-        first, seal = self._sealed.get(entry.ref, (None, b""))
-        if entry.ref in self._wrong:
-            return _Arrival(Stored(entry.form, Zeros(), 0.0, False), expected=b"")
+        first, checksum = self._whole.get(entry.plan.ref, (None, b""))
+        if entry.plan.ref in self._wrong:
+            return _Arrival(Stored(entry.form, Zeros(), 0.0, False))
         if first is None or first.form != entry.form:
             raise PeerError("a tensor is said to repeat one that is not like it")
         if self._file is None:
-            return _Arrival(replace(first), expected=seal)
+            return _Arrival(replace(first), expected=lambda: checksum)
         arrival = self._dense(entry, first.data)
-        arrival.stored.changed, arrival.expected = first.changed, seal
+        arrival.stored.changed, arrival.expected = first.changed, lambda: checksum
         return arrival
 
     def _built(self, entry: Entry) -> _Arrival:
-        if entry.method == Method.ZERO:
+        if entry.plan.method == Method.ZERO:
             arrival = self._dense(entry, None) if self._file else _Arrival(Stored(entry.form, Zeros(), 0.0, False))
-            arrival.expected = Hash(entry.pack()).digest()
+            arrival.expected = partial(entry_checksum, entry)
             return arrival
         if (found := self._base(entry)) is None:
             return self._without_base(entry)
         base, digest, base_peak = found
         if self._file is None and (base is None or isinstance(base, Snapshot)):
-            if entry.lossy:
-                keeper = _Keeper(entry, base, base_peak, self._space)
-                return _Arrival(keeper.stored, keeper)
-            if base and entry.method == Method.HELD:
-                return _Arrival(Stored(entry.form, base, base_peak, False), expected=entry.base)
-        checked = Checked(base, digest) if base else None
+            if entry.plan.lossy:
+                return _kept_packed(entry, base, base_peak, self._space)
+            if base and entry.plan.method == Method.HELD:
+                return _Arrival(Stored(entry.form, base, base_peak, False), expected=lambda: entry.plan.base)
+        checked = Checked(base, digest, entry.form) if base else None
         arrival = self._dense(entry, checked)
         arrival.base = checked
-        if entry.method == Method.HELD:
+        if entry.plan.method == Method.HELD:
             # The client may hold a replica. Unchanged means the exact tensor, so the error of the way down stays out.
-            arrival.expected = entry.base
+            arrival.expected = lambda: entry.plan.base
         return arrival
 
     def _base(self, entry: Entry) -> tuple[Readable | None, bytes, float] | None:
         """The base's bytes, their digest and their peak. None if the server no longer has it."""
-        if entry.ref != NO_REF:
-            sent = self._bases.sent.get(entry.ref)
-            if sent is None or sent.source.form != entry.form or sent.given != entry.base:
+        if entry.plan.ref != NO_REF:
+            sent = self._bases.sent.get(entry.plan.ref)
+            if sent is None or sent.source.form != entry.form or sent.given != entry.plan.base:
                 raise PeerError("a tensor refers to a base that the task does not have")
             return sent.source.data, sent.source.facts.digest, sent.source.facts.peak
-        if not entry.base:
+        if not entry.plan.base:
             return None, b"", 0.0
-        blob = self._bases.held.get(entry.base)
+        blob = self._bases.held.get(entry.plan.base)
         return (blob.extent, blob.digest, math.inf) if blob and blob.extent.nbytes == entry.form.nbytes else None
 
     def _without_base(self, entry: Entry) -> _Arrival:
-        """Its frames are passed over, and the client is asked to send it again."""
-        return _Arrival(Stored(entry.form, Zeros(), 0.0, False), base=Checked(Zeros(), b""))
+        return _Arrival(Stored(entry.form, Zeros(), 0.0, False), lost_base=True)
 
     def _dense(self, entry: Entry, base: Readable | None) -> _Arrival:
         start, nbytes = self._places[entry.position]
         extent = Extent(self._file, start, nbytes) if self._file else self._space.take(nbytes)
-        stored = Stored(entry.form, extent, math.inf, entry.method == Method.FRAMES)
-        measured = self._file is None and entry.form.element in FLOATS
-        return _Arrival(stored, Rebuild(entry, base, None, _Measured(extent, stored) if measured else extent))
+        stored = Stored(entry.form, extent, math.inf, entry.plan.method == Method.FRAMES)
+        peaks: list[float] | None = [] if self._file is None and entry.form.element in FLOATS else None
+        rebuild = Rebuild(entry, base, extent if peaks is None else _Measured(extent, entry.form.element, peaks))
+        return _Arrival(stored, rebuild.put, rebuild.digest.value, peaks=peaks)

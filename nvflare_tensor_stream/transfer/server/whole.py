@@ -1,4 +1,4 @@
-"""A tensor that goes down whole and exact: as it is, or in byte planes once the client finds its link slow."""
+"""A tensor that goes down whole and exact: as it is, or in byte planes once the site finds its link slow."""
 
 from __future__ import annotations
 
@@ -7,36 +7,33 @@ from typing import Any
 
 from ...codecs import PLANES, codec_for
 from ...codecs.base import Readable
-from ...codecs.differences import Encoding
-from ..sending import Parcel
+from ...codecs.differences import difference
+from ...system.workers import Workers
+from ...wire.records import Entry
+from ..encoding import Encoding, raw_frames
+from ..sending import Attempt
 
 
-class Whole:
+def whole_attempts(
+    entry: Entry, data: Readable, digest: bytes, is_slow: Callable[[], bool], workers: Workers
+) -> Iterator[Attempt]:
     """A link shows its rate only after a while, so a large tensor may start again, if that still saves bytes."""
+    form, compress = entry.form, is_slow()
 
-    def __init__(self, raw: Parcel, data: Readable, is_slow: Callable[[], bool]) -> None:
-        self.given_up = False
-        self._raw = raw
-        self._data = data
-        self._is_slow = is_slow
-
-    def parcel(self) -> Parcel:
-        entry, _, seal = self._raw
-        if self.given_up or self._is_slow():
-            self.given_up = False
-            return Parcel(entry._replace(codec=PLANES), self._planes(), seal)
-        return Parcel(entry, self._while_fast(), lambda: None if self.given_up else seal())
-
-    def _planes(self) -> Iterator[Any]:
-        return Encoding(codec_for(PLANES, self._raw.entry.form), self._data, None).frames()
-
-    def _while_fast(self) -> Iterator[Any]:
-        form, sent, judged = self._raw.entry.form, 0, False
-        for frame in self._raw.frames:
-            if not judged and self._is_slow():
-                judged, saving = True, 1 - len(next(self._planes())) / next(form.pieces())[1]
-                if sent < saving * form.nbytes:
-                    self.given_up = True
+    def while_fast() -> Iterator[Any]:
+        nonlocal compress
+        sent, judged = 0, False
+        for frame in raw_frames(data, form):
+            if not judged and is_slow():
+                codec, judged = codec_for(PLANES, form), True
+                saving = 1 - len(codec.encode(0, difference(codec, frame, None), None)) / len(frame)
+                if compress := sent < saving * form.nbytes:
                     return
             yield frame
             sent += len(frame)
+
+    if not compress:
+        yield Attempt(entry, while_fast(), lambda: None if compress else digest)
+    if compress:
+        frames = Encoding(codec_for(PLANES, form), data, None).frames(workers)
+        yield Attempt(entry._replace(plan=entry.plan._replace(codec=PLANES)), frames, lambda: digest)

@@ -1,0 +1,45 @@
+"""What the lossy codecs need to know about the workflow that is running."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
+
+_ONE_MODEL = ("BaseFedAvg", "ScatterAndGather")
+_FEDOPT = ("FedOpt", "PTFedOptModelShareableGenerator")
+# What a subclass may define and still run NVFlare's own rounds.
+_HARMLESS = ("__init__", "sample_clients")
+
+
+def has_one_model(workflow: Any) -> bool:
+    """Whether every round sends the same global model, whichever sites it samples.
+
+    Nothing in the models can show that: those of two groups may be as alike as one model in two rounds.
+    """
+    if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
+        return declared
+    own = (kind for kind in type(workflow).__mro__ if not kind.__module__.startswith(("nvflare.", "abc", "builtins")))
+    methods = (name for kind in own for name, value in vars(kind).items() if callable(value))
+    return _is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
+
+
+def is_fedopt(component: Any) -> bool:
+    return _is_one_of(component, _FEDOPT)
+
+
+def bounds_for(components: Iterable[Any], disk_optimizer: str | None) -> Bounds:
+    """The tightest that any server optimiser among them needs. One that is not SGD is taken to be adaptive."""
+    names = [_optimizer_of(component) for component in components if is_fedopt(component)]
+    names += [disk_optimizer] if disk_optimizer else []
+    return min((MOMENTUM if name.lower() == "sgd" else ADAPTIVE for name in names), default=AVERAGING)
+
+
+def _optimizer_of(fedopt: Any) -> str:
+    config = fedopt.optimizer_args
+    return str(config.get("path") or config.get("class_path") or config.get("name")).rpartition(".")[2]
+
+
+def _is_one_of(component: Any, names: Iterable[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(component).__mro__)

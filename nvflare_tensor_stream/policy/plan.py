@@ -1,0 +1,167 @@
+"""How each tensor travels. These functions only decide; `transfer/` finds out the facts and does the work.
+
+G is a tensor's exact value on the server, and R is its replica: the copy that sites hold and train from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codecs import FINE, PLANES, RAW, TABLE
+from ..codecs.base import FLOATS, Form
+from ..options import Options, matcher
+from ..tensors.facts import Facts
+from ..tensors.spec import WEIGHTS_PREFIX
+from ..wire.manifest import Manifest
+from ..wire.records import NO_REF, Method, Plan, Reason
+
+WEIGHTS, DIFFERENCES = "WEIGHTS", "WEIGHT_DIFF"
+# Naming a smaller tensor by its digest saves too little to pay for storing it.
+MIN_HELD_BYTES = 256
+MIN_LOSSY_VALUES = 1024
+# Statistics are not trained, so nothing would make up for an error in them.
+ALWAYS_EXACT = ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*", "*variance*", "*exp_avg_sq*")
+
+SMALL = Plan(Method.FRAMES, Reason.SMALL, RAW)
+ZERO = Plan(Method.ZERO)
+
+
+def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
+    """The tensors of a training payload that may be quantised, unless their values object."""
+    if not TABLE[options.codec].lossy:
+        return set()
+    exact = matcher((*ALWAYS_EXACT, *options.exact))
+    lossy = {
+        index
+        for index, spec in enumerate(manifest.specs)
+        if spec.name.startswith(WEIGHTS_PREFIX)
+        and spec.dtype in FLOATS
+        and spec.count >= MIN_LOSSY_VALUES
+        and not exact(spec.key)
+    }
+    # A tied tensor is exact if any of its names is.
+    return lossy - {first for index, first in manifest.ties.items() if index not in lossy}
+
+
+def objection(facts: Facts, form: Form) -> Reason:
+    """What rules out quantising a tensor, by its values. CODED if nothing does."""
+    if not facts.moderate(form):
+        return Reason.EXTREME
+    return Reason.CODED if facts.signed or facts.zero else Reason.SIGN
+
+
+def _coded(job_codec: str, reason: Reason, base: bytes = b"", ref: int = NO_REF) -> Plan:
+    """The frames of a tensor: in the job's codec unless there is a reason against it."""
+    if not TABLE[job_codec].lossy:
+        reason = Reason.CODED
+    codec = {Reason.CODED: job_codec, Reason.LARGE: FINE}.get(reason, RAW)
+    return Plan(Method.FRAMES, reason, codec) if codec == RAW else Plan(Method.FRAMES, reason, codec, base, ref)
+
+
+class Returned(NamedTuple):
+    """What a site knows about one tensor of its result."""
+
+    facts: Facts | None  # None if its first bytes show that it is new and is not zero
+    reason: Reason  # against the job's lossy codec, or CODED
+    given: bytes = b""  # the digest of the tensor that it was trained from
+    ref: int = NO_REF  # and that one's place in the task
+    stored: bool = False  # the site has that one on disk
+    replica: bytes = b""  # the digest of the site's replica, where the task did not carry one
+
+
+def plan_upload(tensor: Returned, job_codec: str) -> Plan:
+    if facts := tensor.facts:
+        if facts.digest == tensor.given:
+            return Plan(Method.HELD, base=tensor.given, ref=tensor.ref)
+        if facts.digest == tensor.replica:
+            return Plan(Method.HELD, base=tensor.replica)
+        if facts.zero:
+            return ZERO
+    if tensor.stored:
+        return _coded(job_codec, tensor.reason, tensor.given, tensor.ref)
+    return _coded(job_codec, tensor.reason)
+
+
+@dataclass
+class ReplicaFacts:
+    source: bytes  # the digest of the G that it was made from
+    digest: bytes  # its own
+    quantisable: bool  # the next G may be sent as a lossy step from it
+    reason: Reason = Reason.NO_BASE  # why a site that needs all of it does
+    bases: Sequence[bytes] = ()  # the digests of the earlier replicas from which all steps are kept, oldest first
+    spared: bool = False  # a site returned it unchanged
+    changed: bool = False  # a site trained it
+
+    @property
+    def frozen(self) -> bool:
+        """Then the next G differs only by the rounding of an average, which XOR carries exactly in few bytes."""
+        return self.spared and not self.changed and self.digest == self.source
+
+
+class Wanted(NamedTuple):
+    """What the server knows about one tensor that one site asks for."""
+
+    facts: Facts  # of G
+    reason: Reason  # against the job's lossy codec, or CODED
+    holds: Collection[bytes]  # the digests of the site's copies
+    training: bool
+    codec: str  # the job's
+
+    @property
+    def quantisable(self) -> bool:
+        return self.reason == Reason.CODED
+
+    @property
+    def keeps(self) -> bool:
+        """Whether this tensor has a replica even while sites change it."""
+        return self.training and (self.quantisable or self.codec == PLANES)
+
+
+def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held_by_all: bool) -> Plan | None:
+    """How a training task's G reaches the replica, or None if there is to be no replica.
+
+    Only the first site to ask for a new G changes it. `step` is the kind of G's last step, and `held_by_all` says that
+    every site of the round has G already, as after an evaluation.
+    """
+    whole = Plan(Method.FRAMES, Reason.NO_BASE, RAW)
+    if old is None:
+        return whole if tensor.keeps else None
+    lossy = old.quantisable and tensor.quantisable
+    if old.source == tensor.facts.digest and (lossy or old.digest == old.source):
+        return Plan(Method.HELD, base=old.digest)
+    if lossy and not old.frozen:
+        return whole if held_by_all else _coded(tensor.codec, step, old.digest)
+    if old.frozen or tensor.codec == PLANES:
+        return whole if tensor.facts.digest in tensor.holds else _xor(tensor.codec, old.digest)
+    return whole if tensor.keeps else None
+
+
+def plan_download(replica: ReplicaFacts | None, tensor: Wanted) -> Plan:
+    """What a site is sent. In training that is R even if it has G, so that all sites start from the same model.
+
+    Frames from a base stand for all the replica's steps since that base.
+    """
+    current = replica if replica and tensor.training and replica.source == tensor.facts.digest else None
+    digest = current.digest if current else tensor.facts.digest
+    if digest in tensor.holds:
+        return Plan(Method.HELD, base=digest)
+    if current and (base := next((base for base in reversed(current.bases) if base in tensor.holds), None)):
+        return Plan(Method.FRAMES, Reason.CODED, tensor.codec, base)
+    if digest == tensor.facts.digest and tensor.facts.zero:
+        return ZERO
+    if (
+        replica
+        and not tensor.training
+        and replica.digest in tensor.holds
+        and (replica.frozen or tensor.codec == PLANES)
+    ):
+        return _xor(tensor.codec, replica.digest)
+    if not tensor.quantisable:
+        return _coded(tensor.codec, tensor.reason)
+    return _coded(tensor.codec, current.reason if current else Reason.NO_BASE)
+
+
+def _xor(job_codec: str, base: bytes) -> Plan:
+    return Plan(Method.FRAMES, Reason.CODED if job_codec == PLANES else Reason.FROZEN, PLANES, base)

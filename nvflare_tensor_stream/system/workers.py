@@ -1,0 +1,160 @@
+"""The pool of threads that encodes, decodes and folds.
+
+Whoever needs the result of a job that no thread has started runs it. So a job may wait for jobs of its own without
+deadlock, and a pool of one needs no thread at all. Work is always cut in the same way, and results are used in order,
+so the number of threads never changes a bit of them.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from functools import cache, partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar, cast
+
+from . import cgroups
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The most bytes of tensors that one transfer or fold has in work at once, unless a single job has more.
+BUDGET_BYTES = 64 << 20
+# A smaller job is mostly Python, and threads would only take turns at the GIL.
+LEAST_JOB_BYTES = 256 << 10
+# The budget has work for no more, and each takes a few MiB.
+_MOST_DEFAULT_THREADS = 16
+_MOST_WAITING_JOBS = 64
+_IDLE_SECONDS = 1.0
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Those that this process may run on, or fewer if its container has a quota."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in cgroups.folders("cpu", root):
+        share = cgroups.numbers(folder, "cpu.max") or cgroups.numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(share) == 2 and min(share) > 0:
+            counts.append(math.ceil(share[0] / share[1]))
+    return min(counts)
+
+
+class Job(Generic[T]):
+    __slots__ = ("_error", "_finished", "_unstarted", "_value", "nbytes")
+
+    def __init__(self, work: Callable[[], T], nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._unstarted = [work]  # whoever pops it owns the job
+        self._value: T | None = None
+        self._error: BaseException | None = None
+        self._finished = threading.Lock()
+        self._finished.acquire()
+
+    @property
+    def done(self) -> bool:
+        return not self._finished.locked()
+
+    def run(self, *, cancelled: bool = False) -> None:
+        """Does nothing if another thread has started it."""
+        try:
+            work = self._unstarted.pop()
+        except IndexError:
+            return
+        try:
+            self._value = None if cancelled else work()
+        except BaseException as error:
+            self._error = error
+        del work
+        self._finished.release()
+
+    def wait(self) -> None:
+        with self._finished:
+            pass
+
+    def result(self) -> T:
+        """For one caller, once."""
+        self.run()
+        self.wait()
+        value, self._value = self._value, None
+        if self._error:
+            raise self._error
+        return cast(T, value)
+
+
+class Workers:
+    """Threads start when there is work, and end when idle. They are daemons, so an aborted job exits at once."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._jobs: SimpleQueue[Job[Any]] = SimpleQueue()
+        self._running = 0
+        self._lock = threading.Lock()
+
+    def submit(self, work: Callable[[], T], nbytes: int) -> Job[T]:
+        """A job that is not worth a thread is left for whoever asks for its result."""
+        job = Job(work, nbytes)
+        if self.takes(nbytes):
+            with self._lock:
+                self._jobs.put(job)
+                if self._running < self.threads:
+                    self._running += 1
+                    threading.Thread(target=self._serve, name="tensor_stream", daemon=True).start()
+        return job
+
+    def takes(self, nbytes: int) -> bool:
+        return self.threads > 1 and nbytes >= LEAST_JOB_BYTES
+
+    def is_full(self, jobs: Iterable[Job[Any]]) -> bool:
+        """Whether these jobs are enough to keep every thread busy, or use up the budget."""
+        sizes = [job.nbytes for job in jobs if job.nbytes >= LEAST_JOB_BYTES]
+        return len(sizes) >= 2 * self.threads or sum(sizes) >= BUDGET_BYTES
+
+    def map(self, work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Generator[R, None, None]:
+        """The results in order, worked out a little ahead. If one raises, no other is still running."""
+        waiting: deque[Job[R]] = deque()
+        try:
+            for item in items:
+                if not (self.takes(nbytes := size(item)) or waiting):
+                    yield work(item)
+                    continue
+                waiting.append(self.submit(partial(work, item), nbytes))
+                while waiting and (
+                    not self.takes(waiting[0].nbytes) or len(waiting) > _MOST_WAITING_JOBS or self.is_full(waiting)
+                ):
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        except Exception:
+            stop(waiting)
+            raise
+        finally:
+            for job in waiting:
+                job.run(cancelled=True)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_SECONDS).run()
+            except Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._running -= 1
+                        return
+
+
+def stop(jobs: Iterable[Job[Any]]) -> None:
+    """Cancels those that have not started, and waits for the others."""
+    jobs = list(jobs)
+    for job in jobs:
+        job.run(cancelled=True)
+    for job in jobs:
+        job.wait()
+
+
+@cache
+def workers(threads: int | None = None) -> Workers:
+    """The pool that all of a process's transfers and folds share."""
+    return Workers(threads or min(usable_cpus(), _MOST_DEFAULT_THREADS))

@@ -1,0 +1,96 @@
+"""One tensor of a result, planned and encoded. It depends only on that tensor and on what the task brought for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...codecs import RAW, Target, encoder_for
+from ...codecs.base import Form, Readable
+from ...policy.plan import MIN_HELD_BYTES, SMALL, Returned, plan_upload
+from ...policy.steps import kind_of_step
+from ...scratch.blobs import Checked
+from ...system.workers import Workers
+from ...tensors.facts import Digest, inspect
+from ...wire.records import Entry, Method, Reason, Terms, entry_checksum
+from ..encoding import Encoding, Loss, raw_frames
+from .download import Received
+
+# A tensor up to this size is encoded whole before any of it is sent, so a plan that fails costs no bytes.
+_MOST_AHEAD_BYTES = 8 << 20
+
+
+class Settings(NamedTuple):
+    codec: str  # the job's
+    target: Target
+    workers: Workers
+
+
+class ResultTensor(NamedTuple):
+    position: int
+    form: Form
+    source: Readable
+    given: Received | None  # the task's tensor of the same name
+    known: Returned
+
+
+def start_pass(tensor: ResultTensor, settings: Settings) -> Pass:
+    """A pass that is ready to send. Only that of a large tensor may yet need another plan."""
+    while True:
+        current = Pass(tensor, settings)
+        if tensor.form.nbytes > _MOST_AHEAD_BYTES:
+            return current
+        current.frames = iter(list(current.frames))
+        if (again := current.plan_again()) is None:
+            return current
+        tensor = again
+
+
+class Pass:
+    """Carries out one plan. It changes nothing outside itself, so any thread can run it."""
+
+    def __init__(self, tensor: ResultTensor, settings: Settings) -> None:
+        position, form, source, given, known = tensor
+        plan = SMALL if form.nbytes < MIN_HELD_BYTES else plan_upload(known, settings.codec)
+        if known.facts is None and not plan.lossy:
+            tensor = tensor._replace(known=known._replace(facts=inspect(source, form, settings.workers)))
+        self.tensor, self.entry, self.loss = tensor, Entry(position, form, plan), Loss()
+        self.frames: Iterator[Any] = raw_frames(source, form) if plan.codec == RAW else iter(())
+        self._terms = terms = given.terms if given else Terms()
+        self._sent = Digest(form)
+        self._base: Checked | None = None
+        self._encoding: Encoding | None = None
+        if plan.method == Method.FRAMES and plan.codec != RAW:
+            self._base = Checked(*given.base, form) if plan.base and given and given.base else None
+            self._most_step = terms.most_large_step if plan.reason == Reason.LARGE else terms.most_step
+            codec = encoder_for(plan.codec, form, settings.target)
+            self._encoding = Encoding(codec, source, self._base, most_step=self._most_step, same_zeros=terms.same_zeros)
+            self.entry, self.loss = self.entry._replace(preamble=codec.preamble), self._encoding.loss
+            frames = self._encoding.frames(settings.workers)
+            self.frames = _hashed(frames, form, self._sent) if plan.lossy else frames
+
+    def plan_again(self) -> ResultTensor | None:
+        """After the last frame: the tensor with what the pass has learnt of it, if its plan has failed."""
+        known, encoding = self.tensor.known, self._encoding
+        if encoding and not encoding.complete:
+            too_large = encoding.step > self._most_step
+            known = known._replace(reason=kind_of_step(encoding.step, self._terms) if too_large else Reason.EXTREME)
+        elif self._base and not self._base.intact():
+            known = known._replace(reason=Reason.NO_BASE, stored=False)
+        else:
+            return None
+        return self.tensor._replace(known=known)
+
+    def checksum(self) -> bytes:
+        plan, facts = self.entry.plan, self.tensor.known.facts
+        if plan.lossy:
+            return entry_checksum(self.entry, self._sent.value())
+        if plan.method == Method.FRAMES and facts:
+            return facts.digest
+        return plan.base or entry_checksum(self.entry)
+
+
+def _hashed(frames: Iterator[Any], form: Form, digest: Digest) -> Iterator[Any]:
+    for frame, (offset, _) in zip(frames, form.pieces(), strict=False):
+        digest.add(offset, frame)
+        yield frame

@@ -1,0 +1,108 @@
+"""The encode loop, which serves both directions and every codec."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codecs.base import Codec, Form, Readable, Span, Values, Writable, run_bytes
+from ..codecs.differences import Coded, difference, quantise
+from ..codecs.zeros import has_mask
+from ..scratch.folder import keeping_files_open
+from ..system.workers import Workers
+from ..tensors.facts import sketch_of
+
+
+@dataclass
+class Loss:
+    """Sums of squares: of what quantisation lost, and of the differences that it was given."""
+
+    lost: float = 0.0
+    total: float = 0.0
+
+    def add(self, other: Loss) -> None:
+        self.lost += other.lost
+        self.total += other.total
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
+
+
+def raw_frames(source: Readable, form: Form) -> Iterator[Any]:
+    return (source.read(*span) for span in form.pieces())
+
+
+class Encoding:
+    """One pass over a tensor, which makes its frames. It touches only that tensor, so any thread can run it.
+
+    A lossy pass stops early, and `complete` stays false, at a piece that is not finite or is near overflow, or once
+    the step has outgrown `most_step`. The tensor then needs another plan.
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        source: Readable,
+        base: Readable | None,
+        *,
+        applied: Writable | None = None,  # is given what the receiver will hold. It may write over the base
+        most_step: float = math.inf,
+        same_zeros: bool = True,  # the tensor that the receiver adds the frames to is zero wherever the base is
+    ) -> None:
+        self.codec = codec
+        self.complete = False
+        self.loss = Loss()
+        self.masked = False
+        self.zeros = 0
+        self.sketch: Any = 0.0  # of what was `applied`, if the codec is lossy
+        self._source, self._base, self._applied = source, base, applied
+        self._most_step, self._same_zeros = most_step, same_zeros
+        with keeping_files_open():
+            codec.prepare(self._sample)
+
+    @property
+    def step(self) -> float:
+        """The norm of the difference, as far as the pass has come."""
+        return math.sqrt(self.loss.total)
+
+    def frames(self, workers: Workers) -> Iterator[Any]:
+        for run in workers.map(self._encode_run, self.codec.form.runs(), run_bytes):
+            for coded, sketch in run:
+                if coded is None:
+                    return
+                if self.codec.lossy:
+                    self.loss.add(Loss(coded.lost, coded.step))
+                    self.masked = self.masked or has_mask(coded.frame)
+                    self.zeros, self.sketch = self.zeros + coded.zeros, self.sketch + sketch
+                    if self.step > self._most_step:
+                        return
+                yield coded.frame
+        self.complete = True
+
+    def _encode_run(self, run: list[Span]) -> list[tuple[Coded | None, Any]]:
+        with keeping_files_open():
+            return [self._encode(*span) for span in run]
+
+    def _encode(self, offset: int, length: int) -> tuple[Coded | None, Any]:
+        codec, piece = self.codec, self._source.read(offset, length)
+        base = self._base.read(offset, length) if self._base else None
+        if not codec.lossy:
+            coded: Coded | None = Coded(codec.encode(offset // codec.form.width, difference(codec, piece, base), None))
+        elif not self._applied:
+            coded = quantise(codec, offset, piece, base, None, same_zeros=self._same_zeros)
+        else:
+            held = np.empty(length, np.uint8)
+            coded, piece = quantise(codec, offset, piece, base, held, same_zeros=self._same_zeros), held
+        if not (coded and self._applied):
+            return coded, 0.0
+        self._applied.write(offset, piece)
+        return coded, sketch_of(codec.form, offset, piece) if codec.lossy else 0.0
+
+    def _sample(self, first: int, count: int) -> Values:
+        span = first * self.codec.form.width, count * self.codec.form.width
+        return difference(self.codec, self._source.read(*span), self._base.read(*span) if self._base else None)
