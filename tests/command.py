@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -86,6 +87,12 @@ def wait_until(condition, seconds=180):
         time.sleep(0.1)
 
 
+def heed_signals():
+    """A script's background job ignores SIGINT, nohup ignores SIGHUP, and a child would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Command:
     """Everything that the command starts inherits a tag, by which `processes` finds it whoever its parent is."""
 
@@ -101,6 +108,7 @@ class Command:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            preexec_fn=heed_signals,
         )
 
     def processes(self):
