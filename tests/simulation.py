@@ -61,9 +61,14 @@ class Simulation:
 
 
 @contextlib.contextmanager
-def config(job, side):
+def config(job, side, app="app"):
     """Edits an exported job's "server" or "client" config."""
-    path = job / "app" / "config" / f"config_fed_{side}.json"
+    path = job / app / "config" / f"config_fed_{side}.json"
     content = json.loads(path.read_text())
     yield content
     path.write_text(json.dumps(content))
+
+
+def streamer_in(content):
+    """The component that `enable_streaming` added to a config."""
+    return next(component for component in content["components"] if component["id"] == "tensor_stream")

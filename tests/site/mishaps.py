@@ -14,7 +14,7 @@ from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.app_common.workflows.model_controller import ModelController
-from parts import note
+from parts import is_noted, note
 
 from nvflare_tensor_stream.flare.components.cell import CHANNEL
 
@@ -24,7 +24,10 @@ CHANGE = torch.randint(-4, 5, (8 * SIZE,), generator=torch.Generator().manual_se
 
 
 def model(name):
-    return {"w": torch.cat([noise(name, index) for index in range(8)])}
+    """The job lists the second tensor as exact, so each fault meets both ways of travelling."""
+    return {
+        key: torch.cat([noise(name, index + first) for index in range(8)]) for key, first in (("w", 0), ("exact", 8))
+    }
 
 
 class Mishaps(ModelController):
@@ -49,20 +52,17 @@ class Mishaps(ModelController):
             enough = 2 if name in ("late", "killed") else 3
             self.broadcast_and_wait(task, self.fl_ctx, None, enough, 2 * (enough == 2), self.abort_signal)
             note(self.fl_ctx, "outcomes", outcomes)
+            note(self.fl_ctx, f"closed-{name}", True)
         self.broadcast(self._task("aborted", {}), self.fl_ctx, ["site-2"])
-        while not self._crawling():
+        while not is_noted(self.fl_ctx, "crawling"):
             time.sleep(0.1)
         self.fl_ctx.get_prop(FLContextKey.RUNNER).abort(self.fl_ctx)
-
-    def _crawling(self):
-        return os.path.exists(os.path.join(self.engine.get_workspace().get_root_dir(), "..", "notes", "crawling"))
 
     def _task(self, name, results):
         def keep(client_task, fl_ctx):
             code = client_task.result.get_return_code()
-            results[client_task.client.name] = (
-                from_shareable(client_task.result).data["w"].clone() if code == "OK" else code
-            )
+            got = from_shareable(client_task.result).data if code == "OK" else {}
+            results[client_task.client.name] = {key: value.clone() for key, value in got.items()} or code
 
         return Task(name, DXO(DataKind.WEIGHTS, model(name)).to_shareable(), result_received_cb=keep)
 
@@ -91,11 +91,12 @@ class Unlucky(Executor):
         mishap = task_name if self.site == VICTIM else None
         if mishap == "raises":
             raise ValueError("the trainer broke")
-        if mishap == "late":
-            time.sleep(8)
-        return DXO(
-            DataKind.WEIGHTS, {"w": weights["w"].to_sparse() if mishap == "uncarriable" else weights["w"] + CHANGE}
-        ).to_shareable()
+        while mishap == "late" and not is_noted(fl_ctx, "closed-late"):
+            time.sleep(0.1)
+        trained = {key: value + CHANGE for key, value in weights.items()}
+        if mishap == "uncarriable":
+            trained["w"] = weights["w"].to_sparse()
+        return DXO(DataKind.WEIGHTS, trained).to_shareable()
 
     def _interfere(self, message):
         """A reply from a filter stops the message."""

@@ -1,5 +1,6 @@
 """Components that the simulated jobs use to note what happens."""
 
+import threading
 from pathlib import Path
 
 import torch
@@ -16,10 +17,17 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.workflows.model_controller import ModelController
 
 
+def notes(fl_ctx):
+    return Path(fl_ctx.get_workspace().get_root_dir()).absolute().parent / "notes"
+
+
 def note(fl_ctx, name, value):
-    folder = Path(fl_ctx.get_workspace().get_root_dir()).absolute().parent / "notes"
-    folder.mkdir(exist_ok=True)
-    torch.save(value, folder / name, pickle_protocol=5)  # the lower protocols lose an array's byte order
+    notes(fl_ctx).mkdir(exist_ok=True)
+    torch.save(value, notes(fl_ctx) / name, pickle_protocol=5)  # the lower protocols lose an array's byte order
+
+
+def is_noted(fl_ctx, name):
+    return (notes(fl_ctx) / name).exists()
 
 
 class Recorder(FLComponent):
@@ -51,6 +59,16 @@ class Shift(DXOFilter):
         if self.tensor in dxo.data and fl_ctx.get_peer_context().get_identity_name() == "site-1":
             return DXO(dxo.data_kind, {**dxo.data, self.tensor: dxo.data[self.tensor] + 7}, dict(dxo.meta))
         return None
+
+
+class Together(Filter):
+    """Holds a task on the server until two sites have asked for it, so that neither can end the job before that."""
+
+    barrier = threading.Barrier(2)
+
+    def process(self, shareable, fl_ctx):
+        self.barrier.wait(200)
+        return shareable
 
 
 class Withhold(DXOFilter):
