@@ -9,7 +9,11 @@ import sys
 import time
 import uuid
 
+import numpy as np
 import psutil
+import torch
+
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 
 TRAINER = """\
 import os
@@ -62,6 +66,26 @@ def write_job(folder, fault="pass", client_components=(), rounds=3):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
     return folder
+
+
+def own_data(folder, features=None, labels=None, name="features.npy"):
+    folder.mkdir(parents=True)
+    samples = np.random.default_rng(0).normal(size=(300, 4, 5))
+    with (folder / name).open("wb") as file:
+        np.save(file, features(samples) if features else samples)
+    classes = samples[:, 0, :3].argmax(1)
+    torch.save(torch.tensor(labels(classes) if labels else classes), folder / "labels.pt")
+
+
+def records(results, kind):
+    lines = (results / JOURNAL_NAME).read_text().splitlines()
+    return [record for record in map(parse_record, lines) if isinstance(record, kind)]
+
+
+def share_sent(results, round):
+    transfers = [transfer for transfer in records(results, Transfer) if transfer.round == round]
+    assert len(transfers) == 4
+    return sum(transfer.wire_bytes for transfer in transfers) / sum(transfer.raw_bytes for transfer in transfers)
 
 
 def edit_json(path, change):

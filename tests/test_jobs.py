@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 
 from nvflare_tensor_stream import mx
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
-from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, Transfer, parse_record
+from nvflare_tensor_stream.journal import Metrics
 
 from . import tiny_gpt2
+from .command import own_data, records, share_sent
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
 JOB_PY = JOBS / "causal_lm/job.py"
@@ -53,39 +54,10 @@ def simulate(python, job, workspace):
     return workspace / "server/simulate_job"
 
 
-def records(results, kind):
-    lines = (results / JOURNAL_NAME).read_text().splitlines()
-    return [record for record in map(parse_record, lines) if isinstance(record, kind)]
-
-
-def share_sent(results, round):
-    transfers = [transfer for transfer in records(results, Transfer) if transfer.round == round]
-    assert len(transfers) == 4
-    return sum(transfer.wire_bytes for transfer in transfers) / sum(transfer.raw_bytes for transfer in transfers)
-
-
 def assert_loss_falls_at_both_sites(results, rounds=2):
     losses = parse_tensorboard_as_dict(results / "tb_events", ["loss"])["loss"].pivot(index="step", columns="run")
     assert losses["value"].shape == (rounds, 2)
     assert (losses["value"].loc[1] < 0.95 * losses["value"].loc[0]).all()
-
-
-@pytest.mark.job
-def test_digits_learns_in_under_a_fifth_of_the_bytes(python, tmp_path):
-    results = simulate(python, JOBS / "digits", tmp_path / "simulator")
-    task = runpy.run_path(str(DIGITS_TASK))
-    model = task["Net"]()
-    model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
-    assert task["evaluate"](model, task["load_splits"]()[1])["accuracy"] >= 0.95
-    assert all(share_sent(results, round) < 0.2 for round in range(2, 6))
-
-    saved = json.loads((tmp_path / "simulator/site-2/simulate_job/app_site-2/test_figures.json").read_text())
-    assert (saved["round"], saved["samples"]) == (5, 179) and saved["global_model"]["accuracy"] >= 0.93
-
-    reported = {(record.site, record.round): record.values["accuracy"] for record in records(results, Metrics)}
-    assert reported["site-1", 0] < 0.3 and reported["site-1", 5] == reported["site-2", 5] >= 0.93
-    logged = parse_tensorboard_as_dict(results / "tb_events", ["accuracy"])["accuracy"]
-    assert {(row.run, row.step): row.value for row in logged.itertuples()} == pytest.approx(reported)
 
 
 @pytest.mark.parametrize("sites", [1, 2, 3, 25])
@@ -98,25 +70,6 @@ def test_the_sites_share_the_training_images_unevenly_and_none_is_held_out(sites
     assert all(shares) and not set(train.indices) & {*validation.indices, *test.indices}
     assert sites == 1 or max(map(len, shares)) > 1.3 * min(map(len, shares))
     assert task["site_index"]("hospital", sites) in indices
-
-
-def own_data(folder, features=None, labels=None, name="features.npy"):
-    folder.mkdir(parents=True)
-    samples = np.random.default_rng(0).normal(size=(300, 4, 5))
-    with (folder / name).open("wb") as file:
-        np.save(file, features(samples) if features else samples)
-    classes = samples[:, 0, :3].argmax(1)
-    torch.save(torch.tensor(labels(classes) if labels else classes), folder / "labels.pt")
-
-
-@pytest.mark.job
-def test_digits_mx_learns_each_sites_own_files(python, tmp_path):
-    for site in ("site-1", "site-2"):
-        own_data(tmp_path / "my data" / site, name="Features.NPY")
-    sizes = ["--features", 20, "--classes", 3, "--hidden", 64]
-    python("-m", "nvflare_tensor_stream.cli", "run", "digits_mx", "--rounds", 3, "--data", "my data", "--", *sizes)
-    figures = [json.loads(path.read_text()) for path in tmp_path.rglob("test_figures.json")]
-    assert [(each["samples"], each["global_model"]["accuracy"] > 0.8) for each in figures] == [(30, True)] * 2
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,11 @@ from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.bundled import bundled_jobs
 from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.data import parse_tensorboard_as_dict
+from nvflare_tensor_stream.journal import Metrics
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from ..command import Command, edit_json, free_port, snapshot, wait_until, write_job
+from ..command import Command, edit_json, free_port, records, share_sent, snapshot, wait_until, write_job
 
 pytestmark = pytest.mark.job
 
@@ -39,12 +41,12 @@ def downloads(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("poc")
-@pytest.mark.parametrize("name", DIGITS_JOBS)
-def test_submitted_job_reaches_its_accuracy(downloads, name):
+@pytest.mark.parametrize(("name", "least"), [("digits", 0.95), ("digits_mx", 0.93)])
+def test_submitted_job_reaches_its_accuracy(downloads, name, least):
     task = runpy.run_path(str(bundled_jobs()[name] / "app/custom/digits_task.py"))
     model = task["Net"]()
     model.load_state_dict(torch.load(downloads / name / "workspace/app_server/FL_global_model.pt")["model"])
-    assert task["evaluate"](model, task["load_splits"]()[1])["accuracy"] >= 0.93
+    assert task["evaluate"](model, task["load_splits"]()[1])["accuracy"] >= least
 
 
 @pytest.mark.xdist_group("poc")
@@ -53,6 +55,20 @@ def test_downloaded_job_shows_that_it_was_streamed_and_compressed(downloads):
     assert (summary.status, summary.codec) == ("finished", "mxfp4")
     later = list(summary.rounds.values())[2:]
     assert later and all(0 < totals.wire_bytes < totals.raw_bytes / 5 for totals in later)
+    assert all(share_sent(downloads / "digits/workspace", round) < 0.2 for round in range(2, 6))
+
+
+@pytest.mark.xdist_group("poc")
+def test_digits_reports_its_accuracy_to_the_journal_to_tensorboard_and_at_each_site(downloads):
+    job_id = json.loads((downloads / "digits/meta.json").read_text())["job_id"]
+    (figures,) = (downloads / "federation").rglob(f"site-2/{job_id}/app_site-2/test_figures.json")
+    saved, results = json.loads(figures.read_text()), downloads / "digits/workspace"
+    assert (saved["round"], saved["samples"]) == (5, 179) and saved["global_model"]["accuracy"] >= 0.93
+
+    reported = {(record.site, record.round): record.values["accuracy"] for record in records(results, Metrics)}
+    assert reported["site-1", 0] < 0.3 and reported["site-1", 5] == reported["site-2", 5] >= 0.93
+    logged = parse_tensorboard_as_dict(results / "tb_events", ["accuracy"])["accuracy"]
+    assert {(row.run, row.step): row.value for row in logged.itertuples()} == pytest.approx(reported)
 
 
 def job_without_code(folder, client_components=()):

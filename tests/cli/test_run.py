@@ -11,7 +11,7 @@ import pytest
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.bundled import bundled_jobs
 
-from ..command import TRAINER, Command, snapshot, wait_until, write_job
+from ..command import TRAINER, Command, own_data, snapshot, wait_until, write_job
 
 pytestmark = pytest.mark.job
 
@@ -30,24 +30,29 @@ def round_lines(output):
     return re.findall(r"^round \d+ .*", output, re.MULTILINE)
 
 
-def test_bundled_job_with_every_override_in_a_folder_with_spaces(tmp_path, capsys):
+def test_bundled_job_with_every_override_learns_each_sites_own_files_in_a_folder_with_spaces(tmp_path, capsys):
     here = tmp_path / "my 'own' work"
-    here.mkdir()
-    before = snapshot(bundled_jobs()["digits"] / "app" / "config")
-    run = Command("run", "digits", "--clients", 3, "--rounds", 2, "--codec", "ZSTD", cwd=here).finish()
+    for site in ("site-1", "site-2", "site-3"):
+        own_data(here / "my data" / site, name="Features.NPY")
+    before = snapshot(bundled_jobs()["digits_mx"] / "app" / "config")
+    overrides = ["--clients", 3, "--rounds", 3, "--codec", "ZSTD", "--data", "my data"]
+    sizes = ["--features", 20, "--classes", 3, "--hidden", 64]
+    run = Command("run", "digits_mx", *overrides, "--", *sizes, cwd=here).finish()
     assert run.status == 0, run.err
-    assert [bool(re.search(r"sent .* accuracy 0\.\d", line)) for line in round_lines(run.out)] == [True, True]
+    assert [bool(re.search(r"sent .* accuracy 0\.\d", line)) for line in round_lines(run.out)] == [True] * 3
     assert "Slowest site: site-" in run.out
     assert "\x1b" not in run.out and " - INFO - " not in run.out + run.err
-    assert " - INFO - " in (here / "workspace/digits/nvflare.log").read_text()
+    assert " - INFO - " in (here / "workspace/digits_mx/nvflare.log").read_text()
     model = here / run.out.splitlines()[-1].removeprefix("Model: ")
     assert model.name == "FL_global_model.pt" and model.is_file()
-    assert snapshot(bundled_jobs()["digits"] / "app" / "config") == before
+    assert snapshot(bundled_jobs()["digits_mx"] / "app" / "config") == before
     assert run.processes() == []
+    figures = [json.loads(path.read_text()) for path in here.rglob("test_figures.json")]
+    assert [(each["samples"], each["global_model"]["accuracy"] > 0.8) for each in figures] == [(30, True)] * 3
 
-    assert main(["report", str(here / "workspace/digits"), "--json"]) == 0
+    assert main(["report", str(here / "workspace/digits_mx"), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["codec"], len(report["rounds"]), len(report["sites"])) == ("zstd", 2, 3)
+    assert (report["codec"], len(report["rounds"]), len(report["sites"])) == ("zstd", 3, 3)
 
 
 def test_recipe_without_our_components_run_from_its_own_folder(tmp_path):
