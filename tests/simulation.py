@@ -54,10 +54,13 @@ class Simulation:
         assert path.exists(), self.output[-6000:]
         return torch.load(path, weights_only=False)
 
-    def model(self):
-        path = self.run_folder / "app_server" / "FL_global_model.pt"
+    def saved(self, name):
+        path = self.run_folder / "app_server" / name
         assert path.exists(), self.output[-6000:]
-        return torch.load(path)["model"]
+        return path
+
+    def model(self):
+        return torch.load(self.saved("FL_global_model.pt"))["model"]
 
 
 @contextlib.contextmanager

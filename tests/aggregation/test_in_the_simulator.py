@@ -31,21 +31,6 @@ def recipe(folder, **arguments):
     return FedAvgRecipe(train_script=str(SITE / "trainer.py"), **arguments)
 
 
-def run(recipe, folder):
-    enable_streaming(recipe).export(str(folder))
-    return Command("run", "job", cwd=folder).finish()
-
-
-def test_run_shows_that_the_names_do_not_match(tmp_path):
-    job = recipe(tmp_path)
-    job.add_client_output_filter(parts.Prefix(), tasks=["train"])
-    done = run(job, tmp_path)
-    assert done.status == 1
-    assert "'module.wide' are not in the global model, and the result lacks 'count', 'a', 'wide'" in done.err
-    assert "The site's names have the prefix 'module.'" in done.err
-    assert not list(tmp_path.rglob("FL_global_model*"))
-
-
 @pytest.fixture(scope="module", params=["numpy", "pytorch"])
 def evaluated(request, tmp_path_factory):
     """A job whose accuracy, the sum of its model, is highest after round 0. Each format has one kind of evaluation."""
@@ -59,7 +44,8 @@ def evaluated(request, tmp_path_factory):
         workflow = CrossSiteModelEval(model_locator_id=job._job.to_server(PTFileModelLocator("persistor")))
     job._job.to_server(workflow, id="evaluation")
     job.add_server_output_filter(parts.RequireViews(), tasks=["validate"])
-    done = run(job, folder)
+    enable_streaming(job).export(str(folder))
+    done = Command("run", "job", cwd=folder).finish()
     assert done.status == 0 and "NVFlare logged" not in done.out, done.out + done.err
     return done, folder, newer
 

@@ -184,6 +184,17 @@ def test_a_folder_that_nvflare_would_delete_is_refused(submit, tmp_path):
     assert "NVFlare would delete" in submit(resume=tmp_path / "0/job/run").panics[0]
 
 
+def test_a_folder_that_the_next_simulation_would_delete_is_refused(tmp_path):
+    class SimulatorServerEngine(Job):
+        pass
+
+    save_file(net().state_dict(), tmp_path / "start.safetensors")
+    persistor, resume = SafetensorsPersistor(tmp_path / "start.safetensors"), tmp_path / "workspace/run"
+    job = SimulatorServerEngine(tmp_path / "workspace/server", resume, persistor, trainer(), num_rounds=1).run()
+    assert f"NVFlare would delete {resume}" in job.panics[0]
+    assert not job.rounds and not resume.exists()
+
+
 def test_a_model_that_no_checkpoint_can_hold_is_refused_before_any_round(submit):
     persistor = NPModelPersistor()
     persistor._get_initial_model_as_numpy = lambda: np.array(["text"])

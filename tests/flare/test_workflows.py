@@ -26,7 +26,7 @@ from nvflare.job_config.script_runner import ScriptRunner
 
 from nvflare_tensor_stream import enable_streaming, journal
 
-from ..ends import assert_same
+from ..ends import Federation, assert_same
 from ..simulation import SITE, Simulation, arithmetic, parts
 from ..site.awkward import NO_TENSORS, awkward_payload
 
@@ -170,28 +170,27 @@ def test_the_job_ends_cleanly_and_logs_a_line_for_each_transfer(chain):
     assert lines.count("server") == len(lines) / 2 == len(chain.records(journal.Transfer))
 
 
-def recipe(**arguments):
-    script = str(SITE / "trainer.py")
-    return FedAvgRecipe(model=arithmetic.Net(), min_clients=2, num_rounds=2, train_script=script, **arguments)
-
-
-@pytest.mark.parametrize("codec", ["raw", "mxfp4"])
-def test_an_external_trainer_and_disk_offload_give_plain_nvflares_model(tmp_path, codec):
-    offload = {"enable_tensor_disk_offload": True, "server_expected_format": "pytorch"}
-    streamed = Simulation(enable_streaming(recipe(launch_external_process=True, **offload), codec), tmp_path / "ours")
-    assert_trained(streamed.model()["plain"], arithmetic.noise("plain"), fedavg_change(2, SITES[:2]), codec)
-    assert [record.raw_bytes for record in streamed.records(journal.Transfer)] == [MODEL_BYTES] * 8
-    if codec == "raw":
-        assert_same(streamed.model(), Simulation(recipe(**offload), tmp_path / "plain").model())
-
-
-@pytest.mark.parametrize("codec", ["raw", "mxfp4"])
-def test_one_thread_for_several_clients(tmp_path, codec):
-    simulation = Simulation(enable_streaming(recipe(), codec), tmp_path, threads=1)
-    assert_trained(simulation.model()["plain"], arithmetic.noise("plain"), fedavg_change(2, SITES[:2]), codec)
+def test_one_thread_for_several_clients(tmp_path):
+    """A site's process ends after each task, so what it has of the last round comes from its files."""
+    recipe = FedAvgRecipe(model=arithmetic.Net(), min_clients=2, num_rounds=2, train_script=str(SITE / "trainer.py"))
+    simulation = Simulation(enable_streaming(recipe, "mxfp4"), tmp_path, threads=1)
+    assert_trained(simulation.model()["plain"], arithmetic.noise("plain"), fedavg_change(2, SITES[:2]), "mxfp4")
     later = [record for record in simulation.records(journal.Transfer) if record.round == 1]
     assert len(later) == 4
-    assert all(record.wire_bytes < {"raw": 0.56, "mxfp4": 0.12}[codec] * MODEL_BYTES for record in later)
+    assert all(record.wire_bytes < 0.12 * MODEL_BYTES for record in later)
+
+
+def test_with_the_raw_codec_too_a_site_that_starts_anew_for_each_task_gets_no_frozen_tensor_again(tmp_path):
+    federation, model = Federation(tmp_path), dict(arithmetic.Net().state_dict())
+    for round in range(2):
+        mean = 0
+        for site in SITES[:2]:
+            task = federation.fetch(site, model, audience=SITES[:2], round=round)
+            result = task.submit({**task.model, "plain": task.model["plain"] + arithmetic.step(site, round)})
+            mean += arithmetic.WEIGHTS[site] * result["plain"] / 3
+        model = {**result, "plain": mean}
+    assert_trained(model["plain"], arithmetic.noise("plain"), fedavg_change(2, SITES[:2]), "raw")
+    assert [meter.wire_bytes < 0.56 * MODEL_BYTES for meter in federation.meters[4:]] == [True] * 4
 
 
 def test_compact_with_sampling_and_a_finer_last_upload(tmp_path):

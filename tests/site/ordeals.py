@@ -20,6 +20,9 @@ from nvflare.app_opt.pt.decomposers import TensorDecomposer
 from nvflare.collab import collab
 from nvflare.fuel.utils import fobs
 from parts import note
+from watchers import Watcher
+
+from nvflare_tensor_stream.flare.components import private
 
 
 def ask(workflow, task_name, data, **meta):
@@ -143,7 +146,17 @@ class Onlooker(FLComponent):
         elif event_type == AppEventType.ROUND_STARTED:
             self.seen["bytes"].append(sum(path.stat().st_size for path in root.glob("tensor_stream_store*/*")))
         elif event_type == EventType.END_RUN:
-            note(fl_ctx, "onlooker", self.seen)
+            note(fl_ctx, "onlooker", {**self.seen, "root": root.resolve(), "simulated": private.is_simulated(fl_ctx)})
+
+
+class TrainingWatcher(Watcher):
+    """For a job with several workflows. It starts watching once, and notes who was called in the first."""
+
+    def handle_event(self, event_type, fl_ctx):
+        if event_type == EventType.END_WORKFLOW:
+            self.seen.setdefault("called to train", list(self.seen["called"]))
+        elif event_type != EventType.START_WORKFLOW or "called to train" not in self.seen:
+            super().handle_event(event_type, fl_ctx)
 
 
 class CollabServer:

@@ -84,16 +84,19 @@ class Withhold(DXOFilter):
         return DXO(dxo.data_kind, {"private": dxo.data["private"].clip(-1, 1)}, meta)
 
 
-class Spoil(DXOFilter):
-    """Puts a NaN in the results of site-2."""
+class Spoil(Filter):
+    """At first site-2 returns a NaN. Then the sites' names change, as when a model is wrapped for several GPUs."""
 
-    def __init__(self):
-        super().__init__([DataKind.WEIGHT_DIFF], None)
+    results = 0
 
-    def process_dxo(self, dxo, shareable, fl_ctx):
-        if fl_ctx.get_identity_name() == "site-2":
-            dxo.data["gathered"][-1] = float("nan")
-        return dxo
+    def process(self, shareable, fl_ctx):
+        dxo = shareable["DXO"]
+        self.results += 1
+        if self.results > 1:
+            dxo["data"] = {f"module.{name}": value for name, value in dxo["data"].items()}
+        elif fl_ctx.get_identity_name() == "site-2":
+            dxo["data"]["gathered"][-1] = float("nan")
+        return shareable
 
 
 class Echoes(ModelController):
@@ -114,14 +117,6 @@ class Echoes(ModelController):
 class Echo(Executor):
     def execute(self, task_name, shareable, fl_ctx, abort_signal):
         return from_shareable(shareable).to_shareable()
-
-
-class Prefix(Filter):
-    """As a trainer that wraps its model for several GPUs does."""
-
-    def process(self, shareable, fl_ctx):
-        shareable["DXO"]["data"] = {f"module.{name}": value for name, value in shareable["DXO"]["data"].items()}
-        return shareable
 
 
 class Boost(Filter):
