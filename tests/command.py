@@ -2,13 +2,18 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
 
+import numpy as np
 import psutil
+import torch
+
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 
 TRAINER = """\
 import os
@@ -63,6 +68,26 @@ def write_job(folder, fault="pass", client_components=(), rounds=3):
     return folder
 
 
+def own_data(folder, features=None, labels=None, name="features.npy"):
+    folder.mkdir(parents=True)
+    samples = np.random.default_rng(0).normal(size=(300, 4, 5))
+    with (folder / name).open("wb") as file:
+        np.save(file, features(samples) if features else samples)
+    classes = samples[:, 0, :3].argmax(1)
+    torch.save(torch.tensor(labels(classes) if labels else classes), folder / "labels.pt")
+
+
+def records(results, kind):
+    lines = (results / JOURNAL_NAME).read_text().splitlines()
+    return [record for record in map(parse_record, lines) if isinstance(record, kind)]
+
+
+def share_sent(results, round):
+    transfers = [transfer for transfer in records(results, Transfer) if transfer.round == round]
+    assert len(transfers) == 4
+    return sum(transfer.wire_bytes for transfer in transfers) / sum(transfer.raw_bytes for transfer in transfers)
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)
@@ -86,6 +111,12 @@ def wait_until(condition, seconds=180):
         time.sleep(0.1)
 
 
+def heed_signals():
+    """A script's background job ignores SIGINT, nohup ignores SIGHUP, and a child would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Command:
     """Everything that the command starts inherits a tag, by which `processes` finds it whoever its parent is."""
 
@@ -101,6 +132,7 @@ class Command:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            preexec_fn=heed_signals,
         )
 
     def processes(self):

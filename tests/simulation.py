@@ -54,16 +54,24 @@ class Simulation:
         assert path.exists(), self.output[-6000:]
         return torch.load(path, weights_only=False)
 
-    def model(self):
-        path = self.run_folder / "app_server" / "FL_global_model.pt"
+    def saved(self, name):
+        path = self.run_folder / "app_server" / name
         assert path.exists(), self.output[-6000:]
-        return torch.load(path)["model"]
+        return path
+
+    def model(self):
+        return torch.load(self.saved("FL_global_model.pt"))["model"]
 
 
 @contextlib.contextmanager
-def config(job, side):
+def config(job, side, app="app"):
     """Edits an exported job's "server" or "client" config."""
-    path = job / "app" / "config" / f"config_fed_{side}.json"
+    path = job / app / "config" / f"config_fed_{side}.json"
     content = json.loads(path.read_text())
     yield content
     path.write_text(json.dumps(content))
+
+
+def streamer_in(content):
+    """The component that `enable_streaming` added to a config."""
+    return next(component for component in content["components"] if component["id"] == "tensor_stream")

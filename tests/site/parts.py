@@ -1,5 +1,6 @@
 """Components that the simulated jobs use to note what happens."""
 
+import threading
 from pathlib import Path
 
 import torch
@@ -16,10 +17,17 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.workflows.model_controller import ModelController
 
 
+def notes(fl_ctx):
+    return Path(fl_ctx.get_workspace().get_root_dir()).absolute().parent / "notes"
+
+
 def note(fl_ctx, name, value):
-    folder = Path(fl_ctx.get_workspace().get_root_dir()).absolute().parent / "notes"
-    folder.mkdir(exist_ok=True)
-    torch.save(value, folder / name, pickle_protocol=5)  # the lower protocols lose an array's byte order
+    notes(fl_ctx).mkdir(exist_ok=True)
+    torch.save(value, notes(fl_ctx) / name, pickle_protocol=5)  # the lower protocols lose an array's byte order
+
+
+def is_noted(fl_ctx, name):
+    return (notes(fl_ctx) / name).exists()
 
 
 class Recorder(FLComponent):
@@ -53,6 +61,16 @@ class Shift(DXOFilter):
         return None
 
 
+class Together(Filter):
+    """Holds a task on the server until two sites have asked for it, so that neither can end the job before that."""
+
+    barrier = threading.Barrier(2)
+
+    def process(self, shareable, fl_ctx):
+        self.barrier.wait(200)
+        return shareable
+
+
 class Withhold(DXOFilter):
     """A client's privacy filter."""
 
@@ -66,16 +84,19 @@ class Withhold(DXOFilter):
         return DXO(dxo.data_kind, {"private": dxo.data["private"].clip(-1, 1)}, meta)
 
 
-class Spoil(DXOFilter):
-    """Puts a NaN in the results of site-2."""
+class Spoil(Filter):
+    """At first site-2 returns a NaN. Then the sites' names change, as when a model is wrapped for several GPUs."""
 
-    def __init__(self):
-        super().__init__([DataKind.WEIGHT_DIFF], None)
+    results = 0
 
-    def process_dxo(self, dxo, shareable, fl_ctx):
-        if fl_ctx.get_identity_name() == "site-2":
-            dxo.data["gathered"][-1] = float("nan")
-        return dxo
+    def process(self, shareable, fl_ctx):
+        dxo = shareable["DXO"]
+        self.results += 1
+        if self.results > 1:
+            dxo["data"] = {f"module.{name}": value for name, value in dxo["data"].items()}
+        elif fl_ctx.get_identity_name() == "site-2":
+            dxo["data"]["gathered"][-1] = float("nan")
+        return shareable
 
 
 class Echoes(ModelController):
@@ -96,14 +117,6 @@ class Echoes(ModelController):
 class Echo(Executor):
     def execute(self, task_name, shareable, fl_ctx, abort_signal):
         return from_shareable(shareable).to_shareable()
-
-
-class Prefix(Filter):
-    """As a trainer that wraps its model for several GPUs does."""
-
-    def process(self, shareable, fl_ctx):
-        shareable["DXO"]["data"] = {f"module.{name}": value for name, value in shareable["DXO"]["data"].items()}
-        return shareable
 
 
 class Boost(Filter):
