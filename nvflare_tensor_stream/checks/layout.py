@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
-from nvflare.private.fed.server.job_meta_validator import JobMetaValidator
-from nvflare.private.fed.utils.fed_utils import extract_participants
-
 from ..errors import TensorStreamError
+from ..flare.patches import checking
 from .config import SiteConfig, site_config
 from .files import find_config, read_config
 from .finding import Finding, nearest
@@ -74,6 +72,7 @@ def _sides_present(app: Path) -> list[str]:
 
 def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[str, list[str]] | None:
     """Each app's sites, if the server's own validator accepts the meta file."""
+    checking.CHECKING.require(None)
     deploy_map = meta.get("deploy_map")
     archive = io.BytesIO()
     # Empty configs stand in for the real ones, whose faults are reported file by file.
@@ -84,11 +83,11 @@ def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[
             for side in _SIDES:
                 job.writestr(f"job/{app}/config/config_fed_{side}.json", "{}")
     try:
-        valid, reason, _ = JobMetaValidator().validate("job", archive.getvalue())
+        valid, reason = checking.validate_job("job", archive.getvalue())
     except (AttributeError, StopIteration, TypeError) as error:
         valid, reason = False, str(error) or "deploy_map names no client"
     if valid:
-        return {app: extract_participants(sites) for app, sites in meta["deploy_map"].items()}
+        return {app: checking.site_names(sites) for app, sites in meta["deploy_map"].items()}
     problem = f"NVFlare refuses it: {reason.replace(' for job job', '')}"
     findings.append(Finding("error", file, problem, 'correct that; the simplest deploy_map is {"app": ["@ALL"]}'))
     return None

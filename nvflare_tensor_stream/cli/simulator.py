@@ -23,7 +23,8 @@ class PerThread:
 
 
 if __name__ == "__main__":
-    from nvflare.private.fed.app.simulator.simulator_runner import SimulatorClientRunner
+    from ..flare.patches import simulator
 
-    SimulatorClientRunner.build_ctx = PerThread()
+    if simulator.SITE_START.is_available(None):
+        simulator.replace_build_context(PerThread())
     runpy.run_module("nvflare.private.fed.app.simulator.simulator", run_name="__main__")

@@ -19,32 +19,33 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     """
     from nvflare.apis.job_def import ALL_SITES, SERVER_SITE_NAME
     from nvflare.job_config.api import FedJob
+    from nvflare.recipe.spec import Recipe
 
     from .aggregation.persistor import SafetensorsPersistor
-    from .components import private
     from .components.base import StreamComponent, is_stock_streamer
     from .components.reach import out_of_reach
     from .components.resume_support import unresumable
     from .components.streamers import TensorClientStreamer, TensorServerStreamer
+    from .patches import building, resume
 
     given: Any = recipe
-    job = given if isinstance(given, FedJob) else private.job_of(given)
+    job = building.job_of(given) if isinstance(given, Recipe) else given
     if not isinstance(job, FedJob):
         raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
     options |= {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
     Options.merge([{"codec": codec, **options}])
-    by_site = private.components_by_site(job)
-    present = [component for components in by_site.values() for component in components]
+    by_site = building.components_by_site(job)
+    present = [component for components in by_site.values() for component in components.values()]
     if any(is_stock_streamer(component) for component in present):
         raise ConfigError("the job also has NVFlare's own tensor streamers; remove enable_tensor_streaming()")
     if any(isinstance(component, StreamComponent) for component in present):
         raise ConfigError("streaming is already enabled for this job; call enable_streaming once")
-    on_server = private.server_components(job)
+    on_server = building.server_components(job)
     if options.get("resume") and (
-        problem := unresumable(private.workflows_of(job), lambda fedavg: on_server.get(private.persistor_id(fedavg)))
+        problem := unresumable(building.workflows_of(job), lambda fedavg: on_server.get(resume.persistor_id(fedavg)))
     ):
         raise ConfigError(problem)
-    if warning := out_of_reach([recipe, *private.workflows_of(job)]):
+    if warning := out_of_reach([recipe, *building.workflows_of(job)]):
         warnings.warn(warning, stacklevel=2)
 
     client = TensorClientStreamer(codec=codec, **{**options, "resume": None})
@@ -52,7 +53,7 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
         for site in [site for site in by_site if site != SERVER_SITE_NAME] or [ALL_SITES]:
             job.to(client, site, id="tensor_stream")
     else:
-        private.add_to_clients(given, client, id="tensor_stream")
+        building.add_to_clients(given, client, id="tensor_stream")
     job.to_server(TensorServerStreamer(codec=codec, **options), id="tensor_stream")
 
     exchange = getattr(recipe, "server_expected_format", None)

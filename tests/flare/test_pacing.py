@@ -14,8 +14,8 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
 from nvflare.fuel.utils.config_service import ConfigService
 
-from nvflare_tensor_stream.flare.components import private
 from nvflare_tensor_stream.flare.components.pacing import ClientPacing
+from nvflare_tensor_stream.flare.patches import pacing
 
 
 def context(runner, **props):
@@ -35,7 +35,7 @@ class Workflow:
         )
 
     def called(self):
-        return [name for name, _ in private.waiting_tasks(self.fl_ctx)]
+        return [name for name, _ in pacing.waiting_tasks(self.fl_ctx)]
 
     def serve(self, name, *, answered=True):
         task_name, task_id, _ = self.communicator.process_task_request(Client(name, name), self.fl_ctx)
@@ -73,12 +73,12 @@ def test_a_period_that_the_job_gives_is_kept_even_if_it_is_the_default_and_the_w
     config = {SystemConfigs.APPLICATION_CONF: {"workflows": [{"args": {"task_check_period": 0.5}}]}}
     monkeypatch.setattr(ConfigService, "get_section", config.get)
     flows = [SimpleNamespace(id="ScatterAndGather", controller=workflow)]
-    private.shorten_task_checks(context(SimpleNamespace(config=SimpleNamespace(workflows=flows))), 0.01)
+    pacing.shorten_task_checks(context(SimpleNamespace(config=SimpleNamespace(workflows=flows))), 0.01)
     assert workflow._task_check_period == 0.5
 
 
 def test_a_client_waits_before_nvflare_starts_on_its_request_and_makes_none_after_an_abort(monkeypatch):
-    monkeypatch.setattr(private, "shorten_trainer_checks", MagicMock())
+    monkeypatch.setattr(pacing, "shorten_trainer_checks", MagicMock())
     fetch, signal = MagicMock(return_value=(1000, False)), Signal()
     runner = SimpleNamespace(parent_target="server", fetch_and_run_one_task=fetch)
     first, second, third = (context(runner, **{ReservedKey.RUN_ABORT_SIGNAL: signal}) for _ in range(3))

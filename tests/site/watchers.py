@@ -8,8 +8,8 @@ from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from parts import note
 
 from nvflare_tensor_stream import DiskAggregator
-from nvflare_tensor_stream.flare.components import private
 from nvflare_tensor_stream.flare.components.payload import find_tensors
+from nvflare_tensor_stream.flare.patches import pacing, running
 
 
 def tensors_in(shareable):
@@ -38,9 +38,9 @@ class Watcher(FLComponent):
         elif event_type == EventType.AFTER_PROCESS_SUBMISSION:
             self.seen["left in the result"].append(tensors_in(fl_ctx.get_prop(FLContextKey.TASK_RESULT)))
         elif event_type == EventType.END_RUN:
-            if private.is_server(fl_ctx):
+            if running.is_server(fl_ctx):
                 self._note_missing(fl_ctx)
-            note(fl_ctx, fl_ctx.get_identity_name() if not private.is_server(fl_ctx) else "server", self.seen)
+            note(fl_ctx, fl_ctx.get_identity_name() if not running.is_server(fl_ctx) else "server", self.seen)
 
     def _note_calls(self):
         send = CoreCell.fire_and_forget
@@ -55,7 +55,7 @@ class Watcher(FLComponent):
     def _note_missing(self, fl_ctx):
         communicator = workflow_of(fl_ctx).communicator
         period = vars(communicator).pop("_task_check_period")
-        self.seen["missing"] = private.missing(fl_ctx)
+        self.seen["missing"] = pacing.TASK_CHECKS.missing(fl_ctx)
         communicator._task_check_period = period
 
 

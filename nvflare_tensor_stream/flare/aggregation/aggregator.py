@@ -33,13 +33,13 @@ from ...fold.mean import Mean
 from ...fold.optimizers import Optimizer
 from ...options import Options, patterns
 from ...scratch.folder import Folder
-from ..components import private
 from ..components.base import server_site
 from ..components.folders import SUMS, working_folder
 from ..components.resume import KeepsOptimizer
 from ..components.resume_support import USE_OUR_OPTIMIZER
 from ..components.sender import is_streamed
 from ..components.server_site import TakesPackedResults
+from ..patches import building, running
 from .persistor import SafetensorsPersistor
 
 _NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
@@ -93,9 +93,9 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self.reset_stats()
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
-        if any(map(_is_fedopt, private.server_components(job).values())):
+        if any(map(_is_fedopt, building.server_components(job).values())):
             raise ConfigError(_NOT_WITH_FEDOPT)
-        private.keep_out_of_custom(job)
+        building.keep_out_of_custom(job)
         return job.add_component(ctx.comp_id or "aggregator", self, ctx)
 
     def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
@@ -109,6 +109,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)
+        if event_type == EventType.START_RUN and (problem := running.RUNNING.missing(fl_ctx)):
+            self.system_panic(problem, fl_ctx)
         if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
             self.restore_optimizer({})
             self.ties, self.remainders = None, {}
@@ -197,7 +199,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def _setting(self, name: str) -> Any:
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
-        return getattr(self, name) or getattr(private.controller(self._context()), name, None)
+        return getattr(self, name) or getattr(running.controller(self._context()), name, None)
 
     def _new_mean(self) -> Mean:
         model = self._global_model()
@@ -212,7 +214,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         fl_ctx, optimizer = self._context(), self._optimizer
         round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
-        saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in private.handlers(fl_ctx))
+        saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in running.handlers(fl_ctx))
         with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
             step = mean.step_of(optimizer, describe_model(round, []) if resumes else None) if optimizer else None
             weights = mean.result(describe_model(round, mean.ties) if saves else None, step, kept=bool(resumes))
@@ -220,12 +222,12 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         return weights
 
     def _global_model(self) -> dict[str, Any]:
-        if any(map(_is_fedopt, (private.controller(self._context()), *private.handlers(self._context())))):
+        if any(map(_is_fedopt, (running.controller(self._context()), *running.handlers(self._context())))):
             raise ConfigError(_NOT_WITH_FEDOPT)
         learnable = self._context().get_prop(AppConstants.GLOBAL_MODEL)
         weights = learnable.get(ModelLearnableKey.WEIGHTS) if learnable else None
         if not weights:  # FedAvg publishes a model that it was given directly only after the first round
-            given = getattr(private.controller(self._context()), "model", None)
+            given = getattr(running.controller(self._context()), "model", None)
             weights = given.params if isinstance(given, FLModel) else given
         if not isinstance(weights, dict) or not weights:
             raise ConfigError(

@@ -27,32 +27,44 @@ from ...codecs.base import spans
 from ...scratch.folder import Folder, Use
 from ...scratch.snapshots import MappedFile
 from ...tensors.spec import TORCH, TensorBytes, is_tensor
-from ..components import private
 from ..components.base import server_site
 from ..components.sender import is_streamed
+from ..patches import evaluation, running
 
+_EVALUATIONS = (CrossSiteModelEval, GlobalModelEval, CrossSiteEval)
 _COPIED_BYTES = 1 << 20
 # The least that NVFlare can be told to write straight from where it lies.
 _SEPARATE_BYTES = 1024
 
 
+def missing(fl_ctx: FLContext) -> str | None:
+    """What NVFlare lacks for any of the job's workflows, so that a job does not train and then fail to evaluate."""
+    for workflow in running.workflows(fl_ctx) if server_site(fl_ctx) else ():
+        if type(workflow) in _EVALUATIONS:
+            if problem := evaluation.VALIDATION_TASK.missing(workflow):
+                return problem
+            if sends_views(workflow, fl_ctx) and (problem := evaluation.MODEL_FILES.missing(workflow)):
+                return problem
+    return None
+
+
 def keep_models_on_disk(fl_ctx: FLContext) -> None:
     """For the workflow that is starting."""
-    if not ((site := server_site(fl_ctx)) and sends_views(workflow := private.starting(fl_ctx), fl_ctx)):
+    if not ((site := server_site(fl_ctx)) and sends_views(workflow := running.starting(fl_ctx), fl_ctx)):
         return
     if isinstance(workflow, CrossSiteModelEval):
         models = _Models(site.folder)
-        private.replace_model_files(workflow, models.save, models.load)
+        evaluation.replace_model_files(workflow, models.save, models.load)
     else:
-        private.replace_saving_of_models(workflow, partial(_save_model, site.folder))
+        evaluation.replace_saving_of_models(workflow, partial(_save_model, site.folder))
 
 
 def sends_views(workflow: Any, fl_ctx: FLContext) -> bool:
     """Whether the workflow is one of NVFlare's evaluations, and its models are streamed."""
     site = server_site(fl_ctx)
-    if not (site and type(workflow) in (CrossSiteModelEval, GlobalModelEval, CrossSiteEval)):
+    if not (site and type(workflow) in _EVALUATIONS):
         return False
-    return is_streamed(fl_ctx) and site.options.streams(private.validation_task(workflow))
+    return is_streamed(fl_ctx) and site.options.streams(evaluation.validation_task(workflow))
 
 
 class _Models:
@@ -115,7 +127,7 @@ def _dump(holder: Any, attribute: str, path: str, folder: Folder) -> None:
     content = MappedFile(file).content
     for name, start in starts.items():
         data = content[start : start + len(heads[name]) + tensors[name].nbytes].data
-        params[name] = private.serialised(tensors[name].spec.kind == TORCH, data)
+        params[name] = evaluation.serialised(tensors[name].spec.kind == TORCH, data)
     holder = copy.copy(holder)
     setattr(holder, attribute, params)
     with Folder(Path(path).parent).needing(nbytes, advice="Free some space there"):
@@ -125,7 +137,7 @@ def _dump(holder: Any, attribute: str, path: str, folder: Folder) -> None:
 def _head(tensor: TensorBytes) -> bytes:
     """NVFlare keeps a tensor as a safetensors file, and an array as a .npy file."""
     if tensor.spec.kind == TORCH:
-        return header_of({private.SERIALISED_TENSOR: tensor.spec})
+        return header_of({evaluation.SERIALISED_TENSOR: tensor.spec})
     stream, dtype = io.BytesIO(), np.lib.format.dtype_to_descr(tensor.tensor.dtype)
     np.lib.format.write_array_header_2_0(stream, {"descr": dtype, "fortran_order": False, "shape": tensor.spec.shape})
     return stream.getvalue()

@@ -30,9 +30,9 @@ from ...errors import ConfigError
 from ...options import DTYPES, is_hub_name
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
-from ..components import private
 from ..components.persistors import SavesCheckpoints
 from ..components.sender import is_streamed
+from ..patches import best_model, building, running
 from . import evaluation, stock
 
 GLOBAL_MODEL = "FL_global_model.safetensors"
@@ -90,7 +90,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._stopped = False
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
-        private.keep_out_of_custom(job)
+        building.keep_out_of_custom(job)
         path = Path(self.checkpoint).expanduser()
         if not path.is_absolute() and path.exists():
             self.checkpoint = Path(os.path.abspath(path)).name
@@ -105,8 +105,13 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     def handle_event(self, event: str, fl_ctx: FLContext) -> None:
         if event == EventType.START_RUN:
             fobs.register(TensorDecomposer)
-        elif event == EventType.START_WORKFLOW:
-            evaluation.keep_models_on_disk(fl_ctx)
+            if problem := running.RUNNING.missing(fl_ctx) or best_model.BEST_MODEL.missing(fl_ctx):
+                self._stop(problem, fl_ctx)
+        elif event == EventType.START_WORKFLOW and not self._stopped:
+            if problem := evaluation.missing(fl_ctx):
+                self._stop(problem, fl_ctx)
+            else:
+                evaluation.keep_models_on_disk(fl_ctx)
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
                 stock.check_names(self._latest, fl_ctx)
@@ -156,7 +161,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         places = self._start(fl_ctx) if is_start else read_checkpoint(path, _scratch(fl_ctx), as_numpy=False)
         weights = self._weights(places)
         return make_model_learnable(
-            weights if evaluation.sends_views(private.controller(fl_ctx), fl_ctx) else dict(weights), {}
+            weights if evaluation.sends_views(running.controller(fl_ctx), fl_ctx) else dict(weights), {}
         )
 
     def _source(self, fl_ctx: FLContext) -> Path:
@@ -216,7 +221,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         if self._folder:
             self._folder.publish(path, path.with_name(_FOLDERS[name]))
         # A recipe hands its best_model_filename to the workflow, and to no persistor but its own.
-        wanted = Path(getattr(private.controller(fl_ctx), "save_filename", None) or name).name
+        wanted = Path(getattr(running.controller(fl_ctx), "save_filename", None) or name).name
         if name == BEST_MODEL and wanted not in (*_FOLDERS, DefaultCheckpointFileName.GLOBAL_MODEL):
             with replacing(path.with_name(wanted)) as partial:
                 if wanted.lower().endswith(_TORCH_SUFFIXES):

@@ -16,12 +16,12 @@ from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from ...checkpoint.names import joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
 from ...tensors.spec import describe, is_tensor
-from ..components import private
+from ..patches import best_model, running
 
 
 def check_names(known: Mapping[str, Any], fl_ctx: FLContext) -> None:
     """Of the result that has just been accepted. A job's own workflow or aggregator may expect any names."""
-    workflow = private.controller(fl_ctx)
+    workflow = running.controller(fl_ctx)
     aggregator = getattr(workflow, "aggregator", None)
     if not (known and _is_nvflares(workflow) and (aggregator is None or _is_nvflares(aggregator))):
         return
@@ -44,13 +44,10 @@ def complete_ties(ties: Ties, latest: Mapping[str, Any], fl_ctx: FLContext) -> N
 
 def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:
     """Where no selector follows a metric of this round, FedAvg's `stop_cond` says which model is best."""
-    workflow, mean = private.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
+    workflow, mean = running.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
     metrics = mean.metrics or {} if isinstance(mean, FLModel) else {}
-    selectors = (each for each in private.handlers(fl_ctx) if isinstance(each, IntimeModelSelector))
-    if not getattr(workflow, "stop_condition", None) or any(each.key_metric in metrics for each in selectors):
-        return False
-    (metric, _, is_better), best = workflow.stop_condition, workflow.best_target_metric_value
-    return metrics.get(metric) is not None and (best is None or bool(is_better(metrics[metric], best)))
+    selectors = (each for each in running.handlers(fl_ctx) if isinstance(each, IntimeModelSelector))
+    return not any(each.key_metric in metrics for each in selectors) and best_model.is_best_so_far(workflow, metrics)
 
 
 def _is_nvflares(component: Any) -> bool:

@@ -13,7 +13,7 @@ from nvflare.apis.fl_context import FLContext
 from ...errors import ConfigError
 from ...options import OPTION_NAMES, Options, lasting_path
 from ...wire.greeting import Greeting
-from . import private
+from ..patches import building, running, streaming
 from .client_site import ClientSite
 from .events import handlers_of
 from .server_site import ServerSite
@@ -70,7 +70,7 @@ class StreamComponent(FLComponent):
         self._started = False
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
-        private.keep_out_of_custom(job)
+        building.keep_out_of_custom(job)
         return job.add_component(ctx.comp_id or type(self).__name__, self, ctx)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
@@ -95,18 +95,18 @@ class StreamComponent(FLComponent):
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def _start_site(self, fl_ctx: FLContext) -> None:
-        unfit = private.missing(fl_ctx)
+        unfit = running.RUNNING.missing(fl_ctx) or streaming.STREAMING.missing(fl_ctx)
         if unfit:
             self._started = True
             self.system_panic(f"on {fl_ctx.get_identity_name()}, {unfit}", fl_ctx)
             return
-        everyone = private.handlers(fl_ctx)
+        everyone = running.handlers(fl_ctx)
         members = [handler for handler in everyone if isinstance(handler, StreamComponent)]
         members += [] if self in members else [self]
         options, problem = Options(), None
         try:
             options = Options.merge(member._given() for member in members)
-            if not private.is_server(fl_ctx):
+            if not running.is_server(fl_ctx):
                 options = options.at_this_site(os.environ)
         except ConfigError as error:
             problem = str(error)
@@ -118,9 +118,9 @@ class StreamComponent(FLComponent):
             kinds = [kind for kind in type(member).__mro__ if issubclass(kind, StreamComponent) and handlers_of(kind)]
             member._acts_as = {kind.role: kind for kind in kinds if kind.role not in taken}
             taken.update(member._acts_as)
-        greeting = Greeting.of(options, taken, problem, private.largest_message(fl_ctx))
+        greeting = Greeting.of(options, taken, problem, streaming.largest_message(fl_ctx))
         site: ServerSite | ClientSite
-        if private.is_server(fl_ctx):
+        if running.is_server(fl_ctx):
             site = ServerSite(options, greeting, self.system_panic, fl_ctx)
         else:
             site = ClientSite(options, greeting, fl_ctx)
@@ -131,7 +131,7 @@ class StreamComponent(FLComponent):
 
 def server_site(fl_ctx: FLContext) -> ServerSite | None:
     """None if the job does not stream."""
-    sites = (handler._site for handler in private.handlers(fl_ctx) if isinstance(handler, StreamComponent))
+    sites = (handler._site for handler in running.handlers(fl_ctx) if isinstance(handler, StreamComponent))
     return next((site for site in sites if isinstance(site, ServerSite)), None)
 
 

@@ -13,6 +13,7 @@ from nvflare.fuel.f3.message import Message
 
 from ...errors import Retry
 from ...transfer.client.client import Send
+from ..patches import pacing, streaming
 
 CHANNEL = "nvflare_tensor_stream"
 _TASK_WAITING = "task_waiting"
@@ -20,9 +21,7 @@ _TASK_WAITING = "task_waiting"
 
 def cell_link(cell: Any, target: str, topic: str) -> Send:
     def send(request: bytearray, timeout: float) -> Any:
-        reply = cell.core_cell.send_request(
-            channel=CHANNEL, topic=topic, target=target, request=Message({}, request), timeout=timeout, optional=True
-        )
+        reply = streaming.call(cell, CHANNEL, topic, target, Message({}, request), timeout)
         code = reply.get_header(MessageHeaderKey.RETURN_CODE)
         if code != ReturnCode.OK or not isinstance(reply.payload, bytes | bytearray | memoryview):
             raise Retry(f"NVFlare reports {code}")
@@ -38,14 +37,14 @@ def serve(cell: Any, topic: str, answer: Callable[[str, Any], bytearray]) -> Non
         origin = str(request.get_header(MessageHeaderKey.ORIGIN))
         return Message({MessageHeaderKey.RETURN_CODE: ReturnCode.OK}, answer(origin, request.payload))
 
-    cell.core_cell.register_request_cb(channel=CHANNEL, topic=topic, cb=on_request)
+    streaming.listen(cell, CHANNEL, topic, on_request)
 
 
 def call_clients(cell: Any, targets: list[str]) -> None:
     """Tells those clients' job cells that a task is waiting. It carries nothing, and is not answered."""
     if targets:
-        cell.core_cell.fire_and_forget(CHANNEL, _TASK_WAITING, targets, Message({}, None), optional=True)
+        pacing.notify(cell, CHANNEL, _TASK_WAITING, targets)
 
 
 def listen_for_calls(cell: Any, on_call: Callable[[], None]) -> None:
-    cell.core_cell.register_request_cb(channel=CHANNEL, topic=_TASK_WAITING, cb=lambda _: on_call())
+    streaming.listen(cell, CHANNEL, _TASK_WAITING, lambda _: on_call())

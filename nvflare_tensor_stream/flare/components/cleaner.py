@@ -7,7 +7,7 @@ import copy
 import gc
 
 from nvflare.apis.event_type import EventType
-from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_event_type import AppEventType
 
@@ -15,7 +15,7 @@ from ... import PACKAGE
 from ...system import collector, memory
 from ...transfer.server.results import PackedParams
 from ...utils import clean_task_data, clean_task_result
-from . import private
+from ..patches import cleaning, streaming
 from .base import StreamComponent
 from .client_site import ClientSite
 from .events import CLIENT, SERVER, on
@@ -34,6 +34,8 @@ class ContextCleaner(StreamComponent):
     def _start(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
         """Collections pass over what exists now, which is mostly imported code, and so take a tenth of the time."""
         gc.freeze()
+        if isinstance(site, ClientSite) and (problem := cleaning.CLEANING.missing(fl_ctx)):
+            self.system_panic(f"on {fl_ctx.get_identity_name()}, {problem}", fl_ctx)
 
     @on(CLIENT, EventType.END_RUN)
     @on(SERVER, EventType.END_RUN)
@@ -42,13 +44,16 @@ class ContextCleaner(StreamComponent):
 
     @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
     def _detach_task_data(self, site: ClientSite, fl_ctx: FLContext) -> None:
-        """NVFlare keeps the message that brought a task. The task goes on with a copy, and that one is cleaned."""
-        if (pulled := site.pulled(fl_ctx)) and not pulled.detached and private.is_leaf(fl_ctx):
+        """NVFlare keeps the message that brought a task. The task goes on with a copy, and that one is cleaned.
+
+        In a hierarchy, a client that is not a leaf passes the message on to other clients.
+        """
+        if (pulled := site.pulled(fl_ctx)) and not pulled.detached and fl_ctx.get_prop(ReservedKey.IS_LEAF):
             pulled.detached = True
             twin = copy.copy(fl_ctx.get_prop(FLContextKey.TASK_DATA))
             with contextlib.suppress(ValueError):  # it is not a DXO
                 clean_task_data(fl_ctx)
-            private.replace_task_data(fl_ctx, twin)
+            cleaning.replace_task_data(fl_ctx, twin)
 
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _collect(self, site: ClientSite, fl_ctx: FLContext) -> None:
@@ -70,7 +75,7 @@ class ContextCleaner(StreamComponent):
     def _sweep(self, site: ServerSite, fl_ctx: FLContext) -> None:
         memory.peak_bytes()
         for task in site.server.assignments():
-            if private.standing_task(fl_ctx, task.task_id) is None:
+            if streaming.standing_task(fl_ctx, task.task_id) is None:
                 site.server.release(task.client, task.task_id)
         if not self._in_round:
             collector.collect(however_little=True)  # no site's result stays on the disk

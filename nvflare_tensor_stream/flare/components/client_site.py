@@ -20,7 +20,7 @@ from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
-from . import private
+from ..patches import streaming
 from .cell import cell_link
 from .envelope import FAILURE_KEY, KEY, explain
 from .events import CLIENT, on
@@ -105,7 +105,7 @@ class ClientSite:
         failure = fl_ctx.get_prop(_STATE).failure = self.report("could not receive", error, fl_ctx)
         if isinstance(error, TaskOver):  # after an abort NVFlare runs no filter, so the gate would log nothing
             log.warning(failure)
-        private.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
+        streaming.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
 
     def report(self, what: str, error: Exception, fl_ctx: FLContext) -> str:
         """A public property goes to the server with the error reply, so that its log has the cause too."""
@@ -126,7 +126,7 @@ class ClientSite:
 
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _greet(self, fl_ctx: FLContext) -> None:
-        if private.pulls_from_server(fl_ctx):
+        if streaming.pulls_from_server(fl_ctx):
             fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
             fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
 

@@ -13,7 +13,7 @@ from nvflare.apis.shareable import Shareable
 
 from ... import mx
 from ...errors import PayloadError
-from .private import keep_out_of_custom
+from ..patches.building import keep_out_of_custom
 
 
 class MXUnpackFilter(DXOFilter):

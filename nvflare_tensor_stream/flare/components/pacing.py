@@ -13,7 +13,8 @@ from collections.abc import Hashable
 from nvflare.apis.fl_context import FLContext
 
 from ...transfer.link.threads import in_thread
-from . import cell, private
+from ..patches import pacing, streaming
+from . import cell
 
 # How often a process looks at its own state, where NVFlare gives no event for a change. No message is sent for this.
 CHECK_SECONDS = 0.01
@@ -26,8 +27,9 @@ class ServerPacing:
         self._engine = fl_ctx.get_engine()
         self._called: dict[str, set[Hashable]] = {}
         self._stopped = threading.Event()
-        private.shorten_task_checks(fl_ctx, CHECK_SECONDS)
-        if not private.request_interval_is_set():
+        if pacing.TASK_CHECKS.is_available(fl_ctx):
+            pacing.shorten_task_checks(fl_ctx, CHECK_SECONDS)
+        if not pacing.request_interval_is_set() and pacing.CALLS.is_available(fl_ctx):
             in_thread(self._watch)
 
     def note_result(self, client: str) -> None:
@@ -41,7 +43,7 @@ class ServerPacing:
         fl_ctx = self._engine.new_context()
         while not self._stopped.wait(CHECK_SECONDS):
             turns: dict[str, set[Hashable]] = {}
-            for client, turn in private.waiting_tasks(fl_ctx):
+            for client, turn in pacing.waiting_tasks(fl_ctx):
                 turns.setdefault(client, set()).add(turn)
             due = {client for client in turns if not turns[client] <= self._called.get(client, set())}
             self._called = turns
@@ -57,9 +59,10 @@ class ClientPacing:
     def __init__(self, fl_ctx: FLContext) -> None:
         self._called = threading.Event()
         self._due = 0.0
-        private.shorten_trainer_checks(CHECK_SECONDS)
-        if private.pulls_from_server(fl_ctx):
-            private.take_over_sleep(fl_ctx, self._wait, self._owe)
+        if pacing.TRAINER_CHECKS.is_available(fl_ctx):
+            pacing.shorten_trainer_checks(CHECK_SECONDS)
+        if streaming.pulls_from_server(fl_ctx) and pacing.WAKING.is_available(fl_ctx):
+            pacing.take_over_sleep(fl_ctx, self._wait, self._owe)
             cell.listen_for_calls(fl_ctx.get_engine().get_cell(), self._called.set)
 
     def _wait(self, fl_ctx: FLContext) -> bool:

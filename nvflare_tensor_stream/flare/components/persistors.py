@@ -8,10 +8,10 @@ from typing import Any
 
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
-from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.np.np_model_persistor import NPModelPersistor
 
 from ...checkpoint.resume_folder import Saved
+from ..patches import resume
 
 SAVED, BEST = "saved", "best"
 
@@ -28,7 +28,7 @@ def output_files(persistor: Any, fl_ctx: FLContext) -> dict[str, Saved]:
     if isinstance(persistor, NPModelPersistor):
         root = fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id())
         return {SAVED: Saved(Path(root, persistor.model_dir, persistor.model_name), False)}
-    folder = Path(persistor.log_dir or fl_ctx.get_prop(FLContextKey.APP_ROOT))
+    folder = Path(resume.output_folder(persistor) or fl_ctx.get_prop(FLContextKey.APP_ROOT))
     names = {SAVED: persistor.global_model_file_name, BEST: persistor.best_global_model_file_name}
     return {role: Saved(folder / name, True) for role, name in names.items()}
 
@@ -43,4 +43,4 @@ def continue_from(persistor: Any, weights: Mapping[str, Any], round: int, fl_ctx
     if isinstance(persistor, SavesCheckpoints):
         persistor.continue_from(weights, round, fl_ctx)
     elif not isinstance(persistor, NPModelPersistor):
-        persistor.persistence_manager.update(make_model_learnable(dict(weights), {}))
+        resume.set_last_model(persistor, weights)

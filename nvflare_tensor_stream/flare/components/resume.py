@@ -14,7 +14,6 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
-from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 
 from ...checkpoint.files import read_checkpoint, savable
 from ...checkpoint.resume_folder import RunFolder, Saved
@@ -23,7 +22,8 @@ from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, TensorStreamError
 from ...scratch.folder import Folder
 from ...tensors.facts import Hash, inspect
-from . import persistors, private
+from ..patches import resume, running
+from . import persistors
 from .envelope import explain
 from .events import SERVER, on
 from .folders import is_archived
@@ -54,9 +54,9 @@ class Resumption:
         self.resumed = False
         self._path = Path(folder).expanduser()
         self._panic = panic
-        self._fedavg = private.workflows(fl_ctx)[0]
+        self._fedavg = running.workflows(fl_ctx)[0]
         self._rounds = range(self._fedavg.start_round, self._fedavg.start_round + self._fedavg.num_rounds)
-        self._selectors = [each for each in private.handlers(fl_ctx) if isinstance(each, IntimeModelSelector)]
+        self._selectors = resume.selectors(fl_ctx)
         self._folder: RunFolder | None = None
         self._model: FLModel | None = None  # FedAvg's own, which it updates in place
         self._initial: Mapping[str, Any] = {}  # until a round is kept
@@ -65,7 +65,7 @@ class Resumption:
         self._as_numpy = False
         self._aggregated: int | None = None
         self._persisted = False
-        private.after_loading(self._fedavg, self._start)
+        resume.after_loading(self._fedavg, self._start)
 
     @on(SERVER, AppEventType.AFTER_SHAREABLE_TO_LEARNABLE)
     def _note_aggregated(self, fl_ctx: FLContext) -> None:
@@ -113,7 +113,7 @@ class Resumption:
     def _check_place(self) -> None:
         fl_ctx = self._fedavg.fl_ctx
         emptied = Path(fl_ctx.get_workspace().get_root_dir()).resolve().parent
-        simulated = private.is_simulated(fl_ctx) and self._path.resolve().is_relative_to(emptied)
+        simulated = resume.is_simulated(fl_ctx) and self._path.resolve().is_relative_to(emptied)
         if simulated or is_archived(self._path, fl_ctx):
             raise ConfigError(
                 f"NVFlare would delete {self._path} with this job's files; give resume a folder elsewhere"
@@ -171,12 +171,8 @@ class Resumption:
             fedavg.aggregator.remainders = self._read(folder, _REMAINDERS, True) if _REMAINDERS in folder else {}
         if _OPTIMIZER in folder:
             fedavg.aggregator.restore_optimizer(self._read(folder, _OPTIMIZER, True))
-        if (stop := state["stop"]) and stop["metric"] == _stop_metric(fedavg):
-            fedavg.best_target_metric_value, fedavg.num_fl_rounds_without_improvement = stop["best"], stop["waited"]
-        for selector in self._selectors:
-            if (best := state["selected"].get(_selected_by(selector))) is not None:
-                selector.best_raw_val_metric = best
-                selector.best_val_metric = -best if selector.negate_key_metric else best
+        resume.restore_stop_state(fedavg, state["stop"])
+        resume.restore_best_metrics(self._selectors, state["selected"])
         fedavg.start_round, fedavg.num_rounds = last + 1, 0 if state["stopped"] else self._rounds.stop - last - 1
         self._names, self._initial, self.resumed = set(weights), {}, True
         log.info(f"resumed from {self._path} after round {last}; rounds left: {fedavg.num_rounds}")
@@ -203,8 +199,8 @@ class Resumption:
                 "origin": self._origin,
                 "live": None if weights is live else list(live),
                 "optimizer": kind,
-                "stop": _stop_state(fedavg),
-                "selected": {_selected_by(each): each.best_raw_val_metric for each in self._selectors},
+                "stop": resume.stop_state(fedavg),
+                "selected": resume.best_metrics(self._selectors),
                 "stopped": stopped,
                 "finished": False,
             }
@@ -229,19 +225,3 @@ class Resumption:
         except Exception as error:
             self._panic(explain(error), self._fedavg.fl_ctx)
             raise
-
-
-def _stop_metric(fedavg: Any) -> str | None:
-    """Its name and direction. The target may change from one submission to the next."""
-    return f"{fedavg.stop_condition[0]} {fedavg.stop_condition[2].__name__}" if fedavg.stop_condition else None
-
-
-def _stop_state(fedavg: Any) -> dict[str, Any] | None:
-    if fedavg.best_target_metric_value is None:
-        return None
-    best, waited = float(fedavg.best_target_metric_value), fedavg.num_fl_rounds_without_improvement
-    return {"metric": _stop_metric(fedavg), "best": best, "waited": waited}
-
-
-def _selected_by(selector: IntimeModelSelector) -> str:
-    return f"{selector.key_metric} {'min' if selector.negate_key_metric else 'max'}"

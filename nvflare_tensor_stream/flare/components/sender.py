@@ -16,7 +16,7 @@ from ...policy.choice import WEIGHTS
 from ...tensors.spec import TensorBytes
 from ...transfer.client.upload import Outgoing
 from ...transfer.server.sources import TaskData
-from . import private
+from ..patches import running, streaming
 from .base import StreamComponent
 from .client_site import ClientSite
 from .envelope import KEY, content_of, model_kind, replace_content
@@ -85,7 +85,7 @@ class TensorSender(StreamComponent):
 
 def is_streamed(fl_ctx: FLContext) -> bool:
     """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
-    return any(isinstance(handler, TensorSender) for handler in private.handlers(fl_ctx))
+    return any(isinstance(handler, TensorSender) for handler in running.handlers(fl_ctx))
 
 
 def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
@@ -95,12 +95,12 @@ def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
         return None
     weights = model_kind(fl_ctx, FLContextKey.TASK_DATA) == WEIGHTS
     replace_content(shareable, {KEY: manifest.pack()})
-    task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-    if task is None or not private.is_broadcast(task):
+    task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+    if task is None or not streaming.is_broadcast(task):
         return TaskData(manifest, tensors, weights, (), _replaced(tensors, unfiltered))
-    filters = private.has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), results=False)
-    notes = None if filters else task.props.setdefault(KEY, {})
-    return TaskData(manifest, tensors, weights, list(task.targets or ()), _replaced(tensors, unfiltered), notes)
+    filters = streaming.has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), results=False)
+    notes = None if filters else streaming.props_of(task).setdefault(KEY, {})
+    return TaskData(manifest, tensors, weights, streaming.targets(task), _replaced(tensors, unfiltered), notes)
 
 
 def _replaced(tensors: list[TensorBytes], unfiltered: list[Any]) -> set[int]:

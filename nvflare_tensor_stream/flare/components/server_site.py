@@ -13,13 +13,14 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.security.logging import is_secure
 
+from ...errors import ConfigError
 from ...options import Options, matches
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
 from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
 from ...wire.calls import DOWN, UP
 from ...wire.greeting import Greeting
-from . import private
+from ..patches import resume, running, streaming
 from .cell import serve
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
 from .events import SERVER, on
@@ -102,8 +103,8 @@ class ServerSite:
         name, round = fl_ctx.get_prop(FLContextKey.TASK_NAME), shareable.get_header(AppConstants.CURRENT_ROUND)
         task_id, training = fl_ctx.get_prop(FLContextKey.TASK_ID), matches(name, self.options.train_tasks)
         round = round if isinstance(round, int) and round >= 0 else None
-        aggregator = getattr(private.controller(fl_ctx), "aggregator", None)  # only some workflows have one
-        packed = isinstance(aggregator, TakesPackedResults) and not private.has_filters(fl_ctx, name, results=True)
+        aggregator = getattr(running.controller(fl_ctx), "aggregator", None)  # only some workflows have one
+        packed = isinstance(aggregator, TakesPackedResults) and not streaming.has_filters(fl_ctx, name, results=True)
         start, rounds = (shareable.get_header(key) or 0 for key in (AppConstants.START_ROUND, AppConstants.NUM_ROUNDS))
         last = type(start) is type(rounds) is int and round == start + rounds - 1
         return Assignment(
@@ -114,7 +115,7 @@ class ServerSite:
     def _start(self, fl_ctx: FLContext) -> None:
         if self._greeting.fields["problem"]:
             self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
-        if warning := out_of_reach(private.workflows(fl_ctx)):
+        if warning := out_of_reach(running.workflows(fl_ctx)):
             log.warning(warning)
         if self.options.resume:
             self._prepare_to_resume(self.options.resume, fl_ctx)
@@ -124,7 +125,11 @@ class ServerSite:
 
     def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
         component = fl_ctx.get_engine().get_component
-        if problem := unresumable(private.workflows(fl_ctx), lambda fedavg: component(private.persistor_id(fedavg))):
+        try:
+            problem = unresumable(running.workflows(fl_ctx), lambda fedavg: component(resume.persistor_id(fedavg)))
+        except ConfigError as error:
+            problem = str(error)
+        if problem := problem or resume.RESUME.missing(fl_ctx):
             self._panic(problem, fl_ctx)
         else:
             self._resumption = Resumption(folder, self._panic, fl_ctx)
@@ -155,8 +160,8 @@ class ServerSite:
 
     @on(SERVER, EventType.BEFORE_PROCESS_SUBMISSION)
     def _note_lateness(self, fl_ctx: FLContext) -> None:
-        task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-        fl_ctx.set_prop(_LATE, task is None or task.completion_status is not None, private=True, sticky=False)
+        task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        fl_ctx.set_prop(_LATE, streaming.is_over(task), private=True, sticky=False)
 
     @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
     def _note_verdict(self, fl_ctx: FLContext) -> None:
@@ -179,7 +184,7 @@ class ServerSite:
         if self._resumption:
             self._resumption.end_job(status == "finished")
         if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
-            log.warning(out_of_reach(private.workflows(fl_ctx)) or NOTHING_STREAMED)
+            log.warning(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)
         self._monitor.end(status)
 
     @on(SERVER, EventType.END_RUN)

@@ -1,0 +1,27 @@
+"""FedAvg's `stop_cond`, by which `SafetensorsPersistor` saves the best model where no selector does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from nvflare.app_common.workflows.fedavg import FedAvg
+
+from .feature import Feature, Part
+from .running import CONTROLLER
+
+BEST_MODEL = Feature("saving the best model by stop_cond")
+
+_STOPPING = Part("FedAvg", lambda fl_ctx: filter(_has_stop_cond, CONTROLLER.find(fl_ctx)))
+
+
+def _has_stop_cond(workflow: Any) -> bool:
+    return isinstance(workflow, FedAvg) and bool(workflow.stop_cond)
+
+
+@BEST_MODEL.uses(_STOPPING, "stop_condition", "best_target_metric_value")
+def is_best_so_far(workflow: Any, metrics: Mapping[str, Any]) -> bool:
+    if not _has_stop_cond(workflow):
+        return False
+    (metric, _, is_better), best = workflow.stop_condition, workflow.best_target_metric_value
+    return metrics.get(metric) is not None and (best is None or bool(is_better(metrics[metric], best)))
