@@ -16,6 +16,8 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_opt.tensor_stream import utils as original
 
 from nvflare_tensor_stream import utils
+from nvflare_tensor_stream.flare.components.cell import TOPICS
+from nvflare_tensor_stream.wire.calls import DOWN, UP
 
 from .ends import assert_same
 
@@ -130,6 +132,7 @@ def test_get_dxo(kind):
 def test_topics_and_targets():
     for key in (DATA, RESULT, "other"):
         assert_agree("get_topic_for_ctx_prop_key", key)
+    assert [utils.get_topic_for_ctx_prop_key(key) for key in (DATA, RESULT)] == [TOPICS[DOWN], TOPICS[UP]]
     assert utils.get_targets_from_ctx_and_prop_key(context(), DATA) == ["site-7"]
     assert utils.get_targets_from_ctx_and_prop_key(context(), RESULT) == ["server"]
     with pytest.raises(ValueError, match=r"^Unsupported context property key: other"):

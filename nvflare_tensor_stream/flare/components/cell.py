@@ -13,9 +13,11 @@ from nvflare.fuel.f3.message import Message
 
 from ...errors import Retry
 from ...transfer.client.client import Send
+from ...wire.calls import DOWN, UP
 from ..patches import pacing, streaming
 
 CHANNEL = "nvflare_tensor_stream"
+TOPICS = {DOWN: "task_data", UP: "task_result"}
 _TASK_WAITING = "task_waiting"
 
 

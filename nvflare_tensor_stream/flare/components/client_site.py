@@ -15,13 +15,12 @@ from ...errors import ConfigError, TaskOver, TensorStreamError
 from ...options import Options
 from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
-from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
 from ..patches import streaming
-from .cell import cell_link
+from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, KEY, explain
 from .events import CLIENT, on
 from .folders import STORE, working_folder
@@ -116,13 +115,12 @@ class ClientSite:
         fl_ctx.set_prop(FAILURE_KEY, message, private=False, sticky=False)
         return message
 
-    def link(self, ctx_prop_key: str, fl_ctx: FLContext) -> Send:
+    def link(self, direction: str, fl_ctx: FLContext) -> Send:
         address = fl_ctx.get_prop(_STATE).address
-        return cell_link(fl_ctx.get_engine().get_cell(), address, get_topic_for_ctx_prop_key(ctx_prop_key))
+        return cell_link(fl_ctx.get_engine().get_cell(), address, TOPICS[direction])
 
     def log_transfer(self, meter: Meter, fl_ctx: FLContext) -> None:
-        (server,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_RESULT)
-        log_transfer(route(self._name, server, meter.direction == UP, fl_ctx.get_prop(FLContextKey.TASK_NAME)), meter)
+        log_transfer(route(self._name, "server", meter.direction == UP, fl_ctx.get_prop(FLContextKey.TASK_NAME)), meter)
 
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _greet(self, fl_ctx: FLContext) -> None:

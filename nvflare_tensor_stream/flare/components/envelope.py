@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from nvflare.apis.dxo import DataKind, MetaKey
-from nvflare.apis.fl_constant import FLContextKey
-from nvflare.apis.fl_context import FLContext
+from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from nvflare.security.logging import is_secure
 
 from ...errors import TensorStreamError
-from ...utils import get_dxo_from_ctx
 
 # The name of the envelope's one entry, of the header that the server adds to a task, and of the client's greeting.
 KEY = "nvflare_tensor_stream"
@@ -32,13 +29,15 @@ def replace_content(shareable: Shareable, content: dict[Any, Any]) -> None:
     shareable.update(content_of(content))
 
 
-def model_kind(fl_ctx: FLContext, ctx_prop_key: str) -> str | None:
+def model_kind(shareable: Shareable) -> str | None:
     """WEIGHTS or WEIGHT_DIFF. None for anything else, and for values that a filter has encoded or encrypted."""
     try:
-        dxo = get_dxo_from_ctx(fl_ctx, ctx_prop_key, [fl_ctx.get_prop(FLContextKey.TASK_NAME)])
+        dxo = from_shareable(shareable)
     except ValueError:
         return None
-    return None if dxo.get_meta_prop(MetaKey.PROCESSED_ALGORITHM) else str(DataKind(dxo.data_kind).value)
+    if dxo.data_kind not in (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF) or dxo.get_meta_prop(MetaKey.PROCESSED_ALGORITHM):
+        return None
+    return str(DataKind(dxo.data_kind).value)
 
 
 def explain(error: Exception) -> str:

@@ -13,10 +13,10 @@ from nvflare.fuel.utils import fobs
 from ...errors import PayloadError
 from ...system import collector
 from ...tensors.devices import Staging
-from ...tensors.spec import WEIGHTS_PREFIX, TensorBytes
+from ...tensors.spec import WEIGHTS_PREFIX, TensorBytes, is_tensor
 from ...tensors.tree import Path, map_leaves, path_name
 from ...transfer.server.results import PackedParams, Result
-from ...utils import chunk_tensors_from_params, copy_non_tensor_params, merge_params_dicts, update_params_with_tensors
+from ...utils import chunk_tensors_from_params, merge_params_dicts, update_params_with_tensors
 from ...wire.manifest import MAX_DIMENSIONS, MAX_NAME_CHARS, Manifest, marker
 
 _WEIGHTS = ("DXO", "data")
@@ -53,8 +53,11 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
             ties[index] = first
         if (first := objects.setdefault(id(value), index)) != index and index in ties:
             aliases[index] = first
-    skeleton = copy_non_tensor_params(content, placeholder=lambda path: marker(tag, indices[path]))
-    skeleton = map_leaves(skeleton, partial(_wrapped, tag.encode()))
+
+    def in_skeleton(path: Path, leaf: Any) -> Any:
+        return marker(tag, indices[path]) if is_tensor(leaf) else _wrapped(tag.encode(), path, leaf)
+
+    skeleton = map_leaves(content, in_skeleton)
     return Manifest(tag, [tensor.spec for tensor in tensors], ties, aliases, skeleton, list(indices)), tensors
 
 

@@ -13,6 +13,7 @@ from ... import PACKAGE
 from ...errors import TaskOver
 from ...transfer.client.client import ClientTask
 from ...transfer.server.results import PackedParams
+from ...wire.calls import DOWN
 from ...wire.manifest import Manifest
 from ...wire.message import expect
 from .base import StreamComponent
@@ -38,7 +39,7 @@ class TensorReceiver(StreamComponent):
         try:
             transfers = expect(pulled.transfers, ClientTask, "the task's ticket")
             manifest = Manifest.parse(shareable[KEY], site.options)
-            tensors, meter = transfers.download(manifest, site.link(FLContextKey.TASK_DATA, fl_ctx))
+            tensors, meter = transfers.download(manifest, site.link(DOWN, fl_ctx))
             replace_content(shareable, join(manifest, enumerate(tensors)))
             site.log_transfer(meter, fl_ctx)
         except Exception as error:

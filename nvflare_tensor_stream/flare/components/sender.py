@@ -16,6 +16,7 @@ from ...policy.choice import WEIGHTS
 from ...tensors.spec import TensorBytes
 from ...transfer.client.upload import Outgoing
 from ...transfer.server.sources import TaskData
+from ...wire.calls import UP
 from ..patches import running, streaming
 from .base import StreamComponent
 from .client_site import ClientSite
@@ -60,8 +61,8 @@ class TensorSender(StreamComponent):
             manifest, tensors = split(content_of(result))
             if not tensors:
                 return
-            outgoing = Outgoing(manifest, tensors, model_kind(fl_ctx, FLContextKey.TASK_RESULT))
-            site.log_transfer(transfers.upload(outgoing, site.link(FLContextKey.TASK_RESULT, fl_ctx)), fl_ctx)
+            outgoing = Outgoing(manifest, tensors, model_kind(result))
+            site.log_transfer(transfers.upload(outgoing, site.link(UP, fl_ctx)), fl_ctx)
             envelope = {KEY: manifest.pack()}
         except Exception as error:
             message = site.report("could not send its result of", error, fl_ctx)
@@ -93,7 +94,7 @@ def _take_tensors(unfiltered: list[Any], fl_ctx: FLContext) -> TaskData | None:
     manifest, tensors = split(content_of(shareable))
     if not tensors:
         return None
-    weights = model_kind(fl_ctx, FLContextKey.TASK_DATA) == WEIGHTS
+    weights = model_kind(shareable) == WEIGHTS
     replace_content(shareable, {KEY: manifest.pack()})
     task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
     if task is None or not streaming.is_broadcast(task):

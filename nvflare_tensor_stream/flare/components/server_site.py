@@ -17,11 +17,9 @@ from ...errors import ConfigError
 from ...options import Options, matches
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
-from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
-from ...wire.calls import DOWN, UP
 from ...wire.greeting import Greeting
 from ..patches import resume, running, streaming
-from .cell import serve
+from .cell import TOPICS, serve
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
 from .events import SERVER, on
 from .folders import STORE, working_folder
@@ -98,7 +96,7 @@ class ServerSite:
             self._monitor.unused(task)
 
     def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
-        (client,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_DATA)
+        client = fl_ctx.get_peer_context().get_identity_name()
         address = next((c.get_fqcn() for c in fl_ctx.get_engine().get_clients() if c.name == client), None)
         name, round = fl_ctx.get_prop(FLContextKey.TASK_NAME), shareable.get_header(AppConstants.CURRENT_ROUND)
         task_id, training = fl_ctx.get_prop(FLContextKey.TASK_ID), matches(name, self.options.train_tasks)
@@ -119,8 +117,7 @@ class ServerSite:
             log.warning(warning)
         if self.options.resume:
             self._prepare_to_resume(self.options.resume, fl_ctx)
-        for direction, key in ((DOWN, FLContextKey.TASK_DATA), (UP, FLContextKey.TASK_RESULT)):
-            topic = get_topic_for_ctx_prop_key(key)
+        for direction, topic in TOPICS.items():
             serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
 
     def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
