@@ -15,13 +15,12 @@ from ...errors import ConfigError, TaskOver, TensorStreamError
 from ...options import Options
 from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
-from ...utils import get_targets_from_ctx_and_prop_key, get_topic_for_ctx_prop_key
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
-from . import private
-from .cell import cell_link
+from ..patches import streaming
+from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, KEY, explain
 from .events import CLIENT, on
 from .folders import STORE, working_folder
@@ -105,7 +104,7 @@ class ClientSite:
         failure = fl_ctx.get_prop(_STATE).failure = self.report("could not receive", error, fl_ctx)
         if isinstance(error, TaskOver):  # after an abort NVFlare runs no filter, so the gate would log nothing
             log.warning(failure)
-        private.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
+        streaming.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
 
     def report(self, what: str, error: Exception, fl_ctx: FLContext) -> str:
         """A public property goes to the server with the error reply, so that its log has the cause too."""
@@ -116,17 +115,16 @@ class ClientSite:
         fl_ctx.set_prop(FAILURE_KEY, message, private=False, sticky=False)
         return message
 
-    def link(self, ctx_prop_key: str, fl_ctx: FLContext) -> Send:
+    def link(self, direction: str, fl_ctx: FLContext) -> Send:
         address = fl_ctx.get_prop(_STATE).address
-        return cell_link(fl_ctx.get_engine().get_cell(), address, get_topic_for_ctx_prop_key(ctx_prop_key))
+        return cell_link(fl_ctx.get_engine().get_cell(), address, TOPICS[direction])
 
     def log_transfer(self, meter: Meter, fl_ctx: FLContext) -> None:
-        (server,) = get_targets_from_ctx_and_prop_key(fl_ctx, FLContextKey.TASK_RESULT)
-        log_transfer(route(self._name, server, meter.direction == UP, fl_ctx.get_prop(FLContextKey.TASK_NAME)), meter)
+        log_transfer(route(self._name, "server", meter.direction == UP, fl_ctx.get_prop(FLContextKey.TASK_NAME)), meter)
 
     @on(CLIENT, EventType.BEFORE_PULL_TASK)
     def _greet(self, fl_ctx: FLContext) -> None:
-        if private.pulls_from_server(fl_ctx):
+        if streaming.pulls_from_server(fl_ctx):
             fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
             fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
 

@@ -14,11 +14,12 @@ from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 
 from ... import PACKAGE
 from ...errors import PayloadError, TaskOver
-from ...policy.choice import WEIGHTS
+from ...policy.plan import WEIGHTS
 from ...tensors.spec import TensorBytes
 from ...transfer.client.upload import Outgoing
 from ...transfer.server.sources import TaskData, digests_of
-from . import private
+from ...wire.calls import UP
+from ..patches import running, streaming
 from .base import StreamComponent
 from .client_site import ClientSite
 from .envelope import KEY, content_of, model_kind, replace_content
@@ -54,11 +55,11 @@ class TensorSender(StreamComponent):
             return
         unfiltered = _Unfiltered(_carriable(content_of(fl_ctx.get_prop(FLContextKey.TASK_DATA))))
         fl_ctx.set_prop(_UNFILTERED, unfiltered, private=True, sticky=False)
-        task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-        if task and unfiltered.tensors and private.has_filters(fl_ctx, name, results=False):
-            unfiltered.end_turn = site.filter_turns.take(lambda: task.completion_status is not None)
+        task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        if task and unfiltered.tensors and streaming.has_filters(fl_ctx, name, results=False):
+            unfiltered.end_turn = site.filter_turns.take(lambda: streaming.is_over(task))
             # Only the first site of a broadcast finds the values that the workflow gave.
-            known = task.props.setdefault(_UNFILTERED, {}) if private.is_broadcast(task) else {}
+            known = streaming.props_of(task).setdefault(_UNFILTERED, {}) if streaming.is_broadcast(task) else {}
             unfiltered.digests = known
             known.update(digests_of([t for t in unfiltered.tensors if t.memory() not in known], site.options.threads))
 
@@ -82,8 +83,8 @@ class TensorSender(StreamComponent):
             manifest, tensors = split(content_of(result))
             if not tensors:
                 return
-            outgoing = Outgoing(manifest, tensors, model_kind(fl_ctx, FLContextKey.TASK_RESULT))
-            site.log_transfer(transfers.upload(outgoing, site.link(FLContextKey.TASK_RESULT, fl_ctx)), fl_ctx)
+            outgoing = Outgoing(manifest, tensors, model_kind(result))
+            site.log_transfer(transfers.upload(outgoing, site.link(UP, fl_ctx)), fl_ctx)
             envelope = {KEY: manifest.pack()}
         except Exception as error:
             message = site.report("could not send its result of", error, fl_ctx)
@@ -107,7 +108,7 @@ class TensorSender(StreamComponent):
 
 def is_streamed(fl_ctx: FLContext) -> bool:
     """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
-    return any(isinstance(handler, TensorSender) for handler in private.handlers(fl_ctx))
+    return any(isinstance(handler, TensorSender) for handler in running.handlers(fl_ctx))
 
 
 def _take_tensors(unfiltered: _Unfiltered, fl_ctx: FLContext) -> TaskData | None:
@@ -115,11 +116,11 @@ def _take_tensors(unfiltered: _Unfiltered, fl_ctx: FLContext) -> TaskData | None
     manifest, tensors = split(content_of(shareable))
     if not tensors:
         return None
-    weights = model_kind(fl_ctx, FLContextKey.TASK_DATA) == WEIGHTS
+    weights = model_kind(shareable) == WEIGHTS
     replace_content(shareable, {KEY: manifest.pack()})
-    task = private.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-    audience = list(task.targets or ()) if task and private.is_broadcast(task) else []
-    notes = task.props.setdefault(KEY, {}) if audience and unfiltered.digests is None else None
+    task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+    audience = streaming.targets(task) if task and streaming.is_broadcast(task) else []
+    notes = streaming.props_of(task).setdefault(KEY, {}) if audience and unfiltered.digests is None else None
     return TaskData(
         manifest, tensors, weights, audience, _replaced(tensors, unfiltered.tensors), notes, unfiltered.digests
     )
