@@ -1,4 +1,4 @@
-"""A class and a row of the table are all that a lossy codec needs to carry a job, with error feedback."""
+"""A class and a row of the table are all that a lossy codec needs to carry a job."""
 
 import struct
 
@@ -17,9 +17,6 @@ class Steps(Codec):
     def prepare(self, read):
         self.preamble = struct.pack("<f", read(0, 1000).std())
 
-    def bound(self, count):
-        return count
-
     def encode(self, first, values, decoded):
         frame = np.rint(values / np.frombuffer(self.preamble, "<f4")).astype(np.int8).tobytes()
         self.decode(first, frame, decoded)
@@ -30,17 +27,17 @@ class Steps(Codec):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_it_sends_its_own_frames_both_ways_and_its_error_does_not_add_up(tmp_path, monkeypatch, packed):
+def test_it_sends_its_own_frames_both_ways(tmp_path, monkeypatch, packed):
     monkeypatch.setattr(codecs.base, "Steps", Steps, raising=False)
     monkeypatch.setitem(codecs.TABLE, "steps", codecs.Row("base.Steps", lossy=True))
     monkeypatch.setattr(options, "CODECS", tuple(codecs.TABLE))
     federation = Federation(tmp_path, codec="steps")
     model = exact = random_model()
-    one_round = distance(moved(model, 0), model)
+    start = model
     for round in range(1, 17):
         task = federation.fetch("a", model, audience=("a",), packed=packed)
         model, exact = dict(task.submit(moved(task.model, round)).items()), moved(exact, round)
     assert 0.25 < task.down.wire_bytes / task.down.raw_bytes < 0.28
     assert 0.25 < task.up.wire_bytes / task.up.raw_bytes < 0.28
-    # A step of one standard deviation loses 0.29 of a round. With no feedback, 16 rounds would lose four times that.
-    assert 0.2 < distance(model, exact) / one_round < 0.4
+    # Steps of one standard deviation lose 0.29 of each round.
+    assert 0.2 < distance(model, exact) / distance(exact, start) < 0.4

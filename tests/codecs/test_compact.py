@@ -1,4 +1,4 @@
-"""The `compact` codec alone: its rate, its kernels against their references, and frames that it must not trust."""
+"""The `compact` codec alone: its error and rate, its kernels, and frames that it must not trust."""
 
 import contextlib
 import struct
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvflare_tensor_stream.codecs import codec_for, encoder_for
+from nvflare_tensor_stream.codecs import Target, codec_for, encoder_for
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES, Form, spans
 from nvflare_tensor_stream.codecs.compact import dead_zone, kernels, products, reference
 from nvflare_tensor_stream.codecs.compact.low_rank import MOST_RANK
@@ -17,7 +17,7 @@ from nvflare_tensor_stream.errors import PeerError
 
 from .test_every_codec import decode
 
-STORED = Path(__file__).parents[1] / "fixtures" / "compact-2.npz"
+STORED = Path(__file__).parents[1] / "fixtures" / "compact-3.npz"
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 
@@ -48,9 +48,12 @@ def made(kind, shape):
     return KINDS[kind](np.random.default_rng(0), shape).astype(np.float32)
 
 
-def encode(tensor, bits=0.85):
+def encode(tensor, error=0.6, bits=0.0, unbiased=False):
     """The preamble, the frames, and what the encoder says that they hold."""
-    encoder, values = encoder_for("compact", Form("float32", tensor.shape), bits), tensor.ravel()
+    encoder, values = (
+        encoder_for("compact", Form("float32", tensor.shape), Target(error, bits, unbiased)),
+        tensor.ravel(),
+    )
     encoder.prepare(lambda first, count: values[first : first + count].copy())
     promised = np.empty_like(values)
     pieces = spans(len(values), PIECE_VALUES)
@@ -61,8 +64,9 @@ def encode(tensor, bits=0.85):
 def decode_all(shape, preamble, frames):
     decoder, out = codec_for("compact", Form("float32", shape), preamble), np.empty(shape, np.float32).ravel()
     for (at, n), frame in zip(spans(len(out), PIECE_VALUES), frames, strict=True):
-        assert len(frame) <= decoder.bound(n)
+        peak = decoder.peak(at, frame, n)
         decoder.decode(at, frame, out[at : at + n])
+        assert not np.abs(out[at : at + n]).max() > peak
     return out
 
 
@@ -71,22 +75,35 @@ def lost(tensor, decoded):
     return np.square(decoded - wide).sum() / (np.square(wide).sum() or 1)
 
 
-@pytest.mark.parametrize("bits", [0.25, 0.85, 4])
+def rate(tensor, preamble, frames, _=None):
+    return 8 * (len(preamble) + sum(map(len, frames))) / tensor.size
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("error", [0.6, 0.1])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_rate_is_near_bits_unless_fewer_lose_nothing(kind, bits):
+def test_the_error_is_held_whatever_the_values(kind, error, unbiased):
     tensor = made(kind, (500, 640))
-    preamble, frames, promised = encode(tensor, bits)
+    preamble, frames, promised = encode(tensor, error, unbiased=unbiased)
     assert decode_all(tensor.shape, preamble, frames).tobytes() == promised.tobytes()
-    rate = 8 * (len(preamble) + sum(map(len, frames))) / tensor.size
-    assert rate < 1.15 * bits
-    assert rate > 0.85 * bits or lost(tensor, promised) < 1e-4
-    assert lost(tensor, promised) < 0.98
+    assert lost(tensor, promised) <= 1.0001 * error**2
+    if unbiased and tensor.any():
+        wide = tensor.ravel().astype(np.float64)
+        assert promised @ wide / (wide @ wide) == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(0.25, 0.81), (0.85, 0.44), (1.6, 0.18), (4, 0.008)])
-def test_noise_loses_little_more_than_any_scalar_code_must(bits, most):
+@pytest.mark.parametrize("bits", [0.85, 4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_bits_are_spent_unless_fewer_lose_nothing(kind, bits):
+    tensor = made(kind, (500, 640))
+    *sent, promised = encode(tensor, 0.99, bits)
+    assert rate(tensor, *sent) > 0.9 * bits or lost(tensor, promised) < 1e-4
+
+
+@pytest.mark.parametrize(("energy", "most"), [(0.81, 0.3), (0.44, 0.95), (0.18, 1.7), (0.008, 4.1)])
+def test_noise_takes_few_more_bits_than_any_scalar_code_must(energy, most):
     tensor = made("normal", (256, 512))
-    assert 4**-bits < lost(tensor, encode(tensor, bits)[2]) < most
+    assert -np.log2(energy) / 2 < rate(tensor, *encode(tensor, energy**0.5)) < most
 
 
 @pytest.mark.parametrize("shape", [(900, 333), (200, 64, 3, 3), (96, 5000), (4000, 40)])
@@ -94,7 +111,7 @@ def test_the_low_rank_part_pays_also_where_pieces_cut_rows(shape):
     tensor = made("trained", shape)
     preamble, frames, promised = encode(tensor)
     assert decode_all(shape, preamble, frames).tobytes() == promised.tobytes()
-    assert lost(tensor, promised) < 0.75 * lost(tensor, encode(tensor.ravel())[2])
+    assert rate(tensor, preamble, frames) < 0.75 * rate(tensor, *encode(tensor.ravel()))
 
 
 @pytest.mark.parametrize("shape", [(1,), (3, 3), (1, 4096), (4096, 1), (2, PIECE_VALUES + 1), (9, 60_000)])
@@ -102,7 +119,7 @@ def test_any_shape_is_carried(shape):
     tensor = made("normal", shape)
     preamble, frames, promised = encode(tensor)
     assert decode_all(shape, preamble, frames).tobytes() == promised.tobytes()
-    assert lost(tensor, promised) < 0.8
+    assert lost(tensor, promised) <= 0.36
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -126,10 +143,13 @@ def test_stored_frames_with_a_low_rank_part_and_exact_values_decode_to_the_same_
 @pytest.mark.parametrize("kind", KINDS)
 def test_pack_and_unpack_equal_their_references(kind, passing):
     values, known = made(kind, (2, 101 * 199))
-    keys = reference.keys(values - known)
-    assert np.array_equal(kernels.sample_keys(values, known, 1), keys)
+    values = values - known
+    keys = reference.keys(values)
+    assert np.array_equal(kernels.sample_keys(values, 1), keys)
     edge = max(int(np.quantile(keys, 1 - passing)) + 1, int(np.float32(kernels.LEAST).view(np.uint32)))
-    fast, plain = dead_zone.quantise(values, known, edge), reference.pack(values - known, edge)
+    (fast, *products), plain = dead_zone.quantise(values, edge), reference.pack(values, edge)
+    reference.unpack(*plain, decoded := np.zeros_like(values))
+    assert products == pytest.approx([decoded.astype(float) @ each for each in (values, decoded)], rel=1e-4, abs=0)
     for ours, theirs in zip(fast, plain, strict=True):
         assert np.asarray(ours, theirs.dtype).tobytes() == theirs.tobytes()
     first, second = values[::-1].copy(), values[::-1].copy()
@@ -179,9 +199,9 @@ def test_unpack_refuses_any_streams_or_reads_them_as_the_reference_does(tokens, 
 @pytest.fixture(scope="module")
 def good():
     tensor = made("trained", (400, 24))
-    tensor[20, 5] = 1e4  # too large for a level
-    preamble, (frame,), _ = encode(tensor, 2)
-    assert preamble[4] > 1, "its rank"
+    tensor[18, 5] = 1e4  # too large for a level, in a row that the vectors do not come from
+    preamble, (frame,), _ = encode(tensor, bits=2)
+    assert preamble[0] > 1, "its rank"
     return tensor, preamble, frame
 
 
@@ -195,16 +215,7 @@ def test_a_malformed_preamble_or_frame_gets_only_our_error_and_stays_in_its_piec
         decode(codec_for("compact", Form("float32", tensor.shape), parts[0]), parts[1], tensor.ravel())
 
 
-@pytest.mark.parametrize(
-    ("shape", "bits", "rank", "scale"),
-    [
-        ((64, 64), 5, 0, 0),
-        ((64, 64), np.nan, 0, 0),
-        ((64, 64), 1, 255, 1),
-        ((64, 64), 1, 1, np.inf),
-        ((4096,), 1, 1, 1),
-    ],
-)
-def test_an_impossible_preamble_is_refused_before_anything_is_allocated(shape, bits, rank, scale):
+@pytest.mark.parametrize(("shape", "rank", "scale"), [((64, 64), 255, 1), ((64, 64), 1, np.inf), ((4096,), 1, 1)])
+def test_an_impossible_preamble_is_refused_before_anything_is_allocated(shape, rank, scale):
     with pytest.raises(PeerError, match="impossible"):
-        codec_for("compact", Form("float32", shape), struct.pack("<fBfI", bits, rank, scale, 0))
+        codec_for("compact", Form("float32", shape), struct.pack("<BfI", rank, scale, 0))

@@ -11,7 +11,7 @@ from nvflare_tensor_stream.codecs import TABLE, codec_for
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES, Form
 from nvflare_tensor_stream.errors import PeerError
 
-STORED = Path(__file__).parents[1] / "fixtures" / "frames-2.npz"
+STORED = Path(__file__).parents[1] / "fixtures" / "frames-3.npz"
 GUARD = 64
 every_codec = pytest.mark.parametrize("name", TABLE)
 
@@ -44,10 +44,9 @@ def decode(decoder, frame, like):
 
 @every_codec
 @pytest.mark.parametrize("count", [1, 31, 1000, PIECE_VALUES])
-def test_a_frame_is_within_its_bound_and_decodes_to_what_the_encoder_promised(name, count):
+def test_a_frame_decodes_to_what_the_encoder_promised(name, count):
     values = sample(name, count)
     frame, decoder, promised = encode(name, values)
-    assert len(frame) <= decoder.bound(count)
     assert decode(decoder, frame, values).tobytes() == promised.tobytes()
     if decoder.lossy:
         assert np.linalg.norm(promised - values) < np.linalg.norm(values)

@@ -47,7 +47,7 @@ def test_no_hazard_ruins_the_model(ordeal, name):
 def test_the_journal_counts_each_kind_of_fallback(ordeal):
     played = [record for record in ordeal.records(journal.Transfer) if (record.task, record.round) == ("train", None)]
     reasons = {reason for record in played for reason in record.fallbacks}
-    assert reasons == {"no_base", "jump", "sign", "mask", "residual", "zeros", "ineligible"}
+    assert reasons == {"no_base", "jump", "sign", "mask", "large", "zeros", "ineligible"}
     assert "streamed nothing" not in ordeal.output
 
 
@@ -58,7 +58,7 @@ def test_a_result_that_the_aggregator_or_a_filter_rejects_never_reaches_the_mode
         sites = hazards.SITES[: 1 if round in (1, 3, 4) else 2]
         right += hazards.UPDATE * sum(hazards.noise(site, round, "w") for site in sites) / len(sites)
     saved = load_file(ordeal.saved("FL_global_model.safetensors"))["w"]
-    assert hazards.rms(saved - right) < 0.2 * hazards.UPDATE  # 0.3 with what a step of five updates left owing
+    assert hazards.rms(saved - right) < 0.12 * hazards.rms(right - hazards.WEIGHT * hazards.noise("w"))
     unused = [(each.site, each.round) for each in ordeal.records(journal.Unused)]
     assert unused == [("site-2", n) for n in (1, 3, 4)]
 

@@ -44,34 +44,26 @@ def through(format, values):
 @each_format
 @each_dtype
 @seeded
-@given(seed=seeds, count=st.integers(0, 2500), has_base=st.booleans(), has_residual=st.booleans(), near=st.booleans())
-def test_differences_equal_the_reference(format, dtype, seed, count, has_base, has_residual, near):
-    new, base, owed = (awkward(seed + offset, count, dtype) / 8 for offset in range(3))
+@given(seed=seeds, count=st.integers(0, 2500), has_base=st.booleans(), near=st.booleans())
+def test_differences_equal_the_reference(format, dtype, seed, count, has_base, near):
+    new, base = (awkward(seed + offset, count, dtype) / 8 for offset in range(2))
     base = (new * 0.99 if near else base) if has_base else torch.zeros_like(new)
-    residual = (
-        np.concatenate(reference.encode("mxint8", "float32", floats(owed) / 7, "floor")) if has_residual else None
-    )
-    difference = reference.subtract(floats(new), floats(base), residual)
+    difference = floats(new) - floats(base)
     decoded = through(format, difference)
-    held, lost, left = reference.settle(dtype, difference, decoded, floats(base))
 
     wanted, applied, received = np.empty(count, np.float32), torch.empty_like(new), torch.empty_like(new)
-    residual_out, base_bytes = np.empty_like(left), read_only(raw(base)) if has_base else None
-    survey = kernels.subtract(
-        dtype, read_only(raw(new)), base_bytes, read_only(residual) if has_residual else None, wanted
-    )
-    sums = kernels.settle(dtype, read_only(wanted), read_only(decoded), base_bytes, raw(applied), residual_out)
+    base_bytes = read_only(raw(base)) if has_base else None
+    survey = kernels.subtract(dtype, read_only(raw(new)), base_bytes, wanted)
+    lost = kernels.settle(dtype, read_only(wanted), read_only(decoded), base_bytes, raw(applied))
     kernels.apply(dtype, read_only(decoded), base_bytes, raw(received))
 
-    expected = reference.survey(floats(new), floats(base), residual)
+    expected = reference.survey(floats(new), floats(base))
     assert survey[:2] == expected[:2]
-    assert np.minimum(survey[2:], 1e38) == pytest.approx(np.minimum(expected[2:], 1e38), rel=1e-5, abs=1e-37)
+    assert survey.step == pytest.approx(expected[2], rel=1e-9, abs=0)
     assert_same_bits(wanted, difference)
     np.testing.assert_array_equal(raw(received), raw(applied))
-    assert_same_bits(floats(applied), held)
-    np.testing.assert_array_equal(residual_out, left)
-    whole = np.square(difference, dtype=float).sum()
-    assert sums == pytest.approx((np.square(lost, dtype=float).sum(), whole), rel=1e-5, abs=whole * 1e-30)
+    assert_same_bits(floats(applied), reference.apply(dtype, decoded, floats(base)))
+    assert lost == pytest.approx(reference.settle(dtype, difference, decoded, floats(base)), rel=1e-9, abs=0)
 
 
 @each_dtype
@@ -80,7 +72,7 @@ def test_differences_equal_the_reference(format, dtype, seed, count, has_base, h
 def test_subtracting_notices_a_value_that_is_not_finite(dtype, value, at):
     new = torch.ones(70, dtype=getattr(torch, dtype))
     new[at] = value
-    assert not np.isfinite(kernels.subtract(dtype, raw(new), None, None, np.empty(70, np.float32)).peak)
+    assert not np.isfinite(kernels.subtract(dtype, raw(new), None, np.empty(70, np.float32)).peak)
 
 
 @pytest.mark.parametrize("count", [1, 32, 1000])
@@ -95,9 +87,9 @@ def test_outputs_may_be_inputs_or_absent_and_stay_within_their_arrays(count):
     wanted, sender, receiver, carried = (arena[256:-256] for arena in arenas)
     wanted = wanted.view(np.float32)
 
-    kernels.subtract("float32", new.view(np.uint8), sender, None, wanted)
-    sums = kernels.settle("float32", wanted, decoded, sender, None, None)
-    assert kernels.settle("float32", wanted, decoded, sender, sender, carried) == sums
+    kernels.subtract("float32", new.view(np.uint8), sender, wanted)
+    sums = kernels.settle("float32", wanted, decoded, sender, None)
+    assert kernels.settle("float32", wanted, decoded, sender, sender) == sums
     kernels.apply("float32", decoded, receiver, receiver)
     for actual in (sender, receiver):
         assert_same_bits(actual.view(np.float32), held)
@@ -127,8 +119,8 @@ def test_any_bytes_decode_as_in_the_reference(format, dtype):
 
 
 ARGUMENTS = {
-    kernels.subtract: {"new": 256, "base": 256, "residual": 66, "out": 64},
-    kernels.settle: {"wanted": 64, "decoded": 64, "base": 256, "applied": 256, "residual": 66},
+    kernels.subtract: {"new": 256, "base": 256, "out": 64},
+    kernels.settle: {"wanted": 64, "decoded": 64, "base": 256, "applied": 256},
     kernels.apply: {"decoded": 64, "base": 256, "out": 256},
 }
 
@@ -181,10 +173,10 @@ new, base = np.random.default_rng(0).normal(size=(2, 9999)).astype(np.float16).v
 packed = np.empty(formats.packed_size(format, 9999), np.uint8)
 elements, scales = np.split(packed, [-formats.block_count(9999)])
 wanted, decoded = np.empty((2, 9999), np.float32)
-kernels.subtract("float16", new, base, None, wanted)
+kernels.subtract("float16", new, base, wanted)
 kernels.encode(format, "float32", wanted.view(np.uint8), elements, scales, "best")
 kernels.decode(format, "float32", elements, scales, decoded.view(np.uint8))
-kernels.settle("float16", wanted, decoded, base, base, None)
+kernels.settle("float16", wanted, decoded, base, base)
 hits = len(compiler.kernel("encode", format, "float32", "best").stats.cache_hits)
 print(hashlib.sha256(packed.tobytes() + base.tobytes()).hexdigest(), hits)
 """

@@ -12,7 +12,7 @@ import pytest
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.scratch.blobs import Space
 from nvflare_tensor_stream.scratch.claim import ClaimedFolder, clear_abandoned
-from nvflare_tensor_stream.scratch.folder import Folder, Use
+from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.quota import Quota
 from nvflare_tensor_stream.system import memory
 from nvflare_tensor_stream.transfer.client.client import Client
@@ -24,7 +24,7 @@ MIB = 1 << 20
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_used_result_is_deleted_and_not_kept_as_a_spare(tmp_path, packed):
+def test_a_used_result_is_deleted(tmp_path, packed):
     federation, model = Federation(tmp_path, chunk_bytes=MIB), random_model(size=300_000)
     result = federation.fetch("a", model, packed=packed).submit(moved(model, 1))
     mean = fold(tmp_path, model, [(result, 1), (moved(model, 2), 1)])
@@ -86,9 +86,9 @@ def test_the_cap_counts_what_a_sites_last_process_left(tmp_path):
     federation, model = Federation(tmp_path, codec="mxfp4"), random_model()
     federation.client = lambda site: Client(Folder(tmp_path / site, Quota(260_000)), federation.options)
     federation.fetch("a", model)
-    task = federation.fetch("a", model)
+    federation.fetch("a", model)
     with pytest.raises(TensorStreamError, match="max_disk_bytes"):
-        task.submit(moved(model, 1))
+        federation.fetch("a", random_model(1), training=False)
 
 
 @pytest.mark.parametrize(
@@ -109,22 +109,8 @@ def test_the_memory_limit_is_the_least_of_the_cgroups(tmp_path, line, files):
     assert memory.limit_bytes(tmp_path) == 4096
 
 
-def test_spares_and_downloads_go_by_that_limit(tmp_path, monkeypatch):
+def test_downloads_go_by_that_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "limit_bytes", lambda: 16 * MIB)
-    folder = Folder(tmp_path / "spares")
-    files = [folder.create(MIB) for _ in range(5)]
-    del files
-    assert len(stored_files(folder.path)) == 2
     huge = np.broadcast_to(np.uint8(1), 17 * MIB + psutil.swap_memory().total)
     with pytest.raises(TensorStreamError, match="raise its container's memory limit"):
         Federation(tmp_path).assign("a", dxo({"w": huge})).download()
-
-
-def test_a_folder_keeps_no_note_of_a_large_file_that_was_renamed(tmp_path):
-    """A client does that with its index in every round."""
-    folder = Folder(tmp_path / "store")
-    file = folder.create(1 << 20, Use.KEPT)
-    file.path.rename(folder.path / "index")
-    folder.sweep({"index"})
-    assert os.listdir(folder.path) == ["index"]
-    assert file.name not in repr(vars(folder))

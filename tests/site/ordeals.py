@@ -22,7 +22,7 @@ from nvflare.fuel.utils import fobs
 from parts import note
 from watchers import Watcher
 
-from nvflare_tensor_stream.flare.components import private
+from nvflare_tensor_stream.flare.patches import resume
 
 
 def ask(workflow, task_name, data, **meta):
@@ -146,7 +146,7 @@ class Onlooker(FLComponent):
         elif event_type == AppEventType.ROUND_STARTED:
             self.seen["bytes"].append(sum(path.stat().st_size for path in root.glob("tensor_stream_store*/*")))
         elif event_type == EventType.END_RUN:
-            note(fl_ctx, "onlooker", {**self.seen, "root": root.resolve(), "simulated": private.is_simulated(fl_ctx)})
+            note(fl_ctx, "onlooker", {**self.seen, "root": root.resolve(), "simulated": resume.is_simulated(fl_ctx)})
 
 
 class TrainingWatcher(Watcher):

@@ -45,7 +45,8 @@ def test_the_saving_returns_after_a_hazard(tmp_path, name):
     ("name", "direction", "reason", "count"),
     [
         ("DroppedByNorm", "up", "jump", 1),
-        ("DroppedWhileFineTuning", "up", "residual", 1),
+        ("PersonalFromTheSameStart", "up", "large", 4),
+        ("PersonalFromTheSameStart", "down", "large", 2),
         ("Reinitialised", "down", "jump", 2),
         ("SlightlyPruned", "down", "zeros", 2),
         ("SlightlyPruned", "up", "zeros", 10),
@@ -86,7 +87,7 @@ def test_an_adapter_or_a_model_from_scratch_keeps_its_saving_from_the_third_roun
 
 
 @pytest.mark.parametrize("between", ["an evaluation", "another site's round"])
-def test_an_adapter_keeps_its_saving_and_its_feedback_where_no_step_is_sent_down(tmp_path, between):
+def test_an_adapter_keeps_its_saving_where_no_step_is_sent_down(tmp_path, between):
     federation, weight, exact = Federation(tmp_path, codec="mxfp4"), torch.zeros_like(noise()), 0
     for round in range(24):
         site = "a" if between == "an evaluation" else "ab"[round % 2]
@@ -95,33 +96,7 @@ def test_an_adapter_keeps_its_saving_and_its_feedback_where_no_step_is_sent_down
         task = federation.fetch(site, {"w": weight}, audience=(site,))
         weight, exact = task.submit({"w": task.model["w"] + noise(round)})["w"], exact + noise(round)
         assert round < 2 or task.up.wire_bytes < 0.16 * task.up.raw_bytes
-    assert rms(weight - exact) < 0.25  # 0.53 with no feedback
-
-
-@pytest.mark.parametrize("codec", ["mxfp4", "compact"])
-def test_a_result_that_is_known_to_be_unused_leaves_no_trace(tmp_path, codec):
-    outcomes = []
-    for seed in (10, 11):
-        federation, model = Federation(tmp_path / str(seed), codec=codec), random_model()
-        for round in (1, seed, 2):
-            task = federation.fetch("a", model)
-            result = task.submit(moved(task.model, round))
-            assert round != seed or federation.server.discount("a")
-        outcomes.append(result)
-    assert_same(*outcomes)
-
-
-@pytest.mark.parametrize("evaluated", [False, True])
-def test_a_site_that_missed_a_new_model_or_only_evaluated_it_forgets_what_it_owed_on_the_old(tmp_path, evaluated):
-    outcomes = []
-    for seed in (10, 11):
-        federation = Federation(tmp_path / str(seed), codec="mxfp4")
-        task = federation.fetch("a", random_model())
-        task.submit(moved(task.model, seed))
-        federation.fetch("a" if evaluated else "b", random_model(5), training=not evaluated)
-        task = federation.fetch("a", random_model(5) if evaluated else moved(random_model(5), 1))
-        outcomes.append(task.submit(moved(task.model, 2)))
-    assert_same(*outcomes)
+    assert rms(weight - exact) < 0.12 * rms(exact)
 
 
 @pytest.mark.slow
@@ -151,20 +126,12 @@ def test_the_fold_keeps_a_weight_that_is_clamped_far_below_its_old_value(tmp_pat
     torch.testing.assert_close(mean.result({})["w"], torch.full_like(model["w"], 1e-12), rtol=1e-6, atol=0)
 
 
-def test_a_difference_that_is_zero_for_a_while_is_still_owed_its_residual(tmp_path):
-    federation, model = Federation(tmp_path, codec="mxfp4"), {"w": noise("start")}
-    sent = arrived = 0
-    for round in range(24):
-        step = 0.01 * noise(round) * (torch.arange(len(model["w"])) % 2 == round % 2)
-        sent, arrived = sent + step, arrived + federation.fetch("a", model).submit({"w": step}, "WEIGHT_DIFF")["w"]
-    assert 0 < rms(sent - arrived) < 0.05 * rms(sent)  # 0.11 if it were forgotten
-
-
-def test_a_jump_in_a_late_piece_sends_the_whole_tensor_exactly_both_ways(tmp_path):
+@pytest.mark.parametrize("pieces", [3, 20])
+def test_a_jump_in_a_late_piece_sends_the_whole_tensor_exactly_both_ways(tmp_path, pieces):
     federation = Federation(tmp_path, codec="mxfp4", chunk_bytes=1 << 20)
-    model = random_model(count=1, size=3 * PIECE_VALUES)
+    model = random_model(count=1, size=pieces * PIECE_VALUES)
     task = federation.fetch("a", model)
     trained = moved(task.model, 1)
-    trained["w0"][-1000:] *= 100
+    trained["w0"][-1000 * pieces // 3 :] *= 100
     assert_same(task.submit(trained), trained)
     assert distance(federation.fetch("a", trained).model, trained) == 0

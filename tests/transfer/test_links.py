@@ -202,7 +202,7 @@ def test_no_name_from_a_peer_becomes_a_path(tmp_path):
     task = federation.fetch("a", {"../../escape": random_model()["w0"], "/absolute\0": random_model()["w1"]})
     task.submit(moved(task.model, 1))
     for path in tmp_path.rglob("*"):
-        assert path.is_dir() or path.name == "index.json" or int(path.name, 16) >= 0
+        assert path.is_dir() or path.name == "index.jsonl" or int(path.name, 16) >= 0
 
 
 @both_codecs
@@ -273,7 +273,7 @@ def test_nothing_leaks(tmp_path, codec, ending):
     assert resources() == []
     model_bytes = 240_012
     assert federation.stored_bytes("server") == (model_bytes if codec == "mxfp4" else 0)
-    copies = {"raw": 0, "mxfp4": 1 + 8.25 / 32}[codec] if ending == "success" else 1  # a replica and its residual
+    copies = {"raw": 0, "mxfp4": 1}[codec] if ending == "success" else 1
     assert 0 < federation.stored_bytes("a") - copies * model_bytes < 2000
     federation.server.close()
     assert not (tmp_path / "server").exists()

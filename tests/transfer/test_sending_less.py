@@ -1,4 +1,4 @@
-"""Differences, error feedback, and tensors that the other end already holds."""
+"""Differences, and tensors that the other end already holds."""
 
 import shutil
 
@@ -47,31 +47,26 @@ def test_mx_rounds_take_their_formats_share_and_start_exactly(tmp_path, codec):
     assert tasks["a"].down.error == pytest.approx(error, rel=0.01)
 
 
-def test_error_does_not_build_up(tmp_path):
+def test_the_error_stays_the_same_share_of_the_distance_trained(tmp_path):
     federation, errors = Federation(tmp_path, codec="mxfp4"), []
     start = exact = model = random_model(size=5000)
     for round in range(20):
         model, _ = run_round(federation, model, round)
         exact = average({site: moved(exact, 10 * round + index + 100) for index, site in enumerate("abc")})
         errors.append(distance(model, exact) / distance(exact, start))
-    assert errors[3] < 0.075
-    assert errors[19] < 0.6 * errors[3]
+    assert max(errors) < 0.12
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
-def test_what_one_round_loses_arrives_later(tmp_path, dtype, kind):
-    federation, model = Federation(tmp_path, codec="mxfp4"), random_model(dtype=dtype)
-    sent, arrived = 0.0, 0.0
-    for round in range(12):
-        task = federation.fetch("a", model)
-        trained = moved(task.model, round, sigma=0.1)
-        update = {name: trained[name] - task.model[name] for name in model} if kind == "WEIGHT_DIFF" else trained
-        result = task.submit(update, kind)
-        assert result["w0"].dtype == dtype
-        origin = 0 if kind == "WEIGHT_DIFF" else model["w0"].double()
-        sent, arrived = sent + update["w0"].double() - origin, arrived + result["w0"].double() - origin
-    assert 0 < (sent - arrived).norm() / sent.norm() < 0.045  # 0.1 without feedback
+def test_an_update_arrives_in_its_dtype_and_within_the_formats_error(tmp_path, dtype, kind):
+    model = random_model(dtype=dtype)
+    task = Federation(tmp_path, codec="mxfp4").fetch("a", model)
+    trained = moved(task.model, 1, sigma=0.1)
+    update = {name: trained[name] - model[name] for name in model} if kind == "WEIGHT_DIFF" else trained
+    result = task.submit(update, kind)
+    assert result["w0"].dtype == dtype
+    assert 0 < distance(result, update) / distance(trained, model) < 0.12
 
 
 def test_downlink_error_stays_out_of_the_global_model(tmp_path):
@@ -115,7 +110,7 @@ def test_frozen_tensors_are_not_sent_again_in_any_task(tmp_path, codec):
     local = moved(tasks["b"].model, 5, only=["w9"])
     assert_same(submission.submit(local), local)
     assert submission.up.wire_bytes < 0.11 * nbytes(model)
-    assert federation.fetch("a", model).down.wire_bytes < 0.01 * nbytes(model)
+    assert federation.fetch("a", model, audience="a").down.wire_bytes < 0.01 * nbytes(model)
 
 
 @pytest.mark.parametrize("codec", ["raw", "mxfp4"])
@@ -161,8 +156,8 @@ def test_the_server_keeps_one_replica_and_one_encoding(tmp_path, codec):
 
 def damage(folder, how):
     for path in folder.iterdir():
-        if how == "index" and path.name == "index.json":
-            path.write_text('{"version": 1, "run"')
+        if how == "index" and path.name == "index.jsonl":
+            path.write_text('{"version": 1, "run"\n')
         elif how != "index" and path.stat().st_size > 50_000:
             data = bytearray(path.read_bytes())
             for at in range(999, len(data) - 1, 50_000):  # small tensors share a file, and each of them is hit
@@ -202,7 +197,7 @@ def test_a_base_changed_on_the_server_makes_the_upload_exact(tmp_path):
     assert_same(task.submit(trained), trained)
 
 
-def test_a_resent_task_advances_neither_replica_nor_residual(tmp_path):
+def test_a_resent_task_changes_nothing(tmp_path):
     outcomes = []
     for attempts in (1, 3):
         federation = Federation(tmp_path / str(attempts), codec="mxfp4")

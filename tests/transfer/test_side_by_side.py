@@ -1,5 +1,6 @@
 """`raw` and a lossy codec go through the same seeded history, and their models stay together."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,8 +16,8 @@ from nvflare_tensor_stream.options import LOSSY_CODECS
 from ..ends import Federation
 from ..site.hazards import UPDATE, WEIGHT, noise, rms
 
-# In ordinary updates of one site, as docs/codecs.md states.
-MOST_APART = {**dict.fromkeys(LOSSY_CODECS, 1.0), "compact": 3.0}
+# The share of an update that is lost, as the docs state. Those of different rounds add up as independent errors do.
+ERROR = {**dict.fromkeys(LOSSY_CODECS, 0.12), "compact": 0.6}
 seeds = st.integers(0, 2**16)
 
 
@@ -25,7 +26,7 @@ class Run:
         self.federation, self.model = Federation(root, codec=codec, chunk_bytes=1 << 20), WEIGHT * noise(number)
         self.saved = [self.model]
 
-    def round(self, sites, steps, kind, dropped, told):
+    def round(self, sites, steps, kind, dropped):
         tasks = {site: self.federation.fetch(site, {"w": self.model}, audience=sites) for site in sites}
         results = []
         for site, task in tasks.items():
@@ -35,8 +36,6 @@ class Run:
             result = task.submit({"w": step if kind == "WEIGHT_DIFF" else seen + step}, kind)["w"]
             if site != dropped:
                 results.append(result + (self.model if kind == "WEIGHT_DIFF" else 0))
-            elif told:
-                self.federation.server.discount(site)
         self.model = sum(results) / len(results) if results else self.model
         return seen
 
@@ -53,12 +52,13 @@ class SideBySide(RuleBasedStateMachine):
         if hasattr(self, "root"):
             shutil.rmtree(self.root, ignore_errors=True)
 
-    def play(self, sites, factor=1, dropped=None, told=False):
+    def play(self, sites, factor=1, dropped=None):
         self.rounds += 1
         steps = {site: UPDATE * noise(site, self.rounds) * (factor if site == sites[0] else 1) for site in sites}
-        exact, lossy = (run.round(sites, steps, self.kind, dropped, told) for run in self.runs)
+        exact, lossy = (run.round(sites, steps, self.kind, dropped) for run in self.runs)
+        most = ERROR[self.codec] * UPDATE * math.sqrt(1 + self.rounds)
         for got, right in ((lossy, exact), (self.lossy.model, self.exact.model)):
-            assert rms(got - right) <= MOST_APART[self.codec] * UPDATE + 1e-6 * rms(right)
+            assert rms(got - right) <= most + 1e-6 * rms(right)
         assert not self.lossy.model[self.exact.model == 0].any()
 
     @rule(sites=st.sampled_from(["abc", "abc", "ab", "bc", "ca", "b"]), rounds=st.integers(1, 3))
@@ -68,9 +68,9 @@ class SideBySide(RuleBasedStateMachine):
         for run in self.runs:
             run.saved.append(run.model)
 
-    @rule(sites=st.sampled_from(["abc", "cb", "b"]), factor=st.sampled_from([1, 5, 30, 1e3, 1e9]), told=st.booleans())
-    def drop_a_result(self, sites, factor, told):
-        self.play(sites, factor, dropped=sites[0], told=told)
+    @rule(sites=st.sampled_from(["abc", "cb", "b"]), factor=st.sampled_from([1, 5, 30, 1e3, 1e9]))
+    def drop_a_result(self, sites, factor):
+        self.play(sites, factor, dropped=sites[0])
 
     @rule(factor=st.sampled_from([100, 1e9]), noticed_late=st.booleans())
     def diverge_and_roll_back(self, factor, noticed_late):

@@ -28,12 +28,12 @@ def to_device(device, tensor):
 def test_each_tensor_is_copied_to_the_host_once(tmp_path, monkeypatch, device, codec):
     task = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20).fetch("a", random_model(size=300_000))
     trained, copied = moved(task.model, 1, only=["w0", "w1"]), []
-    trained["w1"] *= 3  # a lossy codec gives up on it, and starts again
+    trained["w1"] *= 3  # mxfp4 gives up on it, and mxint8 starts again
     monkeypatch.setattr(spec, "MOST_COPIED_BYTES", 1 << 20)
     monkeypatch.setattr(spec, "copy_to_host", lambda *how: copied.append(len(how[1])) or devices.copy_to_host(*how))
     result = task.submit({name: to_device(device, tensor) for name, tensor in trained.items()})
     assert (sum(copied), len(copied)) == (sum(tensor.nbytes for tensor in trained.values()), 6)
-    assert distance(result, trained) <= (0.12 * 0.01 * 300_000**0.5 if codec == "mxfp4" else 0)
+    assert distance(result, trained) <= ((0.12 * 0.01 + 0.01 * 2) * 300_000**0.5 if codec == "mxfp4" else 0)
 
 
 @on_a_gpu

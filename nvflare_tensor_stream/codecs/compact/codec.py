@@ -21,8 +21,6 @@ _PREAMBLE = struct.Struct("<Bf")  # the rank, and the scale of the low-rank part
 _NO_WEIGHTS = bytes(PART_OVERHEAD)
 # In bits a value: what the low-rank part is planned to take at most, and what each of its factors really may.
 _LOW_RANK_BITS, _FACTOR_BITS = 0.4, 0.6
-# What the dead zone takes however little is left for it, so that the largest of those values still arrive.
-_LEAST_DEAD_ZONE_BITS = 0.2
 # A mask with more than this share of a piece's values costs more than the low-rank part saves.
 _MOST_MASKED_SHARE = 1 / 128
 
@@ -73,9 +71,7 @@ class CompactCodec(Codec):
         part = self._low_rank_part(first, values, decoded, sparing=sparing)
         spent = 8 * (len(part) / len(values) + len(self.preamble) / self.form.count)
         bits, most_lost = self._target.bits - spent, self._target.error**2 * sum_of_squares(values)
-        return part + dead_zone.encode(
-            values, decoded, most_lost, max(bits, _LEAST_DEAD_ZONE_BITS), unbiased=self._target.unbiased
-        )
+        return part + dead_zone.encode(values, decoded, most_lost, bits, unbiased=self._target.unbiased)
 
     def _low_rank_part(self, first: int, values: Values, decoded: Values, *, sparing: bool) -> bytes:
         if self._basis:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import struct
 import threading
@@ -20,6 +19,8 @@ OVERHEAD = _HEAD.size + 3 * PART_OVERHEAD
 _SAMPLE_VALUES = 4096
 # Of the error that is allowed, the share aimed for. A sample is a few per cent off, and a miss costs a second pass.
 _AIM = 0.96
+# It spends this however little is left to lose, so that the largest of those values still arrive.
+_LEAST_BITS = 0.2
 
 
 class Streams(NamedTuple):
@@ -71,20 +72,29 @@ def encode(values: Values, decoded: Values, most_lost: float, least_bits: float,
     energy = kernels.subtract(values, decoded, rest)
     # Scaling up what is sent turns an error of D into one of D / (1 - D), both as shares of the energy.
     allowed = most_lost * energy / (most_lost + energy) if unbiased and energy else most_lost
-    keys, aim = _sorted_keys(rest, max(len(rest) // _SAMPLE_VALUES, 1)), _AIM * allowed
-    for attempt in itertools.count():
-        edge = kernels.choose_edge(keys, aim / len(rest), least_bits)
-        streams, overlap, length = quantise(rest, edge)
-        gain = energy / overlap if unbiased and 0 < overlap < math.inf else 1.0
-        unscaled = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
-        if not unscaled > allowed > 0 or edge == kernels.LEAST_KEY:
+    entropy = max(least_bits, _LEAST_BITS)
+    for _ in range(3):  # regular values compress to less than their entropy suggests
+        streams = _within(rest, energy, allowed, entropy, unbiased=unbiased)
+        packed = streams.pack()
+        if (spent := 8 * len(packed) / len(rest)) >= _AIM * least_bits:
             break
-        aim *= _AIM * allowed / unscaled / 2**attempt
-        if attempt == 1:  # the sample misleads
-            keys, aim = _sorted_keys(rest, 1), _AIM * allowed
-    streams = streams.scaled(gain) if gain != 1 else streams
+        entropy *= least_bits / spent
     streams.add_to(decoded)
-    return streams.pack()
+    return packed
+
+
+def _within(values: Values, energy: float, allowed: float, entropy: float, *, unbiased: bool) -> Streams:
+    """Streams that lose no more than is allowed before they are scaled. A sample gives the first edge to try."""
+    keys, aim, attempt = _sorted_keys(values, max(len(values) // _SAMPLE_VALUES, 1)), _AIM * allowed, 0
+    while True:
+        edge = kernels.choose_edge(keys, aim / len(values), entropy)
+        streams, overlap, length = quantise(values, edge)
+        lost = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
+        if not lost > allowed > 0 or edge == kernels.LEAST_KEY:
+            return streams.scaled(energy / overlap) if unbiased and 0 < overlap < math.inf else streams
+        aim, attempt = aim * _AIM * allowed / lost / 2**attempt, attempt + 1
+        if attempt == 2:  # the sample misleads
+            keys, aim = _sorted_keys(values, 1), _AIM * allowed
 
 
 def quantise(values: Values, edge_key: int) -> tuple[Streams, float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
 _ONE_MODEL = ("BaseFedAvg", "ScatterAndGather")
 _FEDOPT = ("FedOpt", "PTFedOptModelShareableGenerator")
 # What a subclass may define and still run NVFlare's own rounds.
-_HARMLESS = ("__init__", "sample_clients")
+_HARMLESS = ("__init__", "__dict__", "__weakref__", "sample_clients")
 
 
 def has_one_model(workflow: Any) -> bool:
@@ -20,8 +21,10 @@ def has_one_model(workflow: Any) -> bool:
     """
     if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
         return declared
-    own = (kind for kind in type(workflow).__mro__ if not kind.__module__.startswith(("nvflare.", "abc", "builtins")))
-    methods = (name for kind in own for name, value in vars(kind).items() if callable(value))
+    own = (
+        kind for kind in type(workflow).__mro__ if not (kind.__module__.startswith("nvflare.") or kind in (ABC, object))
+    )
+    methods = (name for kind in own for name, value in vars(kind).items() if hasattr(value, "__get__"))
     return _is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
 
 

@@ -1,10 +1,12 @@
-"""What a codec that loses most of each step needs around it: stepping ahead, and guards on what is owed."""
+"""Rounds with `compact`: uploads that are right on average, and downloads that stay near the global model."""
 
 import numpy as np
 import pytest
 import torch
 
-from ..ends import Federation, assert_same, stored_files
+from nvflare_tensor_stream.policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM
+
+from ..ends import Federation, assert_same
 from ..site.hazards import noise, rms
 
 UPDATE = 0.01
@@ -39,15 +41,16 @@ def bits_a_value(federation, direction):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_every_update_arrives_once(federation, dtype, kind, packed):
-    """The same update in each round leaves the largest residual."""
-    weight = start = noise("start").to(dtype)
-    sent = 0
-    for _ in range(20):
-        weight, seen = train(federation, weight, step := 0.03 * noise("step"), kind, packed=packed)
-        sent = sent + (step.to(dtype) if kind == "WEIGHT_DIFF" else (seen + step).to(dtype).float() - seen).float()
-    assert 0.01 < rms(weight.float() - start - sent) / rms(sent) < 0.125  # two or three updates; 0.7 with no feedback
-    # No guard steps in. A 16-bit weight does now and then land on zero, which takes a mask.
+def test_every_update_arrives_right_on_average_and_within_its_error(federation, dtype, kind, packed):
+    weight, step = noise("start").to(dtype), 0.03 * noise("step")
+    for _ in range(6):
+        before = weight
+        weight, seen = train(federation, weight, step, kind, packed=packed)
+        sent = (step.to(dtype) if kind == "WEIGHT_DIFF" else (seen + step).to(dtype).float() - seen).float()
+        arrived = weight.float() - before.float()
+        assert float(arrived @ sent / (sent @ sent)) == pytest.approx(1, abs=0.01)
+        assert 0.5 < rms(arrived - sent) / rms(sent) < 0.61
+    # A 16-bit weight does now and then land on zero, which takes a mask.
     assert {reason for meter in federation.meters[1:] for reason in meter.fallbacks} <= {"zeros"}
 
 
@@ -57,16 +60,58 @@ def test_it_takes_numpy_arrays(federation):
         task = federation.fetch("a", {"w": weight})
         weight = task.submit({"w": task.model["w"] + UPDATE * noise(round).numpy()})["w"]
     assert type(weight) is np.ndarray
-    assert 0.3 < rms(torch.from_numpy(weight - start) - UPDATE * sum(map(noise, range(8)))) / UPDATE < 1
+    trained = UPDATE * sum(map(noise, range(8)))
+    assert 0.3 < rms(torch.from_numpy(weight - start) - trained) / rms(trained) < AVERAGING.error
 
 
-@pytest.mark.parametrize("bits", [0.25, 1.6, 4])
-def test_bits_sets_the_rate_both_ways(tmp_path, bits):
+@pytest.mark.parametrize("bounds", [AVERAGING, MOMENTUM, ADAPTIVE])
+@pytest.mark.parametrize("steps", ["independent", "the same", "shrinking", "a surge"])
+def test_a_download_stays_within_its_share_of_the_last_step(federation, bounds, steps):
+    federation.bounds, weight = bounds, noise("start")
+    federation.fetch("a", {"w": weight}, audience="a")
+    for round in range(10):
+        size = {"shrinking": 0.4**round, "a surge": 4 if round == 4 else 1}.get(steps, 1)
+        step = UPDATE * size * noise(0 if steps == "the same" else round)
+        weight = weight + step
+        lag = rms(federation.fetch("a", {"w": weight}, audience="a").model["w"] - weight) / rms(step)
+        assert 0.75 * bounds.lag < lag < 1.07 * bounds.lag  # the server knows a step's size only from a sketch
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "bounds"),
+    [
+        (lambda weights: torch.optim.SGD(weights, 0.7, 0.9, nesterov=True), MOMENTUM),
+        (lambda weights: torch.optim.SGD(weights, 1.0, 0.6), MOMENTUM),
+        (lambda weights: torch.optim.Adam(weights, 0.1), ADAPTIVE),
+    ],
+)
+@pytest.mark.slow
+def test_a_server_optimiser_converges_as_it_does_with_raw(tmp_path, optimizer, bounds):
+    """Each site goes half of the way to a target of its own."""
+    targets, left = {site: (noise("target") + 0.3 * noise(site)).view(64, 128) for site in "ab"}, []
+    start, goal = noise("start").view(64, 128), sum(targets.values()) / 2
+    for codec in ("raw", "compact"):
+        federation, weight = Federation(tmp_path / codec, codec=codec), start.clone()
+        federation.bounds, server = bounds, optimizer([weight])
+        for _ in range(40):
+            tasks = {site: federation.fetch(site, {"w": weight.clone()}, audience="ab") for site in "ab"}
+            results = [task.submit({"w": (task.model["w"] + targets[site]) / 2})["w"] for site, task in tasks.items()]
+            weight.grad = weight - sum(results) / 2
+            server.step()
+        left.append((rms(weight - goal) / rms(start - goal)) ** 2)
+    assert left[1] - left[0] < 0.002
+
+
+@pytest.mark.parametrize(("bits", "spent"), [(None, 1.25), (0.25, 1.25), (1.6, 1.6), (4, 4)])
+def test_bits_is_spent_at_least_both_ways(tmp_path, bits, spent):
+    """Noise needs more than the lowest rates to stay within the bounds."""
     federation = Federation(tmp_path, codec="compact", bits=bits, chunk_bytes=1 << 20)
     weight, generator = torch.randn(700, 512, generator=torch.manual_seed(0)), torch.manual_seed(1)
     for _ in range(3):
         weight, _ = train(federation, weight, UPDATE * torch.randn(weight.shape, generator=generator))
-    assert [bits_a_value(federation, way) for way in ("down", "up")] == pytest.approx([bits] * 2, rel=0.1, abs=0.05)
+    rates = [bits_a_value(federation, way) for way in ("down", "up")]
+    assert rates == pytest.approx([spent] * 2, rel=0.1)
+    assert min(rates) > 0.98 * (bits or 0)
 
 
 def test_a_pruned_model_needs_no_mask(federation):
@@ -90,40 +135,23 @@ def test_a_weight_that_the_server_has_regrown_is_zero_again_if_the_site_says_so(
     assert not task.submit({"w": returned})["w"][returned == 0].any()
 
 
-def test_the_trainer_starts_from_what_its_site_owes_and_an_evaluation_does_not(federation):
-    start = noise("start")
-    weight, _ = train(federation, start, UPDATE * noise(0))
-    assert_same(federation.fetch("a", {"w": weight}, training=False).model["w"], weight)
-    seen, replica = (federation.fetch(site, {"w": weight}, audience="a").model["w"] for site in "ab")
-    owed = start + UPDATE * noise(0) - weight
-    assert rms(seen - replica - owed) < 0.02 * rms(owed)
-
-
 def test_a_tensor_that_comes_back_as_the_trainer_got_it_is_not_sent(federation):
     weight = warmed_up(federation)
     for _ in range(2):
         assert_same(train(federation, weight, 0)[0], weight)
         assert federation.meters[-1].skipped_bytes == weight.nbytes
-    assert_same(*(federation.fetch(site, {"w": weight}, audience="a").model for site in "ab"))  # no more ahead
-
-
-def test_a_weight_that_the_server_prunes_does_not_step_ahead(federation):
-    weight = warmed_up(federation)
-    weight = weight * (weight.abs() > 0.02)
-    seen, replica = (federation.fetch(site, {"w": weight}, audience="a").model["w"] for site in "ab")
-    assert torch.equal(seen == 0, weight == 0)
-    assert rms(seen - replica) > 0.1 * UPDATE
 
 
 @pytest.mark.parametrize("parted", [False, True])
-def test_tied_names_step_ahead_together(federation, parted):
+def test_tied_names_stay_equal(federation, parted):
     weight = start = noise("start")
     for round in range(8):
         task = federation.fetch("a", {"embedding": weight, "head": weight.clone() if parted else weight[:]})
         assert_same(task.model["head"], task.model["embedding"])
         trained = task.model["head"] + UPDATE * noise(round)
         weight = task.submit({"embedding": trained, "head": trained[:]})["head"]
-    assert rms(weight - start - UPDATE * sum(map(noise, range(8)))) < UPDATE
+    trained = UPDATE * sum(map(noise, range(8)))
+    assert rms(weight - start - trained) < AVERAGING.error * rms(trained)
 
 
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
@@ -143,38 +171,6 @@ def test_nothing_that_a_filter_removed_reaches_the_trainer_or_the_server_later(t
     assert_same(*histories)
 
 
-@pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
-@pytest.mark.parametrize(("rounds", "factor", "times"), [(0, 4, 1), (0, 10, 1), (3, 4, 1), (3, 10, 1), (3, 10, 2)])
-def test_an_outlier_that_is_dropped_in_silence_reaches_neither_trainer_nor_model(
-    federation, kind, rounds, factor, times
-):
-    weight, outlier = warmed_up(federation, rounds), noise("outlier")
-    for _ in range(times):
-        train(federation, weight, factor * UPDATE * outlier, kind)
-    before = weight
-    for round in range(6):
-        weight, seen = train(federation, weight, UPDATE * noise("after", round), kind)
-        for tensor in (seen, weight):
-            assert abs(float((tensor - before) @ outlier / (outlier @ outlier))) < 0.2 * UPDATE
-
-
-def test_a_site_whose_outliers_became_its_habit_still_drops_what_they_left(federation):
-    weight, outlier = warmed_up(federation), noise("outlier")
-    for _ in range(4):
-        train(federation, weight, 10 * UPDATE * outlier)
-    assert rms(train(federation, weight, UPDATE * noise("after"))[0] - weight) < UPDATE
-    assert federation.meters[-1].fallbacks == {"residual": 1}
-
-
-def test_a_surge_that_is_used_and_then_undone_travels_finely_both_ways(federation):
-    before = warmed_up(federation)
-    after, _ = train(federation, before, 10 * UPDATE * noise("surge"))
-    assert rms(after - before - 10 * UPDATE * noise("surge")) < 1.5 * UPDATE
-    for weight in (after, before):
-        assert rms(federation.fetch("b", {"w": weight}, audience="ab").model["w"] - weight) < 1.5 * UPDATE
-    assert federation.meters[-1].fallbacks == federation.meters[-3].fallbacks == {"finer": 1}
-
-
 def test_training_goes_on_at_its_pace_when_results_come_back_exactly(federation):
     """An exact result has the error of the way down in it, so that has to be small."""
     weight = start = noise("start")
@@ -182,23 +178,6 @@ def test_training_goes_on_at_its_pace_when_results_come_back_exactly(federation)
         task = federation.fetch("a", {"w": weight}, audience="a")
         weight = task.submit({"w": task.model["w"] + UPDATE * noise("step")}, kind=None)["w"]
     assert rms(weight - start - 20 * UPDATE * noise("step")) < 2 * UPDATE
-
-
-@pytest.mark.parametrize("when", ["before the task", "during training"])
-def test_a_damaged_residual_is_never_used(federation, tmp_path, when):
-    weight = warmed_up(federation)
-
-    def damage():
-        for path, data in stored_files(tmp_path / "a").items():
-            if len(data) == len(weight) // 32 * 33:
-                path.write_bytes(b"\xff" * len(data))
-                yield path
-
-    assert when == "during training" or list(damage())
-    task = federation.fetch("a", {"w": weight}, audience="a")
-    assert when == "before the task" or list(damage())
-    result = task.submit({"w": task.model["w"] + UPDATE * noise("step")})["w"]
-    assert max(rms(task.model["w"] - weight), rms(result - weight)) < 2 * UPDATE
 
 
 def test_scaffolds_controls_stay_exact_beside_the_coded_weights(federation):

@@ -1,0 +1,45 @@
+"""What the server makes of NVFlare's own workflows and optimisers."""
+
+import pytest
+from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_common.workflows.model_controller import ModelController
+from nvflare.app_common.workflows.scaffold import Scaffold
+from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
+from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
+from nvflare.app_opt.pt.fedopt_ctl import FedOpt
+
+from nvflare_tensor_stream.flare.components.workflow_facts import bounds_for, has_one_model
+from nvflare_tensor_stream.policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM
+
+
+def subclass(parent, **members):
+    return type("Custom", (parent,), members)()
+
+
+def test_only_nvflares_own_rounds_or_a_workflows_word_show_that_it_has_one_model():
+    def anything(self):
+        pass
+
+    assert all(map(has_one_model, (FedAvg(), Scaffold(), ScatterAndGather(), FedOpt(source_model="net"))))
+    assert has_one_model(subclass(FedAvg, sample_clients=anything))
+    assert has_one_model(subclass(ModelController, run=anything, has_one_model=True))
+    assert not has_one_model(subclass(ModelController, run=anything))
+    assert not has_one_model(subclass(FedAvg, run=anything))
+    assert not has_one_model(subclass(FedAvg, update_model=anything))
+    assert not has_one_model(subclass(FedAvg, update_model=staticmethod(anything)))
+
+
+@pytest.mark.parametrize(
+    ("components", "ours", "bounds"),
+    [
+        (lambda: [FedAvg()], None, AVERAGING),
+        (lambda: [FedAvg()], "SGD", MOMENTUM),
+        (lambda: [FedAvg()], "adagrad", ADAPTIVE),
+        (lambda: [FedOpt(source_model="net")], None, MOMENTUM),
+        (lambda: [FedOpt(source_model="net", optimizer_args={"path": "torch.optim.Adam"})], None, ADAPTIVE),
+        (lambda: [ScatterAndGather(), PTFedOptModelShareableGenerator()], None, MOMENTUM),
+        (lambda: [PTFedOptModelShareableGenerator({"class_path": "mine.Yogi"})], None, ADAPTIVE),
+    ],
+)
+def test_a_server_optimiser_tightens_the_bounds(components, ours, bounds):
+    assert bounds_for(components(), ours) == bounds
