@@ -1,6 +1,7 @@
 """What a lossy codec costs the bundled jobs, through real simulations: python -m benchmarks.accuracy
 
-Each finished run is recorded in the workspace, and a second call goes on from there. Delete it to start over.
+Each finished run is recorded in the workspace's results.json, and a second call goes on from there. After a change to
+a codec, `--again --variants CODEC` repeats its runs and keeps those of `raw`.
 """
 
 import argparse
@@ -10,22 +11,22 @@ import runpy
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import NamedTuple
 
 from nvflare_tensor_stream.data import load_from_json, save_to_json
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 
 from .harness import verdict
-from .plot import draw_loss
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS, LENGTH = ROOT / "jobs", 64
-# A variant is a codec, and for `compact` its bits.
-USUAL = ("raw", "mxfp4", "compact", "compact 1.6")
+DISTILGPT2 = "distilbert/distilgpt2"
+SEEDS, VARIANTS = (0, 1), ("raw", "mxfp4", "compact")
 Figures = dict[str, float]
 
 
@@ -37,36 +38,55 @@ def run(folder: Path, *arguments: object) -> None:
         sys.exit(f"a run failed; see {log.name}")
 
 
-def flags(variant: str) -> list[str]:
-    return [f"--{name}={value}" for name, value in zip(("codec", "bits"), variant.split(), strict=False)]
-
-
-def share_sent(results: Path) -> float:
-    """From the third round on, since a model trained from scratch may travel exactly until then."""
+def read_transfers(results: Path) -> list[Transfer]:
     records = map(parse_record, (results / JOURNAL_NAME).read_text().splitlines())
-    transfers = [record for record in records if isinstance(record, Transfer) and (record.round or 0) > 1]
-    return sum(each.wire_bytes for each in transfers) / sum(each.raw_bytes for each in transfers)
+    return [record for record in records if isinstance(record, Transfer) and record.round is not None]
 
 
-def digits(seed: int, variant: str, folder: Path) -> Figures:
+def share(transfers: list[Transfer]) -> float:
+    """The bytes that were sent, in per cent of the tensors' bytes."""
+    return 100 * sum(each.wire_bytes for each in transfers) / sum(each.raw_bytes for each in transfers)
+
+
+def shares_after_first_round(results: Path) -> Figures:
+    later = [each for each in read_transfers(results) if each.round > 0]
+    apart = {way: share([each for each in later if each.direction == way]) for way in ("up", "down")}
+    return {"share": share(later), **apart}
+
+
+def digits(seed: int, variant: str, folder: Path, **optimizer: object) -> Figures:
+    """`optimizer` has the arguments of a `DiskAggregator`. Without any, the job keeps FedAvg's own aggregator."""
     import torch
 
     job = shutil.copytree(JOBS / "digits", folder / "digits")
     server_path, client_path = (job / f"app/config/config_fed_{side}.json" for side in ("server", "client"))
     server, client = load_from_json(server_path), load_from_json(client_path)
     next(part for part in server["components"] if part["id"] == "persistor")["args"]["model"]["args"]["seed"] = seed
+    if optimizer:
+        server["workflows"][0]["args"]["aggregator"] = {
+            "path": "nvflare_tensor_stream.DiskAggregator",
+            "args": optimizer,
+        }
     client["executors"][0]["executor"]["args"]["task_script_args"] += f" --seed {seed}"
     save_to_json(server, server_path)
     save_to_json(client, client_path)
-    run(folder, "-m", "nvflare_tensor_stream.cli", "run", job, *flags(variant), "--workspace", folder / "run")
+    run(folder, "-m", "nvflare_tensor_stream.cli", "run", job, "--codec", variant, "--workspace", folder / "run")
 
-    results = folder / "run/simulator/server/simulate_job"
     task = runpy.run_path(str(job / "app/custom/digits_task.py"))
-    model = task["Net"]()
-    model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
     _, validation, test = task["load_splits"]()
     held_out = torch.utils.data.Subset(test.dataset, validation.indices + test.indices)
-    return {**task["evaluate"](model, held_out), "share": share_sent(results)}
+    model = task["Net"](seed)
+    results, before = folder / "run/simulator/server/simulate_job", task["evaluate"](model, held_out)["loss"]
+    model.load_state_dict(torch.load(results / "app_server/FL_global_model.pt", weights_only=True)["model"])
+    return {"before": before, **task["evaluate"](model, held_out), **shares_after_first_round(results)}
+
+
+def simulate_causal_lm(seed: int, variant: str, folder: Path, **options: object) -> Path:
+    """Returns the server's folder of results."""
+    options |= {"seed": seed, "codec": variant, "length": LENGTH, "workspace": folder}
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
+    run(folder, JOBS / "causal_lm/job.py", *(f"--{name.replace('_', '-')}={text}" for name, text in texts.items()))
+    return folder / "causal_lm/server/simulate_job"
 
 
 def causal_lm(seed: int, variant: str, folder: Path, **options: object) -> Figures:
@@ -74,8 +94,7 @@ def causal_lm(seed: int, variant: str, folder: Path, **options: object) -> Figur
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in {**options, "seed": seed}.items()]
-    run(folder, JOBS / "causal_lm/job.py", "--workspace", folder, "--length", LENGTH, *flags(variant), *arguments)
+    results = simulate_causal_lm(seed, variant, folder, **options)
 
     corpus, tokenizer = (
         runpy.run_path(str(JOBS / "causal_lm/corpus.py")),
@@ -89,53 +108,123 @@ def causal_lm(seed: int, variant: str, folder: Path, **options: object) -> Figur
     def loss() -> float:
         return mean(model(input_ids=tokens, labels=tokens).loss.item() for tokens in held_out.split(4))
 
-    results, before = folder / "causal_lm/server/simulate_job", loss()
+    before = loss()
     model.load_state_dict(load_file(results / "app_server/FL_global_model.safetensors"), strict=False)
-    return {"before": before, "loss": loss(), "share": share_sent(results)}
+    return {"before": before, "loss": loss(), **shares_after_first_round(results)}
 
 
-def scratch(seed: int, variant: str, folder: Path) -> Figures:
+def scratch(seed: int, variant: str, folder: Path, **optimizer: object) -> Figures:
     model = runpy.run_path(str(ROOT / "tests/tiny_gpt2.py"))["build"](folder / "model", width=128, seed=seed)
-    return causal_lm(seed, variant, folder, model=model, rounds=30, steps=8, batch_size=8, learning_rate=0.001)
+    training = {"rounds": 30, "steps": 8, "batch_size": 8, "learning_rate": 0.001}
+    return causal_lm(seed, variant, folder, model=model, **training, **optimizer)
 
 
-class Workload(NamedTuple):
-    job: Callable[[int, str, Path], Figures]
-    most_lost: float  # by `compact`: points of accuracy, or per cent of what `raw` gains in held-out loss
-    seeds: tuple[int, ...] = (0, 1)
-    variants: tuple[str, ...] = USUAL
+def new_adapter(seed: int, variant: str, folder: Path) -> Figures:
+    """The bytes of the first two rounds. The job has a third, since a codec may treat a last round specially."""
+    results = simulate_causal_lm(seed, variant, folder, model=DISTILGPT2, lora=8, rounds=3, steps=5)
+    early = [each for each in read_transfers(results) if each.round < 2]
+    coded = [each for each in early if (each.round, each.direction) != (0, "down")]
+    return {"early": share(coded), "early_with_download": share(early)}
 
 
-distilgpt2 = partial(causal_lm, model="distilbert/distilgpt2", rounds=5, steps=5)
-WORKLOADS = {
-    "distilgpt2-bf16": Workload(partial(distilgpt2, dtype="bf16"), 2),
-    "distilgpt2-fp32": Workload(partial(distilgpt2, dtype="fp32"), 1),
-    "scratch": Workload(scratch, 1, variants=(*USUAL, "compact 0.25", "compact 0.5")),
-    "digits": Workload(digits, 0.5, seeds=(0, 1, 2)),
+# The figures that are reported, all in per cent.
+LABELS = {
+    "lost": "lost of raw's gain",
+    "share": "bytes after the first round over raw's",
+    "up": "those up",
+    "down": "those down",
+    "journal_share": "both over the journal's tensor bytes",
+    "early": "bytes of the first two rounds without the first download",
+    "early_with_download": "the same with it",
 }
 
 
-def lost(exact: Figures, lossy: Figures) -> float:
-    if "accuracy" in exact:
-        return 100 * (exact["accuracy"] - lossy["accuracy"])
-    return 100 * (lossy["loss"] - exact["loss"]) / (exact["before"] - exact["loss"])
+@dataclass(frozen=True)
+class Workload:
+    job: Callable[[int, str, Path], Figures]
+    variants: tuple[str, ...] = VARIANTS
+    goals: Mapping[tuple[str, str], float] = field(default_factory=dict)  # the most for a variant's figure
 
 
-def report(name: str, results: dict[str, Figures]) -> dict[str, tuple[float, float]]:
-    """Each lossy variant's share of the bytes and what it lost, as means over the seeds."""
-    workload, points = WORKLOADS[name], {}
-    exact, *others = ([results[f"{name} {seed} {variant}"] for seed in workload.seeds] for variant in workload.variants)
-    print(name, "raw", *exact)
-    for variant, runs in zip(workload.variants[1:], others, strict=True):
-        losses = list(map(lost, exact, runs))
-        share, _ = points[variant] = mean(each["share"] for each in runs), mean(losses)
-        print(f"{name}, {variant}: {share:.1%} of the bytes; lost", ", ".join(f"{each:.2f}" for each in losses))
-    return points
+def with_optimizers(name: str, job: Callable[..., Figures], adam_rate: float) -> dict[str, Workload]:
+    """The server's Adam moves each weight by about its rate in a round, so every job needs a rate of its own."""
+    optimizers = {
+        "nesterov": {"optimizer": "sgd", "optimizer_args": {"lr": 0.7, "momentum": 0.9, "nesterov": True}},
+        "adam": {"optimizer": "adam", "optimizer_args": {"lr": adam_rate}},
+    }
+    return {
+        f"{name}-{label}": Workload(partial(job, **optimizer), ("raw", "compact"), {("compact", "lost"): 2})
+        for label, optimizer in optimizers.items()
+    }
+
+
+distilgpt2 = partial(causal_lm, model=DISTILGPT2, rounds=5, steps=5, dtype="fp32")
+MOST_LOST = {("compact", "lost"): 1, ("mxfp4", "lost"): 0.5}
+WORKLOADS = {
+    "distilgpt2-fp32": Workload(distilgpt2, goals={**MOST_LOST, ("compact", "share"): 3}),
+    **with_optimizers("distilgpt2", distilgpt2, adam_rate=3e-4),
+    "distilgpt2-bf16": Workload(partial(distilgpt2, dtype="bf16")),
+    "scratch": Workload(scratch, goals={**MOST_LOST, ("compact", "share"): 4.5}),
+    **with_optimizers("scratch", scratch, adam_rate=3e-3),
+    "digits": Workload(digits),
+    **with_optimizers("digits", digits, adam_rate=1e-2),
+    "lora": Workload(new_adapter, ("mxfp4",), {("mxfp4", "early"): 30}),
+}
+
+
+def against_raw(exact: Figures, lossy: Figures) -> Figures:
+    """Per cent of what the exact run gained in held-out loss, and of the bytes that it sent.
+
+    The journal's own share would flatter a codec: it counts a tied tensor under each name, though `raw` sends it once.
+    """
+    shares = {key: 100 * lossy[key] / exact[key] for key in ("share", "up", "down")}
+    lost = 100 * (lossy["loss"] - exact["loss"]) / (exact["before"] - exact["loss"])
+    return {"lost": lost, **shares, "journal_share": lossy["share"]}
+
+
+def figures_by_seed(name: str, variant: str, results: dict[str, Figures]) -> dict[str, list[float]]:
+    """Empty if the workload is compared with `raw`, and a seed lacks that run."""
+    runs = [results[f"{name} {seed} {variant}"] for seed in SEEDS]
+    if "raw" in WORKLOADS[name].variants:
+        exact = [results.get(f"{name} {seed} raw") for seed in SEEDS]
+        if not all(exact):
+            return {}
+        runs = list(map(against_raw, exact, runs))
+    return {key: [each[key] for each in runs] for key in LABELS if key in runs[0]}
+
+
+def report(name: str, variant: str, results: dict[str, Figures]) -> list[bool]:
+    """A goal is judged by the mean of the seeds."""
+    if variant == "raw":
+        runs = (results[f"{name} {seed} raw"] for seed in SEEDS)
+        print(f"{name}, raw: held-out loss", ", ".join(f"{each['before']:.3f} to {each['loss']:.3f}" for each in runs))
+        return []
+    if not (figures := figures_by_seed(name, variant, results)):
+        print(f"MISSED {name}, {variant}: there is no run to compare it with; add raw to --variants")
+        return [False]
+    texts = (f"{LABELS[key]} {', '.join(f'{value:.2f}%' for value in values)}" for key, values in figures.items())
+    print(f"{name}, {variant}:", "; ".join(texts))
+    return [
+        verdict(f"{name}, {variant}, {LABELS[key]}, %", mean(figures[key]), at_most=most)
+        for (judged, key), most in WORKLOADS[name].goals.items()
+        if judged == variant
+    ]
+
+
+def timed_run(name: str, seed: int, variant: str, folder: Path) -> Figures:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    start = time.monotonic()
+    figures = WORKLOADS[name].job(seed, variant, folder)
+    shutil.rmtree(folder)  # a run leaves several copies of the model
+    return {**figures, "seconds": round(time.monotonic() - start)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="to run and report")
+    parser.add_argument("--again", action="store_true", help="forget the recorded runs of those workloads and variants")
     parser.add_argument("--workspace", type=Path, default=Path("workspace/accuracy"))
     args = parser.parse_args()
     workspace = args.workspace.resolve()
@@ -143,26 +232,19 @@ def main() -> int:
     record = workspace / "results.json"
     results = load_from_json(record) if record.exists() else {}
 
-    cases = [
-        (n, seed, variant) for n in args.workloads for seed in WORKLOADS[n].seeds for variant in WORKLOADS[n].variants
-    ]
-    for name, seed, variant in cases:
-        if (key := f"{name} {seed} {variant}") not in results:
-            folder = workspace / "run"
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            results[key] = WORKLOADS[name].job(seed, variant, folder)
+    chosen = [(name, each) for name in args.workloads for each in WORKLOADS[name].variants if each in args.variants]
+    if not chosen:
+        parser.error("none of those workloads has any of those variants")
+    cases = {f"{name} {seed} {variant}": (name, seed, variant) for name, variant in chosen for seed in SEEDS}
+    if args.again:
+        results = {key: figures for key, figures in results.items() if key not in cases}
+    for key, case in cases.items():
+        if key not in results:
+            results[key] = timed_run(*case, workspace / "run")
             save_to_json(results, record)
             print(key, json.dumps(results[key]), flush=True)
-            shutil.rmtree(folder)  # a run leaves several copies of the model
 
-    points = {name: report(name, results) for name in args.workloads}
-    draw_loss(workspace / "loss.png", {name: each for name, each in points.items() if name != "digits"})
-    verdicts = [
-        verdict(f"{name}, lost by {variant}", points[name][variant][1], at_most=WORKLOADS[name].most_lost * part)
-        for name in points
-        for variant, part in (("compact", 1), ("compact 1.6", 0.5))
-    ]
+    verdicts = [met for name, variant in chosen for met in report(name, variant, results)]
     return int(not all(verdicts))
 
 

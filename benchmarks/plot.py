@@ -1,4 +1,4 @@
-"""The plots of the README and the docs."""
+"""The README's plot."""
 
 from pathlib import Path
 
@@ -24,23 +24,4 @@ def draw(path: Path, panels: dict[str, dict[str, float]]) -> None:
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=110)
-
-
-def draw_loss(path: Path, jobs: dict[str, dict[str, tuple[float, float]]]) -> None:
-    """Each job has, for each variant, its share of the bytes and the per cent of the gain that it lost."""
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for job, points in jobs.items():
-        compact = sorted((100 * share, lost) for variant, (share, lost) in points.items() if variant != "mxfp4")
-        (line,) = axes.plot(*zip(*compact, strict=True), "o-", label=f"{job}, compact")
-        share, lost = points["mxfp4"]
-        axes.plot(100 * share, lost, "s", color=line.get_color(), fillstyle="none", label=f"{job}, mxfp4")
-    ticks = [1, 2, 3, 5, 10, 25]
-    axes.set(xscale="log", xlabel="Bytes, as a share of raw's", ylabel="Lost of raw's gain in held-out loss, %")
-    axes.set_xticks(ticks, [f"{tick}%" for tick in ticks])
-    axes.axhline(0, color="#a9afb7", linewidth=0.8, zorder=0)
-    axes.spines[["top", "right"]].set_visible(False)
-    if jobs:
-        axes.legend(frameon=False, fontsize=9)
     figure.savefig(path, dpi=110)
