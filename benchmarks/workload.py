@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.recipe import add_experiment_tracking
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream.data import InfiniteDataLoader
 from nvflare_tensor_stream.options import CODECS
 
 SITE = Path(__file__).parent / "site"
 sys.path.insert(0, str(SITE))
 
 import noise  # noqa: E402
+import replay  # noqa: E402
 from probe import Probe, loopback_bytes  # noqa: E402
 
-__all__ = ["SITE", "Case", "Probe", "distance_from_exact", "export", "loopback_bytes", "noise"]
+__all__ = ["SITE", "Case", "Probe", "distance_from_exact", "export", "loopback_bytes", "noise", "record"]
 
 _OPTIMIZERS = {"adam": torch.optim.Adam}
 PEERS = ("plain", "tuned", "streamers", "float16")
+
+_CAUSAL_LM = Path(__file__).resolve().parents[1] / "jobs" / "causal_lm"
+_RECORDED_MODEL = "distilbert/distilgpt2"
+_RECORDED_BLOCKS = (0, 2, 3, 5)  # of six: the first, the middle two and the last
+# The settings of the accuracy benchmark's distilgpt2 jobs.
+_RECORDED_TRAINING = argparse.Namespace(steps=5, batch_size=4, length=64, learning_rate=1e-4, dtype="fp32")
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,22 @@ class Case:
     device: str = "cpu"  # where the trainers keep their model, and return it from
     optimizer: str | None = None  # DiskAggregator's
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
+    replay: Path | None = None  # the absolute path of a recording, whose model and updates replace the noise
+
+    def __post_init__(self) -> None:
+        fits = self.mib == replay.MIB and self.clients <= len(replay.SITES) and self.rounds <= replay.ROUNDS
+        if self.replay and (self.frozen or not fits):
+            raise ValueError(
+                f"a recording has {replay.MIB} MiB with nothing frozen, {len(replay.SITES)} sites and "
+                f"{replay.ROUNDS} rounds, so it cannot serve {self}"
+            )
 
     def __str__(self) -> str:
         extras = {f"{self.mbit} Mbit/s": self.mbit, f"{self.frozen:.0%} frozen": self.frozen, "on disk": self.disk}
         extras[f"{self.sampled} sampled"] = self.sampled
         extras[f"trained on {self.device}"] = self.device != "cpu"
         extras[f"with {self.optimizer}"] = self.optimizer
+        extras["replayed"] = self.replay
         words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
 
@@ -56,13 +77,84 @@ class Case:
         return {"MALLOC_ARENA_MAX": "4"} if self.variant == "tuned" else {}
 
 
+def record(folder: Path) -> None:
+    """Fine-tunes distilgpt2 by FedAvg and saves each site's update of each round, unless the folder has them all."""
+    recording = replay.Recording(folder)
+    if all(path.exists() for path in recording.files()):
+        return
+    print(f"recording the updates of {_RECORDED_MODEL} in {folder}", flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, tensors in _fine_tune(recording):
+        unfinished = path.with_suffix(".part")
+        save_file(tensors, unfinished)
+        unfinished.replace(path)
+
+
+def _fine_tune(recording: replay.Recording) -> Iterator[tuple[Path, dict[str, torch.Tensor]]]:
+    """The contents of each file. The whole model trains, with the text and the training loop of jobs/causal_lm."""
+    sys.path.insert(0, str(_CAUSAL_LM))
+    import corpus
+    from client import train
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    tokenizer, settings, batches = AutoTokenizer.from_pretrained(_RECORDED_MODEL), _RECORDED_TRAINING, {}
+    for site in replay.SITES:
+        blocks, _ = corpus.token_blocks(corpus.documents(None, site, len(replay.SITES)), tokenizer, settings.length)
+        batches[site] = InfiniteDataLoader(torch.utils.data.DataLoader(blocks, settings.batch_size, shuffle=True))
+
+    model = AutoModelForCausalLM.from_pretrained(_RECORDED_MODEL).float()
+    local = model.transformer.state_dict()  # shares the model's memory; the head is tied to the embedding
+    weights = {name: tensor.clone() for name, tensor in local.items()}
+    yield recording.initial_file, _replayed_part(weights)
+    for round in range(replay.ROUNDS):
+        updates = []
+        for site in replay.SITES:
+            model.transformer.load_state_dict(weights)
+            train(model, batches[site], settings)
+            updates.append({name: local[name] - tensor for name, tensor in weights.items()})
+            yield recording.update_file(site, round), _replayed_part(updates[-1])
+        for name, tensor in weights.items():
+            tensor += sum(update[name] for update in updates) / len(updates)
+
+
+def _replayed_part(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Four whole blocks, and as many rows of the embedding as fill `replay.MIB`.
+
+    The rows are evenly spaced, since the vocabulary has its frequent tokens first. A parameter's name can have no dot.
+    """
+    prefixes = tuple(f"h.{index}." for index in _RECORDED_BLOCKS)
+    part = {name.replace(".", "_"): tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
+    embedding = tensors["wte.weight"]
+    rows = ((replay.MIB << 20) - sum(tensor.nbytes for tensor in part.values())) // embedding[0].nbytes
+    return {**part, "wte_weight": embedding[torch.arange(rows) * len(embedding) // rows]}
+
+
+def _initial_tensors(case: Case) -> Iterator[tuple[str, torch.Tensor]]:
+    if case.replay:
+        return iter(load_file(replay.Recording(case.replay).initial_file).items())
+    return ((name, noise.initial(name, shape)) for name, shape in noise.shapes(case.mib).items())
+
+
+def _read_into_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        while file.read(1 << 20):
+            pass
+
+
 def export(case: Case, folder: Path) -> Path:
     if case.variant not in (*PEERS, *CODECS):
         raise ValueError(f"unknown variant {case.variant!r}")
     arguments = {"model": {"class_path": "noise.Model", "args": {"mib": case.mib}}}
+    train_args = f"--frozen {case.frozen} --device {case.device}"
+    if case.replay:
+        arguments = {"model": {"class_path": "replay.Model", "args": {"folder": str(case.replay)}}}
+        train_args += f" --replay {quote(str(case.replay))}"
+        for path in replay.Recording(case.replay).files():  # so that no timed round waits for the disk to read one
+            _read_into_page_cache(path)
     if case.disk:
         checkpoint = folder / "initial.safetensors"
-        save_file({name: noise.initial(name, shape) for name, shape in noise.shapes(case.mib).items()}, checkpoint)
+        save_file(dict(_initial_tensors(case)), checkpoint)
         with checkpoint.open() as file:  # the server reads it from the disk, on its own account
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -75,7 +167,7 @@ def export(case: Case, folder: Path) -> Path:
         min_clients=case.sampled or case.clients,
         num_rounds=case.rounds,
         train_script=str(SITE / "trainer.py"),
-        train_args=f"--frozen {case.frozen} --device {case.device}",
+        train_args=train_args,
         server_expected_format="pytorch",
         **arguments,
     )
@@ -105,20 +197,22 @@ def distance_from_exact(case: Case, workspace: Path, sites: list[set[str]]) -> f
     (path,) = workspace.glob("server/*/app_server/FL_global_model.*")
     load = safe_open(path, "pt").get_tensor if case.disk else torch.load(path, mmap=True)["model"].get
     weights = {f"site-{n}": noise.weight(f"site-{n}", case.frozen > 0) for n in range(1, case.clients + 1)}
-    trained = noise.trained_names(list(noise.shapes(case.mib)), case.frozen)
+    add_update = replay.Recording(case.replay).add_update if case.replay else noise.add_noise
+    names = list(noise.shapes(case.mib))
+    frozen = set(names) - set(noise.trained_names(names, case.frozen))
     wrong = moved = 0.0
-    for name, shape in noise.shapes(case.mib).items():
-        change = torch.zeros(shape)
+    for name, initial in _initial_tensors(case):
+        change = torch.zeros_like(initial)
         optimizer = _OPTIMIZERS[case.optimizer]([change]) if case.optimizer else None
-        for round in range(case.rounds if name in trained else 0):
-            present, step = sites[round] or weights, torch.zeros(shape) if optimizer else change
+        for round in range(0 if name in frozen else case.rounds):
+            present, step = sites[round] or weights, torch.zeros_like(initial) if optimizer else change
             for site in present:
-                noise.add_noise(step, name, site, round, weights[site] / sum(weights[each] for each in present))
+                add_update(step, name, site, round, weights[site] / sum(weights[each] for each in present))
             if optimizer:
                 change.grad = step.neg_()
                 optimizer.step()
         moved += _squares(change)
-        wrong += _squares(change.add_(noise.initial(name, shape)).sub_(load(name)))
+        wrong += _squares(change.add_(initial).sub_(load(name)))
     return math.sqrt(wrong / moved)
 
 

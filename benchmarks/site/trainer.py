@@ -1,13 +1,16 @@
-"""A stock Client API trainer that adds Gaussian noise in place."""
+"""A stock Client API trainer that adds Gaussian noise, or a recorded update, in place."""
 
 import argparse
+from collections.abc import Callable
+from urllib.parse import unquote
 
 import nvflare.client as flare
 import torch
 from noise import add_noise, initial, shapes, trained_names, weight
+from replay import Recording
 
 
-def train_one_round(frozen: float, device: str, mib: int) -> None:
+def train_one_round(add_update: Callable[..., None], frozen: float, device: str, mib: int) -> None:
     model, site = flare.receive(), flare.get_site_name()
     if flare.is_evaluate():
         flare.send(flare.FLModel(metrics={"sum": sum(float(tensor.sum()) for tensor in model.params.values())}))
@@ -17,7 +20,7 @@ def train_one_round(frozen: float, device: str, mib: int) -> None:
         return
     model.params = {name: tensor.to(device) for name, tensor in model.params.items()}
     for name in trained_names(list(model.params), frozen):
-        add_noise(model.params[name], name, site, model.current_round)
+        add_update(model.params[name], name, site, model.current_round)
     flare.send(flare.FLModel(params=model.params, meta={"NUM_STEPS_CURRENT_ROUND": weight(site, frozen > 0)}))
 
 
@@ -26,8 +29,11 @@ if __name__ == "__main__":
     parser.add_argument("--frozen", type=float, default=0.0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--mib", type=int, default=512, help="of the model that it submits for evaluation")
+    # The path comes percent-encoded, because NVFlare splits a script's arguments at every space.
+    parser.add_argument("--replay", type=unquote, help="a folder of recorded updates, to add in place of noise")
     arguments = parser.parse_args()
+    add_update = Recording(arguments.replay).add_update if arguments.replay else add_noise
     torch.set_num_threads(1)  # the sites share the cores
     flare.init()
     while flare.is_running():
-        train_one_round(arguments.frozen, arguments.device, arguments.mib)
+        train_one_round(add_update, arguments.frozen, arguments.device, arguments.mib)
