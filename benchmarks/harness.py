@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import platform
 import shlex
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import psutil
 
+from nvflare_tensor_stream.flare.components.folders import STORE
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 
 from .workload import Case, distance_from_exact, export
@@ -37,6 +39,7 @@ class Run:
     server: int | None = None
     clients: set[int] = field(default_factory=set)
     peaks: dict[int, int] = field(default_factory=dict)
+    client_folder_peak: int = 0  # the most bytes seen in any one client's working folder
 
     def marks(self, kind: str) -> list[dict]:
         path = self.folder / "marks.jsonl"
@@ -66,6 +69,7 @@ class Result:
     client_cpu: float
     server_written: float  # in models, by /proc/PID/io
     client_written: float
+    client_kept: float  # in models: the peak of a client's working folder, over the whole run
     distance: float
     later_share: float  # of the tensors' bytes, over all the rounds that are no site's first
     reported_mib: float  # the bytes in our journal
@@ -76,6 +80,7 @@ class Result:
             f"{self.seconds:.2f} s and {self.mib:.1f} MiB a round, {self.distance:.2e} from exact; "
             f"server {self.server_mib:.0f} MiB, {self.server_cpu:.2f} CPU s, {self.server_written:.2f} models written; "
             f"client {self.client_mib:.0f} MiB, {self.client_cpu:.2f} CPU s, {self.client_written:.2f} models written"
+            f", {self.client_kept:.2f} kept"
         )
 
 
@@ -127,6 +132,7 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             client_cpu=median("client_cpu"),
             server_written=median("server_written") / MIB / case.mib,
             client_written=median("client_written") / MIB / case.mib,
+            client_kept=run.client_folder_peak / MIB / case.mib,
             distance=distance_from_exact(case, folder / "workspace", sites),
             later_share=later_mib / (2 * (case.sampled or case.clients) * case.mib * len(later) or 1),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
@@ -162,14 +168,31 @@ def verdict(claim: str, value: float, *, at_least: float | None = None, at_most:
     return met
 
 
-def main(description: str, *parts: Callable[[], list[bool]]) -> int:
-    """Runs the parts that the command line names, or all. The exit status says whether every goal was met."""
+def processor_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def main(
+    description: str,
+    *parts: Callable[[], list[bool]],
+    flags: argparse.ArgumentParser | None = None,
+    settings: argparse.Namespace | None = None,
+) -> int:
+    """Runs the parts that the command line names, or all. The exit status says whether every goal was met.
+
+    A command's own `flags` are parsed into its `settings` before any part runs.
+    """
     by_name = {part.__name__: part for part in parts}
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=[flags] if flags else [])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(by_name)}; all by default")
-    names = parser.parse_args().parts or by_name
+    names = parser.parse_args(namespace=settings).parts or by_name
     if unknown := set(names) - set(by_name):
         parser.error(f"there is no part {unknown.pop()!r}; the parts are {', '.join(by_name)}")
+    print(f"{processor_name()}, {os.cpu_count()} cores", flush=True)
     verdicts = [met for name in names for met in by_name[name]()]
     return int(not all(verdicts))
 
@@ -215,6 +238,9 @@ def _follow(run: Run, watch: Callable[[Run], None] | None) -> None:
                     run.clients |= {child.pid for child in children if "simulator_worker" in " ".join(child.cmdline())}
             if watch:
                 watch(run)
+        if tick % 5 == 0:
+            folders = run.folder.glob(f"workspace/site-*/{STORE}-*/")
+            run.client_folder_peak = max([run.client_folder_peak, *map(folder_bytes, folders)])
         for pid in filter(None, (run.server, *run.clients)):
             run.peaks[pid] = max(run.peaks.get(pid, 0), anonymous_bytes(pid))
         time.sleep(_SAMPLE_SECONDS)
