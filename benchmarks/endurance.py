@@ -73,7 +73,6 @@ def _soak(case: Case) -> list[bool]:
     measure(case, sample)
     verdicts = []
     if case.variant != "raw":
-        # The journal's error is the residual over the update and the old residual, so it would near 1 if that grew.
         early, late = (
             statistics.median(t.error for t in transfers if t.direction == "up" and first <= t.round < first + 40)
             for first in (20, case.rounds - 40)

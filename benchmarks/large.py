@@ -16,10 +16,10 @@ MOST_SERVER_MIB = {"raw": 500, "mxfp4": 500}
 
 def most_disk(case: Case) -> tuple[float, float]:
     """The formulas of docs/large-models.md in fp32 models: the server's and a client's. No best model is saved."""
-    q, residual = 4.25 / 32, 8.25 / 32
+    q = 4.25 / 32
     if case.variant == "raw":
         return case.clients + 3, 1
-    return 4 + (case.clients + 1) * q, 1 + 2 * residual
+    return 4 + (case.clients + 1) * q, 1.05
 
 
 def footprint(case: Case) -> list[bool]:

@@ -10,8 +10,10 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from nvflare_tensor_stream import mx
 from nvflare_tensor_stream.codecs import codec_for
 from nvflare_tensor_stream.codecs.base import Form, Memory
-from nvflare_tensor_stream.codecs.differences import Encoding, Feedback, residual_size, restore
+from nvflare_tensor_stream.codecs.differences import restore
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS
+from nvflare_tensor_stream.system.workers import Workers
+from nvflare_tensor_stream.transfer.encoding import Encoding
 
 from .harness import rate
 
@@ -34,13 +36,13 @@ def torchao_rates(data: torch.Tensor, out: torch.Tensor, size: int, repeats: int
 
 
 def difference_rates(format: str, dtype: str, new: np.ndarray, base: np.ndarray, repeats: int) -> tuple[float, float]:
-    """As a client encodes its result, with a residual, and applies a step. zstd is included, and files are not."""
+    """As a client encodes its result and applies a step. zstd is included, and files are not."""
     form = Form(dtype, (len(new) // DTYPES[dtype].itemsize,))
-    residual, out = Memory(np.zeros(residual_size(form), np.uint8)), np.empty_like(base)
+    out = np.empty_like(base)
     codec, frames = codec_for(format, form), []
 
     def encode() -> None:
-        frames[:] = Encoding(codec, Memory(new), Memory(base), Feedback(residual, residual)).frames()
+        frames[:] = Encoding(codec, Memory(new), Memory(base)).frames(Workers(1))
 
     def apply() -> None:
         for (offset, length), frame in zip(form.pieces(), frames, strict=True):

@@ -79,12 +79,12 @@ def test_subtracting_notices_a_value_that_is_not_finite(dtype, value, at):
 def test_outputs_may_be_inputs_or_absent_and_stay_within_their_arrays(count):
     new, base = np.random.default_rng(0).normal(size=(2, count)).astype(np.float32)
     decoded = through("mxfp6", new - base)
-    held, _, left = reference.settle("float32", new - base, decoded, base)
+    held = reference.apply("float32", decoded, base)
     arenas = [
         np.concatenate([np.full(256, 7, np.uint8), a.view(np.uint8), np.full(256, 7, np.uint8)])
-        for a in (new * 0, base, base, left * 0)
+        for a in (new * 0, base, base)
     ]
-    wanted, sender, receiver, carried = (arena[256:-256] for arena in arenas)
+    wanted, sender, receiver = (arena[256:-256] for arena in arenas)
     wanted = wanted.view(np.float32)
 
     kernels.subtract("float32", new.view(np.uint8), sender, wanted)
@@ -93,7 +93,6 @@ def test_outputs_may_be_inputs_or_absent_and_stay_within_their_arrays(count):
     kernels.apply("float32", decoded, receiver, receiver)
     for actual in (sender, receiver):
         assert_same_bits(actual.view(np.float32), held)
-    np.testing.assert_array_equal(carried, left)
     assert all((arena[:256] == 7).all() and (arena[-256:] == 7).all() for arena in arenas)
 
 
