@@ -1,12 +1,14 @@
 """Files that released versions wrote. They are never made again: a new format gets a new file beside them."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
 from blake3 import blake3
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from xxhash import xxh3_128
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal, mx
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint
@@ -55,14 +57,23 @@ def test_resume_1(tmp_path):
     torch.testing.assert_close(resumed.saved(), whole.saved())
 
 
-def stored_job(folder, resume, crash_in=None):
+def test_resume_1_knows_a_start_by_the_hash_of_each_whole_tensor(tmp_path):
+    """The fixture's tensors have one piece each, so it cannot show this."""
+    weight = torch.arange(300_000.0)
+    save_file({"weight": weight}, tmp_path / "start.safetensors")
+    stored_job(tmp_path / "job", tmp_path / "run", crash_in=1, start=tmp_path / "start.safetensors")
+    origin = json.loads((tmp_path / "run/resume.json").read_text())["origin"]
+    assert origin["values"] == xxh3_128(xxh3_128(weight.numpy()).digest()).hexdigest()
+
+
+def stored_job(folder, resume, crash_in=None, start=FIXTURES / "checkpoint-1.safetensors"):
     def train(site, task, job):
         if task.current_round == crash_in:
             raise Crash
         params = {**task.params, "weight": task.params["weight"] * 0.5 + int(site[-1]) + task.current_round}
         return params, {"loss": [9, 3, 4, 5, 1][task.current_round]}
 
-    persistor = SafetensorsPersistor(FIXTURES / "checkpoint-1.safetensors")
+    persistor = SafetensorsPersistor(start)
     arguments = {"aggregator": DiskAggregator(optimizer="adam"), "stop_cond": "loss < 0", "patience": 2}
     return Job(folder, resume, persistor, train, num_rounds=5, **arguments).run()
 

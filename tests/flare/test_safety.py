@@ -29,18 +29,36 @@ def ordeal(tmp_path_factory):
     folder, job = tmp_path_factory.mktemp("ordeal"), FedJob("job", min_clients=2)
     save_file({name: hazards.WEIGHT * hazards.noise(name) for name in ("w", "other")}, folder / "start.safetensors")
     screened = FedAvg(num_clients=2, num_rounds=6, aggregator=watchers.NotingAggregator(), ignore_result_error=True)
-    for index, workflow in enumerate([screened, *map(ordeals.Play, hazards.HAZARDS), ordeals.Oddities(["sparse"])]):
+    workflows = [screened, *map(ordeals.Play, hazards.HAZARDS), ordeals.Apart(), ordeals.Oddities(["sparse"])]
+    for index, workflow in enumerate(workflows):
         job.to_server(workflow, id=f"workflow_{index}")
     job.to_server(SafetensorsPersistor(folder / "start.safetensors"), id="persistor")
     job.to_server(ordeals.Screen(), filter_type=FilterType.TASK_RESULT, tasks=["train"])
+    job.to_server(ordeals.Personalise(), filter_type=FilterType.TASK_DATA, tasks=["look", "learn"])
     job.to_clients(ordeals.Trainer())
-    return Simulation(enable_streaming(job, "mxfp4"), folder, NVFLARE_SECURE_LOGGING="true")
+    return Simulation(
+        enable_streaming(job, "mxfp4", train_tasks=["train", "learn"]), folder, NVFLARE_SECURE_LOGGING="true"
+    )
 
 
 @in_ordeal
 @pytest.mark.parametrize("name", hazards.HAZARDS)
 def test_no_hazard_ruins_the_model(ordeal, name):
     hazards.check(name, ordeal.noted(name))
+
+
+@in_ordeal
+@pytest.mark.parametrize(("task", "error"), [("look", 0), ("learn", 0.2)])
+def test_each_site_gets_the_values_that_a_filter_wrote_in_place_for_it(ordeal, task, error):
+    for round, seen in enumerate(ordeal.noted(task)):
+        for site in hazards.SITES:
+            assert hazards.rms(seen[site] - ordeals.own_value(site, round)) <= error * hazards.UPDATE
+
+
+@in_ordeal
+def test_a_group_sees_no_trace_of_another_groups_steps(ordeal):
+    """The second group's own model does not move."""
+    assert_same(ordeal.noted("groups")[1::2], [hazards.noise("start")] * 3)
 
 
 @in_ordeal

@@ -1,6 +1,7 @@
 """Workflows, an executor and filters that put a real job through the hazards, and through results it must refuse."""
 
 import io
+import time
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,10 @@ from watchers import Watcher
 from nvflare_tensor_stream.flare.patches import resume
 
 
-def ask(workflow, task_name, data, **meta):
+def ask(workflow, task_name, data, sites=SITES, **meta):
     """Each site's DXO, or its return code."""
     task, results = Task(task_name, DXO("WEIGHTS", data, meta).to_shareable()), {}
-    workflow.broadcast_and_wait(task, workflow.fl_ctx, list(SITES), len(SITES), 0, workflow.abort_signal)
+    workflow.broadcast_and_wait(task, workflow.fl_ctx, list(sites), len(sites), 0, workflow.abort_signal)
     for each in task.client_tasks:
         code = each.result.get_return_code()
         results[each.client.name] = from_shareable(each.result) if code == "OK" else code
@@ -48,6 +49,41 @@ class Play(ModelController):
             return {site: Answer(*got.meta["exactly"], got.data[key]) for site, got in results.items()}
 
         note(self.fl_ctx, self.hazard, HAZARDS[self.hazard].play(exchange))
+
+
+def own_value(site, round):
+    return noise("start") + UPDATE * (noise(site) + noise(site, round))
+
+
+class Personalise(Filter):
+    """Writes in place, and then leaves another site's turn the time to write over it."""
+
+    def process(self, shareable, fl_ctx):
+        task = from_shareable(shareable)
+        if "personal" in task.meta:
+            task.data["w"].copy_(own_value(fl_ctx.get_peer_context().get_identity_name(), task.meta["personal"]))
+            time.sleep(0.2)
+        return shareable
+
+
+class Apart(ModelController):
+    """Notes what each site saw: of values that a filter wrote for it, and of a model that only its group trains."""
+
+    def __init__(self):
+        super().__init__(persistor_id="")
+
+    def run(self):
+        def ask_all(name, round):
+            results = ask(self, name, {"w": noise("start")}, personal=round)
+            return {site: got.meta["seen"] for site, got in results.items()}
+
+        def ask_group(site, weight):
+            return ask(self, "learn", {"of the group": weight}, [site])[site].meta["seen"]
+
+        for name in ("look", "learn"):
+            note(self.fl_ctx, name, [ask_all(name, round) for round in range(3)])
+        models = [(("site-1", own_value("site-1", round)), ("site-2", noise("start"))) for round in range(3)]
+        note(self.fl_ctx, "groups", [ask_group(site, weight) for turn in models for site, weight in turn])
 
 
 def tied():
@@ -100,6 +136,9 @@ class Trainer(Executor):
         if hazard := HAZARDS.get(given.meta.get("hazard")):
             returned = hazard.answer(site, given.meta["round"], seen := given.data[hazard.key])
             return DXO(hazard.kind, {hazard.key: returned}, {"exactly": [seen, returned.clone()]}).to_shareable()
+        if task_name in ("look", "learn"):
+            ((key, seen),) = given.data.items()
+            return DXO("WEIGHTS", {key: seen + UPDATE * noise(site)}, {"seen": seen}).to_shareable()
         if task_name == "tied":
             return DXO("WEIGHTS", tied(), {"halved": halve(given.data)}).to_shareable()
         if task_name == "train":
