@@ -40,6 +40,7 @@ EVERY_OPTION = {
     "resume": "/data/run 7",
     "cache": "~/models",
     "cache_bytes": 1 << 30,
+    "threads": 3,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 

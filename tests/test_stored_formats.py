@@ -62,7 +62,7 @@ def test_resume_1_knows_a_start_by_the_hash_of_each_whole_tensor(tmp_path):
     weight = torch.arange(300_000.0)
     save_file({"weight": weight}, tmp_path / "start.safetensors")
     stored_job(tmp_path / "job", tmp_path / "run", crash_in=1, start=tmp_path / "start.safetensors")
-    origin = json.loads((tmp_path / "run/resume.json").read_text())["origin"]
+    origin = json.loads((tmp_path / "run/resume.json").read_text())["state"]["origin"]
     assert origin["values"] == xxh3_128(xxh3_128(weight.numpy()).digest()).hexdigest()
 
 

@@ -55,7 +55,8 @@ class Trend(NamedTuple):
                 self.direction
             )
         if undoes or not (keeps_the_old_value and step < math.inf):
-            return Trend(sketch, step, Reason.JUMP, self.usual, change)
+            # Large steps were usual for the old model, if at all: this may be the rollback of one that diverged.
+            return Trend(sketch, step, Reason.JUMP, self.usual if (self.usual or 0) <= _SMALL * new else None, change)
         most = math.inf if self.usual is None else max(_SMALL * old, _FASTER * self.usual)
         if step <= most < math.inf:
             return Trend(sketch, step, Reason.CODED, step)

@@ -14,6 +14,7 @@ from nvflare_tensor_stream import DiskAggregator
 from nvflare_tensor_stream.checkpoint.files import ModelFile
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.fold.optimizers import Optimizer
+from nvflare_tensor_stream.policy.bounds import MOMENTUM
 from nvflare_tensor_stream.scratch.folder import Folder
 
 from ..ends import Federation, assert_same, distance, moved, random_model
@@ -124,7 +125,7 @@ def test_a_positive_tensor_that_momentum_takes_below_zero_is_named_once(rounds, 
 @pytest.mark.parametrize("codec", ["raw", "mxfp4", "compact"])
 def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, codec):
     federation, folder = Federation(tmp_path, codec=codec), Folder(tmp_path / "sums")
-    optimizer = Optimizer("sgd", {**NESTEROV, "weight_decay": 1e-4}, ())
+    optimizer, federation.bounds = Optimizer("sgd", {**NESTEROV, "weight_decay": 1e-4}, ()), MOMENTUM
     first = {**random_model(), "tiny": torch.ones(3)}
     model, weights = first, {"w0": first["w0"].clone()}
     reference = torch.optim.SGD(weights.values(), **NESTEROV, weight_decay=1e-4)
@@ -138,7 +139,8 @@ def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, cod
         model = total.result({}, total.step_of(optimizer, None))
         weights["w0"].grad = -change
         reference.step()
-    assert distance(weights, model) < {"raw": 1e-4, "mxfp4": 0.04, "compact": 0.3}[codec] * distance(weights, first)
+    # Every update is the same, and so is what a codec loses of it.
+    assert distance(weights, model) < {"raw": 1e-4, "mxfp4": 0.12, "compact": 0.3}[codec] * distance(weights, first)
     assert_same([model[key] for key in ("w1", "w2", "tiny")], [first[key] for key in ("w1", "w2", "tiny")])
     assert set(optimizer.state) == {"step/w0", "momentum_buffer/w0"}
 

@@ -12,6 +12,7 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 from nvflare.app_opt.pt.recipes.scaffold import ScaffoldRecipe
+from nvflare.private.fed.simulator.simulator_server import SimulatorServerEngine
 from nvflare.recipe.utils import add_cross_site_evaluation
 from safetensors.torch import save_file
 
@@ -185,12 +186,12 @@ def test_a_folder_that_nvflare_would_delete_is_refused(submit, tmp_path):
 
 
 def test_a_folder_that_the_next_simulation_would_delete_is_refused(tmp_path):
-    class SimulatorServerEngine(Job):
+    class Simulated(Job, SimulatorServerEngine):
         pass
 
     save_file(net().state_dict(), tmp_path / "start.safetensors")
     persistor, resume = SafetensorsPersistor(tmp_path / "start.safetensors"), tmp_path / "workspace/run"
-    job = SimulatorServerEngine(tmp_path / "workspace/server", resume, persistor, trainer(), num_rounds=1).run()
+    job = Simulated(tmp_path / "workspace/server", resume, persistor, trainer(), num_rounds=1).run()
     assert f"NVFlare would delete {resume}" in job.panics[0]
     assert not job.rounds and not resume.exists()
 

@@ -39,9 +39,11 @@ def test_two_of_four_sites_keep_most_of_the_saving(tmp_path, codec, most, order)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("codec", "step", "longest"), [("mxint8", 0.25, 3), ("compact", 0.041, 23)])
-def test_the_log_is_kept_only_while_it_is_needed_and_smaller_than_the_model(tmp_path, codec, step, longest):
-    federation, model = Federation(tmp_path, codec=codec, chunk_bytes=1 << 20), random_model(count=1, size=1 << 18)
+@pytest.mark.parametrize(
+    ("how", "step", "longest"), [({"codec": "mxint8"}, 0.25, 3), ({"codec": "compact", "bits": 2}, 0.0625, 14)]
+)
+def test_the_log_is_kept_only_while_it_is_needed_and_smaller_than_the_model(tmp_path, how, step, longest):
+    federation, model = Federation(tmp_path, **how, chunk_bytes=1 << 20), random_model(count=1, size=1 << 18)
     rounds, nbytes = iter(range(99)), model["w0"].nbytes
     model, _ = play(federation, model, next(rounds), "ab")
     for missed in (1, longest - 1, longest + 2):

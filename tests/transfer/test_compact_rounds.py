@@ -48,7 +48,7 @@ def test_every_update_arrives_right_on_average_and_within_its_error(federation, 
         weight, seen = train(federation, weight, step, kind, packed=packed)
         sent = (step.to(dtype) if kind == "WEIGHT_DIFF" else (seen + step).to(dtype).float() - seen).float()
         arrived = weight.float() - before.float()
-        assert float(arrived @ sent / (sent @ sent)) == pytest.approx(1, abs=0.01)
+        assert float(arrived @ sent / (sent @ sent)) == pytest.approx(1, abs=0.01 + 2 * torch.finfo(dtype).eps)
         assert 0.5 < rms(arrived - sent) / rms(sent) < 0.61
     # A 16-bit weight does now and then land on zero, which takes a mask.
     assert {reason for meter in federation.meters[1:] for reason in meter.fallbacks} <= {"zeros"}

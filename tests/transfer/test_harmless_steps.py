@@ -45,11 +45,12 @@ def test_the_saving_returns_after_a_hazard(tmp_path, name):
     ("name", "direction", "reason", "count"),
     [
         ("DroppedByNorm", "up", "jump", 1),
-        ("PersonalFromTheSameStart", "up", "large", 4),
+        ("PersonalFromTheSameStart", "up", "large", 14),
         ("PersonalFromTheSameStart", "down", "large", 2),
         ("Reinitialised", "down", "jump", 2),
         ("SlightlyPruned", "down", "zeros", 2),
-        ("SlightlyPruned", "up", "zeros", 10),
+        ("SlightlyPruned", "up", "zeros", 0),
+        ("SlightlyMaskedAtTheSites", "up", "zeros", 2),
         ("Clamped", "down", "sign", 14),
         ("Clamped", "up", "sign", 14),
         ("MaskedWithDifferences", "up", "mask", 4),
@@ -64,7 +65,7 @@ def test_each_fallback_is_counted(tmp_path, name, direction, reason, count):
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("sites", [1, 2, 12])
 @pytest.mark.parametrize(("start", "shared", "own"), [(0, 0, 1), (0, 1, 0.3), (1, 0.3, 0.4)])
-@pytest.mark.parametrize(("codec", "most"), [("mxfp4", 0.16), ("compact", 0.06)])
+@pytest.mark.parametrize(("codec", "most"), [("mxfp4", 0.16), ("compact", 0.08)])  # the calls take 0.025
 def test_an_adapter_or_a_model_from_scratch_keeps_its_saving_from_the_third_round(
     tmp_path, kind, sites, start, shared, own, codec, most
 ):

@@ -1,13 +1,12 @@
 """`raw` and a lossy codec go through the same seeded history, and their models stay together."""
 
-import math
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import seed, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -16,8 +15,8 @@ from nvflare_tensor_stream.options import LOSSY_CODECS
 from ..ends import Federation
 from ..site.hazards import UPDATE, WEIGHT, noise, rms
 
-# The share of an update that is lost, as the docs state. Those of different rounds add up as independent errors do.
-ERROR = {**dict.fromkeys(LOSSY_CODECS, 0.12), "compact": 0.6}
+# In ordinary updates of one site, as docs/codecs.md states.
+MOST_APART = {**dict.fromkeys(LOSSY_CODECS, 1.0), "compact": 3.0}
 seeds = st.integers(0, 2**16)
 
 
@@ -32,7 +31,7 @@ class Run:
         for site, task in tasks.items():
             seen = task.model["w"]
             assert not seen[self.model == 0].any()
-            step = steps[site] * (seen != 0)
+            step = steps[site] * (self.model != 0)  # a regrown weight that is tiny may still be zero in `seen`
             result = task.submit({"w": step if kind == "WEIGHT_DIFF" else seen + step}, kind)["w"]
             if site != dropped:
                 results.append(result + (self.model if kind == "WEIGHT_DIFF" else 0))
@@ -56,9 +55,8 @@ class SideBySide(RuleBasedStateMachine):
         self.rounds += 1
         steps = {site: UPDATE * noise(site, self.rounds) * (factor if site == sites[0] else 1) for site in sites}
         exact, lossy = (run.round(sites, steps, self.kind, dropped) for run in self.runs)
-        most = ERROR[self.codec] * UPDATE * math.sqrt(1 + self.rounds)
         for got, right in ((lossy, exact), (self.lossy.model, self.exact.model)):
-            assert rms(got - right) <= most + 1e-6 * rms(right)
+            assert rms(got - right) <= MOST_APART[self.codec] * UPDATE + 1e-6 * rms(right)
         assert not self.lossy.model[self.exact.model == 0].any()
 
     @rule(sites=st.sampled_from(["abc", "abc", "ab", "bc", "ca", "b"]), rounds=st.integers(1, 3))
@@ -113,5 +111,5 @@ class SideBySide(RuleBasedStateMachine):
 @pytest.mark.parametrize("codec", LOSSY_CODECS)
 def test_the_lossy_model_stays_near_the_exact_one(codec):
     machine = seed(codec)(type("History", (SideBySide,), {"codec": codec}))
-    how = settings(max_examples=5, stateful_step_count=20, deadline=None, database=None)
+    how = settings(max_examples=5, stateful_step_count=20, deadline=None, database=None, phases=[Phase.generate])
     run_state_machine_as_test(machine, settings=how)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -134,5 +134,8 @@ class Rounds(RuleBasedStateMachine):
 
 
 TestRounds = Rounds.TestCase
-TestRounds.settings = settings(derandomize=True, max_examples=40, stateful_step_count=25, deadline=None, database=None)
+# Shrinking a failure would take minutes.
+TestRounds.settings = settings(
+    derandomize=True, max_examples=40, stateful_step_count=25, deadline=None, database=None, phases=[Phase.generate]
+)
 pytestmark = pytest.mark.slow

@@ -42,7 +42,7 @@ class Shared(NamedTuple):
 class Session:
     def __init__(self, assignment: Assignment, data: TaskData | None, shared: Shared) -> None:
         self.assignment = assignment
-        self.token = secrets.token_hex(16)
+        self.token = secrets.token_urlsafe(16)
         self.used = False
         self._shared = shared
         self._stage = Stage.ASSIGNED
