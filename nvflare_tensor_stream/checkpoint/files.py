@@ -51,7 +51,7 @@ _INDEX = ".index.json"
 _TIES = "ties"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _HEADER_LENGTH = struct.Struct("<Q")
-_RUN_BYTES = 64 << 10
+_MOST_PARTS = 1024
 _WRITE_BYTES = 4 << 20
 # The key under which a `MappedFile` notes the offset and layout of each name, if it is a whole checkpoint.
 _CHECKPOINT = "checkpoint"
@@ -112,22 +112,22 @@ class ModelFile:
         self._file.write(0, header)
 
     def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:
-        """Each is a tensor's name, an offset in it, and bytes. Small ones that lie side by side share a call."""
-        start, run = 0, bytearray()
+        """Each is a tensor's name, an offset in it, and bytes. Those that lie side by side share a call."""
+        start = end = 0
+        run: list[Bytes] = []
         for name, offset, data in pieces:
             at = self._offsets[name] + offset
-            if at != start + len(run) or len(run) >= _RUN_BYTES:
-                self._write(start, run)
-                start, run = at, bytearray()
-            if len(data) >= _RUN_BYTES:
-                self._write(at, data)
-            else:
-                run += data.data
-        self._write(start, run)
+            if at != end or end - start >= _WRITE_BYTES or len(run) == _MOST_PARTS:
+                self._write(start, end, run)
+                start, run = at, []
+            run.append(data)
+            end = at + len(data)
+        self._write(start, end, run)
 
-    def _write(self, start: int, data: Any) -> None:
-        self._file.write(start, data)
-        if self._is_checkpoint and start // _WRITE_BYTES < (block := (start + len(data)) // _WRITE_BYTES):
+    def _write(self, start: int, end: int, run: list[Bytes]) -> None:
+        if run:
+            self._file.write_together(start, run)
+        if self._is_checkpoint and start // _WRITE_BYTES < (block := end // _WRITE_BYTES):
             self._file.start_flush((block - 1) * _WRITE_BYTES, _WRITE_BYTES)
 
     def places(self) -> dict[str, Place]:

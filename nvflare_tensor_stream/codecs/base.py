@@ -17,11 +17,12 @@ Values = NDArray[Any]
 # The types that can be quantised, and the words that any other type is read as, each with its width in bytes.
 FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
 WIDTHS = {**FLOATS, "bytes1": 1, "bytes2": 2, "bytes4": 4, "bytes8": 8}
-# A piece of this many values, and the few copies of it that coding needs, stay in the processor's cache.
-PIECE_VALUES = 128 << 10
+# A piece of this many values, and the few copies of it that coding needs, stay in the processor's cache. With fewer,
+# threads would spend their time passing the GIL.
+PIECE_VALUES = 256 << 10
 
 # One job of a thread has this many.
-RUN_PIECES = 8
+RUN_PIECES = 4
 
 Span = tuple[int, int]  # an offset and a length, in bytes
 

@@ -30,7 +30,7 @@ class Coded(NamedTuple):
 
     frame: Any
     step: float = 0.0  # the sum of squares of a lossy difference
-    lost: float = 0.0  # and of what the frame loses of it
+    lost: float | None = None  # and of what the frame loses of it, if that was worked out
     zeros: int = 0  # how many of the piece's values are
 
 
@@ -44,12 +44,19 @@ def difference(codec: Codec, piece: Bytes, base: Bytes | None) -> Values:
 
 
 def quantise(
-    codec: Codec, offset: int, piece: Bytes, base: Bytes | None, applied: Bytes | None, *, same_zeros: bool
+    codec: Codec,
+    offset: int,
+    piece: Bytes,
+    base: Bytes | None,
+    applied: Bytes | None,
+    *,
+    same_zeros: bool,
+    measure: bool = True,
 ) -> Coded | None:
     """A lossy frame, or None if the piece is not finite or is near overflow.
 
     `applied` is given what the receiver will hold. With `same_zeros`, the tensor that the receiver adds the frame to is
-    known to be zero wherever the base is.
+    known to be zero wherever the base is. Unless it is to `measure` the loss, it decodes the frame only if it has to.
     """
     kernels, form = _kernels(), codec.form
     first, count = offset // form.width, len(piece) // form.width
@@ -57,6 +64,8 @@ def quantise(
     survey = kernels.subtract(form.element, piece, base, wanted)
     if not survey.peak < MODERATE_BELOW[form.element]:
         return None
+    if not (measure or survey.zeros) and applied is None:
+        return Coded(zeros.with_mask(codec.encode(first, wanted, None), None), survey.step)
     zero = mask = zeros.zeros_in(piece, form.width) if survey.zeros else None
     if zero is None:
         frame = codec.encode(first, wanted, decoded)

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,12 @@ class DiskFile:
         while view:
             written = self._call(os.pwrite, os.O_WRONLY, view, offset)
             view, offset = view[written:], offset + written
+
+    def write_together(self, offset: int, parts: Sequence[Bytes]) -> None:
+        """One long write fills the page cache faster than several short ones. The system limits the parts to 1,024."""
+        written = self._call(os.pwritev, os.O_WRONLY, parts, offset)
+        if written < sum(map(len, parts)):
+            self.write(offset + written, np.concatenate(parts)[written:])
 
     def start_flush(self, offset: int, length: int) -> None:
         """Has the disk start on what was just written there, without waiting for it. It stays in the cache."""

@@ -72,11 +72,14 @@ class Encoding:
 
     def frames(self, workers: Workers) -> Iterator[Any]:
         for run in workers.map(self._encode_run, self.codec.form.runs(), run_bytes):
+            share = 0.0
             for coded, sketch in run:
                 if coded is None:
                     return
                 if self.codec.lossy:
-                    self.loss.add(Loss(coded.lost, coded.step))
+                    if coded.lost is not None and 0 < coded.step < math.inf:
+                        share = coded.lost / coded.step
+                    self.loss.add(Loss(share * coded.step if coded.lost is None else coded.lost, coded.step))
                     self.masked = self.masked or has_mask(coded.frame)
                     self.zeros, self.sketch = self.zeros + coded.zeros, self.sketch + sketch
                     if self.step > self._most_step:
@@ -85,16 +88,21 @@ class Encoding:
         self.complete = True
 
     def _encode_run(self, run: list[Span]) -> list[tuple[Coded | None, Any]]:
+        """An upload's loss is only reported, so that of a run is judged by its first piece that has moved."""
+        results, measure = [], True
         with keeping_files_open():
-            return [self._encode(*span) for span in run]
+            for span in run:
+                results.append(result := self._encode(*span, measure))
+                measure = measure and not (result[0] and result[0].step)
+        return results
 
-    def _encode(self, offset: int, length: int) -> tuple[Coded | None, Any]:
+    def _encode(self, offset: int, length: int, measure: bool) -> tuple[Coded | None, Any]:
         codec, piece = self.codec, self._source.read(offset, length)
         base = self._base.read(offset, length) if self._base else None
         if not codec.lossy:
             coded: Coded | None = Coded(codec.encode(offset // codec.form.width, difference(codec, piece, base), None))
         elif not self._applied:
-            coded = quantise(codec, offset, piece, base, None, same_zeros=self._same_zeros)
+            coded = quantise(codec, offset, piece, base, None, same_zeros=self._same_zeros, measure=measure)
         else:
             held = np.empty(length, np.uint8)
             coded, piece = quantise(codec, offset, piece, base, held, same_zeros=self._same_zeros), held

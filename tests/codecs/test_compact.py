@@ -199,7 +199,7 @@ def test_unpack_refuses_any_streams_or_reads_them_as_the_reference_does(tokens, 
 @pytest.fixture(scope="module")
 def good():
     tensor = made("trained", (400, 24))
-    tensor[18, 5] = 1e4  # too large for a level, in a row that the vectors do not come from
+    tensor[22, 5] = 1e4  # too large for a level, in a row that the vectors do not come from
     preamble, (frame,), _ = encode(tensor, bits=2)
     assert preamble[0] > 1, "its rank"
     return tensor, preamble, frame

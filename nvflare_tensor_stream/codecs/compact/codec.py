@@ -13,8 +13,8 @@ from .. import Target
 from ..base import Codec, Form, Values
 from ..parts import PART_OVERHEAD, expand_all, squeezed
 from . import dead_zone
-from .dead_zone import Streams
-from .kernels import LEAST, sum_of_squares
+from .dead_zone import Streams, scratch
+from .kernels import LEAST, subtract, sum_of_squares
 from .low_rank import MOST_RANK, Basis, columns_of, find_basis
 
 _PREAMBLE = struct.Struct("<Bf")  # the rank, and the scale of the low-rank part
@@ -39,7 +39,7 @@ class CompactCodec(Codec):
             self._basis, self.preamble = None, _PREAMBLE.pack(0, 0)
 
     def encode(self, first: int, values: Values, decoded: Values | None) -> bytes:
-        return self._encode(first, values, np.empty_like(values) if decoded is None else decoded, sparing=False)
+        return self._encode(first, values, decoded, sparing=False)
 
     def encode_sparing_zeros(self, first: int, values: Values, decoded: Values) -> bytes:
         return self._encode(first, values, decoded, sparing=True)
@@ -67,11 +67,21 @@ class CompactCodec(Codec):
         (weights,) = expand_all(view[:end], [basis.rank * basis.rows_in(first, count)])
         return weights.view(np.int8).reshape(basis.rank, -1), streams
 
-    def _encode(self, first: int, values: Values, decoded: Values, *, sparing: bool) -> bytes:
-        part = self._low_rank_part(first, values, decoded, sparing=sparing)
+    def _encode(self, first: int, values: Values, decoded: Values | None, *, sparing: bool) -> bytes:
+        known = scratch.known[: len(values)] if decoded is None else decoded
+        part = self._low_rank_part(first, values, known, sparing=sparing)
+        if part == _NO_WEIGHTS:
+            rest, (total, energy) = values, [sum_of_squares(values)] * 2
+            if decoded is not None:
+                decoded.fill(0)
+        else:
+            total, energy = subtract(values, known, rest := scratch.rest[: len(values)])
         spent = 8 * (len(part) / len(values) + len(self.preamble) / self.form.count)
-        bits, most_lost = self._target.bits - spent, self._target.error**2 * sum_of_squares(values)
-        return part + dead_zone.encode(values, decoded, most_lost, bits, unbiased=self._target.unbiased)
+        bits, most_lost = self._target.bits - spent, self._target.error**2 * total
+        streams, packed = dead_zone.encode(rest, energy, most_lost, bits, unbiased=self._target.unbiased)
+        if decoded is not None:
+            streams.add_to(decoded)
+        return part + packed
 
     def _low_rank_part(self, first: int, values: Values, decoded: Values, *, sparing: bool) -> bytes:
         if self._basis:
@@ -81,7 +91,6 @@ class CompactCodec(Codec):
             masked = np.count_nonzero((values == 0) & (decoded != 0)) if sparing else 0
             if 8 * len(part) <= _FACTOR_BITS * len(values) and masked <= _MOST_MASKED_SHARE * len(values):
                 return part
-        decoded.fill(0)
         return _NO_WEIGHTS
 
 

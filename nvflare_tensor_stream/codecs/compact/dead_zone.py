@@ -53,23 +53,23 @@ class Streams(NamedTuple):
 
     def peak(self, count: int) -> float:
         """No less than the largest magnitude. It raises as `add_to` does."""
-        self.add_to(_scratch.rest[:count])
+        self.add_to(scratch.rest[:count])
         highest = abs(self.two) + abs(self.step) * int(self.levels.max(initial=0))
         return 1.001 * float(np.max([abs(self.one), highest, np.abs(self.exact).max(initial=0)]))
 
     def scaled(self, gain: float) -> Streams:
         with np.errstate(all="ignore"):
-            sizes = (float(np.float32(size * gain)) for size in (self.one, self.two, self.step))
+            sizes = (np.array([self.one, self.two, self.step]) * gain).astype(np.float32).tolist()
             return Streams(self.tokens, self.levels, self.exact * np.float32(gain), *sizes)
 
 
-def encode(values: Values, decoded: Values, most_lost: float, least_bits: float, *, unbiased: bool) -> bytes:
-    """Codes what `decoded` still lacks of the values, and adds that to it. `most_lost` is a sum of squares.
+def encode(
+    rest: Values, energy: float, most_lost: float, least_bits: float, *, unbiased: bool
+) -> tuple[Streams, bytes]:
+    """The streams, and the same packed. `energy` is the values' sum of squares, and `most_lost` is one too.
 
     Values that are sent as zero make the decoded piece too short. If it is to be `unbiased`, the others make up for it.
     """
-    rest = _scratch.rest[: len(values)]
-    energy = kernels.subtract(values, decoded, rest)
     # Scaling up what is sent turns an error of D into one of D / (1 - D), both as shares of the energy.
     allowed = most_lost * energy / (most_lost + energy) if unbiased and energy else most_lost
     entropy = max(least_bits, _LEAST_BITS)
@@ -79,8 +79,7 @@ def encode(values: Values, decoded: Values, most_lost: float, least_bits: float,
         if (spent := 8 * len(packed) / len(rest)) >= _AIM * least_bits:
             break
         entropy *= least_bits / spent
-    streams.add_to(decoded)
-    return packed
+    return streams, packed
 
 
 def _within(values: Values, energy: float, allowed: float, entropy: float, *, unbiased: bool) -> Streams:
@@ -102,7 +101,7 @@ def quantise(values: Values, edge_key: int) -> tuple[Streams, float, float]:
 
     The streams lie in this thread's own memory, until it next calls this.
     """
-    own = _scratch
+    own = scratch
     tokens, levels, exact, *sizes, overlap, length = kernels.pack(values, edge_key, own.tokens, own.levels, own.exact)
     return Streams(own.tokens[:tokens], own.levels[:levels], own.exact[:exact], *sizes), overlap, length
 
@@ -113,10 +112,12 @@ def _sorted_keys(values: Values, stride: int) -> Values:
     return keys
 
 
-class _Scratch(threading.local):
+class _PieceMemory(threading.local):
+    """Each thread's own."""
+
     def __init__(self) -> None:
         self.tokens, self.levels = np.empty(PIECE_VALUES, np.uint8), np.empty(PIECE_VALUES, np.uint8)
-        self.exact, self.rest = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
+        self.exact, self.known, self.rest = np.empty((3, PIECE_VALUES), np.float32)
 
 
-_scratch = _Scratch()
+scratch = _PieceMemory()

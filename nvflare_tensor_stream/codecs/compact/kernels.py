@@ -69,13 +69,15 @@ def sum_of_squares(values: Any) -> float:
 
 
 @compiled((FLOATS, FLOATS, NEW_FLOATS), fastmath={"contract", "reassoc"})
-def subtract(values: Any, known: Any, out: Any) -> float:
-    """Returns the sum of squares of the differences."""
-    total = 0.0
+def subtract(values: Any, known: Any, out: Any) -> tuple[float, float]:
+    """Returns the sums of squares of the values and of the differences."""
+    total, left = 0.0, 0.0
     for place in range(len(values)):
-        out[place] = rest = values[place] - known[place]
-        total += _F64(rest) * _F64(rest)
-    return total
+        value = values[place]
+        out[place] = rest = value - known[place]
+        total += _F64(value) * _F64(value)
+        left += _F64(rest) * _F64(rest)
+    return total, left
 
 
 @compiled((FLOATS, types.intp))

@@ -15,18 +15,20 @@ import numpy as np
 
 from ..base import PIECE_VALUES, Form, Values
 from .kernels import sum_of_squares
-from .products import GROUP, as_codes, combine, project
+from .products import GROUP, as_codes, combine, diagonalise, project
 
 MOST_RANK = 32
-MOST_COLUMNS = PIECE_VALUES // 2
-_RUNS, _RUN_ROWS = 20, 16
-_HELD_OUT_EVERY = 5
+MOST_COLUMNS = PIECE_VALUES // 4
+# The sample is runs of rows, from all over the matrix. A fifth of each run is held out.
+_RUNS, _RUN_FIFTHS = 16, 4
 _MOST_SAMPLE_VALUES = 2 << 20
 _BITS_A_CODE = 3
 _LEAST_COLUMNS = 8
 # Directions are sought this many at a time: a few more than are wanted make those converge sooner.
 _SOUGHT = 2 * GROUP
 _LINE_VALUES = 16
+# Rows share nothing worth the search unless they lie along each other this many times as much as noise does.
+_ALIKE = 1.1
 
 
 class Basis:
@@ -61,8 +63,8 @@ class Basis:
     def _dual(self) -> Values:
         """A row's dot products with these are its least-squares weights."""
         vectors = _padded(self.codes)
-        inverse = np.linalg.pinv(_products(vectors, vectors).astype(np.float64), 1e-6, hermitian=True)
-        return _mixed(inverse / self.scale, vectors)
+        whitening, _ = _whitening(vectors)
+        return _mixed(np.einsum("ki,kj", whitening, whitening) / self.scale, vectors)
 
 
 def columns_of(form: Form) -> int:
@@ -81,9 +83,12 @@ def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float)
     inside, outside = _mean_square(sample), _mean_square(unseen)
     if not 1e-15 < (size := math.sqrt(inside + outside)) < 1e15:
         return None
-    vectors = _directions(sample, size, -(-most // _SOUGHT) * _SOUGHT)
+    vectors = _sums_of_rows(sample, size, -(-most // _SOUGHT) * _SOUGHT)
+    if outside and _energies(unseen, vectors).sum() < _ALIKE * outside / columns * sum_of_squares(vectors.ravel()):
+        return None
+    vectors, energy = _directions(sample, size, vectors)
     # Vectors fit the rows that they came from better than the others, even in noise.
-    seen, energy, total = len(sample) / rows, _energies(sample, vectors), inside
+    seen, total = len(sample) / rows, inside
     if len(unseen):
         energy = seen * energy + (1 - seen) * _energies(unseen, vectors)
         total = seen * inside + (1 - seen) * outside
@@ -97,30 +102,44 @@ def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float)
 
 def _sample(rows: int, columns: int, read: Callable[[int, int], Values]) -> tuple[Values, Values]:
     """Rows to find the vectors from, and rows to judge them by."""
-    run = min(_RUN_ROWS, _MOST_SAMPLE_VALUES // (_RUNS * columns))
-    if rows <= _RUNS * run:
+    held = max(min(_RUN_FIFTHS, _MOST_SAMPLE_VALUES // (5 * _RUNS * columns)), 1)
+    runs, run = min(_RUNS, _MOST_SAMPLE_VALUES // (5 * held * columns)), 5 * held
+    if rows <= runs * run:
         return _padded(read(0, rows * columns).reshape(rows, columns)), np.empty((0, columns), np.float32)
-    held = np.arange(_RUNS * run).reshape(_RUNS, run) % _HELD_OUT_EVERY == 0
-    sample, unseen = _empty(int((~held).sum()), columns), _empty(int(held.sum()), columns)
-    places = iter(sample), iter(unseen)
-    for index, kinds in enumerate(held.tolist()):
-        values = read(index * (rows - run) // (_RUNS - 1) * columns, run * columns)
-        for row, is_held in zip(values.reshape(run, columns), kinds, strict=True):
-            next(places[is_held])[:] = row
+    sample, unseen = _empty(runs * 4 * held, columns), _empty(runs * held, columns)
+    for index in range(runs):
+        fifths = read(index * (rows - run) // (runs - 1) * columns, run * columns).reshape(held, 5, columns)
+        sample.reshape(runs, held, 4, columns)[index] = fifths[:, 1:]
+        unseen.reshape(runs, held, columns)[index] = fifths[:, 0]
     return sample, unseen
 
 
-def _directions(sample: Values, size: float, count: int) -> Values:
-    """Orthonormal vectors near the leading singular ones, by subspace iteration. Any beyond the rank are zero."""
-    weights = np.random.default_rng(0).standard_normal((count, len(sample)))
+def _sums_of_rows(sample: Values, size: float, count: int) -> Values:
+    """Vectors to start from. Every row is in one of them."""
+    vectors, whole = _empty(count, sample.shape[1]), len(sample) // count * count
+    np.sum(sample[:whole].reshape(-1, *vectors.shape), 0, out=vectors)
+    vectors[: len(sample) - whole] += sample[whole:]
+    vectors /= size
+    return vectors
+
+
+def _directions(sample: Values, size: float, vectors: Values) -> tuple[Values, Values]:
+    """Orthonormal vectors near the leading singular ones, by subspace iteration, and a row's mean square along each.
+
+    Any beyond the rank are zero.
+    """
     for _ in range(2):
-        weights = _orthonormal(np.ascontiguousarray(_products(sample, _mixed(weights / size, sample)).T / size))
-    return _orthonormal(_mixed(weights / size, sample))
+        weights = np.ascontiguousarray(_products(sample, vectors).T / size)
+        vectors = _mixed(_mixed(_whitening(weights)[0], weights) / size, sample)
+    whitening, squares = _whitening(vectors)
+    return _mixed(whitening, vectors), squares * size**2 / len(sample)
 
 
-def _orthonormal(vectors: Values) -> Values:
-    squares, turn = np.linalg.eigh(_products(vectors, vectors).astype(np.float64))
-    return _mixed(turn.T / np.sqrt(np.where(squares > 1e-6 * squares[-1], squares, np.inf))[:, None], vectors)
+def _whitening(vectors: Values) -> tuple[Values, Values]:
+    """The weights that mix the vectors into their principal directions, and their sum of squares along each."""
+    diagonalise(rows := _products(vectors, vectors).astype(np.float64))
+    squares = np.sqrt(np.square(rows).sum(1))
+    return rows / np.where(squares > 1e-6 * squares.max(), squares, np.inf)[:, None] ** 1.5, squares
 
 
 def _mean_square(rows: Values) -> float:

@@ -15,7 +15,7 @@ from ...codecs.base import Memory, Readable
 from ...errors import PeerError, TensorStreamError
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES
-from ...scratch.blobs import Blob, Extent, Unchecked, copy
+from ...scratch.blobs import Blob, Extent, Unchecked
 from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
 from ...scratch.copies import Copies
@@ -176,7 +176,7 @@ class Download:
         if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or lasting or not self._training):
             if blob is None:
                 blob = Blob(self._place(spec), checksum)
-                job = self._workers.submit(partial(_write, data, blob.extent, spec), spec.nbytes)
+                job = self._workers.submit(partial(blob.extent.write, 0, data.data), spec.nbytes)
                 self._writes.append((spec.name, blob, job))
             self._kept[spec.name] = blob
         if self._lookup and lasting and _may_last(entry):
@@ -235,11 +235,6 @@ class Download:
                 copies[spec.name] = blob._replace(digest=b"")  # its place serves again
         self._asked_again.add(entry.position)
         self._unasked.append(entry.position)
-
-
-def _write(data: Memory, extent: Extent, spec: Spec) -> None:
-    with keeping_files_open():
-        copy(data, extent, spec.form)
 
 
 def _may_last(entry: Entry) -> bool:
