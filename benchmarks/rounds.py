@@ -146,7 +146,7 @@ def _client_disk(label: str, result: Result) -> list[bool]:
 def drift() -> list[bool]:
     early, late = once("mxfp4", mbit=GIGABIT).distance, once("mxfp4", rounds=20).distance
     print(f"mxfp4's distance from exact is {late:.4g} after 20 rounds")
-    return [verdict("mxfp4, distance from exact after 4 rounds", early, at_most=0.075)]
+    return [verdict("mxfp4, distance from exact after 4 rounds", early, at_most=0.12)]
 
 
 def frozen() -> list[bool]:

@@ -22,7 +22,7 @@ def advise(
     about_bytes = {
         FIRST_MODEL: f"were first downloads; {first}",
         "exact_codec": "travelled exactly, as the codec says; `mxfp4` sends about an eighth as much",
-        "exact_jump": "were steps too large to quantise; that passes as training settles, or lower the learning rate",
+        "exact_jump": "were steps too large to quantise, as after a new model, a rollback or a diverged update",
         "exact_no_base": "had no earlier copy to build on; send the sites one model, under names that stay the same",
         "exact_ineligible": "were not eligible for the codec; check `train_tasks` and `exact`",
         CATCH_UP: "caught up sites that had sat out; sample more of them in each round",
