@@ -36,7 +36,7 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobFolder:
     folder: Path
     sites: list[str]
     rounds: int | None
@@ -46,7 +46,7 @@ class Job:
 
 def configure(
     folder: Path, changes: Changes, source: Path, warn: Callable[[str], None], variables: Sequence[str] = ()
-) -> Job:
+) -> JobFolder:
     """`variables` are pairs such as `--classes 3`. Messages name the files under `source`, the ones to correct."""
     meta_file, meta, configs = _read(folder, source, warn)
     files = {meta_file: meta, **{config.file: config.written for config in configs}}
@@ -68,7 +68,7 @@ def configure(
             text = json.dumps(content, indent=2, default=str) + "\n"
             path.with_name(f"{path.name.lower().partition('.')[0]}.json").write_text(text)
     stops_early = any(each.args.get("stop_cond") for _, each in workflows)
-    return Job(folder, sites, rounds or None, stops_early, _best_model(configs))
+    return JobFolder(folder, sites, rounds or None, stops_early, _best_model(configs))
 
 
 def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path, Config, list[SiteConfig]]:

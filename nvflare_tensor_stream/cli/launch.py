@@ -18,7 +18,7 @@ from ..reporting.summary import find_journal, load_summary
 from ..reporting.table import print_summary
 from ..reporting.wording import counted, printable
 from .bundled import bundled_jobs
-from .changes import Changes, Job, configure
+from .changes import Changes, JobFolder, configure
 from .display import Display
 from .job import find_job, is_script, stage_job
 from .processes import Processes, exit_on_signals
@@ -59,7 +59,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
     parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
 
 
-def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processes, Display], Outcome]) -> int:
+def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Processes, Display], Outcome]) -> int:
     codec = args.codec or (None if args.bits is None else COMPACT)
     Options.merge([{"codec": codec, "bits": args.bits}])
     source = find_job(args.job)
@@ -105,7 +105,7 @@ def launch(args: argparse.Namespace, execute: Callable[[Job, Workspace, Processe
     return 0
 
 
-def _name_models(job: Job, results: Path, display: Display) -> None:
+def _name_models(job: JobFolder, results: Path, display: Display) -> None:
     """With a stop condition the last saved model is one round past the best, and was never measured."""
     best, last = find_model(results, job.best_model), find_model(results)
     model, folder = (best, "best_model") if best and job.stops_early else (last, "model")

@@ -45,7 +45,7 @@ class Tail:
 
 
 @dataclass
-class Entry:
+class LogEntry:
     time: float
     site: str
     logger: str
@@ -54,18 +54,18 @@ class Entry:
     message: str
 
 
-def parse_entries(site: str, lines: list[str]) -> list[Entry]:
-    entries: list[Entry] = []
+def parse_entries(site: str, lines: list[str]) -> list[LogEntry]:
+    entries: list[LogEntry] = []
     for line in lines:
         if head := _HEAD.match(line):
             when = datetime.strptime(head[1], "%Y-%m-%d %H:%M:%S,%f").timestamp()
-            entries.append(Entry(when, site, head[2], head[3], head[4] or "", line[head.end() :]))
+            entries.append(LogEntry(when, site, head[2], head[3], head[4] or "", line[head.end() :]))
         elif entries:
             entries[-1].message += f"\n{line}"
     return entries
 
 
-def job_traceback(entry: Entry) -> str | None:
+def job_traceback(entry: LogEntry) -> str | None:
     """The traceback in an error entry, if it passes through the job's own code."""
     start = entry.message.find(TRACEBACK)
     if start < 0 or not (entry.logger == "TaskScriptRunner" or _JOB_FRAME.search(entry.message)):

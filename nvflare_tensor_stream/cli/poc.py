@@ -9,7 +9,7 @@ from functools import partial
 from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
 from ..reporting.wording import printable
-from .changes import Job
+from .changes import JobFolder
 from .display import Display
 from .federation import Federation, require_free_port
 from .launch import Outcome, add_job_arguments, launch, positive
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     return launch(args, partial(_deploy, port=args.port))
 
 
-def _deploy(job: Job, workspace: Workspace, processes: Processes, display: Display, port: int) -> Outcome:
+def _deploy(job: JobFolder, workspace: Workspace, processes: Processes, display: Display, port: int) -> Outcome:
     display.stage = "starting the federation"
     federation = Federation(workspace.federation, job.sites, port, processes)
     federation.start()

@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 
 from ..journal import JOURNAL_NAME
-from .changes import Job
+from .changes import JobFolder
 from .display import Display
 from .launch import Outcome, add_job_arguments, launch
 from .processes import Processes
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     return launch(args, _simulate)
 
 
-def _simulate(job: Job, workspace: Workspace, processes: Processes, display: Display) -> Outcome:
+def _simulate(job: JobFolder, workspace: Workspace, processes: Processes, display: Display) -> Outcome:
     display.stage = "starting the simulator"
     plain = Workspace(processes.plain_path(workspace.root))
     command = [processes.python, "-m", f"{__package__}.simulator", str(plain.job), "--workspace", str(plain.simulator)]

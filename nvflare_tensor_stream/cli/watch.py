@@ -13,7 +13,16 @@ from pathlib import Path
 
 from ..journal import Ended, Failure, Record, Round, Started, Timing, Transfer, parse_record
 from .display import Display
-from .logs import TRACEBACK, Entry, Tail, exception_line, job_traceback, last_output, parse_entries, printed_traceback
+from .logs import (
+    TRACEBACK,
+    LogEntry,
+    Tail,
+    exception_line,
+    job_traceback,
+    last_output,
+    parse_entries,
+    printed_traceback,
+)
 
 SERVER = "server"
 _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
@@ -51,12 +60,12 @@ class Watch:
 
     def poll(self) -> None:
         # Logs first: once they show a new round, the journal holds all of the last one.
-        events: list[Entry | Record] = [
+        events: list[LogEntry | Record] = [
             entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())
         ]
         events += filter(None, map(parse_record, self._journal.lines()))
         for event in sorted(events, key=lambda event: event.time):
-            if isinstance(event, Entry):
+            if isinstance(event, LogEntry):
                 self._read_entry(event)
             else:
                 self._read_record(event)
@@ -109,7 +118,7 @@ class Watch:
                 self.display.stage = "finishing"
         self.display.add(record)
 
-    def _read_entry(self, entry: Entry) -> None:
+    def _read_entry(self, entry: LogEntry) -> None:
         if entry.site == SERVER:
             self._read_server(entry)
         if entry.logger == "ExternalProcessBackend":
@@ -123,7 +132,7 @@ class Watch:
         text = text.removeprefix(_PANIC).strip().partition("\n")[0]
         self.first_error = self.first_error or f"{entry.site}: {text}"
 
-    def _read_server(self, entry: Entry) -> None:
+    def _read_server(self, entry: LogEntry) -> None:
         if started := _ROUND.match(entry.message):
             if self.doomed_at is None and self._status is None:
                 self.display.begin_round(int(started[1]), entry.time)
@@ -160,7 +169,7 @@ class Watch:
         elif result := _RESULT.search(entry.context):
             self._last_results[result[1]] = result[2]
 
-    def _read_relayed(self, entry: Entry) -> None:
+    def _read_relayed(self, entry: LogEntry) -> None:
         """A trainer in a process of its own has its output logged a line at a time."""
         if entry.message == TRACEBACK:
             self._relayed[entry.site] = [entry.message]

@@ -44,7 +44,7 @@ class Added(NamedTuple):
         return "unchanged" if (status.st_size, status.st_mtime_ns) == (self.nbytes, self.modified_ns) else "changed"
 
 
-class Stored(NamedTuple):
+class CacheFile(NamedTuple):
     used_ns: int
     path: Path
     nbytes: int  # on the disk
@@ -58,7 +58,7 @@ class Cache:
         self._most_bytes = most_bytes
         self._tensors, self._added = (path / f"{kind}-{CACHE_VERSION}" for kind in ("tensors", "added"))
         self._used: set[str] = set()  # these are not given up for the rest of the same model
-        self._oldest: deque[Stored] | None = None
+        self._oldest: deque[CacheFile] | None = None
         self._room = 0
 
     def load(self, content: bytes, out: Bytes) -> bool:
@@ -111,13 +111,13 @@ class Cache:
                 tensors = {name: [int(start), int(nbytes)] for name, (start, nbytes) in index["tensors"].items()}
                 yield Added(os.fspath(index["path"]), int(index["nbytes"]), index["modified_ns"], tensors)
 
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[CacheFile]:
         """The least recently used first."""
         found = []
         for path in _files(self._tensors):
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
-                found.append(Stored(status.st_mtime_ns, path, _on_disk(status.st_size)))
+                found.append(CacheFile(status.st_mtime_ns, path, _on_disk(status.st_size)))
         return sorted(found)
 
     def clear(self) -> None:

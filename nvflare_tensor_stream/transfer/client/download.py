@@ -53,7 +53,7 @@ class Received(NamedTuple):
     base: Blob | None  # the stored copy, if the server takes a difference from it
 
 
-class _Arriving(NamedTuple):
+class _Callbacks(NamedTuple):
     put: Callable[[int, int, Any], None]
     end: Callable[[bytes], None]
 
@@ -162,7 +162,7 @@ class Download:
                 raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
             base = Memory(self._memory[plan.ref])
         rebuild = Rebuild(entry, base, self._memory[index])
-        return _Arriving(rebuild.put, partial(self._end, entry, rebuild, held if plan.method == Method.HELD else None))
+        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held if plan.method == Method.HELD else None))
 
     def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
         """`blob` is the stored copy, if that is already right."""

@@ -15,7 +15,7 @@ _IDLE_SECONDS = 1.0
 
 
 @dataclass
-class _Slot:
+class _Answer:
     """Each call has an event of its own, so that a reply wakes only the threads that wait for it."""
 
     call: Call
@@ -32,7 +32,7 @@ class Host:
     def __init__(self, run: Callable[[Call], Reply], patience: float) -> None:
         self._run: Callable[[Call], Reply] | None = run
         self._patience = patience
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, _Answer] = {}
         self._next = 0
         self._oldest = 0
         self._failure: Exception | None = None
@@ -53,7 +53,7 @@ class Host:
             self._fail(TaskOver("the server no longer waits for this task"))
             self._run, self._slots = None, {}
 
-    def _admit(self, request: Request, call: Call) -> _Slot:
+    def _admit(self, request: Request, call: Call) -> _Answer:
         if not 0 <= request.oldest <= min(request.number, self._next) or request.number - request.oldest >= MAX_WINDOW:
             raise PeerError("a call's number is outside the window")
         while self._oldest < request.oldest:
@@ -65,7 +65,7 @@ class Host:
             return slot
         if isinstance(call, Poll):
             raise PeerError("a reply was asked for, but its call never came")
-        slot = self._slots[request.number] = _Slot(call)
+        slot = self._slots[request.number] = _Answer(call)
         self._arrived.notify()
         if not self._has_thread:
             self._has_thread = True
