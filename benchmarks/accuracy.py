@@ -62,12 +62,14 @@ def digits(seed: int, variant: str, folder: Path, **optimizer: object) -> Figure
     server_path, client_path = (job / f"app/config/config_fed_{side}.json" for side in ("server", "client"))
     server, client = load_from_json(server_path), load_from_json(client_path)
     next(part for part in server["components"] if part["id"] == "persistor")["args"]["model"]["args"]["seed"] = seed
+    trainer = client["executors"][0]["executor"]["args"]
+    trainer["task_script_args"] += f" --seed {seed}"
     if optimizer:
-        server["workflows"][0]["args"]["aggregator"] = {
-            "path": "nvflare_tensor_stream.DiskAggregator",
-            "args": optimizer,
-        }
-    client["executors"][0]["executor"]["args"]["task_script_args"] += f" --seed {seed}"
+        # With the job's own 100 steps a round, momentum overshoots into chaos: an error of 0.1% in each update then
+        # moves the result by up to 6% of the gain, either way, and so hides what a codec costs.
+        trainer["task_script_args"] += " --steps 10"
+        aggregator = {"path": "nvflare_tensor_stream.DiskAggregator", "args": optimizer}
+        server["workflows"][0]["args"] |= {"aggregator": aggregator, "num_rounds": 12}
     save_to_json(server, server_path)
     save_to_json(client, client_path)
     run(folder, "-m", "nvflare_tensor_stream.cli", "run", job, "--codec", variant, "--workspace", folder / "run")

@@ -22,6 +22,6 @@ class Bounds(NamedTuple):
 
 AVERAGING = Bounds(0.6, 0.6)
 # Momentum carries an error on for many rounds, and is unstable if the sites lag.
-MOMENTUM = Bounds(0.25, 0.2)
+MOMENTUM = Bounds(0.2, 0.1)
 # An optimiser that divides by each value's own size magnifies the error of the small ones.
 ADAPTIVE = Bounds(0.1, 0.1)
