@@ -136,7 +136,8 @@ def test_nothing_leaves_before_the_privacy_filter(chain):
         weight * (start + arithmetic.step(site, 0)).clip(-1, 1) for site, weight in arithmetic.WEIGHTS.items()
     )
     assert list(model) == ["private"]
-    assert_trained(model["private"], start, clipped / 7 - start, "raw")  # a step that large is not quantised
+    error = (model["private"] - clipped / 7).norm() / (clipped / 7 - start).norm()
+    assert error < (1e-4 if chain.codec == "raw" else 0.01)  # a step that large goes in mxint8
     uploads = [record for record in chain.records(journal.Transfer) if record.direction == "up"]
     assert sum(record.raw_bytes == MODEL_BYTES // 2 for record in uploads) == 3
     assert not [m for m in chain.records(journal.Metrics) if m.values["accuracy"] == float(start.double().sum())]

@@ -134,7 +134,10 @@ class ServedDownload:
         spec, facts, own = self.manifest.specs[index], source.facts, index in self._filtered
         reason = objection(facts, source.form) if index in self._lossy else Reason.INELIGIBLE
         tensor = Wanted(facts, reason, holds, self._training, self._options.codec)
-        return Key(self._owners[own], spec.name, spec.layout), tensor, self._own if own else self._shared
+        key = Key(self._owners[own], spec.name, spec.layout)
+        if not (self._training or key in self._replicas):
+            key = key._replace(owners=frozenset())  # it serves only as an exact base, and only if the site holds it
+        return key, tensor, self._own if own else self._shared
 
     def _attempts(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
         """On the sending thread, in the stream's order."""
