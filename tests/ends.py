@@ -112,6 +112,7 @@ class Federation:
         packed=False,
         round=None,
         unfiltered=None,
+        shared_turn=bool,
     ):
         self.tasks += 1
         manifest, tensors = split(content)
@@ -126,7 +127,9 @@ class Federation:
             self.bounds,
             self.one_model,
         )
-        data = TaskData(manifest, tensors, True, audience, filtered, notes, unfiltered) if tensors else None
+        data = (
+            TaskData(manifest, tensors, True, audience, filtered, notes, unfiltered, shared_turn) if tensors else None
+        )
         return Task(self, assignment, self.server.assign(assignment, data, self.options.chunk_bytes), manifest.pack())
 
     def fetch(self, site, model, **how):

@@ -1,36 +1,43 @@
 """The server's task data filters run for one site at a time.
 
 The sites of a broadcast share its tensors, and NVFlare filters for each on a thread of its own. A filter that writes in
-place would otherwise mix one site's values into another's, before either could be copied.
+place would otherwise mix one site's values into another's, before either could be copied. But a filter may also wait
+for other sites, so no turn keeps them out for long.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
-_CHECK_SECONDS = 0.05
+_CHECK_SECONDS = 0.01
+_LONGEST_SECONDS = 10.0
+
+
+@dataclass
+class Turn:
+    is_cancelled: Callable[[], bool]  # NVFlare fires no event when a filter raises, but it cancels the task
+    start: float
+    ended: bool = False
+    shared: bool = False  # another site's filters ran during it
 
 
 class FilterTurns:
-    def __init__(self) -> None:
-        self._is_over: Callable[[], bool] | None = None  # of the turn that is being taken
-        self._changed = threading.Condition()
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._turns: list[Turn] = []
+        self._lock = threading.Lock()
 
-    def take(self, is_over: Callable[[], bool]) -> Callable[[], None]:
-        """Waits for a turn, and returns what ends it.
-
-        NVFlare fires no event when a filter raises, but it cancels the task, so `is_over` ends the turn too.
-        """
-        with self._changed:
-            while self._is_over and not self._is_over():
-                self._changed.wait(_CHECK_SECONDS)
-            self._is_over = is_over
-
-        def end() -> None:
-            with self._changed:
-                if self._is_over is is_over:
-                    self._is_over = None
-                    self._changed.notify()
-
-        return end
+    def take(self, is_cancelled: Callable[[], bool]) -> Turn:
+        with self._lock:
+            while True:
+                self._turns = [turn for turn in self._turns if not (turn.ended or turn.is_cancelled())]
+                if not self._turns or self._clock() - self._turns[0].start > _LONGEST_SECONDS:
+                    break
+                time.sleep(_CHECK_SECONDS)
+            self._turns.append(Turn(is_cancelled, self._clock()))
+            for turn in self._turns:
+                turn.shared |= len(self._turns) > 1
+            return self._turns[-1]

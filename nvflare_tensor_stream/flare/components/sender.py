@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from .base import StreamComponent
 from .client_site import ClientSite
 from .envelope import KEY, content_of, model_kind, replace_content
 from .events import CLIENT, SERVER, on
+from .filter_turns import Turn
 from .monitor import log
 from .payload import find_tensors, split
 from .server_site import ServerSite
@@ -38,7 +39,7 @@ class _Unfiltered:
 
     tensors: list[TensorBytes]
     digests: dict[Hashable, bytes] | None = None  # by their memory, if the task has filters
-    end_turn: Callable[[], None] = lambda: None
+    turn: Turn | None = None
 
 
 class TensorSender(StreamComponent):
@@ -57,7 +58,7 @@ class TensorSender(StreamComponent):
         fl_ctx.set_prop(_UNFILTERED, unfiltered, private=True, sticky=False)
         task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
         if task and unfiltered.tensors and streaming.has_filters(fl_ctx, name, results=False):
-            unfiltered.end_turn = site.filter_turns.take(lambda: streaming.is_over(task))
+            unfiltered.turn = site.filter_turns.take(lambda: streaming.is_over(task))
             # Only the first site of a broadcast finds the values that the workflow gave.
             known = streaming.props_of(task).setdefault(_UNFILTERED, {}) if streaming.is_broadcast(task) else {}
             unfiltered.digests = known
@@ -70,7 +71,8 @@ class TensorSender(StreamComponent):
         try:
             site.assign(fl_ctx, lambda: _take_tensors(unfiltered, fl_ctx))
         finally:
-            unfiltered.end_turn()
+            if unfiltered.turn:
+                unfiltered.turn.ended = True
 
     @on(CLIENT, EventType.AFTER_TASK_RESULT_FILTER)
     def _send_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
@@ -121,8 +123,9 @@ def _take_tensors(unfiltered: _Unfiltered, fl_ctx: FLContext) -> TaskData | None
     task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
     audience = streaming.targets(task) if task and streaming.is_broadcast(task) else []
     notes = streaming.props_of(task).setdefault(KEY, {}) if audience and unfiltered.digests is None else None
+    replaced, turn = _replaced(tensors, unfiltered.tensors), unfiltered.turn
     return TaskData(
-        manifest, tensors, weights, audience, _replaced(tensors, unfiltered.tensors), notes, unfiltered.digests
+        manifest, tensors, weights, audience, replaced, notes, unfiltered.digests, lambda: bool(turn and turn.shared)
     )
 
 

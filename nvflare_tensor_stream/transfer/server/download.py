@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ...codecs import TABLE
-from ...errors import PeerError
+from ...errors import PayloadError, PeerError
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES, SMALL, Wanted, lossy_tensors, objection
 from ...scratch.blobs import Extent, Space, copy
@@ -120,6 +120,11 @@ class ServedDownload:
             if source.facts.digest != before and index not in data.filtered:
                 _move_to_disk(source, space)
                 written.add(index)
+        if written and data.shared_turn():
+            key = data.manifest.specs[min(written)].key
+            raise PayloadError(
+                f"a filter wrote to {key!r} in place while the filters ran for several sites; return new tensors"
+            )
         return written
 
     def _prepare(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,7 @@ class TaskData:
     notes: dict[Any, Any] | None = None  # shared by the clients of a broadcast that no filter can change in place
     # If the task has filters, the digest that each tensor had before them, by the tensor's memory.
     unfiltered: dict[Any, bytes] | None = None
+    shared_turn: Callable[[], bool] = bool  # whether another site's filters have run since this one's began
 
 
 class _Note:
