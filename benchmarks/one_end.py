@@ -114,7 +114,7 @@ def measure(codec: str, rank: int = 0) -> dict[tuple[str, int], float]:
                     mean.add(mean.check(result, lambda _: True, is_difference=False, weight=1))
                 folded = None
                 with timed(cores, seconds["fold", cores]):
-                    folded = mean.result({})
+                    folded = mean.result(None)  # a checkpoint would wait for the disk
             model = folded
     rates = {key: Case.mib * MIB / statistics.median(times[2:]) / 1e9 for key, times in seconds.items()}
     figures = (f"{work} {rates[work, 1]:.2f} and {rates[work, 2]:.2f}" for work in WORKS)

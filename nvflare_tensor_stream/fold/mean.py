@@ -7,8 +7,9 @@ is, packed if it came so, until the pass reads one piece of every result and wri
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -131,7 +132,8 @@ class Mean:
                 changes.append((slot, term))
             else:
                 doubtful.append((name, slot, term))
-        found = _in_parallel(self._workers, _changed_names, _batches(doubtful, lambda each: each[1].current.spec.count))
+        batches = _batches(doubtful, lambda each: each[1].current.spec.count)
+        found = list(_in_parallel(self._workers, _changed_names, batches))
         changed, unsettled = (set[str]().union(*(each[kind] for each in found)) for kind in (0, 1))
         changes += [(slot, term) for name, slot, term in doubtful if name in changed]
         return Update(slots, changes, unsettled, weight)
@@ -172,13 +174,17 @@ class Mean:
             return rounding.rounded(name, first, slot.current.spec, values)
 
         @keeping_files_open()
-        def write(batch: list[tuple[tuple[str, _Slot], Piece]]) -> None:
-            file.write(
+        def work_out(batch: list[tuple[tuple[str, _Slot], Piece]]) -> list[tuple[str, int, Bytes]]:
+            return [
                 (name, first * slot.current.spec.itemsize, piece(name, slot, first, count))
                 for (name, slot), (first, count) in batch
-            )
+            ]
 
-        _in_parallel(self._workers, write, _batches(self._slots.items(), lambda each: each[1].current.spec.count))
+        # This thread does all the writing. The kernel lets one write to a file at a time, and the others would spin.
+        batches = _batches(self._slots.items(), lambda each: each[1].current.spec.count)
+        with keeping_files_open(), contextlib.closing(_in_parallel(self._workers, work_out, batches)) as results:
+            for pieces in results:
+                file.write(pieces)
         if step:
             step.finish()
         self.remainders = rounding.remainders()
@@ -390,11 +396,9 @@ def _batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[
 
 def _in_parallel(
     workers: Workers, work: Callable[[list[tuple[T, Piece]]], R], batches: Iterable[list[tuple[T, Piece]]]
-) -> list[R]:
-    """No thread is still working when this returns or raises."""
-
+) -> Generator[R, None, None]:
     def size(batch: list[tuple[T, Piece]]) -> int:
         nbytes = 4 * sum(count for _, (_, count) in batch)
         return nbytes if nbytes >= len(batch) * _LEAST_MEAN_PIECE_BYTES else 0
 
-    return list(workers.map(work, batches, size))
+    return workers.map(work, batches, size)
