@@ -12,6 +12,7 @@ from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 
 from nvflare_tensor_stream import DiskAggregator
 from nvflare_tensor_stream.checkpoint.files import ModelFile
+from nvflare_tensor_stream.codecs.base import PIECE_VALUES
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.fold.optimizers import Optimizer
 from nvflare_tensor_stream.policy.bounds import MOMENTUM
@@ -100,7 +101,7 @@ def test_the_gradient_of_full_weights_is_the_model_minus_their_mean(rounds, dtyp
 def test_statistics_are_averaged_and_frozen_tensors_get_no_state(rounds):
     def model(value):
         values = {key: np.full(300, value, np.float32) for key in ("weight", "bn.running_var", "norm_nvf_3")}
-        mask = np.float32([-np.inf] * 131_072 + [value])
+        mask = np.float32([-np.inf] * PIECE_VALUES + [value])
         return {**values, "mask": mask, "count": np.array(int(value)), "frozen": np.float32([1, -0.0, np.inf])}
 
     one = rounds(model(10), "sgd", {**NESTEROV, "weight_decay": 0.001}, averaged="*_nvf_3")
@@ -155,10 +156,10 @@ def test_a_round_that_fails_leaves_the_state_as_it_was_and_old_states_go(rounds,
     assert counts[2:] == [counts[2]] * 3
     before, write = {key: value.copy() for key, value in one.aggregator.optimizer_state()[1].items()}, ModelFile._write
 
-    def fill_the_disk(file, offset, data):
-        if offset > 2 * SIZE * 4:
+    def fill_the_disk(file, start, end, run):
+        if end > 2 * SIZE * 4:
             raise OSError("No space left on device")
-        write(file, offset, data)
+        write(file, start, end, run)
 
     monkeypatch.setattr(ModelFile, "_write", fill_the_disk)
     with pytest.raises(Exception, match="No space left"):

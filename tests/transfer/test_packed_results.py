@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import weakref
 
@@ -54,15 +55,17 @@ def test_the_mean_of_packed_results_is_the_mean_of_the_dense_ones(tmp_path, dtyp
 
 
 def test_a_round_writes_the_model_once_and_that_file_is_the_checkpoint(tmp_path, monkeypatch):
-    federation, model, written, write = Federation(tmp_path, codec="mxfp4"), on_disk(tmp_path), [], DiskFile.write
+    federation, model, written, call = Federation(tmp_path, codec="mxfp4"), on_disk(tmp_path), [], DiskFile._call
     nbytes = sum(tensor.nbytes for tensor in model.values())
     model = fold(tmp_path, model, results(federation, model, True))
 
-    def counting(self, offset, data):
-        written.append(memoryview(data).nbytes if self.path.parent.name in ("server", "sums") else 0)
-        write(self, offset, data)
+    def counting(self, function, *arguments):
+        count = call(self, function, *arguments)
+        if function in (os.pwrite, os.pwritev) and self.path.parent.name in ("server", "sums"):
+            written.append(count)
+        return count
 
-    monkeypatch.setattr(DiskFile, "write", counting)
+    monkeypatch.setattr(DiskFile, "_call", counting)
     model = fold(tmp_path, model, results(federation, model, True, seed=10))
     write_checkpoint(saved := tmp_path / "model.safetensors", model, {})
     # The model and the replica; and packed, the step down and the three results.
