@@ -156,10 +156,10 @@ def test_a_round_that_fails_leaves_the_state_as_it_was_and_old_states_go(rounds,
     assert counts[2:] == [counts[2]] * 3
     before, write = {key: value.copy() for key, value in one.aggregator.optimizer_state()[1].items()}, ModelFile._write
 
-    def fill_the_disk(file, start, end, run):
+    def fill_the_disk(file, first, end, run):
         if end > 2 * SIZE * 4:
             raise OSError("No space left on device")
-        write(file, start, end, run)
+        write(file, first, end, run)
 
     monkeypatch.setattr(ModelFile, "_write", fill_the_disk)
     with pytest.raises(Exception, match="No space left"):
