@@ -1,8 +1,9 @@
 """The matrix products of the low-rank part. Importing this module compiles them.
 
 BLAS and LAPACK would start threads that spin beside the pool's and the trainer's.
- `project` and `combine` take a piece: consecutive values of a matrix, of
-which the first lies in column `start`. They check no bounds, and work on tiles that fit the CPU's registers.
+
+`project` and `combine` take a piece: consecutive values of a matrix, of which the first lies in column `start`. They
+check no bounds, and work on tiles that fit the CPU's registers.
 """
 
 from __future__ import annotations
