@@ -38,7 +38,9 @@ class Run:
     process: psutil.Popen
     server: int | None = None
     clients: set[int] = field(default_factory=set)
+    trainers: dict[int, set[int]] = field(default_factory=dict)  # the processes that each client has started
     peaks: dict[int, int] = field(default_factory=dict)
+    site_peak: int = 0  # of any one client and its trainer, at one moment
     client_folder_peak: int = 0  # the most bytes seen in any one client's working folder
 
     def marks(self, kind: str) -> list[dict]:
@@ -64,7 +66,8 @@ class Result:
     seconds: float  # from a round's start to the next one's
     mib: float
     server_mib: float
-    client_mib: float
+    client_mib: float  # its job process
+    site_mib: float  # that and its trainer's
     server_cpu: float  # seconds
     client_cpu: float
     server_written: float  # in models, by /proc/PID/io
@@ -79,14 +82,16 @@ class Result:
         return (
             f"{self.seconds:.2f} s and {self.mib:.1f} MiB a round, {self.distance:.2e} from exact; "
             f"server {self.server_mib:.0f} MiB, {self.server_cpu:.2f} CPU s, {self.server_written:.2f} models written; "
-            f"client {self.client_mib:.0f} MiB, {self.client_cpu:.2f} CPU s, {self.client_written:.2f} models written"
-            f", {self.client_kept:.2f} kept"
+            f"client {self.client_mib:.0f} MiB, {self.site_mib:.0f} with its trainer, {self.client_cpu:.2f} CPU s, "
+            f"{self.client_written:.2f} models written, {self.client_kept:.2f} kept"
         )
 
 
 def anonymous_bytes(pid: int) -> int:
+    """With shared memory, which the kernel cannot take back either."""
     with contextlib.suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+        status = Path(f"/proc/{pid}/status").read_text()
+        return sum(int(status.partition(label)[2].split()[0]) for label in ("RssAnon:", "RssShmem:")) * 1024
     return 0
 
 
@@ -128,6 +133,7 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             mib=median("bytes") / MIB,
             server_mib=run.peaks[run.server] / MIB,
             client_mib=max(run.peaks[pid] for pid in run.clients) / MIB,
+            site_mib=run.site_peak / MIB,
             server_cpu=median("server_cpu"),
             client_cpu=median("client_cpu"),
             server_written=median("server_written") / MIB / case.mib,
@@ -236,11 +242,14 @@ def _follow(run: Run, watch: Callable[[Run], None] | None) -> None:
                 with contextlib.suppress(psutil.Error):
                     children = run.process.children(recursive=True)
                     run.clients |= {child.pid for child in children if "simulator_worker" in " ".join(child.cmdline())}
+                    run.trainers = {pid: {each.pid for each in psutil.Process(pid).children()} for pid in run.clients}
             if watch:
                 watch(run)
         if tick % 5 == 0:
             folders = run.folder.glob(f"workspace/site-*/{STORE}-*/")
             run.client_folder_peak = max([run.client_folder_peak, *map(folder_bytes, folders)])
         for pid in filter(None, (run.server, *run.clients)):
-            run.peaks[pid] = max(run.peaks.get(pid, 0), anonymous_bytes(pid))
+            run.peaks[pid] = max(run.peaks.get(pid, 0), nbytes := anonymous_bytes(pid))
+            if pid != run.server:
+                run.site_peak = max(run.site_peak, nbytes + sum(map(anonymous_bytes, run.trainers.get(pid, ()))))
         time.sleep(_SAMPLE_SECONDS)

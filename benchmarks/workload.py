@@ -51,6 +51,8 @@ class Case:
     sampled: int = 0  # how many of the clients take part in a round, if not all
     disk: bool = False  # DiskAggregator and SafetensorsPersistor
     device: str = "cpu"  # where the trainers keep their model, and return it from
+    external: bool = False  # each trainer is a process of its own
+    own_model: bool = False  # the trainers copy the model into one of their own, as with load_state_dict
     optimizer: str | None = None  # DiskAggregator's
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
     replay: Path | None = None  # the absolute path of a recording, whose model and updates replace the noise
@@ -68,6 +70,7 @@ class Case:
         extras[f"{self.sampled} sampled"] = self.sampled
         extras[f"trained on {self.device}"] = self.device != "cpu"
         extras[f"with {self.optimizer}"] = self.optimizer
+        extras |= {"external trainers": self.external, "trainers with their own model": self.own_model}
         extras["replayed"] = self.replay
         words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
@@ -146,7 +149,7 @@ def export(case: Case, folder: Path) -> Path:
     if case.variant not in (*PEERS, *CODECS):
         raise ValueError(f"unknown variant {case.variant!r}")
     arguments = {"model": {"class_path": "noise.Model", "args": {"mib": case.mib}}}
-    train_args = f"--frozen {case.frozen} --device {case.device}"
+    train_args = f"--frozen {case.frozen} --device {case.device}" + " --own-model" * case.own_model
     if case.replay:
         arguments = {"model": {"class_path": "replay.Model", "args": {"folder": str(case.replay)}}}
         train_args += f" --replay {quote(str(case.replay))}"
@@ -168,6 +171,7 @@ def export(case: Case, folder: Path) -> Path:
         num_rounds=case.rounds,
         train_script=str(SITE / "trainer.py"),
         train_args=train_args,
+        launch_external_process=case.external,
         server_expected_format="pytorch",
         **arguments,
     )

@@ -12,6 +12,7 @@ from .errors import TensorStreamError
 
 JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
+FILES, NVFLARE = "files", "nvflare"
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,25 @@ class Transfer:
     seconds: float
     retries: int
     error: float  # norm of what quantisation lost, over the norm of the quantised differences
-    site_peak_bytes: int
+    site_peak_bytes: int  # its job process and its trainer together
     server_peak_bytes: int
     # How many tensors a lossy codec did not simply code, by reason.
     fallbacks: dict[str, int] = field(default_factory=dict, hash=False)
     # The bytes of its frames, by why they were sent. The rest of `wire_bytes` is framing. None in an older journal.
     frame_bytes: dict[str, int] | None = field(default=None, hash=False)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A site gave a task to a trainer in a process of its own, and took its result back."""
+
+    time: float
+    site: str
+    task: str
+    round: int | None
+    way: str  # FILES, or NVFLARE for NVFlare's own transfer
+    seconds: float  # both directions together; 0 where not known
+    trainer_peak_bytes: int  # 0 where not known
 
 
 @dataclass(frozen=True)
@@ -114,7 +128,7 @@ class Ended:
     status: str  # "finished", "aborted" or "failed"
 
 
-Record = Started | Round | Progress | Transfer | Unused | Metrics | Timing | Failure | Ended
+Record = Started | Round | Progress | Transfer | Handover | Unused | Metrics | Timing | Failure | Ended
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import SERVER_SITE_NAME
 
-from .tensors.spec import is_tensor
+from .tensors.spec import is_tensor, is_torch
 from .tensors.tree import DROP, Path, children, map_leaves, path_name, rebuilt
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = [
     "chunk_tensors_from_params",
@@ -171,7 +173,7 @@ def _clean(fl_ctx: FLContext, key: str) -> None:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return is_torch(value) or isinstance(value, np.ndarray)
 
 
 def _at(path: Path) -> str:
@@ -180,12 +182,14 @@ def _at(path: Path) -> str:
 
 def _to_numpy(path: Path, value: Any) -> Any:
     try:
-        return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        return value.numpy(force=True) if is_torch(value) else value
     except (TypeError, RuntimeError, NotImplementedError) as error:
         raise ValueError(f"Cannot convert the {value.dtype} tensor{_at(path)} to NumPy: {error}") from None
 
 
 def _to_torch(path: Path, value: Any) -> torch.Tensor:
+    import torch
+
     if isinstance(value, torch.Tensor):
         return value
     if not value.dtype.isnative or any(stride < 0 for stride in value.strides):

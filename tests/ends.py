@@ -84,6 +84,7 @@ class Federation:
         self.server = Server(Folder(root / "server"), self.options, ignore, lambda _, meter: self.meters.append(meter))
         self.bounds, self.one_model = AVERAGING, True
         self.faults = None
+        self.external = False  # the sites' trainers are processes of their own
         self.clock = time.monotonic
         self.aborted = False
         self.largest_message = 0
@@ -145,16 +146,20 @@ class Task:
     def __init__(self, federation, assignment, ticket, manifest):
         self.federation, self.assignment, self.ticket, self.manifest = federation, assignment, ticket, manifest
         self.site = assignment.client
-        self.client = federation.client(self.site).open(ticket, lambda: federation.aborted, ignore)
+        self.owner = federation.client(self.site)
+        self.client = self.owner.open(ticket, lambda: federation.aborted, ignore)
 
     def download(self):
         manifest = Manifest.parse(self.manifest, self.federation.options)
-        tensors, self.down = self.client.download(manifest, self.federation.link(self.site, "down"))
+        link = self.federation.link(self.site, "down")
+        tensors, self.down = self.client.download(manifest, link, external=self.federation.external)
         return join(manifest, enumerate(tensors))
 
     def upload(self, content, kind="WEIGHTS"):
+        self.client.check_files()
         manifest, tensors = split(content)
         self.up = self.client.upload(Outgoing(manifest, tensors, kind), self.federation.link(self.site, "up"))
+        self.owner.end_task()
         return manifest.pack()
 
     def take(self, manifest):

@@ -13,6 +13,7 @@ from xxhash import xxh3_128
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal, mx
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
+from nvflare_tensor_stream.codecs.base import Memory
 from nvflare_tensor_stream.scratch.cache import Cache
 
 from .ends import assert_same
@@ -84,5 +85,5 @@ def test_cache_1(tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURES)
     for tensor in (np.arange(100, dtype="<f4"), np.arange(12, dtype="<f4")):
         out = np.empty(tensor.nbytes, np.uint8)
-        assert cache.load(blake3(tensor.tobytes()).digest(), out)
+        assert cache.load(blake3(tensor.tobytes()).digest(), Memory(out), len(out))
         assert out.tobytes() == tensor.tobytes()

@@ -53,13 +53,15 @@ class Probe(FLComponent):
             self._note("result", offloaded=all(hasattr(tensor, "materialize") for tensor in tensors))
 
     def _usage(self, fl_ctx):
-        """CPU seconds and bytes written so far: the server's, and the mean of the clients'."""
+        """CPU seconds and bytes written so far: the server's, and the mean of the clients' with their trainers'."""
         server = psutil.Process()
         if len(self._clients) < len(fl_ctx.get_engine().get_clients()):
             self._clients = [child for child in server.children() if "simulator_worker" in " ".join(child.cmdline())]
         usage = {}
         for side, processes in (("server", [server]), ("client", self._clients)):
             share = 1 / max(len(processes), 1)
+            if side == "client":
+                processes = [*processes, *(trainer for client in processes for trainer in client.children())]
             usage[f"{side}_cpu"] = share * sum(sum(process.cpu_times()[:2]) for process in processes)
             usage[f"{side}_written"] = share * sum(process.io_counters().write_chars for process in processes)
         return usage

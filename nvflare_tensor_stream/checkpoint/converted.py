@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 from ..codecs.base import PIECE_VALUES, Bytes, spans
+from ..scratch.blobs import aligned
 from ..scratch.snapshots import MappedFile
 from ..tensors.spec import TORCH, TensorBytes
 from .weights import Place
-
-_ALIGNMENT = 64
 
 
 class Converted:
@@ -40,7 +39,7 @@ class Converted:
     def put(self, name: str, tensor: Any, dtype: str | None = None) -> Place:
         source = TensorBytes(name, tensor)
         spec = replace(source.spec, dtype=dtype or source.spec.dtype, kind=TORCH)
-        start, self._end = self._end, self._end + _aligned(spec.nbytes)
+        start, self._end = self._end, self._end + aligned(spec.nbytes)
         self._writer.seek(start)
         for first, count in spans(spec.count, PIECE_VALUES):
             piece = source.read(first * source.spec.itemsize, count * source.spec.itemsize)
@@ -62,7 +61,7 @@ def put_all(tensors: Mapping[str, Any], scratch: Path, dtype: str | None = None)
     memories = {name: source.memory() for name, source in sources.items()}
     distinct = {memory: sources[name] for name, memory in memories.items()}
     specs = {memory: replace(it.spec, dtype=dtype or it.spec.dtype, kind=TORCH) for memory, it in distinct.items()}
-    file = Converted(scratch, sum(_aligned(spec.nbytes) for spec in specs.values()))
+    file = Converted(scratch, sum(aligned(spec.nbytes) for spec in specs.values()))
     try:
         places = {memory: file.put(spec.name, distinct[memory].tensor, spec.dtype) for memory, spec in specs.items()}
     finally:
@@ -75,7 +74,3 @@ def _cast(piece: Bytes, dtype: str, wanted: str) -> Bytes:
         return piece
     values = torch.from_numpy(piece.copy()).view(getattr(torch, dtype))
     return values.to(getattr(torch, wanted)).view(torch.uint8).numpy()
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT

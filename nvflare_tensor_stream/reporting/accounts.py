@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..journal import Record, Timing, Transfer
+from ..journal import Handover, Record, Timing, Transfer
 
-PARTS = ("waiting", "download", "training", "upload", "aggregation", "saving")
+PARTS = ("waiting", "download", "handover", "training", "upload", "aggregation", "saving")
 FIRST_MODEL, CODED, CATCH_UP, FRAMING, UNRECORDED = "first_model", "coded", "catch_up", "framing", "unrecorded"
 _DESCRIPTIONS = {
     FIRST_MODEL: "First model",
@@ -54,7 +54,7 @@ def bytes_by_reason(transfers: Iterable[Transfer]) -> dict[str, int]:
     return dict((+counts).most_common())
 
 
-def time_by_part(timing: Timing, transfers: Sequence[Transfer]) -> dict[str, float]:
+def time_by_part(timing: Timing, transfers: Sequence[Transfer], handovers: Sequence[Handover]) -> dict[str, float]:
     """Sites work side by side, so this follows the one that the round waited for: the last to send its result."""
     own = [each for each in transfers if timing.started <= each.time <= timing.aggregating]
     up = max((each for each in own if each.direction == "up"), key=_end, default=None)
@@ -75,6 +75,11 @@ def time_by_part(timing: Timing, transfers: Sequence[Transfer]) -> dict[str, flo
     for part, moment in until:
         parts[part] += max(moment - now, 0)
         now = max(moment, now)
+    if up:  # the site says how long it took, there and back
+        same = (each for each in handovers if (each.site, each.task) == (up.site, up.task))
+        seconds = next((each.seconds for each in same if up.time <= each.time <= timing.time), 0.0)
+        parts["handover"] = min(seconds, parts["training"])
+        parts["training"] -= parts["handover"]
     return parts
 
 

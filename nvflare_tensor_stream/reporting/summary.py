@@ -16,6 +16,7 @@ from ..journal import (
     JOURNAL_NAME,
     Ended,
     Failure,
+    Handover,
     Metrics,
     Progress,
     Record,
@@ -41,6 +42,7 @@ class Totals:
     transfers: list[Transfer] = field(default_factory=list)
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
+    handovers: list[Handover] = field(default_factory=list)
 
     @property
     def bytes_by_reason(self) -> dict[str, int]:
@@ -48,7 +50,7 @@ class Totals:
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
-        return accounts.summed(accounts.time_by_part(timing, self.transfers) for timing in self.timings)
+        return accounts.summed(accounts.time_by_part(timing, self.transfers, self.handovers) for timing in self.timings)
 
     @property
     def round_seconds(self) -> float | None:
@@ -90,6 +92,14 @@ class Totals:
         return max((transfer.site_peak_bytes for transfer in self.transfers), default=0)
 
     @property
+    def trainer_peak_bytes(self) -> int:
+        return max((handover.trainer_peak_bytes for handover in self.handovers), default=0)
+
+    @property
+    def handover_ways(self) -> list[str]:
+        return sorted({handover.way for handover in self.handovers})
+
+    @property
     def server_peak_bytes(self) -> int:
         return max((transfer.server_peak_bytes for transfer in self.transfers), default=0)
 
@@ -109,6 +119,8 @@ class Totals:
         sites: dict[str, Totals] = defaultdict(Totals)
         for transfer in self.transfers:
             sites[transfer.site].transfers.append(transfer)
+        for handover in self.handovers:
+            sites[handover.site].handovers.append(handover)
         for site, metrics in self.site_metrics.items():
             sites[site].site_metrics[site] = metrics
         # Length first puts site-2 before site-10.
@@ -120,6 +132,9 @@ class Totals:
             **{name: _finite(getattr(self, name)) for name in names},
             "down_seconds": self.direction("down").seconds,
             "up_seconds": self.direction("up").seconds,
+            "handover_seconds": sum(handover.seconds for handover in self.handovers),
+            "handover_ways": self.handover_ways,
+            "trainer_peak_bytes": self.trainer_peak_bytes,
             "bytes_by_reason": self.bytes_by_reason,
         }
 
@@ -238,13 +253,16 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
         elif isinstance(record, Failure):
             progress.pop(record.site, None)
             summary.failures.append(record)
-        elif isinstance(record, Transfer | Metrics):
+        elif isinstance(record, Transfer | Metrics | Handover):
             if record.round is None:
                 totals = summary.tasks.setdefault(record.task, Totals())
             else:
                 totals = summary.rounds.setdefault(record.round, Totals())
             if isinstance(record, Metrics):
                 totals.site_metrics.setdefault(record.site, {}).update(record.values)
+            elif isinstance(record, Handover):
+                totals.handovers.append(record)
+                summary.total.handovers.append(record)
             else:
                 progress.pop(record.site, None)
                 totals.transfers.append(record)

@@ -7,11 +7,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from ..journal import FILES, NVFLARE
 from ..system.units import duration, size
 from .accounts import PARTS, describe
 from .summary import Summary, Totals
 
 _QUIET_SECONDS = 600
+_WAYS = {
+    FILES: "through files",
+    NVFLARE: "by NVFlare's own transfer, which takes more time and memory; the site's log says why",
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,9 @@ def conclusions(summary: Summary) -> list[str]:
         lines.append(line + (f" (the others: {duration(median(seconds.values()))})." if seconds else "."))
         if total.server_peak_bytes:
             lines.append(f"The server's memory peaked at {size(total.server_peak_bytes)}.")
+        for way, text in _WAYS.items():
+            if sites := [site for site, own in total.by_site().items() if way in own.handover_ways]:
+                lines.append(f"At {', '.join(sites)} the trainer's process got its tensors {text}.")
         if summary.unused_results:
             lines.append(f"The workflow did not use {counted(summary.unused_results, 'result')}; its log says why.")
     else:
@@ -112,6 +120,7 @@ def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
 
 
 def sites_grid(summary: Summary) -> Grid:
+    apart = summary.total.trainer_peak_bytes > 0
     rows = [
         [
             printable(site),
@@ -121,22 +130,28 @@ def sites_grid(summary: Summary) -> Grid:
             f"{size(own.wire_bytes / own.seconds)}/s" if own.seconds else "-",
             str(own.retries),
             size(own.site_peak_bytes) if own.site_peak_bytes else "-",
+            *[size(own.trainer_peak_bytes) if own.trainer_peak_bytes else "-"] * apart,
         ]
         for site, own in summary.total.by_site().items()
     ]
-    return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory"], rows)
+    return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory", *["Trainer"] * apart], rows)
+
+
+def shown_parts(summary: Summary) -> list[str]:
+    return [part for part in PARTS if part != "handover" or summary.total.handovers]
 
 
 def time_grid(summary: Summary) -> Grid:
     """Where each round's time went, and all of them together. It has no row for a journal that does not say."""
+    shown = shown_parts(summary)
     rows = [
-        [str(number), duration(totals.round_seconds or 0), *map(duration, parts.values())]
+        [str(number), duration(totals.round_seconds or 0), *(duration(parts[part]) for part in shown)]
         for number, totals in summary.rounds.items()
         if (parts := totals.time_by_part)
     ]
     if (whole := summary.time_by_part) and (seconds := sum(whole.values())):
-        rows.append(["all", duration(seconds), *(f"{part / seconds:.0%}" for part in whole.values())])
-    return Grid(["Round", "Took", *map(str.capitalize, PARTS)], rows)
+        rows.append(["all", duration(seconds), *(f"{whole[part] / seconds:.0%}" for part in shown)])
+    return Grid(["Round", "Took", *map(str.capitalize, shown)], rows)
 
 
 def reasons_grid(summary: Summary) -> Grid:

@@ -16,7 +16,8 @@ from ..codecs.base import Bytes, Form, Readable, Writable
 from ..tensors.facts import Digest
 from .folder import DiskFile, Folder, Use
 
-_OWN_FILE_BYTES, _SHARED_FILE_BYTES = 1 << 20, 8 << 20
+OWN_FILE_BYTES, _SHARED_FILE_BYTES = 1 << 20, 8 << 20
+ALIGNMENT = 64
 # Frames this short take about the memory that describes their tensor, and less time than the calls to store them.
 _MOST_UNSPOOLED_BYTES = 2560
 
@@ -32,6 +33,9 @@ class Extent:
     def read(self, offset: int, length: int) -> Bytes:
         return self.file.read(self.start + offset, length)
 
+    def read_into(self, out: Bytes) -> None:
+        self.file.read_into(self.start, out)
+
     def write(self, offset: int, data: Any) -> None:
         self.file.write(self.start + offset, data)
 
@@ -45,7 +49,7 @@ class Space:
         self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> Extent:
-        if nbytes >= _OWN_FILE_BYTES:
+        if nbytes >= OWN_FILE_BYTES:
             return Extent(self.folder.create(nbytes, self.use), 0, nbytes)
         with self._lock:
             file = self._shared() if self._shared else None
@@ -55,6 +59,12 @@ class Space:
             else:
                 self.folder.lengthen(file, nbytes)
             return Extent(file, file.nbytes - nbytes, nbytes)
+
+    def take_aligned(self, nbytes: int) -> Extent:
+        """For tensors that will be viewed. Every extent of the space has to be taken so."""
+        extent = self.take(nbytes if nbytes >= OWN_FILE_BYTES else aligned(nbytes))
+        extent.nbytes = nbytes
+        return extent
 
 
 class LastingSpace(Space):
@@ -147,6 +157,10 @@ class Hashed:
         self.digest.add(offset, data)
 
 
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def is_intact(source: Readable, digest: bytes, form: Form) -> bool:
     checked = Checked(source, digest, form)
     for span in form.pieces():
@@ -164,7 +178,7 @@ class Spool:
 
     def __init__(self, space: Space, form: Form) -> None:
         """A large tensor has files of its own, since it may outlast the others."""
-        self._space = Space(space.folder, space.use) if form.nbytes >= _OWN_FILE_BYTES else space
+        self._space = Space(space.folder, space.use) if form.nbytes >= OWN_FILE_BYTES else space
         self._in_memory = _MOST_UNSPOOLED_BYTES if form.is_piece(0, form.nbytes) else 0
         self._frames: dict[int, Extent | Bytes] = {}
 

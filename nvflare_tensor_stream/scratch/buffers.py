@@ -1,13 +1,15 @@
-"""The memory that a client receives tensors into."""
+"""The memory that a trainer gets tensors in, where it does not get views of files."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..codecs.base import Bytes
+from ..tensors.spec import Spec, TensorBytes
+from .snapshots import snapshots
 
 _SMALLEST_KEPT_BYTES = 1 << 20
 
@@ -20,6 +22,10 @@ class Buffers:
     """
 
     def __init__(self) -> None:
+        # The tensors that the trainer changed in place. Writing to a view copies it a page at a time, which is slow
+        # and takes as much memory, so next time these come in memory.
+        self.written: set[str] = set()
+        self._given: dict[str, int] = {}  # each large tensor's address
         self._free: list[Bytes] = []
         self._keeping = False
 
@@ -34,6 +40,16 @@ class Buffers:
         for block in free:
             by_size.setdefault(len(block), []).append(block)
         return [self._lend(by_size[n].pop() if by_size.get(n) else np.empty(n, np.uint8)) for n in sizes]
+
+    def note_given(self, specs: Sequence[Spec], data: Mapping[int, Bytes]) -> None:
+        self._given = {specs[i].name: own.ctypes.data for i, own in data.items() if len(own) >= _SMALLEST_KEPT_BYTES}
+
+    def note_returned(self, tensors: Sequence[TensorBytes]) -> None:
+        known = {tensor.spec.name: tensor.flat for tensor in tensors if tensor.spec.name in self._given}
+        same = [name for name, flat in known.items() if flat is not None and flat.ctypes.data == self._given[name]]
+        unwritten = snapshots([known[name] for name in same])
+        self.written -= known.keys()
+        self.written |= {name for name, snapshot in zip(same, unwritten, strict=True) if not snapshot}
 
     def _lend(self, block: Bytes) -> Bytes:
         if len(block) < _SMALLEST_KEPT_BYTES:

@@ -16,9 +16,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from blake3 import blake3
 
-from ..codecs.base import Bytes, spans
+from ..codecs.base import Readable, Writable, spans
 from ..system.atomic import replacing
 
 CACHE_VERSION = 1
@@ -61,29 +62,29 @@ class Cache:
         self._oldest: deque[CacheFile] | None = None
         self._room = 0
 
-    def load(self, content: bytes, out: Bytes) -> bool:
+    def load(self, content: bytes, out: Writable, nbytes: int) -> bool:
         """Fills `out` with the tensor of this hash. If it is not here, `out` may hold anything."""
         name, own = content.hex(), self._tensors / content.hex()
         with contextlib.suppress(OSError):
-            if _read(own, 0, out) == content:
+            if _hash(own, 0, nbytes, out) == content:
                 self._used.add(name)
                 with contextlib.suppress(OSError):  # the cache may be read-only
                     os.utime(own)
                 return True
             if _hash(own, 0, own.stat().st_size) != content:  # and not only of another length than was asked for
                 own.unlink()
-        for path, start, nbytes in self._places.get(name, ()):
+        for path, start, length in self._places.get(name, ()):
             with contextlib.suppress(OSError):
-                if nbytes == len(out) and _read(path, start, out) == content:
+                if length == nbytes and _hash(path, start, nbytes, out) == content:
                     return True
         return False
 
-    def store(self, content: bytes, data: Bytes) -> None:
+    def store(self, content: bytes, source: Readable, nbytes: int) -> None:
         """Unless there is no room for it."""
         name = content.hex()
         self._used.add(name)
-        if not (self._tensors / name).exists() and self._make_room(_on_disk(len(data))):
-            self._write(self._tensors / name, data.data)
+        if not (self._tensors / name).exists() and self._make_room(_on_disk(nbytes)):
+            self._write(self._tensors / name, (source.read(*span).data for span in spans(nbytes, _READ_BYTES)))
 
     def discard(self, content: bytes) -> None:
         if content.hex() not in self._used:
@@ -101,7 +102,7 @@ class Cache:
         tensors = {_hash(file, start, nbytes).hex(): [start, nbytes] for start, nbytes in places}
         added = Added(str(file), status.st_size, status.st_mtime_ns, tensors)
         index = {"version": CACHE_VERSION, **added._asdict()}
-        self._write(self._added / blake3(os.fsencode(file)).hexdigest(), json.dumps(index).encode())
+        self._write(self._added / blake3(os.fsencode(file)).hexdigest(), [json.dumps(index).encode()])
         return added
 
     def added(self) -> Iterator[Added]:
@@ -153,10 +154,10 @@ class Cache:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)
 
-    def _write(self, path: Path, data: Any) -> None:
+    def _write(self, path: Path, parts: Iterable[Any]) -> None:
         self._prepare(path.parent)
-        with replacing(path, alone=False, durable=False) as partial:
-            partial.write_bytes(data)
+        with replacing(path, alone=False, durable=False) as partial, partial.open("wb") as file:
+            file.writelines(parts)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -167,22 +168,15 @@ def _on_disk(nbytes: int) -> int:
     return nbytes + -nbytes % _BLOCK_BYTES
 
 
-def _read(path: Path, start: int, out: Bytes) -> bytes:
-    """The hash of what was read. It is empty if the file is too short."""
-    digest = blake3()
+def _hash(path: Path, start: int, nbytes: int, out: Writable | None = None) -> bytes:
+    """The hash of those bytes, which are also copied to `out`. It is empty if the file is too short."""
+    digest, buffer = blake3(), np.empty(min(nbytes, _READ_BYTES), np.uint8)
     with path.open("rb") as file:
         file.seek(start)
-        for offset, length in spans(len(out), _READ_BYTES):
-            if file.readinto(piece := out[offset : offset + length].data) != length:
+        for offset, length in spans(nbytes, _READ_BYTES):
+            if file.readinto((piece := buffer[:length]).data) != length:
                 return b""
-            digest.update(piece)
-    return digest.digest()
-
-
-def _hash(path: Path, start: int, nbytes: int) -> bytes:
-    digest = blake3()
-    with path.open("rb") as file:
-        file.seek(start)
-        for _, length in spans(nbytes, _READ_BYTES):
-            digest.update(file.read(length))
+            digest.update(piece.data)
+            if out:
+                out.write(offset, piece)
     return digest.digest()

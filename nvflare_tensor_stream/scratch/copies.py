@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..system import collector
-from .blobs import Blob, Extent, LastingSpace
+from .blobs import OWN_FILE_BYTES, Blob, Extent, LastingSpace
 from .folder import DiskFile, Folder, Use
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Copies:
         self.evaluated: dict[str, Blob] = {}  # from the last task of any other kind, until training resumes
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
         self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves
+        self.lent: set[str] = set()  # the files that the current task's tensors lie in, which last as long as it does
         self._index: DiskFile | None = None  # once this process has written it
         try:
             self._load((folder.path / _INDEX).read_bytes())
@@ -50,13 +51,25 @@ class Copies:
 
     def add(self, blobs: Mapping[str, Blob], *, training: bool) -> None:
         """Records these at once, so that a download that is cut short is not lost."""
+        replaced = {name: self.replaceable(name, training=training) for name in blobs}
         (self.trained if training else self.evaluated).update(blobs)
         if self._index is None:
             self._write()
-            return
-        line = _line({TRAINED if training else EVALUATED: _rows(blobs)})
-        self.folder.lengthen(self._index, len(line))
-        self._index.write(self._index.nbytes - len(line), line)
+        else:
+            line = _line({TRAINED if training else EVALUATED: _rows(blobs)})
+            self.folder.lengthen(self._index, len(line))
+            self._index.write(self._index.nbytes - len(line), line)
+        for name, old in replaced.items():
+            if old and old.nbytes >= OWN_FILE_BYTES and old.file is not blobs[name].extent.file:
+                self.folder.delete(old.file)
+
+    def replaceable(self, name: str, *, training: bool) -> Extent | None:
+        """The copy that a new one makes needless. Only training may replace what training needs."""
+        trained, evaluated = self.trained.get(name), self.evaluated.get(name)
+        if trained and evaluated and _same_place(trained.extent, evaluated.extent):
+            evaluated = None
+        old = trained if training else evaluated
+        return old.extent if old else None
 
     def save(self) -> None:
         """Writes the index anew, and lets go of every file that it does not name."""
@@ -64,7 +77,7 @@ class Copies:
         self.sweep()
 
     def sweep(self) -> None:
-        self.folder.sweep({_INDEX, *(blob.extent.file.name for blob in self._blobs())})
+        self.folder.sweep({_INDEX, *self.lent, *(blob.extent.file.name for blob in self._blobs())})
 
     def forget_missing(self) -> None:
         """A file that was deleted cannot be written over, so whatever lay in it is no longer held."""
@@ -107,6 +120,10 @@ class Copies:
                     (name, Blob(Extent(file_named(file), int(start), int(nbytes)), bytes.fromhex(digest)))
                     for name, (file, start, nbytes, digest) in rows.items()
                 )
+
+
+def _same_place(first: Extent, second: Extent) -> bool:
+    return (first.file.name, first.start) == (second.file.name, second.start)
 
 
 def _rows(blobs: Mapping[str, Blob]) -> dict[str, Any]:

@@ -61,13 +61,19 @@ class DiskFile:
         self.path = path
         self.name = path.name
         self.nbytes = nbytes
+        self.viewed = False  # someone may still have a view of it, so it is never written over
         self._path = os.fsencode(path)
 
     def read(self, offset: int, length: int) -> Bytes:
-        data = np.empty(length, np.uint8)
-        if self._call(os.preadv, os.O_RDONLY, [data.data], offset) != length:
-            raise OSError(f"{self.name} has been cut short")
+        self.read_into(offset, data := np.empty(length, np.uint8))
         return data
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        view = out.data
+        while view:  # one call reads less than 2 GiB
+            if not (count := self._call(os.preadv, os.O_RDONLY, [view], offset)):
+                raise OSError(f"{self.name} has been cut short")
+            view, offset = view[count:], offset + count
 
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
@@ -142,6 +148,21 @@ class Folder:
             for name in os.listdir(self.path):
                 if not (name in keep or name in self._temporary):
                     self._release(name)
+
+    def delete(self, file: DiskFile) -> None:
+        with contextlib.suppress(OSError):
+            file.path.unlink()
+            if self._quota:
+                self._quota.note_removed(file.nbytes)
+
+    def note_foreign_files(self) -> None:
+        """Another process has written to the folder."""
+        if self._quota:
+            self._quota.forget_count()
+
+    def has_room(self, nbytes: int) -> bool:
+        self.prepare()
+        return nbytes <= shutil.disk_usage(self.path).free and (not self._quota or self._quota.allows(nbytes))
 
     def check_room(self, nbytes: int) -> None:
         self.prepare()

@@ -15,7 +15,7 @@ from ..system.units import size
 
 
 class Quota:
-    """It counts only what is added, and looks at the folders again when that count reaches the cap."""
+    """It counts only what it is told of, and looks at the folders again when that count reaches the cap."""
 
     def __init__(self, most_bytes: int) -> None:
         self.folders: set[Path] = set()
@@ -39,6 +39,17 @@ class Quota:
                 )
             self._counted += nbytes
             yield
+
+    def allows(self, nbytes: int) -> bool:
+        return self._held() + nbytes <= self._most_bytes
+
+    def note_removed(self, nbytes: int) -> None:
+        with self._lock:
+            self._counted -= nbytes
+
+    def forget_count(self) -> None:
+        with self._lock:
+            self._counted = math.inf
 
     def _held(self) -> int:
         total = 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -20,6 +22,11 @@ from .folder import DiskFile
 
 # Without it, Linux refuses a writable private mapping that is larger than the machine's memory.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _PAGEMAP = "/proc/self/pagemap"
 _COMPARED_BYTES = 512 << 10
 _REGION_BYTES = 1 << 20
@@ -28,11 +35,14 @@ _REGION_BYTES = 1 << 20
 class MappedFile:
     """It stays readable for as long as any view of it exists."""
 
-    def __init__(self, file: Path | DiskFile) -> None:
+    def __init__(self, file: Path | DiskFile, *, hold: bool = True) -> None:
+        """Without `hold` it keeps no descriptor, and can make new views only while the file has its name."""
         self.file = file  # keeps a temporary file from being deleted or reused
         self.notes: dict[Hashable, Any] = {}  # what was worked out about its content, which so holds for good
-        self._descriptor = os.open(file.path if isinstance(file, DiskFile) else file, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._path = file.path if isinstance(file, DiskFile) else file
+        self._descriptor = os.open(self._path, os.O_RDONLY) if hold else None
+        if self._descriptor is not None:
+            weakref.finalize(self, os.close, self._descriptor)
 
     def view(self) -> Bytes:
         """A new copy-on-write view: writing to it changes neither the file nor any other view."""
@@ -47,15 +57,27 @@ class MappedFile:
         return self._map(mmap.PROT_READ, owner=self.file)[0]
 
     def _map(self, protection: int, owner: object) -> tuple[Bytes, _Mapping | None]:
-        if not os.fstat(self._descriptor).st_size:
-            return np.empty(0, np.uint8), None
-        mapping = _Mapping(self._descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
-        mapping.owner = owner
-        return np.frombuffer(mapping, np.uint8), mapping
+        descriptor = os.open(self._path, os.O_RDONLY) if self._descriptor is None else os.dup(self._descriptor)
+        try:
+            if not (nbytes := os.fstat(descriptor).st_size):
+                return np.empty(0, np.uint8), None
+            mapping = _Mapping(descriptor, nbytes, protection, owner)
+        finally:
+            os.close(descriptor)
+        return np.asarray(mapping), mapping
 
 
-class _Mapping(mmap.mmap):
-    owner: Any
+class _Mapping:
+    """Python's `mmap` keeps a descriptor open, and a model can have more files than a process may have open."""
+
+    def __init__(self, descriptor: int, nbytes: int, protection: int, owner: Any) -> None:
+        address = _libc.mmap(None, nbytes, protection, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, 0)
+        if address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        weakref.finalize(self, _libc.munmap, address, nbytes).atexit = False
+        self.nbytes, self.owner = nbytes, owner
+        data = address, not protection & mmap.PROT_WRITE
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
 
 
 _views: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
@@ -85,7 +107,7 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
         if array is None or not (after := bisect_right(starts, address)):
             return None
         view = starts[after - 1]
-        inside = address - view + len(array) <= len(views[view])
+        inside = address - view + len(array) <= views[view].nbytes
         return (view, Snapshot(views[view].owner, address - view, len(array))) if inside else None
 
     @cache
@@ -98,12 +120,16 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
         view, snapshot = located
         # Small tensors share one look at the region around them.
         first, stop = snapshot.start // _REGION_BYTES * _REGION_BYTES, snapshot.start + len(array)
-        stop = min(stop + -stop % _REGION_BYTES, len(views[view]))
+        stop = min(stop + -stop % _REGION_BYTES, views[view].nbytes)
         if is_pristine(view + first, stop - first) or is_pristine(view + snapshot.start, len(array)):
             return snapshot
         # The page that was written to may only have been shared with a neighbour.
-        pieces = spans(len(array), _COMPARED_BYTES)
-        return snapshot if all(same_bytes(array[at : at + n], snapshot.read(at, n)) for at, n in pieces) else None
+        with contextlib.suppress(FileNotFoundError):  # a file that is not held may be gone
+            if all(
+                same_bytes(array[at : at + n], snapshot.read(at, n)) for at, n in spans(len(array), _COMPARED_BYTES)
+            ):
+                return snapshot
+        return None
 
     return list(map(find, arrays))
 

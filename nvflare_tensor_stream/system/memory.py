@@ -1,22 +1,51 @@
-"""This process's memory, as the journal reports it, and how much it may have."""
+"""The memory of this process and of a trainer's, as the journal reports it, and how much it may have."""
 
 import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 from . import cgroups
 
+_LEAST_PAUSE_SECONDS = 0.5
 _peak = 0
 
 
 def anonymous_bytes() -> int:
     """Resident memory that is not backed by a file, which is what the kernel cannot take back."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("RssAnon:"):
-                return int(line.split()[1]) * 1024
-    return int(psutil.Process().memory_info().rss)
+    return _figure(Path("/proc/self/status"), b"RssAnon:") or int(psutil.Process().memory_info().rss)
+
+
+def tree_bytes(pid: int) -> int:
+    """The anonymous memory of a process and its descendants. A page that forked workers share counts once."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            total += _figure(Path(f"/proc/{process.pid}/smaps_rollup"), b"Pss_Anon:")
+    return total
+
+
+@contextlib.contextmanager
+def watching(pid: int, note: Callable[[int], None]) -> Iterator[None]:
+    """Notes `tree_bytes` during the block and after it. A look takes longer the more there is, so it is then rarer."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.is_set():
+            start = time.monotonic()
+            note(tree_bytes(pid))
+            ended.wait(max(_LEAST_PAUSE_SECONDS, 100 * (time.monotonic() - start)))
+
+    threading.Thread(target=watch, name="tensor_stream", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+    note(tree_bytes(pid))
 
 
 def limit_bytes(root: Path = Path("/")) -> int:
@@ -32,3 +61,10 @@ def peak_bytes() -> int:
     global _peak
     _peak = max(_peak, anonymous_bytes())
     return _peak
+
+
+def _figure(file: Path, label: bytes) -> int:
+    """0 if the system does not give it."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(file.read_bytes().partition(b"\n" + label)[2].split()[0]) * 1024
+    return 0

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from functools import cache
-
-import torch
+from typing import TYPE_CHECKING
 
 from ..codecs.base import Bytes
+
+if TYPE_CHECKING:
+    import torch
 
 MOST_COPIED_BYTES = 16 << 20
 _copying = threading.Lock()
@@ -16,11 +18,15 @@ _copying = threading.Lock()
 def wait_for(tensor: torch.Tensor) -> None:
     """Nothing says which stream made a tensor, so this waits for all of its device's."""
     if tensor.is_cuda:
+        import torch
+
         torch.cuda.synchronize(tensor.device)
 
 
 def copy_to_host(block: torch.Tensor, out: Bytes) -> None:
     """`out` has the block's size, which is at most `MOST_COPIED_BYTES`."""
+    import torch
+
     target = torch.from_numpy(out)
     if not block.is_cuda:
         target.view(block.dtype).view(block.shape).copy_(block)
@@ -33,4 +39,6 @@ def copy_to_host(block: torch.Tensor, out: Bytes) -> None:
 
 @cache
 def _pinned() -> torch.Tensor:
+    import torch
+
     return torch.empty(MOST_COPIED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,34 +1,35 @@
-"""Tensors and arrays as runs of bytes in row-major order, and back."""
+"""Tensors and arrays as runs of bytes in row-major order, and back.
+
+torch is imported only once there is a torch tensor, since a trainer's process may have no use for it.
+"""
 
 from __future__ import annotations
 
 import ast
 import math
+import sys
 import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ..codecs.base import FLOATS, Bytes, Form, Memory, Readable, spans
 from ..errors import PayloadError
 from .devices import MOST_COPIED_BYTES, copy_to_host, wait_for
 
+if TYPE_CHECKING:
+    import torch
+
 TORCH, NUMPY, SCALAR = "torch", "numpy", "scalar"
 MAX_DTYPE_CHARS = 1024
 WEIGHTS_PREFIX = "DXO/data/"
 
-_TORCH_DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
-}
-_TENSOR_TYPES = (torch.Tensor, np.ndarray, np.number, np.bool_)
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NUMPY_TYPES = (np.ndarray, np.number, np.bool_)
+_SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -60,7 +61,9 @@ class Spec:
     def wrap(self, data: Bytes) -> Any:
         """The tensor that these bytes hold. It shares their memory."""
         if self.kind == TORCH:
-            dtype = _TORCH_DTYPES[self.dtype]
+            import torch
+
+            dtype = _torch_dtypes()[self.dtype]
             if not data.size:
                 return torch.empty(self.shape, dtype=dtype, device="cpu")
             flat = torch.frombuffer(data, dtype=dtype)
@@ -84,7 +87,7 @@ class TensorBytes:
             else:
                 # Integers of the same width copy bit for bit, and torch can copy them on every device.
                 plain = tensor.detach() if tensor.requires_grad else tensor
-                self._view = plain.view(_SAME_WIDTH.get(self.spec.itemsize, tensor.dtype))
+                self._view = plain.view(_torch_dtypes()[_SAME_WIDTH.get(self.spec.itemsize, self.spec.dtype)])
                 if self.nbytes and tensor.is_cpu and tensor.is_contiguous():
                     self.flat = self._view.as_strided((self.spec.count,), (1,)).numpy().view(np.uint8)
         else:
@@ -127,11 +130,15 @@ class TensorBytes:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, _TENSOR_TYPES)
+    return is_torch(value) or isinstance(value, _NUMPY_TYPES)
+
+
+def is_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def describe(name: str, tensor: Any) -> Spec:
-    if isinstance(tensor, torch.Tensor):
+    if is_torch(tensor):
         dtype, kind, problem = str(tensor.dtype).removeprefix("torch."), TORCH, _torch_problem(tensor)
     else:
         dtype, kind = _numpy_name(tensor.dtype), NUMPY if isinstance(tensor, np.ndarray) else SCALAR
@@ -147,7 +154,7 @@ def describe(name: str, tensor: Any) -> Spec:
 
 def is_dtype(name: str, kind: str) -> bool:
     if kind == TORCH:
-        return name in _TORCH_DTYPES
+        return name in _torch_dtypes()
     try:
         dtype = numpy_dtype(name)
     except Exception:  # NumPy's parser raises many types on arbitrary text
@@ -167,10 +174,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @lru_cache(maxsize=1024)
 def _measure(dtype: str, shape: tuple[int, ...], kind: str) -> tuple[int, int, int, Form]:
     """A model has few distinct shapes, however many tensors it has."""
-    itemsize, count = _TORCH_DTYPES[dtype].itemsize if kind == TORCH else numpy_dtype(dtype).itemsize, math.prod(shape)
+    itemsize, count = (_torch_dtypes()[dtype] if kind == TORCH else numpy_dtype(dtype)).itemsize, math.prod(shape)
     width = itemsize if itemsize in (2, 4, 8) else 1
     form = Form(dtype, shape) if dtype in FLOATS else Form(f"bytes{width}", (count * itemsize // width,))
     return itemsize, count, count * itemsize, form
+
+
+@cache
+def _torch_dtypes() -> dict[str, torch.dtype]:
+    import torch
+
+    named = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+    return {name.removeprefix("torch."): dtype for name, dtype in named.items() if not name.startswith("torch.q")}
 
 
 def _numpy_name(dtype: np.dtype[Any]) -> str:
@@ -181,6 +196,8 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 
 def _torch_problem(tensor: torch.Tensor) -> str | None:
+    import torch
+
     if tensor.is_nested:
         return "a nested tensor; send its parts as a list"
     if tensor.layout != torch.strided:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..codecs import RAW, TABLE, codec_for
-from ..codecs.base import RUN_PIECES, Bytes, Readable, Span, Writable
+from ..codecs.base import RUN_PIECES, Bytes, Memory, Readable, Span, Writable
 from ..codecs.differences import restore
 from ..errors import PeerError
 from ..scratch.folder import keeping_files_open
@@ -141,9 +141,12 @@ def _put(sink: Sink, run: list[tuple[int, int, Any]]) -> None:
 
 
 class Rebuild:
-    """Makes a tensor's bytes, a piece at a time, from its base and its frames, into memory or a file."""
+    """Makes a tensor's bytes, a piece at a time, from its base and its frames, into memory or a file.
 
-    def __init__(self, entry: Entry, base: Readable | None, out: Bytes | Writable) -> None:
+    With no `out` it only works out their digest.
+    """
+
+    def __init__(self, entry: Entry, base: Readable | None, out: Writable | None) -> None:
         self.digest = Digest(entry.form)
         self._codecs = [codec_for(codec, entry.form, preamble) for codec, preamble in entry.steps]
         self._base = Zeros() if entry.plan.method == Method.ZERO else base
@@ -153,14 +156,15 @@ class Rebuild:
             raise PeerError("a tensor refers to a base that does not exist")
 
     def put(self, offset: int, length: int, frame: Any) -> None:
-        if isinstance(self._out, np.ndarray):
-            piece = self._decode(offset, frame, self._out[offset : offset + length])
+        if isinstance(self._out, Memory):
+            piece = self._decode(offset, frame, self._out.read(offset, length))
         else:
             verbatim = self._verbatim and len(frame) == length
             piece = (
                 np.frombuffer(frame, np.uint8) if verbatim else self._decode(offset, frame, np.empty(length, np.uint8))
             )
-            self._out.write(offset, piece)
+            if self._out:
+                self._out.write(offset, piece)
         self.digest.add(offset, piece)
 
     def _decode(self, offset: int, frame: Any, piece: Bytes) -> Bytes:

@@ -19,9 +19,10 @@ from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
+from ..handover.job_side import JobSide
 from ..patches import streaming
 from .cell import TOPICS, cell_link
-from .envelope import FAILURE_KEY, KEY, explain
+from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
 from .folders import STORE, working_folder
 from .monitor import log, log_progress, log_transfer, route
@@ -40,6 +41,7 @@ class Pulled:
 
     opened: bool = False
     detached: bool = False
+    started: bool = False
     executed: bool = False
     transfers: ClientTask | None = None
     address: str = ""
@@ -64,6 +66,7 @@ class ClientSite:
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
         self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
+        self._handover = JobSide(self._client, self.report, fl_ctx)
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
@@ -128,19 +131,29 @@ class ClientSite:
             fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
             fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
 
+    @on(CLIENT, EventType.BEFORE_TASK_EXECUTION)
+    def _hand_over(self, fl_ctx: FLContext) -> None:
+        if (pulled := self.pulled(fl_ctx)) and pulled.transfers and not pulled.started:
+            pulled.started = True
+            self._handover.begin(fl_ctx)
+
     @on(CLIENT, EventType.AFTER_TASK_EXECUTION)
     def _note_executed(self, fl_ctx: FLContext) -> None:
         if pulled := self.pulled(fl_ctx):
             pulled.executed = True
             self._client.buffers.start_keeping()
+            self._handover.end(fl_ctx)
 
     @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
     def _finish(self, fl_ctx: FLContext) -> None:
-        fl_ctx.remove_prop(_STATE)
-        fl_ctx.remove_prop(FAILURE_KEY)
+        if self.pulled(fl_ctx):
+            self._client.end_task()
+        for key in (_STATE, FAILURE_KEY, HANDOVER):
+            fl_ctx.remove_prop(key)
 
     @on(CLIENT, EventType.END_RUN)
     def _end(self, fl_ctx: FLContext) -> None:
+        self._handover.close()
         self._client.close()
 
     def _open(self, ticket: Ticket, fl_ctx: FLContext) -> ClientTask:

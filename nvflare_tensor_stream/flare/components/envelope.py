@@ -17,6 +17,8 @@ from ...errors import TensorStreamError
 # The name of the envelope's one entry, of the header that the server adds to a task, and of the client's greeting.
 KEY = "nvflare_tensor_stream"
 FAILURE_KEY = "nvflare_tensor_stream_failure"
+# The same for what a site's job process and its trainer say to each other, and for what the server is told of that.
+HANDOVER = "nvflare_tensor_stream_handover"
 
 
 def content_of(shareable: dict[Any, Any]) -> dict[Any, Any]:

@@ -16,6 +16,7 @@ from ...transfer.server.results import PackedParams
 from ...wire.calls import DOWN
 from ...wire.manifest import Manifest
 from ...wire.message import expect
+from ..handover.job_side import is_external
 from .base import StreamComponent
 from .client_site import ClientSite
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
@@ -39,7 +40,7 @@ class TensorReceiver(StreamComponent):
         try:
             transfers = expect(pulled.transfers, ClientTask, "the task's ticket")
             manifest = Manifest.parse(shareable[KEY], site.options)
-            tensors, meter = transfers.download(manifest, site.link(DOWN, fl_ctx))
+            tensors, meter = transfers.download(manifest, site.link(DOWN, fl_ctx), external=is_external(fl_ctx))
             replace_content(shareable, join(manifest, enumerate(tensors)))
             site.log_transfer(meter, fl_ctx)
         except Exception as error:

@@ -82,6 +82,7 @@ class TensorSender(StreamComponent):
         transfers, pulled.transfers = pulled.transfers, None
         result: Shareable = fl_ctx.get_prop(FLContextKey.TASK_RESULT)
         try:
+            transfers.check_files()
             manifest, tensors = split(content_of(result))
             if not tensors:
                 return

@@ -21,7 +21,7 @@ from ...transfer.server.sources import Assignment, TaskData
 from ...wire.greeting import Greeting
 from ..patches import resume, running, streaming
 from .cell import TOPICS, serve
-from .envelope import FAILURE_KEY, KEY, explain, replace_content
+from .envelope import FAILURE_KEY, HANDOVER, KEY, explain, replace_content
 from .events import SERVER, on
 from .filter_turns import FilterTurns
 from .folders import STORE, working_folder
@@ -159,6 +159,7 @@ class ServerSite:
             return
         self._answered[task.client] = task_id
         self.server.release(task.client, task_id)
+        self._monitor.handover(task, peer.get_prop(HANDOVER))
         code = result.get_return_code()
         if code in _GOOD_CODES:
             self._monitor.metrics(task, result)

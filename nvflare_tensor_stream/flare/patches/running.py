@@ -42,6 +42,12 @@ def workflows_by_id(fl_ctx: FLContext) -> dict[str, Any]:
     return {flow.id: flow.controller for flow in runner(fl_ctx).config.workflows}
 
 
+@RUNNING.uses(CLIENT_RUNNER, "find_executor")
+def executor(fl_ctx: FLContext) -> Any:
+    """That of a client's current task."""
+    return runner(fl_ctx).find_executor(fl_ctx.get_prop(FLContextKey.TASK_NAME))
+
+
 def workflows(fl_ctx: FLContext) -> list[Any]:
     return list(workflows_by_id(fl_ctx).values())
 

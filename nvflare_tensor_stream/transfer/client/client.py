@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...errors import StorageError
 from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
@@ -23,6 +24,7 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
+from .destinations import Destinations
 from .download import Download, Received
 from .upload import Outgoing, Upload
 
@@ -39,14 +41,21 @@ class Client:
         self.buffers = Buffers()
         self.pool = Pool()
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
+        self.trainer_peak_bytes = 0  # of a trainer in a process of its own
         self._copies: Copies | None = None
 
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
         if self._copies is None or self._copies.run != ticket.run:
             self._copies = Copies(self.folder, ticket.run)
-        self._copies.sweep()
+        self.end_task()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         return ClientTask(self, self._copies, ticket, aborted, on_progress)
+
+    def end_task(self) -> None:
+        """Deletes the files that only the last task needed, and whatever its trainer left in the folder."""
+        if self._copies:
+            self._copies.lent = set()
+            self._copies.sweep()
 
     def close(self) -> None:
         self.buffers.take([])
@@ -71,29 +80,42 @@ class ClientTask:
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
 
-    def download(self, manifest: Manifest, send: Send) -> tuple[list[Any], Meter]:
+    def download(self, manifest: Manifest, send: Send, *, external: bool = False) -> tuple[list[Any], Meter]:
+        """`external` says that the tensors are for a trainer in a process of its own."""
         options = self._client.options
         with self._transfer(DOWN, manifest, send) as (caller, meter):
-            download = Download(
-                manifest, self._ticket.training, self._copies, self._client.buffers, workers(options.threads)
-            )
+            places = Destinations(manifest, self._copies.folder, self._client.buffers, external=external)
+            download = Download(manifest, self._ticket.training, self._copies, places, workers(options.threads))
             if options.cache:
                 download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
             download.run(caller, options, meter)
-            meter.error = _finish(caller, meter).error
+            meter.error = self._finish(caller, meter).error
+            tensors = places.tensors()
         self._received = download.received()
-        return download.tensors(), meter
+        self._stamps = _stamps(file.path for file in places.files())
+        return tensors, meter
+
+    def check_files(self) -> None:
+        """A view changes with its file, so none may have been written to. Deleting one does no harm."""
+        for path, stamp in _stamps(self._stamps).items():
+            if stamp != self._stamps[path]:
+                raise StorageError(
+                    f"the working file {path} was changed while the trainer had its tensors, so the result may be "
+                    "wrong. Keep other programs out of that folder"
+                )
 
     def upload(self, result: Outgoing, send: Send) -> Meter:
         manifest, training = result.manifest, self._ticket.training
+        self._client.buffers.note_returned(result.tensors)
         with self._transfer(UP, manifest, send) as (caller, meter):
             upload = Upload(result, self._received, self._ticket, self._copies, self._client.options)
             meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
             indices = list(manifest.distinct)
             while indices:
                 upload.push(indices, caller, meter)
-                indices = upload.left_to_send(_finish(caller, meter))
+                indices = upload.left_to_send(self._finish(caller, meter))
             if training:
                 upload.commit()
         return meter
@@ -119,9 +141,17 @@ class ClientTask:
         meter.wire_bytes, meter.retries = caller.wire_bytes, caller.retries
         meter.stop()
 
+    def _finish(self, caller: Caller, meter: Meter) -> Verdict:
+        caller.send(Finish(caller.retries, meter.error, memory.peak_bytes() + self._client.trainer_peak_bytes))
+        while caller.in_flight > 1:
+            caller.receive()
+        return expect(caller.receive(), Verdict, "the server's last answer")
 
-def _finish(caller: Caller, meter: Meter) -> Verdict:
-    caller.send(Finish(caller.retries, meter.error, memory.peak_bytes()))
-    while caller.in_flight > 1:
-        caller.receive()
-    return expect(caller.receive(), Verdict, "the server's last answer")
+
+def _stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    stamps = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            stamps[path] = status.st_size, status.st_mtime_ns
+    return stamps

@@ -9,19 +9,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import psutil
-
-from ...codecs.base import Memory, Readable
-from ...errors import PeerError, TensorStreamError
+from ...codecs.base import Readable
+from ...errors import PeerError
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES
 from ...scratch.blobs import Blob, Extent, Unchecked
-from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
 from ...scratch.copies import Copies
 from ...scratch.folder import keeping_files_open
-from ...system import collector, memory
-from ...system.units import size
 from ...system.workers import Job, Workers
 from ...tensors.facts import first_bytes, inspect
 from ...tensors.spec import Spec
@@ -33,6 +28,7 @@ from ..link.caller import Caller
 from ..link.meter import Meter
 from ..receiving import Rebuild, Receiver, Sink
 from .cache_lookup import CacheLookup
+from .destinations import Destinations
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +55,19 @@ class _Callbacks(NamedTuple):
 
 
 class Download:
-    """Each tensor is decoded into the trainer's memory. Only once it is whole and right does it replace the copy on
-    disk, so a download that is cut leaves each tensor at its old value or its new one.
+    """A tensor replaces the site's copy only once it is whole and right, so a download that is cut leaves each tensor
+    at its old value or its new one.
     """
 
-    def __init__(self, manifest: Manifest, training: bool, copies: Copies, buffers: Buffers, workers: Workers) -> None:
-        sizes = [0 if index in manifest.aliases else spec.nbytes for index, spec in enumerate(manifest.specs)]
-        if sum(sizes) > (most := memory.limit_bytes() + psutil.swap_memory().total):
-            raise TensorStreamError(
-                f"the task's tensors take {size(sum(sizes))}; this site has {size(most)}. Give it more memory, or "
-                "raise its container's memory limit"
-            )
+    def __init__(
+        self, manifest: Manifest, training: bool, copies: Copies, places: Destinations, workers: Workers
+    ) -> None:
         self._manifest = manifest
         self._training = training
         self._copies = copies
         self._workers = workers
         self._space = copies.space()
-        self._memory = buffers.take(sizes)
+        self._places = places
         self._unasked = deque(manifest.distinct)
         self._missing = set(self._unasked)
         self._missing_bytes = manifest.distinct_bytes
@@ -91,8 +83,8 @@ class Download:
         specs, trained = self._manifest.specs, self._copies.changing if self._training else ()
         lacking = [index for index in self._unasked if not (self._held(specs[index]) or specs[index].name in trained)]
         lookup = CacheLookup(cache, self._copies.drifted)
-        found = lookup.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], self._memory, caller)
-        self._cached = {i: inspect(Memory(self._memory[i]), specs[i].form, self._workers).digest for i in found}
+        found = lookup.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], specs, self._places.new, caller)
+        self._cached = {i: inspect(self._places.new(i), specs[i].form, self._workers).digest for i in found}
         self._lookup = lookup if self._training else None  # another task may carry another site's model
 
     def run(self, caller: Caller, options: Options, meter: Meter) -> None:
@@ -114,16 +106,8 @@ class Download:
             self._copies.trained, self._copies.evaluated = self._kept, {}
         else:
             self._copies.evaluated = self._kept
+        self._copies.lent = {file.name for file in self._places.files()}
         self._copies.save()
-
-    @collector.paused()
-    def tensors(self) -> list[Any]:
-        specs, aliases = self._manifest.specs, self._manifest.aliases
-        for index, first in self._manifest.ties.items():
-            if index not in aliases:
-                self._memory[index][:] = self._memory[first]
-        tensors = {index: spec.wrap(self._memory[index]) for index, spec in enumerate(specs) if index not in aliases}
-        return [tensors[aliases.get(index, index)] for index in range(len(specs))]
 
     def received(self) -> dict[str, Received]:
         ties = self._manifest.ties
@@ -153,20 +137,26 @@ class Download:
         spec = self._manifest.specs[index]
         held = next((blob for blob in self._held(spec) if plan.base and blob.digest == plan.base), None)
         base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the checksum
-        if self._cached.pop(index, None) == plan.base:
-            base = Memory(self._memory[index])
+        cached = self._cached.pop(index, None) == plan.base
+        if cached:
+            base, held = self._places.new(index), None
         if plan.base and base is None:
             raise PeerError(f"{spec.key!r} refers to a base that does not exist")
         if plan.method == Method.COPY:
-            if not 0 <= plan.ref < index or len(self._memory[plan.ref]) != spec.nbytes:
+            if not 0 <= plan.ref < index or self._manifest.specs[plan.ref].nbytes != spec.nbytes:
                 raise PeerError(f"{spec.key!r} is said to repeat a tensor that is not like it")
-            base = Memory(self._memory[plan.ref])
-        rebuild = Rebuild(entry, base, self._memory[index])
-        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held if plan.method == Method.HELD else None))
+            base = Unchecked(self._places.current(plan.ref))
+        held = held if plan.method == Method.HELD else None
+        if held and self._places.is_copy(index):
+            self._places.adopt(index, held.extent)
+            rebuild = Rebuild(entry, base, None)
+        else:
+            rebuild = Rebuild(entry, base, None if cached and plan.method == Method.HELD else self._places.new(index))
+        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held))
 
     def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
         """`blob` is the stored copy, if that is already right."""
-        index, spec, data = entry.position, self._manifest.specs[entry.position], Memory(self._memory[entry.position])
+        index, spec, data = entry.position, self._manifest.specs[entry.position], self._places.current(entry.position)
         if rebuild.digest.value() != checksum:
             self._ask_again(entry, spec)
             return
@@ -174,13 +164,9 @@ class Download:
         self._missing_bytes -= spec.nbytes
         lasting = spec.name not in self._copies.changing
         if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or lasting or not self._training):
-            if blob is None:
-                blob = Blob(self._place(spec), checksum)
-                job = self._workers.submit(partial(blob.extent.write, 0, data.data), spec.nbytes)
-                self._writes.append((spec.name, blob, job))
-            self._kept[spec.name] = blob
+            self._kept[spec.name] = blob = blob or self._store(index, checksum)
         if self._lookup and lasting and _may_last(entry):
-            self._lookup.keep(index, spec.name, data.data)
+            self._lookup.keep(index, spec, data)
         base = blob if entry.keep else None
         self._received[index] = Received(index, spec, checksum, first_bytes(data, spec.form), entry.terms, base)
 
@@ -213,13 +199,24 @@ class Download:
         blobs = self._copies.trained.get(spec.name), self._copies.evaluated.get(spec.name)
         return [blob for blob in blobs if blob and blob.extent.nbytes == spec.nbytes]
 
-    def _place(self, spec: Spec) -> Extent:
-        """The copy that this one replaces is written over. Only training may write over what training needs."""
-        trained, evaluated = self._copies.trained.get(spec.name), self._copies.evaluated.get(spec.name)
-        if trained and evaluated and _same_place(trained.extent, evaluated.extent):
-            evaluated = None
-        old = trained if self._training else evaluated
-        return old.extent if old and old.extent.nbytes == spec.nbytes else self._space.take(spec.nbytes)
+    def _store(self, index: int, digest: bytes) -> Blob:
+        spec, place = self._manifest.specs[index], self._places.current(index)
+        if isinstance(place, Extent) and self._places.is_copy(index):
+            extent, job = place, Job(lambda: None, 0)
+        else:
+            extent = self._room_for(spec)
+            job = self._workers.submit(lambda: extent.write(0, place.read(0, spec.nbytes)), spec.nbytes)
+        self._writes.append((spec.name, blob := Blob(extent, digest), job))
+        return blob
+
+    def _room_for(self, spec: Spec) -> Extent:
+        """The copy that this one replaces is written over, unless a trainer may still have a view of it."""
+        old = self._copies.replaceable(spec.name, training=self._training)
+        if old and old.file.viewed:
+            self._copies.folder.delete(old.file)
+        elif old and old.nbytes == spec.nbytes:
+            return old
+        return self._space.take(spec.nbytes)
 
     def _ask_again(self, entry: Entry, spec: Spec) -> None:
         copy_of_damaged = entry.plan.method == Method.COPY and entry.plan.ref in self._asked_again
@@ -240,7 +237,3 @@ class Download:
 def _may_last(entry: Entry) -> bool:
     """Whether a tensor is worth a place in the cache, if this site does not train it."""
     return entry.plan.method == Method.FRAMES and not entry.plan.lossy and entry.form.nbytes >= MIN_HELD_BYTES
-
-
-def _same_place(first: Extent, second: Extent) -> bool:
-    return (first.file.name, first.start) == (second.file.name, second.start)

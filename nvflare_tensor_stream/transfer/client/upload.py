@@ -111,7 +111,8 @@ class Upload:
         for index, spec in enumerate(manifest.specs):
             name, sent = spec.name, self._sent[manifest.ties.get(index, index)]
             if sent.plan.method == Method.HELD:
-                if name not in copies.trained and index not in manifest.ties:
+                tied = index in manifest.ties or (name in self._received and self._received[name].spec.name != name)
+                if name not in copies.trained and not tied:
                     copies.trained[name] = Blob(space.take(spec.nbytes), sent.checksum)
                     copy(self._tensors[index], copies.trained[name].extent, spec.form)
             elif not (sent.plan.method == Method.ZERO and self._differences):

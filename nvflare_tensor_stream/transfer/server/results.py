@@ -12,13 +12,12 @@ import numpy as np
 
 from ...codecs.base import Bytes, Codec, Form, Readable, Values
 from ...codecs.differences import add_difference, restore
-from ...scratch.blobs import Extent, Spool, copy
+from ...scratch.blobs import Extent, Spool, aligned, copy
 from ...scratch.folder import DiskFile, Folder, keeping_files_open
 from ...scratch.snapshots import MappedFile, Snapshot
 from ...tensors.spec import WEIGHTS_PREFIX, Spec
 from ...wire.manifest import Manifest
 
-ALIGNMENT = 64
 _SMALL_BYTES, _MOST_COPIED_BYTES = 64 << 10, 16 << 20
 
 
@@ -108,10 +107,6 @@ def _small(indices: Sequence[int], specs: Sequence[Spec]) -> Iterator[int]:
         if (left := left - specs[index].nbytes) < 0:
             return
         yield index
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class PackedParams(OrderedDict[Any, Any]):

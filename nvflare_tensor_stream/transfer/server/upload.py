@@ -14,7 +14,7 @@ from ...codecs.differences import MODERATE_BELOW, frame_peak, peak
 from ...codecs.zeros import has_mask
 from ...errors import PeerError
 from ...options import Options
-from ...scratch.blobs import Blob, Checked, Extent, Space, Spool
+from ...scratch.blobs import ALIGNMENT, Blob, Checked, Extent, Space, Spool, aligned
 from ...scratch.folder import Folder
 from ...scratch.snapshots import Snapshot
 from ...system.workers import workers
@@ -25,7 +25,7 @@ from ...wire.records import NO_REF, Entry, Method, Reason, entry_checksum
 from ..link.meter import Meter
 from ..receiving import Rebuild, Receiver, Sink
 from .download import Sent
-from .results import ALIGNMENT, Packed, Result, Stored, aligned
+from .results import Packed, Result, Stored
 
 
 class Bases(NamedTuple):

@@ -1,0 +1,167 @@
+"""What the site's job process does around a task of a trainer in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
+from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor, ExecutionMode
+
+from ... import PACKAGE
+from ...errors import TensorStreamError
+from ...journal import FILES, NVFLARE
+from ...scratch.views import bytes_of, tensors_of
+from ...system import memory
+from ...system.units import duration
+from ...system.workers import workers
+from ...transfer.client.client import Client
+from ...wire.message import expect, unpack
+from ..components.cell import serve
+from ..components.envelope import HANDOVER, content_of, replace_content
+from ..components.payload import join, split
+from ..patches import handover, running
+from .references import is_file_name, put_in_files, references, resolve, with_content
+
+log = logging.getLogger(PACKAGE)
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+_NOT_LOADED = (
+    "it did not load this package. It may be in another container, or have been started with `python -I` or with "
+    "another PYTHONPATH"
+)
+
+
+@dataclass
+class _Task:
+    obstacle: str | None  # why it goes by NVFlare's own transfer
+    seconds: float = 0.0
+    returned: float | None = None  # when the trainer's result came, which NVFlare may then still have to fetch
+
+
+class JobSide:
+    """`report(what, error, fl_ctx)` tells the server why a task failed, and returns the message."""
+
+    def __init__(self, client: Client, report: Callable[[str, Exception, FLContext], str], fl_ctx: FLContext) -> None:
+        self._client = client
+        self._report = report
+        self._obstacles: dict[str, str | None] = {}  # of each trainer that has introduced itself, by its address
+        self._task: _Task | None = None
+        self._warned: set[str] = set()
+        launches = any(_mode(each) == ExecutionMode.EXTERNAL_PROCESS for each in running.handlers(fl_ctx))
+        self._on = launches and handover.HANDOVER.is_available(fl_ctx)
+        if self._on:
+            cell = fl_ctx.get_engine().get_cell()
+            serve(cell, HANDOVER, partial(self._answer, cell.get_fqcn()))
+            sys.path.insert(0, _STARTUP)  # NVFlare gives a trainer this process's path
+
+    def begin(self, fl_ctx: FLContext) -> None:
+        """Just before a streamed task is executed."""
+        executor, self._task = running.executor(fl_ctx), None
+        if _mode(executor) == ExecutionMode.ATTACH:
+            self._task = _Task("it was started outside the job, in attach mode")
+        elif _mode(executor) == ExecutionMode.EXTERNAL_PROCESS:
+            self._task = task = _Task("this release of NVFlare lacks a name that is needed")
+            if self._on:
+                handover.surround_next_task(executor, partial(self._run, task), partial(_add_seconds, task))
+
+    def end(self, fl_ctx: FLContext) -> None:
+        """Just after it. A public property goes to the server with the result."""
+        task, self._task = self._task, None
+        if task is None:
+            return
+        site, name = fl_ctx.get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_NAME)
+        if task.obstacle and task.obstacle not in self._warned:
+            self._warned.add(task.obstacle)
+            log.warning(f"{site} cannot hand tensors to its trainer through files: {task.obstacle}")
+        seconds = task.seconds + (time.monotonic() - task.returned if task.returned else 0)
+        way = "by NVFlare's own transfer" if task.obstacle else "through files"
+        log.info(f"{site} handed over task {name} {way}" + (f", in {duration(seconds)}" if task.returned else ""))
+        facts = {"way": NVFLARE if task.obstacle else FILES, "seconds": seconds}
+        fl_ctx.set_prop(HANDOVER, {**facts, "peak_bytes": self._client.trainer_peak_bytes}, private=False, sticky=False)
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(_STARTUP)
+
+    def _answer(self, own_address: str, origin: str, request: Any) -> bytearray:
+        if not origin.startswith(f"{own_address}."):
+            raise TensorStreamError("only this site's trainer may ask for its folder")
+        fields, folder, options = expect(unpack(request), dict, "a request"), self._client.folder, self._client.options
+        with contextlib.suppress(OSError):  # the download will say what is wrong
+            folder.prepare()
+        if fields:
+            seen = is_file_name(proof := fields.get("proof")) and (folder.path / str(proof)).exists()
+            cause = fields.get("problem", "it sees another folder under that name")
+            self._obstacles[origin] = None if seen else f"it cannot use the folder {folder.path} ({cause})"
+        site = {
+            "folder": os.fsencode(folder.path),
+            "max_disk_bytes": options.max_disk_bytes,
+            "threads": options.threads,
+        }
+        return bytearray(msgpack.packb(site))
+
+    def _run(self, task: _Task, call: handover.TrainerCall, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
+        address, pid, run = call
+        task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
+        try:
+            outgoing = shareable if task.obstacle else self._give(shareable)
+            _add_seconds(task, time.monotonic() - start)
+            with memory.watching(pid, self._note_trainer_bytes):
+                result = run(outgoing)
+            task.returned, failing = time.monotonic(), "could not send its result of"
+            return result if task.obstacle else self._take(task, result)
+        except TensorStreamError as error:
+            log.error(self._report(failing, error, fl_ctx))
+            return make_reply(ReturnCode.EXECUTION_RESULT_ERROR)
+
+    def _give(self, shareable: Shareable) -> Shareable:
+        (manifest, tensors), folder = split(content_of(shareable)), self._client.folder
+        outgoing = with_content(shareable)
+        outgoing.set_header(HANDOVER, True)
+        if tensors:
+            extents = put_in_files(manifest, tensors, folder, workers(self._client.options.threads))
+            replace_content(outgoing, references(manifest, extents))
+            # NVFlare keeps the task until it ends. With views, it does not keep what a filter made.
+            with folder.needing(manifest.distinct_bytes):
+                replace_content(shareable, join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents)))))
+        return outgoing
+
+    def _take(self, task: _Task, result: Shareable) -> Shareable:
+        folder, said = self._client.folder, result.get(ReservedHeaderKey.HEADERS, {}).pop(HANDOVER, {})
+        folder.note_foreign_files()
+        _add_seconds(task, said.get("seconds", 0.0))
+        if said.get("problem"):
+            raise TensorStreamError(said["problem"])
+        if HANDOVER in result:
+            with folder.needing(0):
+                manifest, extents = resolve(result, folder)
+                replace_content(result, join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents)))))
+        return result
+
+    def _note_trainer_bytes(self, nbytes: int) -> None:
+        self._client.trainer_peak_bytes = max(self._client.trainer_peak_bytes, nbytes)
+
+
+def is_external(fl_ctx: FLContext) -> bool:
+    """Whether the current task is for a trainer in another process."""
+    return _mode(running.executor(fl_ctx)) in (ExecutionMode.EXTERNAL_PROCESS, ExecutionMode.ATTACH)
+
+
+def _mode(executor: Any) -> str | None:
+    return executor.execution_mode if isinstance(executor, ClientAPIExecutor) else None
+
+
+def _add_seconds(task: _Task, seconds: float) -> None:
+    task.seconds += seconds
