@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ class Copies:
         self.evaluated: dict[str, Blob] = {}  # from the last task of any other kind, until training resumes
         self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
         self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves
-        self.lent: set[str] = set()  # the files that the current task's tensors lie in, which last as long as it does
+        self._lent: dict[str, DiskFile] = {}
         self._index: DiskFile | None = None  # once this process has written it
         try:
             self._load((folder.path / _INDEX).read_bytes())
@@ -49,8 +49,8 @@ class Copies:
         space.find_gaps()
         return space
 
-    def add(self, blobs: Mapping[str, Blob], *, training: bool) -> None:
-        """Records these at once, so that a download that is cut short is not lost."""
+    def add(self, blobs: Mapping[str, Blob], *, training: bool) -> list[DiskFile]:
+        """Records these at once, so that a download that is cut short is not lost. Returns the files that they end."""
         replaced = {name: self.replaceable(name, training=training) for name in blobs}
         (self.trained if training else self.evaluated).update(blobs)
         if self._index is None:
@@ -59,9 +59,17 @@ class Copies:
             line = _line({TRAINED if training else EVALUATED: _rows(blobs)})
             self.folder.lengthen(self._index, len(line))
             self._index.write(self._index.nbytes - len(line), line)
-        for name, old in replaced.items():
-            if old and old.nbytes >= OWN_FILE_BYTES and old.file is not blobs[name].extent.file:
-                self.folder.delete(old.file)
+        alone = {name: old.file for name, old in replaced.items() if old and old.nbytes >= OWN_FILE_BYTES}
+        return [file for name, file in alone.items() if file is not blobs[name].extent.file]
+
+    def lend(self, files: Iterable[DiskFile]) -> None:
+        """These last as long as the current task, whatever the index says."""
+        self._lent.update((file.name, file) for file in files)
+
+    def take_back(self) -> list[DiskFile]:
+        """The task is over. Returns those of its files that the next sweep deletes."""
+        lent, self._lent, held = self._lent, {}, {blob.extent.file.name for blob in self._blobs()}
+        return [file for name, file in lent.items() if name not in held]
 
     def replaceable(self, name: str, *, training: bool) -> Extent | None:
         """The copy that a new one makes needless. Only training may replace what training needs."""
@@ -77,7 +85,7 @@ class Copies:
         self.sweep()
 
     def sweep(self) -> None:
-        self.folder.sweep({_INDEX, *self.lent, *(blob.extent.file.name for blob in self._blobs())})
+        self.folder.sweep({_INDEX, *self._lent, *(blob.extent.file.name for blob in self._blobs())})
 
     def forget_missing(self) -> None:
         """A file that was deleted cannot be written over, so whatever lay in it is no longer held."""

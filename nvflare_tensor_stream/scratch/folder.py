@@ -61,7 +61,6 @@ class DiskFile:
         self.path = path
         self.name = path.name
         self.nbytes = nbytes
-        self.viewed = False  # someone may still have a view of it, so it is never written over
         self._path = os.fsencode(path)
 
     def read(self, offset: int, length: int) -> Bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import sys
@@ -59,12 +60,40 @@ class MappedFile:
     def _map(self, protection: int, owner: object) -> tuple[Bytes, _Mapping | None]:
         descriptor = os.open(self._path, os.O_RDONLY) if self._descriptor is None else os.dup(self._descriptor)
         try:
-            if not (nbytes := os.fstat(descriptor).st_size):
+            if not (status := os.fstat(descriptor)).st_size:
                 return np.empty(0, np.uint8), None
-            mapping = _Mapping(descriptor, nbytes, protection, owner)
+            mapping = _Mapping(descriptor, status.st_size, protection, owner)
+            if self._descriptor is None:
+                _try_to_lock(descriptor, fcntl.LOCK_SH)
         finally:
             os.close(descriptor)
+        if self._descriptor is None and status.st_dev not in _locks_last:
+            _locks_last[status.st_dev] = _can_lock(self._path, fcntl.LOCK_SH) and not _can_lock(
+                self._path, fcntl.LOCK_EX
+            )
         return np.asarray(mapping), mapping
+
+
+def may_be_viewed(file: DiskFile) -> bool:
+    """Whether any process may still have a view of a file, made without `hold`. Writing to the file would change it.
+
+    Linux keeps a lock for as long as a mapping that was made under it, also in forked children.
+    """
+    with contextlib.suppress(OSError):
+        return not (_locks_last.get(file.path.stat().st_dev) and _can_lock(file.path, fcntl.LOCK_EX))
+    return True
+
+
+def _can_lock(path: Path, kind: int) -> bool:
+    with path.open("rb", buffering=0) as file:
+        return _try_to_lock(file.fileno(), kind)
+
+
+def _try_to_lock(descriptor: int, kind: int) -> bool:
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 class _Mapping:
@@ -82,6 +111,7 @@ class _Mapping:
 
 _views: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+_locks_last: dict[int, bool] = {}  # by device: whether a mapping was seen to keep its lock there
 
 
 class Snapshot(NamedTuple):

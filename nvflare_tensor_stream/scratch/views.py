@@ -61,7 +61,7 @@ def _views(extents: Mapping[int, Extent]) -> dict[int, Bytes]:
         if known and known[0][1] <= extent.start:
             view, _ = known.pop(0)
         else:
-            view, extent.file.viewed = MappedFile(extent.file, hold=False).view(), True
+            view = MappedFile(extent.file, hold=False).view()
         if len(view) < end:
             raise OSError(f"{extent.file.name} has been cut short")
         known.append((view, end))

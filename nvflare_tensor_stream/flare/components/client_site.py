@@ -135,7 +135,7 @@ class ClientSite:
     def _hand_over(self, fl_ctx: FLContext) -> None:
         if (pulled := self.pulled(fl_ctx)) and pulled.transfers and not pulled.started:
             pulled.started = True
-            self._handover.begin(fl_ctx)
+            self._handover.begin(pulled.transfers, fl_ctx)
 
     @on(CLIENT, EventType.AFTER_TASK_EXECUTION)
     def _note_executed(self, fl_ctx: FLContext) -> None:

@@ -26,7 +26,7 @@ from ...scratch.views import bytes_of, tensors_of
 from ...system import memory
 from ...system.units import duration
 from ...system.workers import workers
-from ...transfer.client.client import Client
+from ...transfer.client.client import Client, ClientTask
 from ...wire.message import expect, unpack
 from ..components.cell import serve
 from ..components.envelope import HANDOVER, content_of, replace_content
@@ -46,6 +46,7 @@ _NOT_LOADED = (
 @dataclass
 class _Task:
     obstacle: str | None  # why it goes by NVFlare's own transfer
+    transfers: ClientTask
     seconds: float = 0.0
     returned: float | None = None  # when the trainer's result came, which NVFlare may then still have to fetch
 
@@ -66,13 +67,13 @@ class JobSide:
             serve(cell, HANDOVER, partial(self._answer, cell.get_fqcn()))
             sys.path.insert(0, _STARTUP)  # NVFlare gives a trainer this process's path
 
-    def begin(self, fl_ctx: FLContext) -> None:
+    def begin(self, transfers: ClientTask, fl_ctx: FLContext) -> None:
         """Just before a streamed task is executed."""
         executor, self._task = running.executor(fl_ctx), None
         if _mode(executor) == ExecutionMode.ATTACH:
-            self._task = _Task("it was started outside the job, in attach mode")
+            self._task = _Task("it was started outside the job, in attach mode", transfers)
         elif _mode(executor) == ExecutionMode.EXTERNAL_PROCESS:
-            self._task = task = _Task("this release of NVFlare lacks a name that is needed")
+            self._task = task = _Task("this release of NVFlare lacks a name that is needed", transfers)
             if self._on:
                 handover.surround_next_task(executor, partial(self._run, task), partial(_add_seconds, task))
 
@@ -116,7 +117,7 @@ class JobSide:
         address, pid, run = call
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
-            outgoing = shareable if task.obstacle else self._give(shareable)
+            outgoing = shareable if task.obstacle else self._give(task, shareable)
             _add_seconds(task, time.monotonic() - start)
             with memory.watching(pid, self._note_trainer_bytes):
                 result = run(outgoing)
@@ -126,10 +127,10 @@ class JobSide:
             log.error(self._report(failing, error, fl_ctx))
             return make_reply(ReturnCode.EXECUTION_RESULT_ERROR)
 
-    def _give(self, shareable: Shareable) -> Shareable:
+    def _give(self, task: _Task, shareable: Shareable) -> Shareable:
         (manifest, tensors), folder = split(content_of(shareable)), self._client.folder
         outgoing = with_content(shareable)
-        outgoing.set_header(HANDOVER, True)
+        outgoing.set_header(HANDOVER, {"spare": [file.name for file in task.transfers.spare_files]})
         if tensors:
             extents = put_in_files(manifest, tensors, folder, workers(self._client.options.threads))
             replace_content(outgoing, references(manifest, extents))
@@ -147,6 +148,7 @@ class JobSide:
         if HANDOVER in result:
             with folder.needing(0):
                 manifest, extents = resolve(result, folder)
+                task.transfers.hold(extent.file for extent in extents.values())
                 replace_content(result, join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents)))))
         return result
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgpack
@@ -15,6 +17,7 @@ from ...errors import PeerError
 from ...options import Options
 from ...scratch.blobs import Extent, Space
 from ...scratch.folder import DiskFile, Folder, Use, keeping_files_open
+from ...scratch.snapshots import may_be_viewed
 from ...scratch.views import extents_behind
 from ...system.workers import Workers
 from ...tensors.spec import TensorBytes
@@ -28,9 +31,12 @@ _NO_LIMITS = Options(max_bytes=1 << 60, max_tensors=1 << 30)
 
 
 def put_in_files(
-    manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers
+    manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers, spare: Sequence[str] = ()
 ) -> dict[int, Extent]:
-    """The place of each distinct tensor. Only those are written that are not already in the folder as they are."""
+    """The place of each distinct tensor. Only those are written that are not already in the folder as they are.
+
+    The files named in `spare` are written over, which is faster than making new ones, or else deleted.
+    """
     distinct, space = list(manifest.distinct), Space(folder, Use.KEPT)
     found = extents_behind([tensors[index].flat for index in distinct], folder)
     extents = {index: extent for index, extent in zip(distinct, found, strict=True) if extent}
@@ -41,11 +47,29 @@ def put_in_files(
             for offset, length in spans(tensors[index].nbytes, _WRITE_BYTES):
                 extents[index].write(offset, tensors[index].read(offset, length))
 
-    with folder.needing(nbytes := sum(tensors[index].nbytes for index in unwritten)), keeping_files_open():
-        folder.check_room(nbytes)
-        extents.update((index, space.take_aligned(tensors[index].nbytes)) for index in unwritten)
+    with folder.needing(sum(tensors[index].nbytes for index in unwritten)):
+        in_use = {extent.file.name for extent in extents.values()}
+        spare = [name for name in spare if name not in in_use]
+        extents.update(_reused({index: tensors[index].nbytes for index in unwritten}, spare, folder))
+        homeless = {index: tensors[index].nbytes for index in unwritten if index not in extents}
+        folder.check_room(sum(homeless.values()))
+        extents.update((index, space.take_aligned(nbytes)) for index, nbytes in homeless.items())
         for _ in workers.map(write, unwritten, lambda index: tensors[index].nbytes):
             pass
+    return extents
+
+
+def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict[int, Extent]:
+    wanting, extents = defaultdict(list), {}
+    for index, nbytes in sizes.items():
+        wanting[nbytes].append(index)
+    for name in spare:
+        with contextlib.suppress(FileNotFoundError):
+            file = _file(name, folder)
+            if wanting[file.nbytes] and not may_be_viewed(file):
+                extents[wanting[file.nbytes].pop()] = Extent(file, 0, file.nbytes)
+            else:
+                folder.delete(file)
     return extents
 
 
@@ -62,19 +86,19 @@ def resolve(shareable: Shareable, folder: Folder) -> tuple[Manifest, dict[int, E
     if len(places) != len(distinct):
         raise PeerError("the hand-over does not have one place for each tensor")
 
-    @cache
-    def file_named(name: str) -> DiskFile:
-        if not is_file_name(name):
-            raise PeerError("the hand-over names a file outside the working folder")
-        return DiskFile(folder.path / name, (folder.path / name).stat().st_size)
-
-    extents = {}
+    file_named, extents = cache(partial(_file, folder=folder)), {}
     for index, place in zip(distinct, places, strict=True):
         name, start = expect_row(place, (str, int), "a place in the hand-over")
         if start < 0:
             raise PeerError("the hand-over has a place before the start of its file")
         extents[index] = Extent(file_named(name), start, manifest.specs[index].nbytes)
     return manifest, extents
+
+
+def _file(name: str, folder: Folder) -> DiskFile:
+    if not is_file_name(name):
+        raise PeerError("the hand-over names a file outside the working folder")
+    return DiskFile(folder.path / name, (folder.path / name).stat().st_size)
 
 
 def is_file_name(name: Any) -> bool:

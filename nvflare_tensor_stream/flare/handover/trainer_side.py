@@ -51,7 +51,7 @@ class TrainerSide:
 
     def __init__(self) -> None:
         self._buffers = Buffers()
-        self._through_files = False
+        self._header: dict[str, Any] | None = None  # of the current task, if its result is to go through files
 
     def introduce(self, cell: Any, address: str) -> None:
         """Shows the job process that both see one folder, by making a file in it. Until then no task comes by file."""
@@ -60,7 +60,7 @@ class TrainerSide:
             self._introduce(lambda **fields: unpack(send(bytearray(msgpack.packb(fields)), _REPLY_SECONDS)))
 
     def from_shareable(self, shareable: Shareable) -> FLModel:
-        self._through_files = bool(shareable.get_header(HANDOVER))
+        self._header = shareable.get_header(HANDOVER)
         if HANDOVER in shareable:
             shareable = with_content(shareable, self._task(*resolve(shareable, self._folder)))
         return FLModelUtils.from_shareable(shareable)
@@ -68,7 +68,7 @@ class TrainerSide:
     def to_shareable(self, model: FLModel) -> Shareable:
         """A failure goes to the job process as the result, so the trainer lives on and the server learns the cause."""
         result, start, problem = FLModelUtils.to_shareable(model), time.monotonic(), None
-        if not self._through_files:
+        if self._header is None:
             return result
         try:
             manifest, tensors = split(content_of(result))
@@ -76,7 +76,7 @@ class TrainerSide:
             self._buffers.start_keeping()
             if tensors:
                 self._folder.note_foreign_files()
-                extents = put_in_files(manifest, tensors, self._folder, self._workers)
+                extents = put_in_files(manifest, tensors, self._folder, self._workers, self._header["spare"])
                 result = with_content(result, references(manifest, extents))
         except TensorStreamError as error:
             result, problem = with_content(result, {}), str(error)

@@ -13,7 +13,8 @@ from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
 from ...scratch.cache import Cache
 from ...scratch.copies import Copies
-from ...scratch.folder import Folder
+from ...scratch.folder import DiskFile, Folder
+from ...scratch.pages import WarmPages
 from ...system import collector, memory
 from ...system.workers import workers
 from ...wire.calls import DOWN, UP, Finish, Verdict
@@ -24,7 +25,7 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
-from .destinations import Destinations
+from .destinations import Destinations, Recipient
 from .download import Download, Received
 from .upload import Outgoing, Upload
 
@@ -39,6 +40,7 @@ class Client:
         self.clock = clock
         self.options = options
         self.buffers = Buffers()
+        self.pages = WarmPages()
         self.pool = Pool()
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
         self.trainer_peak_bytes = 0  # of a trainer in a process of its own
@@ -47,18 +49,20 @@ class Client:
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
         if self._copies is None or self._copies.run != ticket.run:
             self._copies = Copies(self.folder, ticket.run)
-        self.end_task()
+        self._copies.take_back()
+        self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         return ClientTask(self, self._copies, ticket, aborted, on_progress)
 
     def end_task(self) -> None:
         """Deletes the files that only the last task needed, and whatever its trainer left in the folder."""
         if self._copies:
-            self._copies.lent = set()
+            self.pages.keep(self._copies.take_back())
             self._copies.sweep()
 
     def close(self) -> None:
         self.buffers.take([])
+        self.pages.keep([])
         self.pool.close()
         self.folder.remove()
 
@@ -80,13 +84,15 @@ class ClientTask:
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
+        self.spare_files: list[DiskFile] = []
         self._stamps: dict[Path, tuple[int, int]] = {}
 
     def download(self, manifest: Manifest, send: Send, *, external: bool = False) -> tuple[list[Any], Meter]:
         """`external` says that the tensors are for a trainer in a process of its own."""
         options = self._client.options
         with self._transfer(DOWN, manifest, send) as (caller, meter):
-            places = Destinations(manifest, self._copies.folder, self._client.buffers, external=external)
+            client, recipient = self._client, Recipient(external, self._ticket.training)
+            places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
             download = Download(manifest, self._ticket.training, self._copies, places, workers(options.threads))
             if options.cache:
                 download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
@@ -94,8 +100,13 @@ class ClientTask:
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
         self._received = download.received()
+        self.spare_files = places.spare
         self._stamps = _stamps(file.path for file in places.files())
         return tensors, meter
+
+    def hold(self, files: Iterable[DiskFile]) -> None:
+        """The trainer has put its result in these."""
+        self._copies.lend(files)
 
     def check_files(self) -> None:
         """A view changes with its file, so none may have been written to. Deleting one does no harm."""

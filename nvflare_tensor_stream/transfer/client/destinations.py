@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -12,12 +12,18 @@ from ...errors import TensorStreamError
 from ...scratch.blobs import OWN_FILE_BYTES, Extent, Space
 from ...scratch.buffers import Buffers
 from ...scratch.folder import DiskFile, Folder, Use
+from ...scratch.pages import WarmPages
 from ...scratch.views import bytes_of, tensors_of
 from ...system import memory
 from ...system.units import size
 from ...wire.manifest import Manifest
 
 Place = Memory | Extent
+
+
+class Recipient(NamedTuple):
+    external: bool  # the task is for a trainer in a process of its own
+    training: bool
 
 
 class Destinations:
@@ -27,10 +33,12 @@ class Destinations:
     folder has no room for another copy of the model.
     """
 
-    def __init__(self, manifest: Manifest, folder: Folder, buffers: Buffers, *, external: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, folder: Folder, buffers: Buffers, pages: WarmPages, recipient: Recipient
+    ) -> None:
         specs, ties = manifest.specs, manifest.ties
         in_files = set(manifest.distinct)
-        if external:
+        if recipient.external:
             folder.check_room(max((spec.nbytes for spec in specs), default=0))
         else:
             _check_memory(sum(spec.nbytes for index, spec in enumerate(specs) if index not in manifest.aliases))
@@ -40,6 +48,9 @@ class Destinations:
                 in_files = set()
         self._manifest = manifest
         self._buffers = buffers
+        self._pages = pages
+        self._recipient = recipient
+        self.spare: list[DiskFile] = []  # replaced copies, in which an external trainer can put its result
         self._in_files = in_files
         self._space = Space(folder, Use.KEPT)
         self._memory = buffers.take(
@@ -53,6 +64,7 @@ class Destinations:
         if index not in self._in_files:
             return Memory(self._memory[index])
         if index not in self._new:
+            self._pages.release(self._manifest.specs[index].nbytes)
             self._new[index] = self._space.take_aligned(self._manifest.specs[index].nbytes)
         self._extents[index] = self._new[index]
         return self._new[index]
@@ -63,6 +75,13 @@ class Destinations:
 
     def adopt(self, index: int, copy: Extent) -> None:
         self._extents[index] = copy
+
+    def retire(self, files: Iterable[DiskFile]) -> None:
+        for file in files:
+            if self._recipient.external and self._recipient.training:
+                self.spare.append(file)
+            else:
+                self._space.folder.delete(file)
 
     def current(self, index: int) -> Place:
         return self._extents.get(index) or self.new(index)

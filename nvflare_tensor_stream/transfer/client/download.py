@@ -13,10 +13,11 @@ from ...codecs.base import Readable
 from ...errors import PeerError
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES
-from ...scratch.blobs import Blob, Extent, Unchecked
+from ...scratch.blobs import OWN_FILE_BYTES, Blob, Extent, Unchecked
 from ...scratch.cache import Cache
 from ...scratch.copies import Copies
 from ...scratch.folder import keeping_files_open
+from ...scratch.snapshots import may_be_viewed
 from ...system.workers import Job, Workers
 from ...tensors.facts import first_bytes, inspect
 from ...tensors.spec import Spec
@@ -106,7 +107,7 @@ class Download:
             self._copies.trained, self._copies.evaluated = self._kept, {}
         else:
             self._copies.evaluated = self._kept
-        self._copies.lent = {file.name for file in self._places.files()}
+        self._copies.lend([*self._places.files(), *self._places.spare])
         self._copies.save()
 
     def received(self) -> dict[str, Received]:
@@ -184,7 +185,7 @@ class Download:
             else:
                 self._writes.append((name, blob, job))
         if written:
-            self._copies.add(written, training=self._training)
+            self._places.retire(self._copies.add(written, training=self._training))
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]
@@ -212,7 +213,7 @@ class Download:
     def _room_for(self, spec: Spec) -> Extent:
         """The copy that this one replaces is written over, unless a trainer may still have a view of it."""
         old = self._copies.replaceable(spec.name, training=self._training)
-        if old and old.file.viewed:
+        if old and old.nbytes >= OWN_FILE_BYTES and may_be_viewed(old.file):
             self._copies.folder.delete(old.file)
         elif old and old.nbytes == spec.nbytes:
             return old

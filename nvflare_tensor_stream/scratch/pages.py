@@ -1,0 +1,43 @@
+"""Passes the pages of a task's deleted files on to the next task's, if that follows at once.
+
+A virtual machine may give free pages back to its host within two seconds, and getting one again takes ten times as
+long as filling it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from ..codecs.base import Bytes
+from .blobs import OWN_FILE_BYTES
+from .folder import DiskFile
+from .snapshots import MappedFile
+
+KEPT_SECONDS = 3.0
+
+
+class WarmPages:
+    def __init__(self) -> None:
+        self._mappings: deque[Bytes] = deque()
+
+    def keep(self, files: Iterable[DiskFile]) -> None:
+        """These are about to be deleted. A mapping keeps a file's pages, and its room on the disk."""
+        self._mappings.clear()
+        self._mappings = mappings = deque()
+        for file in files:
+            with contextlib.suppress(OSError):
+                if file.nbytes >= OWN_FILE_BYTES:
+                    mappings.append(MappedFile(file, hold=False).content)
+        if mappings:
+            timer = threading.Timer(KEPT_SECONDS, mappings.clear)
+            timer.daemon = True
+            timer.start()
+
+    def release(self, nbytes: float) -> None:
+        """Just before that much is written."""
+        with contextlib.suppress(IndexError):
+            while nbytes > 0:
+                nbytes -= len(self._mappings.popleft())
