@@ -84,6 +84,7 @@ class Federation:
         self.server = Server(Folder(root / "server"), self.options, ignore, lambda _, meter: self.meters.append(meter))
         self.bounds, self.one_model = AVERAGING, True
         self.faults = None
+        self.lasting = {}
         self.external = False  # the sites' trainers are processes of their own
         self.clock = time.monotonic
         self.aborted = False
@@ -99,8 +100,8 @@ class Federation:
         return lambda request, _: self.faults(deliver, request) if self.faults else deliver(request)
 
     def client(self, site):
-        """Each task has a new one, as if the site's process had been restarted."""
-        return Client(Folder(self.root / site), self.options, self.clock)
+        """Each task has a new one, as if the site's process had been restarted, unless `lasting` has one."""
+        return self.lasting.get(site) or Client(Folder(self.root / site), self.options, self.clock)
 
     def assign(
         self,

@@ -22,11 +22,13 @@ from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor, 
 from ... import PACKAGE
 from ...errors import TensorStreamError
 from ...journal import FILES, NVFLARE
+from ...scratch.blobs import Extent
 from ...scratch.views import bytes_of, tensors_of
 from ...system import memory
 from ...system.units import duration
 from ...system.workers import workers
 from ...transfer.client.client import Client, ClientTask
+from ...wire.manifest import Manifest
 from ...wire.message import expect, unpack
 from ..components.cell import serve
 from ..components.envelope import HANDOVER, content_of, replace_content
@@ -117,43 +119,51 @@ class JobSide:
         address, pid, run = call
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
-            outgoing = shareable if task.obstacle else self._give(task, shareable)
+            outgoing = shareable if task.obstacle else give(shareable, self._client, task.transfers)
             _add_seconds(task, time.monotonic() - start)
             with memory.watching(pid, self._note_trainer_bytes):
                 result = run(outgoing)
             task.returned, failing = time.monotonic(), "could not send its result of"
-            return result if task.obstacle else self._take(task, result)
+            if not task.obstacle:
+                _add_seconds(task, take(result, self._client, task.transfers))
+            return result
         except TensorStreamError as error:
             log.error(self._report(failing, error, fl_ctx))
             return make_reply(ReturnCode.EXECUTION_RESULT_ERROR)
 
-    def _give(self, task: _Task, shareable: Shareable) -> Shareable:
-        (manifest, tensors), folder = split(content_of(shareable)), self._client.folder
-        outgoing = with_content(shareable)
-        outgoing.set_header(HANDOVER, {"spare": [file.name for file in task.transfers.spare_files]})
-        if tensors:
-            extents = put_in_files(manifest, tensors, folder, workers(self._client.options.threads))
-            replace_content(outgoing, references(manifest, extents))
-            # NVFlare keeps the task until it ends. With views, it does not keep what a filter made.
-            with folder.needing(manifest.distinct_bytes):
-                replace_content(shareable, join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents)))))
-        return outgoing
-
-    def _take(self, task: _Task, result: Shareable) -> Shareable:
-        folder, said = self._client.folder, result.get(ReservedHeaderKey.HEADERS, {}).pop(HANDOVER, {})
-        folder.note_foreign_files()
-        _add_seconds(task, said.get("seconds", 0.0))
-        if said.get("problem"):
-            raise TensorStreamError(said["problem"])
-        if HANDOVER in result:
-            with folder.needing(0):
-                manifest, extents = resolve(result, folder)
-                task.transfers.hold(extent.file for extent in extents.values())
-                replace_content(result, join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents)))))
-        return result
-
     def _note_trainer_bytes(self, nbytes: int) -> None:
         self._client.trainer_peak_bytes = max(self._client.trainer_peak_bytes, nbytes)
+
+
+def give(task: Shareable, client: Client, transfers: ClientTask) -> Shareable:
+    """What goes to the trainer in place of the task."""
+    (manifest, tensors), outgoing = split(content_of(task)), with_content(task)
+    outgoing.set_header(HANDOVER, {"spare": [file.name for file in transfers.spare_files]})
+    if tensors:
+        extents = put_in_files(manifest, tensors, client.folder, workers(client.options.threads))
+        replace_content(outgoing, references(manifest, extents))
+        # NVFlare keeps the task until it ends. With views, it does not keep the tensors that a filter made.
+        with client.folder.needing(manifest.distinct_bytes):
+            replace_content(task, _viewed(manifest, extents))
+    return outgoing
+
+
+def take(result: Shareable, client: Client, transfers: ClientTask) -> float:
+    """Gives the trainer's result its tensors, and returns the seconds that the trainer took to write them."""
+    said = result.get(ReservedHeaderKey.HEADERS, {}).pop(HANDOVER, {})
+    client.folder.note_foreign_files()
+    if said.get("problem"):
+        raise TensorStreamError(said["problem"])
+    if HANDOVER in result:
+        with client.folder.needing(0):
+            manifest, extents = resolve(result, client.folder)
+            transfers.hold(extent.file for extent in extents.values())
+            replace_content(result, _viewed(manifest, extents))
+    return float(said.get("seconds", 0))
+
+
+def _viewed(manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
+    return join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents))))
 
 
 def is_external(fl_ctx: FLContext) -> bool:

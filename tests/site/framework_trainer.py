@@ -1,0 +1,59 @@
+"""A tiny GPT-2 under the Hugging Face Trainer or Lightning, as NVFlare documents them. Each rank saves its weights."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from transformers import GPT2LMHeadModel
+
+framework, folder = sys.argv[1], Path(sys.argv[2])
+model, rank, history = GPT2LMHeadModel.from_pretrained(folder / "start"), os.environ.get("RANK", "0"), []
+rows = [{"input_ids": row, "labels": row} for row in torch.arange(128).view(8, 16)]
+
+
+def save(*_, **__):
+    history.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    torch.save(history, folder / f"{framework}-{rank}.pt")
+
+
+def hugging_face():
+    import nvflare.client.hf as flare
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Saving(TrainerCallback):
+        on_step_begin = on_step_end = staticmethod(save)
+
+    torch.distributed.init_process_group("gloo")
+    settings = TrainingArguments(folder / "output", use_cpu=True, report_to=[], ddp_backend="gloo", learning_rate=0.01)
+    trainer = Trainer(model, settings, train_dataset=rows, callbacks=[Saving()])
+    flare.patch(trainer, local_steps=1)
+    while flare.is_running():
+        trainer.train()
+
+
+def lightning():
+    import nvflare.client.lightning as flare
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.transformer, self.lm_head = model.transformer, model.lm_head
+
+        def training_step(self, batch):
+            return model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        on_train_batch_start = on_train_batch_end = staticmethod(save)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    module, trainer = Module(), pl.Trainer(max_epochs=1, accelerator="cpu", **quiet)
+    flare.patch(trainer)
+    while flare.is_running():
+        trainer.fit(module, torch.utils.data.DataLoader(rows, len(rows)))
+
+
+globals()[framework]()
