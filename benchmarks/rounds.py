@@ -67,6 +67,28 @@ def packed() -> list[bool]:
     ]
 
 
+def external() -> list[bool]:
+    """Each trainer is a process of its own. Loopback's rate and counter take in the socket to it."""
+    tuned = once("tuned", mbit=GIGABIT, external=True)
+    ours, inside = compare(*(Case("mxfp4", mbit=GIGABIT, disk=True, external=apart) for apart in (True, False)))
+    near, raw = once("tuned", external=True), once("raw", external=True)
+    return [
+        verdict("mxfp4, a round over that with the trainer in process", ours.seconds / inside.seconds, at_most=1.15),
+        verdict("mxfp4 on disk at 1 Gbit/s, times as fast as tuned", tuned.seconds / ours.seconds, at_least=3.5),
+        verdict("mxfp4, bytes over tuned's", ours.mib / tuned.mib, at_most=0.14),
+        verdict("the job process's MiB", max(ours.client_mib, raw.client_mib), at_most=350),
+        verdict("mxfp4, a site's memory over tuned's", ours.site_mib / tuned.site_mib, at_most=0.8),
+        verdict("raw, a site's memory over tuned's", raw.site_mib / near.site_mib, at_most=0.8),
+    ]
+
+
+def own_model() -> list[bool]:
+    """Each trainer runs in the job process, and loads the task into a model of its own."""
+    tuned, raw = (once(variant, own_model=True) for variant in ("tuned", "raw"))
+    print(f"raw is {tuned.seconds / raw.seconds:.2f} times as fast as tuned")
+    return [verdict("raw, a site's MiB beyond the trainer's model", raw.client_mib - Case.mib, at_most=350)]
+
+
 def _on_slow_link(**changes: object) -> tuple[float, Result]:
     """How many times as fast `compact` on disk is as the faster peer, and its result.
 
@@ -187,5 +209,6 @@ if __name__ == "__main__":
     flags = argparse.ArgumentParser(add_help=False)
     flags.add_argument("--runs", type=_positive, metavar="N", help=f"a time is the median of this many ({RUNS})")
     flags.add_argument("--replay", type=Path, metavar="DIR", help=f"keeps the recorded updates ({_settings.replay})")
-    parts = exact, packed, compact, replay, sampled, small, others, clients, drift, frozen, reporting, plot
+    parts = exact, packed, external, own_model, compact, replay, sampled, small, others, clients, drift, frozen
+    parts += reporting, plot
     sys.exit(main(__doc__, *parts, flags=flags, settings=_settings))

@@ -75,7 +75,9 @@ def time_by_part(timing: Timing, transfers: Sequence[Transfer], handovers: Seque
     for part, moment in until:
         parts[part] += max(moment - now, 0)
         now = max(moment, now)
-    if up:  # the site says how long it took, there and back
+    if not handovers:
+        del parts["handover"]
+    elif up:  # the site says how long it took, there and back
         same = (each for each in handovers if (each.site, each.task) == (up.site, up.task))
         seconds = next((each.seconds for each in same if up.time <= each.time <= timing.time), 0.0)
         parts["handover"] = min(seconds, parts["training"])
@@ -85,7 +87,8 @@ def time_by_part(timing: Timing, transfers: Sequence[Transfer], handovers: Seque
 
 def summed(rounds: Iterable[dict[str, float] | None]) -> dict[str, float] | None:
     known = [parts for parts in rounds if parts]
-    return {part: sum(each[part] for each in known) for part in PARTS} if known else None
+    present = (part for part in PARTS if any(part in each for each in known))
+    return {part: sum(each.get(part, 0.0) for each in known) for part in present} or None
 
 
 def _end(transfer: Transfer) -> float:

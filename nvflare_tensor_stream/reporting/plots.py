@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from .summary import Summary
-from .wording import printable, shown_parts
+from .wording import printable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -113,8 +113,8 @@ def time_by_part(job: Summary) -> str:
     rounds = {number: parts for number, totals in job.rounds.items() if (parts := totals.time_by_part)}
     with _axes("round", "seconds") as axes:
         bottoms = [0.0] * len(rounds)
-        for part, fill in zip(shown_parts(job), (_MUTED, *COLOURS), strict=False):
-            heights = [parts[part] for parts in rounds.values()]
+        for part, fill in zip(job.time_by_part or (), (_MUTED, *COLOURS), strict=False):
+            heights = [parts.get(part, 0) for parts in rounds.values()]
             axes.bar(list(rounds), heights, bottom=bottoms, color=fill, label=part)
             bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -9,7 +9,7 @@ from statistics import median
 
 from ..journal import FILES, NVFLARE
 from ..system.units import duration, size
-from .accounts import PARTS, describe
+from .accounts import describe
 from .summary import Summary, Totals
 
 _QUIET_SECONDS = 600
@@ -137,21 +137,17 @@ def sites_grid(summary: Summary) -> Grid:
     return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory", *["Trainer"] * apart], rows)
 
 
-def shown_parts(summary: Summary) -> list[str]:
-    return [part for part in PARTS if part != "handover" or summary.total.handovers]
-
-
 def time_grid(summary: Summary) -> Grid:
     """Where each round's time went, and all of them together. It has no row for a journal that does not say."""
-    shown = shown_parts(summary)
+    whole = summary.time_by_part or {}
     rows = [
-        [str(number), duration(totals.round_seconds or 0), *(duration(parts[part]) for part in shown)]
+        [str(number), duration(totals.round_seconds or 0), *(duration(parts.get(part, 0)) for part in whole)]
         for number, totals in summary.rounds.items()
         if (parts := totals.time_by_part)
     ]
-    if (whole := summary.time_by_part) and (seconds := sum(whole.values())):
-        rows.append(["all", duration(seconds), *(f"{whole[part] / seconds:.0%}" for part in shown)])
-    return Grid(["Round", "Took", *map(str.capitalize, shown)], rows)
+    if seconds := sum(whole.values()):
+        rows.append(["all", duration(seconds), *(f"{part / seconds:.0%}" for part in whole.values())])
+    return Grid(["Round", "Took", *map(str.capitalize, whole)], rows)
 
 
 def reasons_grid(summary: Summary) -> Grid:

@@ -26,7 +26,7 @@ class WarmPages:
     def keep(self, files: Iterable[DiskFile]) -> None:
         """These are about to be deleted. A mapping keeps a file's pages, and its room on the disk."""
         self._mappings.clear()
-        self._mappings = mappings = deque()
+        self._mappings = mappings = deque[Bytes]()
         for file in files:
             with contextlib.suppress(OSError):
                 if file.nbytes >= OWN_FILE_BYTES:

@@ -19,8 +19,8 @@ from nvflare.fuel.utils import fobs
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.flare.components.envelope import HANDOVER, content_of
-from nvflare_tensor_stream.flare.handover.job_side import give, take
-from nvflare_tensor_stream.flare.handover.trainer_side import TrainerSide
+from nvflare_tensor_stream.flare.components.handover.job_side import give, take
+from nvflare_tensor_stream.flare.components.handover.trainer_side import TrainerSide
 from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.scratch import pages
 from nvflare_tensor_stream.scratch.folder import Folder

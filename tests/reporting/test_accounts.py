@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.journal import Ended, Started, Timing, Transfer, Unused
+from nvflare_tensor_stream.journal import Ended, Handover, Started, Timing, Transfer, Unused
 from nvflare_tensor_stream.reporting.advice import advise
 from nvflare_tensor_stream.reporting.summary import load_summary
 
@@ -48,6 +48,22 @@ def test_a_round_follows_the_site_that_it_waited_for_in_the_table_the_page_and_t
     for text in (table, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
         assert re.search(r"all +50 s +10% +8% +40% +10% +18% +14%", text)
         assert re.search(r"Exact: large steps +1.0 KiB +10.6%", text) and report["advice"][0] in text
+
+
+def test_the_handover_is_taken_out_of_the_training_of_the_site_that_the_round_waited_for(tmp_path, capsys):
+    handovers = [
+        Handover(111.5, "quick", "train", 0, "nvflare", 6.0, 0),
+        Handover(132.5, "slow", "train", 0, "files", 2.0, 9),
+    ]
+    write_journal(tmp_path, [Started(99, "mxfp4"), *ROUND, *handovers, TIMING, Ended(151, "finished")])
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [report["rounds"][0]["time_by_part"][part] for part in ("handover", "training")] == [2, 18]
+    keys = "handover_seconds", "handover_ways", "trainer_peak_bytes"
+    assert [report["total"][key] for key in keys] == [8, ["files", "nvflare"], 9]
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
+    for text in (capsys.readouterr().out, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
+        assert re.search(r"Handover +Training.*all +50 s +10% +8% +4% +36% +10%", text, re.S)
 
 
 def test_saving_the_best_model_a_late_result_and_a_second_workflow(tmp_path):

@@ -19,12 +19,12 @@ from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
-from ..handover.job_side import JobSide
 from ..patches import streaming
 from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
 from .folders import STORE, working_folder
+from .handover.job_side import JobSide
 from .monitor import log, log_progress, log_transfer, route
 from .pacing import ClientPacing
 

@@ -99,10 +99,12 @@ class ServerMonitor:
 
     def handover(self, task: Assignment, facts: Any) -> None:
         """`facts` are a site's, and are left out unless they are of the right kind."""
-        way, seconds, peak = map(facts.get, ("way", "seconds", "peak_bytes")) if isinstance(facts, dict) else [None] * 3
-        timed = isinstance(seconds, float) and 0 <= seconds < math.inf
-        if way in (journal.FILES, journal.NVFLARE) and timed and isinstance(peak, int):
-            self._add(journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak))
+        match facts:
+            case {"way": journal.FILES | journal.NVFLARE as way, "seconds": float(seconds), "peak_bytes": int(peak)}:
+                if 0 <= seconds < math.inf:
+                    self._add(
+                        journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak)
+                    )
 
     def unused(self, task: Assignment) -> None:
         self._add(journal.Unused(time.time(), task.client, task.task_name, task.round))

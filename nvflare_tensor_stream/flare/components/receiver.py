@@ -16,11 +16,11 @@ from ...transfer.server.results import PackedParams
 from ...wire.calls import DOWN
 from ...wire.manifest import Manifest
 from ...wire.message import expect
-from ..handover.job_side import is_external
 from .base import StreamComponent
 from .client_site import ClientSite
 from .envelope import FAILURE_KEY, KEY, explain, replace_content
 from .events import CLIENT, SERVER, on
+from .handover.job_side import is_external
 from .monitor import log
 from .payload import join, join_result
 from .server_site import ServerSite

@@ -17,7 +17,7 @@ _CONNECTION = Part("Client API connection", lambda api: [api] if api else [])
 @IN_TRAINER.uses(module("nvflare.client.cell.api"), "FLModelUtils", "CellClientAPI._confirm_session_ready")
 def intercept(converter: Any, on_connect: Callable[[Any, str], None]) -> None:
     """`on_connect` gets the trainer's cell and the job process's address, before that process may send a task."""
-    stock = sys.modules["nvflare.client.cell.api"]
+    stock: Any = sys.modules["nvflare.client.cell.api"]
     confirm = stock.CellClientAPI._confirm_session_ready
 
     def connect(api: Any) -> None:

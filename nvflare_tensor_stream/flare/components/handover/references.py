@@ -12,18 +12,18 @@ from typing import Any
 import msgpack
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 
-from ...codecs.base import spans
-from ...errors import PeerError
-from ...options import Options
-from ...scratch.blobs import Extent, Space
-from ...scratch.folder import DiskFile, Folder, Use, keeping_files_open
-from ...scratch.snapshots import may_be_viewed
-from ...scratch.views import extents_behind
-from ...system.workers import Workers
-from ...tensors.spec import TensorBytes
-from ...wire.manifest import Manifest
-from ...wire.message import expect, expect_row, unpack
-from ..components.envelope import HANDOVER, replace_content
+from ....codecs.base import spans
+from ....errors import PeerError
+from ....options import Options
+from ....scratch.blobs import Extent, Space
+from ....scratch.folder import DiskFile, Folder, Use, keeping_files_open
+from ....scratch.snapshots import may_be_viewed
+from ....scratch.views import extents_behind
+from ....system.workers import Workers
+from ....tensors.spec import TensorBytes
+from ....wire.manifest import Manifest
+from ....wire.message import expect, expect_row, unpack
+from ..envelope import HANDOVER, replace_content
 
 _WRITE_BYTES = 4 << 20
 # The job process holds a payload to the site's limits where it crosses the network.

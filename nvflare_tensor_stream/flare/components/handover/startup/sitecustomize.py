@@ -34,7 +34,7 @@ class _AfterImport:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
-            from nvflare_tensor_stream.flare.handover.trainer_side import install
+            from nvflare_tensor_stream.flare.components.handover.trainer_side import install
         except ImportError as error:
             print(f"nvflare_tensor_stream cannot be loaded in this trainer: {error}", file=sys.stderr)
         else:

@@ -14,19 +14,19 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ...errors import Retry, TensorStreamError
-from ...scratch.blobs import Extent
-from ...scratch.buffers import Buffers
-from ...scratch.folder import Folder
-from ...scratch.quota import Quota
-from ...scratch.views import bytes_of, tensors_of
-from ...system.workers import Workers, workers
-from ...wire.manifest import Manifest
-from ...wire.message import unpack
-from ..components.cell import cell_link
-from ..components.envelope import HANDOVER, content_of
-from ..components.payload import join, split
-from ..patches import trainer
+from ....errors import Retry, TensorStreamError
+from ....scratch.blobs import Extent
+from ....scratch.buffers import Buffers
+from ....scratch.folder import Folder
+from ....scratch.quota import Quota
+from ....scratch.views import bytes_of, tensors_of
+from ....system.workers import Workers, workers
+from ....wire.manifest import Manifest
+from ....wire.message import unpack
+from ...patches import trainer
+from ..cell import cell_link
+from ..envelope import HANDOVER, content_of
+from ..payload import join, split
 from .references import put_in_files, references, resolve, with_content
 
 _REPLY_SECONDS = 10.0

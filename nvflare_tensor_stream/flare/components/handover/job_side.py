@@ -19,21 +19,21 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor, ExecutionMode
 
-from ... import PACKAGE
-from ...errors import TensorStreamError
-from ...journal import FILES, NVFLARE
-from ...scratch.blobs import Extent
-from ...scratch.views import bytes_of, tensors_of
-from ...system import memory
-from ...system.units import duration
-from ...system.workers import workers
-from ...transfer.client.client import Client, ClientTask
-from ...wire.manifest import Manifest
-from ...wire.message import expect, unpack
-from ..components.cell import serve
-from ..components.envelope import HANDOVER, content_of, replace_content
-from ..components.payload import join, split
-from ..patches import handover, running
+from .... import PACKAGE
+from ....errors import TensorStreamError
+from ....journal import FILES, NVFLARE
+from ....scratch.blobs import Extent
+from ....scratch.views import bytes_of, tensors_of
+from ....system import memory
+from ....system.units import duration
+from ....system.workers import workers
+from ....transfer.client.client import Client, ClientTask
+from ....wire.manifest import Manifest
+from ....wire.message import expect, unpack
+from ...patches import handover, running
+from ..cell import serve
+from ..envelope import HANDOVER, content_of, replace_content
+from ..payload import join, split
 from .references import is_file_name, put_in_files, references, resolve, with_content
 
 log = logging.getLogger(PACKAGE)
