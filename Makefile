@@ -3,7 +3,7 @@ BIN := .venv/bin
 # NVFlare starts `python3` for sites and trainers, so the environment has to come first on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-fast lint poc bench
+.PHONY: demo test test-fast test-lowest lint poc bench
 
 demo: .venv/installed
 	$(BIN)/nvflare-tensor-stream run digits
@@ -17,6 +17,14 @@ test: lint
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist loadgroup -m "not job and not slow"
+
+# The oldest release that pyproject.toml allows of each dependency, in an environment of its own.
+test-lowest: .venv/installed-dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install -q --python .venv/lowest --resolution lowest-direct -r pyproject.toml --extra transformers --extra lora
+	$(BIN)/uv pip freeze -q --python .venv/lowest > .venv/lowest/held.txt
+	$(BIN)/uv pip install -q --python .venv/lowest -c .venv/lowest/held.txt -e '.[test]'
+	.venv/lowest/bin/pytest -q -n auto --dist loadgroup -m "not job and not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_s
 from nvflare_tensor_stream.checkpoint.start import download
 from nvflare_tensor_stream.cli import main as command
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
+from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE
 
 from .harness import MIB, Run, main, simulate, verdict
 from .workload import SITE, Probe, noise
@@ -81,11 +82,11 @@ def first_download() -> list[bool]:
     source = download(DISTILGPT2)
     nbytes = sum(each.nbytes for each in transformers.GPT2LMHeadModel.from_pretrained(source).parameters())
 
-    def share(label: str, at_most: float, dtype: str | None = None, mbit: int = 0, **options: Path) -> bool:
+    def share(label: str, at_most: float, dtype: str | None = None, mbit: int = 0, cache: str = "off") -> bool:
         with tempfile.TemporaryDirectory() as name:
             start = SafetensorsPersistor(DISTILGPT2, dtype=dtype)
             recipe = _recipe(Path(name), "pretrained.py", f"{source} GPT2LMHeadModel", start, 1, 1)
-            run = _run(recipe, Path(name), 1, mbit, codec="mxfp4", **options)
+            run = _run(recipe, Path(name), 1, mbit, cache, codec="mxfp4")
             (first,) = (each for each in run.transfers() if each.direction == "down")
         label = f"{label}, {first.wire_bytes / MIB:.2f} MiB in {first.seconds:.1f} s"
         return verdict(label, first.wire_bytes / (nbytes / 2 if dtype else nbytes), at_most=at_most)
@@ -93,9 +94,9 @@ def first_download() -> list[bool]:
     with tempfile.TemporaryDirectory() as added, tempfile.TemporaryDirectory() as filled:
         command(["cache", "add", str(source), "--cache", added])
         return [
-            share("with the Hub's folder added", 0.01, cache=Path(added)),
-            share("with an empty cache", 1.01, cache=Path(filled)),
-            share("a second job with that cache", 0.01, cache=Path(filled)),
+            share("with the Hub's folder added", 0.01, cache=added),
+            share("with an empty cache", 1.01, cache=filled),
+            share("a second job with that cache", 0.01, cache=filled),
             share("at 1 Gbit/s", 1.01, mbit=1000),
             share("at 100 Mbit/s", 0.95, mbit=100),
             share("at 100 Mbit/s in bf16", 0.95, "bfloat16", mbit=100),
@@ -149,9 +150,9 @@ def _recipe(
     return recipe
 
 
-def _run(recipe: FedAvgRecipe, folder: Path, clients: int, mbit: int = 0, **options: object) -> Run:
+def _run(recipe: FedAvgRecipe, folder: Path, clients: int, mbit: int = 0, cache: str = "off", **options: object) -> Run:
     enable_streaming(recipe, **options).export(str(folder))
-    run = simulate(folder / "job", folder, clients, mbit, OFFLINE)
+    run = simulate(folder / "job", folder, clients, mbit, {**OFFLINE, CACHE_VARIABLE: cache})
     if not run.marks("saved"):
         raise RuntimeError(f"the job saved no model:\n{(folder / 'log.txt').read_text()[-4000:]}")
     return run

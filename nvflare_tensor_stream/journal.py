@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import threading
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args, get_origin, get_type_hints
 
 from .errors import TensorStreamError
+from .system.documents import parse_json
 
 JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
@@ -100,6 +102,15 @@ class Unused:
 
 
 @dataclass(frozen=True)
+class Averaged:
+    """The server's optimiser has left some more of the tensors that sites change to plain averaging."""
+
+    time: float
+    count: int
+    names: list[str] = field(hash=False)  # the first hundred
+
+
+@dataclass(frozen=True)
 class Metrics:
     """The numeric metrics in a site's result, as its filters left them."""
 
@@ -128,7 +139,7 @@ class Ended:
     status: str  # "finished", "aborted" or "failed"
 
 
-Record = Started | Round | Progress | Transfer | Handover | Unused | Metrics | Timing | Failure | Ended
+Record = Started | Round | Progress | Transfer | Handover | Unused | Averaged | Metrics | Timing | Failure | Ended
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -145,10 +156,10 @@ class Journal:
             file.write(line + "\n")
 
 
-def parse_record(line: str) -> Record | None:
-    """One line of a journal, or None if it is cut short or of a kind that this release does not know."""
+def parse_record(line: bytes | str) -> Record | None:
+    """One line of a journal, or None if it is damaged or of a kind that this release does not know."""
     try:
-        stored = json.loads(line)
+        stored = parse_json(line, JOURNAL_NAME)
         if stored["version"] > JOURNAL_VERSION:
             raise TensorStreamError(
                 f"{JOURNAL_NAME} has format version {stored['version']}; upgrade nvflare-tensor-stream to read it"
@@ -157,4 +168,21 @@ def parse_record(line: str) -> Record | None:
         record: Record = kind(**{key.name: stored[key.name] for key in fields(kind) if key.name in stored})
     except (ValueError, KeyError, TypeError):
         return None
-    return record
+    return record if all(_is_of(getattr(record, name), hint) for name, hint in _hints(kind).items()) else None
+
+
+@cache
+def _hints(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind)
+
+
+def _is_of(value: Any, hint: Any) -> bool:
+    container, inner = get_origin(hint), get_args(hint)
+    if container in (dict, list):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, container) and all(_is_of(item, inner[-1]) for item in items)
+    if inner:
+        return any(_is_of(value, choice) for choice in inner)
+    if type(value) is int and hint in (int, float):
+        return abs(value) < 1 << 64
+    return isinstance(value, hint)

@@ -25,7 +25,7 @@ LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
-CACHE_VARIABLE, CACHE_BYTES_VARIABLE = "NVFLARE_TENSOR_STREAM_CACHE", "NVFLARE_TENSOR_STREAM_CACHE_BYTES"
+FOLDER_VARIABLE = "NVFLARE_TENSOR_STREAM_FOLDER"
 # Those that a model is trained in.
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)", re.I | re.A)
@@ -49,7 +49,7 @@ class Options:
     max_disk_bytes: int | None = None
     bits: float | None = None
     resume: str | None = None
-    cache: str | None = None
+    cache: bool | str | None = None
     cache_bytes: int = 64 << 30
     threads: int | None = None
 
@@ -66,8 +66,9 @@ class Options:
             raise ConfigError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         if self.folder is not None and not (isinstance(self.folder, str) and self.folder):
             raise ConfigError(f"folder must be a path, not {self.folder!r}")
-        for name in ("resume", "cache"):
-            _check_lasting(name, getattr(self, name))
+        _check_lasting("resume", self.resume)
+        if not isinstance(self.cache, bool):
+            _check_lasting("cache", self.cache, ", or true or false")
         _check_whole("cache_bytes", self.cache_bytes, 0, 1 << 60)
         _check_whole("chunk_bytes", self.chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES)
         _check_whole("window", self.window, 1, MAX_WINDOW)
@@ -109,20 +110,10 @@ class Options:
         return options
 
     def at_this_site(self, environment: Mapping[str, str]) -> Options:
-        """A site's own word on the cache wins over the job's."""
-        options, folder, most = (
-            self,
-            *(environment.get(name, "").strip() for name in (CACHE_VARIABLE, CACHE_BYTES_VARIABLE)),
-        )
-        if folder.lower() == "off":
-            return replace(options, cache=None)
-        if folder:
-            _check_lasting(CACHE_VARIABLE, folder, ', or "off"')
-            options = replace(options, cache=folder)
-        if most:
-            _check_whole(CACHE_BYTES_VARIABLE, int(most) if most.isdecimal() else most, 0, 1 << 60)
-            options = replace(options, cache_bytes=int(most))
-        return options
+        """A site's own word on where its working files go wins over the job's."""
+        if folder := environment.get(FOLDER_VARIABLE, "").strip():
+            _check_lasting(FOLDER_VARIABLE, folder)
+        return replace(self, folder=folder or self.folder)
 
     def streams(self, task_name: str) -> bool:
         return self.tasks is None or matches(task_name, self.tasks)

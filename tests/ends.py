@@ -12,6 +12,7 @@ from nvflare_tensor_stream.errors import Retry
 from nvflare_tensor_stream.flare.components.payload import join, join_result, split
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.policy.bounds import AVERAGING
+from nvflare_tensor_stream.scratch.cache_rules import CacheRules
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.transfer.client.client import Client
 from nvflare_tensor_stream.transfer.client.upload import Outgoing
@@ -85,6 +86,7 @@ class Federation:
         self.bounds, self.one_model = AVERAGING, True
         self.faults = None
         self.lasting = {}
+        self.environment, self.study = {}, "default"  # the sites', and the job's
         self.external = False  # the sites' trainers are processes of their own
         self.clock = time.monotonic
         self.aborted = False
@@ -101,7 +103,9 @@ class Federation:
 
     def client(self, site):
         """Each task has a new one, as if the site's process had been restarted, unless `lasting` has one."""
-        return self.lasting.get(site) or Client(Folder(self.root / site), self.options, self.clock)
+        client = self.lasting.get(site) or Client(Folder(self.root / site), self.options, self.clock)
+        client.cache = CacheRules.of(self.environment).for_job(self.options, self.study, self.root)
+        return client
 
     def assign(
         self,

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from blake3 import blake3
 from safetensors.torch import load_file, save_file
@@ -14,7 +15,8 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal,
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
 from nvflare_tensor_stream.codecs.base import Memory
-from nvflare_tensor_stream.scratch.cache import Cache
+from nvflare_tensor_stream.options import Options
+from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE, CacheRules
 
 from .ends import assert_same
 from .flare.fedavg import Crash, Job
@@ -53,9 +55,12 @@ def test_mx_params_1():
 def test_resume_1(tmp_path):
     """Two rounds of a job with Adam, a best model and a stop condition."""
     shutil.copytree(FIXTURES / "resume-1", tmp_path / "run")
+    (tmp_path / "best_of_the_first_job").hardlink_to(tmp_path / "run/round-0.model.safetensors")
     resumed, whole = stored_job(tmp_path / "resumed", tmp_path / "run"), stored_job(tmp_path / "whole", None)
     assert (resumed.rounds, resumed.panics, len(whole.saved())) == ([2, 3], [], 2)
     torch.testing.assert_close(resumed.saved(), whole.saved())
+    assert (tmp_path / "run/round-0.model.safetensors").stat().st_nlink == 1
+    assert not (tmp_path / "run").stat().st_mode & 0o77
 
 
 def test_resume_1_knows_a_start_by_the_hash_of_each_whole_tensor(tmp_path):
@@ -79,9 +84,12 @@ def stored_job(folder, resume, crash_in=None, start=FIXTURES / "checkpoint-1.saf
     return Job(folder, resume, persistor, train, num_rounds=5, **arguments).run()
 
 
-def test_cache_1(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("version", "named_by"), [(1, "site"), (1, "job"), (2, "site")])
+def test_cache(tmp_path, monkeypatch, version, named_by):
     """One tensor that a job stored, and the index of checkpoint 1, which names it by a relative path."""
-    cache = Cache(shutil.copytree(FIXTURES / "cache-1", tmp_path / "cache"), 0)
+    folder = str(shutil.copytree(FIXTURES / f"cache-{version}", tmp_path / "cache"))
+    rules = CacheRules.of({CACHE_VARIABLE: folder} if named_by == "site" else {"XDG_CACHE_HOME": str(tmp_path)})
+    cache = rules.for_job(Options(cache=folder), "default", tmp_path / "workspace").open()
     monkeypatch.chdir(FIXTURES)
     for tensor in (np.arange(100, dtype="<f4"), np.arange(12, dtype="<f4")):
         out = np.empty(tensor.nbytes, np.uint8)

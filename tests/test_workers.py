@@ -85,14 +85,14 @@ def test_any_number_of_threads_gives_the_same_bits_and_bytes(tmp_path, codec):
         model = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
         model["half"], model["twin"] = model["half"].bfloat16(), model["long"].clone()
         federation = Federation(tmp_path / str(threads), codec=codec, chunk_bytes=MIB, threads=threads)
-        optimizer = Optimizer("adam", {"lr": 0.02}, ())
+        optimizer = Optimizer("adam", {"lr": 0.02})
         for round in range(2):
             task = federation.fetch("a", model, audience="a", packed=True)
             trained = moved(task.model, round, sigma=0.02)
             trained["long"] += 0.02 * torch.outer(model["long"][:, 0], model["long"][0])
             mean = Mean(model, Folder(federation.root / "sums"), threads=threads)
             mean.add(mean.check(task.submit({**trained, "twin": trained["long"].clone()}), lambda _: True, False, 1))
-            model = mean.result({}, mean.step_of(optimizer, None))
+            model = mean.result({}, mean.step_of(optimizer, model, None))
             history.append([task.model, dict(model), dict(task.down.frame_bytes), dict(task.up.frame_bytes)])
         return history
 

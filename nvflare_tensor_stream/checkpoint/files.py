@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import struct
 from collections import Counter
@@ -15,17 +16,19 @@ from typing import Any, NamedTuple
 import safetensors
 
 from ..codecs.base import Bytes, spans
-from ..data import load_from_json
 from ..errors import ConfigError, PayloadError
 from ..options import DTYPES
 from ..scratch.folder import DiskFile, Folder, Use
 from ..scratch.snapshots import MappedFile, Snapshot
 from ..system.atomic import replacing
+from ..system.documents import BadDocument, parse_json, read_object
 from ..tensors.spec import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
+from ..wire.manifest import MAX_DIMENSIONS
+from .contents import CONFIG, WEIGHT_FILES, shards_of, weights_file
 from .converted import put_all
 from .pickled import read_state_dict
 from .ties import Ties, same_content
-from .weights import Place, places_of
+from .weights import Place, check_unchanged, places_of
 
 CHECKPOINT_VERSION = 1
 
@@ -45,9 +48,7 @@ _CODES = {
 }
 _DTYPE_NAMES = {code: dtype for dtype, code in _CODES.items()}
 _NUMPY_DTYPES = {dtype for dtype in _CODES if not dtype.startswith(("bfloat", "float8", "float4"))}
-MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
-WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
-_INDEX = ".index.json"
+_METADATA = "__metadata__"
 _TIES = "ties"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _HEADER_LENGTH = struct.Struct("<Q")
@@ -63,7 +64,7 @@ def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool, guess_head: bo
         places = _read_folder(path, scratch)
         places |= _tied_head(path, places) if guess_head else {}
     elif path.is_file():
-        places = _read_file(path, scratch)
+        places = _read_shards(path, scratch)
     else:
         raise ConfigError(f"the checkpoint {path} does not exist on the server")
     if not places:
@@ -85,11 +86,6 @@ def main_dtype(specs: Iterable[Spec]) -> str | None:
     for spec in specs:
         counts[spec.dtype] += spec.count if spec.dtype in DTYPES else 0
     return max(+counts, key=counts.__getitem__, default=None)
-
-
-def weights_file(folder: Path) -> str | None:
-    """The one of `WEIGHT_FILES` that a Hugging Face folder has, whole or in shards."""
-    return next((name for name in WEIGHT_FILES if any((folder / (name + end)).is_file() for end in ("", _INDEX))), None)
 
 
 def describe_model(round: int | None, ties: Ties) -> dict[str, str]:
@@ -131,20 +127,21 @@ class ModelFile:
             self._file.start_flush((block - 1) * _WRITE_BYTES, _WRITE_BYTES)
 
     def places(self) -> dict[str, Place]:
-        mapped = MappedFile(self._file)
+        mapped = MappedFile(self._file, watch=self._is_checkpoint)
         if self._is_checkpoint:
             mapped.notes[_CHECKPOINT] = [(name, self._offsets[name], spec.layout) for name, spec in self._specs.items()]
         return {name: Place(mapped, self._offsets[name], spec) for name, spec in self._specs.items()}
 
 
-def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[str, str], *, link: bool = True) -> None:
     """Replaces `path` only once the new file is whole and on the disk. A tied tensor is written under each name.
 
-    Weights that are an untouched `ModelFile` on the same file system are linked, with that file's own metadata.
+    With `link`, weights that are an untouched `ModelFile` on the same file system are linked, with its own metadata.
     """
     with replacing(path) as partial:
-        if not _link(weights, partial):
+        if not (link and _link(weights, partial)):
             _write(weights, metadata, partial)
+        check_unchanged(weights.values())
 
 
 def _link(weights: Mapping[str, Any], path: Path) -> bool:
@@ -171,6 +168,8 @@ def savable(weights: Mapping[str, Any]) -> dict[str, TensorBytes]:
     """Raises for a model that no checkpoint can hold."""
     tensors = {}
     for name, value in weights.items():
+        if isinstance(name, str) and not _is_name(name):
+            raise PayloadError(f"cannot save {name!r}: safetensors cannot hold a tensor of that name; rename it")
         tensor = TensorBytes(name, value) if isinstance(name, str) and is_tensor(value) else None
         if tensor is None or not _can_save(name, tensor.spec):
             found = tensor.spec.dtype if tensor else type(value).__name__
@@ -197,7 +196,12 @@ def header_of(specs: Mapping[str, Spec]) -> bytes:
 
 
 def _can_save(name: Any, spec: Spec) -> bool:
-    return isinstance(name, str) and spec.dtype in _CODES
+    return isinstance(name, str) and _is_name(name) and spec.dtype in _CODES
+
+
+def _is_name(name: str) -> bool:
+    """The header is UTF-8, and has one key of its own."""
+    return name != _METADATA and name.encode(errors="replace").decode() == name
 
 
 def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> tuple[bytes, dict[str, int], int]:
@@ -209,7 +213,7 @@ def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> t
     header = b""
     if metadata is not None:
         fields: dict[str, Any] = {
-            "__metadata__": {"format": "pt", "nvflare_tensor_stream": str(CHECKPOINT_VERSION), **metadata}
+            _METADATA: {"format": "pt", "nvflare_tensor_stream": str(CHECKPOINT_VERSION), **metadata}
         }
         for name, spec in specs.items():
             span = [starts[name], starts[name] + spec.nbytes]
@@ -250,31 +254,44 @@ def read_header(path: Path) -> Header:
         raise ConfigError(f"{path} is not a whole safetensors file: {error}") from None
     with path.open("rb") as file:
         (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
-        header = json.loads(file.read(length))
-    return Header(header.pop("__metadata__", None) or {}, header, _HEADER_LENGTH.size + length)
+        header = parse_json(file.read(length), path)
+    metadata = header.pop(_METADATA, None) or {}
+    for name, entry in header.items():
+        # An empty tensor has no bytes to limit its shape, but its strides still have to fit 64 bits.
+        if len(entry["shape"]) > MAX_DIMENSIONS or math.prod(n or 1 for n in entry["shape"]) >= 1 << 58:
+            raise ConfigError(f"{name!r} in {path} has the impossible shape {entry['shape']!s:.200}")
+    return Header(metadata, header, _HEADER_LENGTH.size + length)
 
 
 def _read_safetensors(path: Path) -> dict[str, Place]:
     header = read_header(path)
-    metadata, mapped, places = header.metadata, MappedFile(path), {}
+    metadata, mapped, places = header.metadata, MappedFile(path, watch=True), {}
     for name, entry in header.tensors.items():
         if not is_dtype(dtype := _DTYPE_NAMES.get(entry["dtype"], ""), TORCH):
             raise ConfigError(f"{name!r} in {path} has the unsupported dtype {entry['dtype']}")
         shape = entry["shape"]
         if entry["dtype"] == "F4":
-            if shape[-1] % 2:
+            if not shape or shape[-1] % 2:
                 raise ConfigError(
                     f"{name!r} in {path} has rows of an odd number of fp4 values, which torch cannot hold"
                 )
             shape[-1] //= 2
         places[name] = Place(mapped, header.place(name)[0], Spec(name, dtype, tuple(shape), TORCH))
-    for first, *others in json.loads(metadata.get(_TIES, "[]")) if "nvflare_tensor_stream" in metadata else ():
+    for first, *others in _ties(metadata, path):
         places.update({name: places[first] for name in others if _repeats(places.get(name), places.get(first))})
     # `safetensors.torch.save_model` leaves out tied names, and lists them in the metadata.
     tied = {
         name: places[kept] for name, kept in metadata.items() if kept in places and name.endswith(("weight", "bias"))
     }
     return {**places, **{name: place for name, place in tied.items() if name not in places}}
+
+
+def _ties(metadata: Mapping[str, str], path: Path) -> Ties:
+    name = f"the list of ties in {path}"
+    ties = parse_json(metadata.get(_TIES, "[]"), name) if "nvflare_tensor_stream" in metadata else []
+    if not (isinstance(ties, list) and all(isinstance(tied, list) and set(map(type, tied)) == {str} for tied in ties)):
+        raise BadDocument(name, "is not a list of lists of names")
+    return ties
 
 
 def _repeats(place: Place | None, first: Place | None) -> bool:
@@ -286,23 +303,19 @@ def _repeats(place: Place | None, first: Place | None) -> bool:
 
 
 def _read_folder(folder: Path, scratch: Path) -> dict[str, Place]:
-    if (name := weights_file(folder)) is None:
+    if (weights := weights_file(folder)) is None:
         raise ConfigError(f"{folder} has no {', '.join(WEIGHT_FILES)}, and no index of shards")
-    index, shards = folder / (name + _INDEX), [name]
-    if index.is_file():
-        shards = list(dict.fromkeys(Path(shard).name for shard in load_from_json(index).get("weight_map", {}).values()))
-    places: dict[str, Place] = {}
-    for shard in shards:
-        if not (folder / shard).is_file():
-            raise ConfigError(f"{index} lists the shard {shard}, which is missing")
-        places.update(_read_file(folder / shard, scratch))
-    return places
+    return _read_shards(weights, scratch)
+
+
+def _read_shards(weights: Path, scratch: Path) -> dict[str, Place]:
+    return {name: place for shard in shards_of(weights) for name, place in _read_file(shard, scratch).items()}
 
 
 def _tied_head(folder: Path, places: Mapping[str, Place]) -> dict[str, Place]:
-    """transformers does not save a language model's tied head. This finds it where transformers cannot be asked."""
-    config = load_from_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    generates = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+    """transformers does not save a language model's tied head. This finds it for a class of someone's own."""
+    config = read_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    generates = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
     embeddings = [place for name, place in places.items() if name.endswith(_EMBEDDINGS)]
     if (
         generates

@@ -1,41 +1,85 @@
-"""Whether the names in a result are the global model's."""
+"""Whether the names and shapes in a result are the global model's."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+import numpy as np
+
+from ..codecs.base import Readable
 from ..errors import PayloadError
+from ..options import matcher
+from ..tensors.spec import TORCH, Spec
 
 _PARAMETERS = ("weight", "bias", "kernel")
 _EXAMPLES = 3
+_is_statistic = matcher(
+    ("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*", "*activation_post_process*", "*fake_quant*")
+)
+_OWN_MODEL = "start from the state_dict() of the model that the sites train"
 
 
 class OtherNames(PayloadError):
     """A site trains another model than the server has, so no later round can go better."""
 
 
-def joining(known: Collection[str], given: Mapping[str, bool], repeats: Callable[[str], bool]) -> list[str]:
-    """The buffers that a result has and the model lacks. It raises for any other name that is not `known`.
+def joining(
+    known: Mapping[str, Spec], given: Mapping[str, Spec], repeats: Callable[[str], bool], *, layers: bool = False
+) -> list[str]:
+    """The tensors that a result has and the model lacks, which join the model. It raises for any that may not.
 
-    `given` says of each name whether its tensor is of floats. `repeats` says whether it equals one of the result's
-    known tensors: that is another name of a tied tensor, which checkpoints often leave out.
+    A buffer may, and with `layers` so may a parameter. Neither may if it could be a tensor that the result lacks under
+    another name or in another form, since that one would never be trained. `repeats` says whether a tensor equals one
+    of the result's known ones: that is another name of a tied tensor, which checkpoints often leave out.
     """
     if not (new := [name for name in given if name not in known]):
         return []
     check_not_renamed(known, given)
-    buffers = [name for name in new if len(new) < len(given) and _is_buffer(name, given[name])]
-    if others := [name for name in new if name not in buffers and not repeats(name)]:
+    lacking = [name for name in known if name not in given]
+    shapes, modules = {known[name].shape for name in lacking}, {_top(name) for name in lacking}
+
+    def joins(name: str) -> bool:
+        if "float" not in given[name].dtype or is_statistic(name):
+            return len(new) < len(given)
+        stands_in = given[name].shape in shapes or _top(name) in modules
+        return not stands_in and (layers or (len(new) < len(given) and _is_named_like_a_buffer(name)))
+
+    joined = [name for name in new if joins(name)]
+    if others := [name for name in new if name not in joined and not repeats(name)]:
         raise _other_names(others, known, given, _fix(others))
-    return buffers
+    return joined
 
 
 def check_not_renamed(known: Collection[str], given: Collection[str]) -> None:
     """Raises if a name is missing, and another is there that differs from it only by a prefix."""
     new, lacking = [name for name in given if name not in known], [name for name in known if name not in given]
-    for longer, shorter, whose in ((new, set(lacking), "site's"), (lacking, set(new), "server's")):
-        for name in map(str, longer if shorter else ()):
-            if prefix := next((name[:at] for at in _after_dots(name) if name[at:] in shorter), None):
-                raise _other_names(new, known, given, f"The {whose} names have the prefix {prefix!r}. {_fix(new)}")
+    if prefix := _prefix(new, set(lacking)):
+        fix = (
+            f"The site's names have the prefix {prefix!r}. Drop it in the trainer: leave out server_key_prefix, or "
+            f"send the state_dict() of the model inside the wrapper. Or {_OWN_MODEL}"
+        )
+        raise _other_names(new, known, given, fix)
+    if prefix := _prefix(lacking, set(new)):
+        raise _other_names(new, known, given, f"The server's names have the prefix {prefix!r}. {_fix(new)}")
+
+
+def is_placeholder(name: str, spec: Spec, data: Readable, names: Collection[str]) -> bool:
+    """Whether a tensor only stands in for one whose shape a site will find out, as a quantisation observer's does.
+
+    It has no value, or one that is not finite, or is the first scale or zero point of one of torch's quantisers.
+    """
+    if spec.count != 1:
+        return not spec.count
+    value = spec.wrap(np.array(data.read(0, spec.nbytes)))
+    number = complex(value.item() if spec.kind == TORCH else np.asarray(value).item())
+    module, dot, attribute = str(name).rpartition(".")
+    unused = number == {"scale": 1, "zero_point": 0}.get(attribute) and f"{module}{dot}fake_quant_enabled" in names
+    return unused or not np.isfinite(number)
+
+
+def is_statistic(name: str) -> bool:
+    """By the names that torch and Keras give them."""
+    return _is_statistic(str(name))
 
 
 def examples(names: Iterable[str]) -> str:
@@ -54,17 +98,23 @@ def _fix(new: list[str]) -> str:
     if any("lora_" in str(name) for name in new):
         return "Start from the PEFT adapter's folder, and have the trainer return get_peft_model_state_dict(model)"
     return (
-        "Start from the state_dict() of the model that the sites train. For a transformers folder, install "
-        "transformers on the server and name that model in SafetensorsPersistor(model_class=...)"
+        f"{_OWN_MODEL.capitalize()}. For a transformers folder, name that model in "
+        "SafetensorsPersistor(model_class=...), and give the server the same release of transformers as the sites"
     )
 
 
-def _is_buffer(name: str, is_float: bool) -> bool:
-    """Only the name can tell a module's statistic or constant from a parameter."""
+def _is_named_like_a_buffer(name: str) -> bool:
     module, _, attribute = str(name).rpartition(".")
-    is_parameter = "lora_" in module or any(word in attribute.lower() for word in _PARAMETERS)
-    return not is_float or (bool(module) and not is_parameter)
+    return bool(module) and not ("lora_" in module or any(word in attribute.lower() for word in _PARAMETERS))
 
 
-def _after_dots(name: str) -> Iterable[int]:
-    return (at + 1 for at, character in enumerate(name) if character == ".")
+def _top(name: str) -> str:
+    return str(name).partition(".")[0]
+
+
+def _prefix(longer: Iterable[str], shorter: Collection[str]) -> str | None:
+    for name in map(str, longer if shorter else ()):
+        after_dots = (at + 1 for at, character in enumerate(name) if character == ".")
+        if prefix := next((name[:at] for at in after_dots if name[at:] in shorter), None):
+            return prefix
+    return None

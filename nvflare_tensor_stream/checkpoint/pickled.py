@@ -13,6 +13,8 @@ import torch
 
 from ..data.torch_files import load_safely
 from ..errors import ConfigError
+from ..system.documents import MOST_DEPTH
+from .names import examples
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +30,45 @@ def read_state_dict(path: Path) -> dict[str, Any]:
         state = load_safely(path, left_out=classes, mmap=zipped)
     except Exception as error:  # torch raises many types, with advice to turn the safety off
         raise _unreadable(path, type(error).__name__) from None
-    for wrapper in _WRAPPERS:
-        if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
-            state = state[wrapper]
+    state = _unwrapped(state, path)
     if not isinstance(state, dict):
         raise ConfigError(f"{path} holds a {type(state).__name__}, not a state dict")
     if any("_parameters" in getattr(value, "__dict__", ()) for value in (state, *state.values())):
         raise _unreadable(path, "it holds a whole module")
-    if others := [name for name, value in state.items() if _is_beside_the_weights(value)]:
-        log.warning("left out of %s, as they are not tensors: %s", path, ", ".join(map(repr, others)))
+    others = [name for name, value in state.items() if _is_beside_the_weights(value)]
+    if own := [name for name in others if "." in str(name) or name == "_extra_state"]:
+        raise ConfigError(f"{examples(own)} in {path} is a part of the model, but not a tensor, so it cannot be saved")
+    if others:
+        log.info("left out of %s, as they are not tensors: %s", path, ", ".join(map(repr, others)))
     return {name: value for name, value in state.items() if name not in others}
+
+
+def _unwrapped(state: Any, path: Path) -> Any:
+    """The state dict that lies under one of the usual keys, or under the only key that can be meant."""
+    for _ in range(MOST_DEPTH):
+        if not isinstance(state, dict):
+            break
+        keys = [key for key in _WRAPPERS if isinstance(state.get(key), dict)][:1]
+        if not keys and not any(map(_may_be_a_weight, state.values())):
+            keys = [key for key, value in state.items() if _has_weights(value, MOST_DEPTH)]
+        if len(keys) > 1:
+            raise ConfigError(f"{path} has tensors under each of {examples(keys)}. {_ADVICE}")
+        if not keys:
+            break
+        state = state[keys[0]]
+    return state
+
+
+def _has_weights(value: Any, depth: int) -> bool:
+    """An optimiser's state has tensors too, but says what it is."""
+    if not (depth and isinstance(value, dict)) or "param_groups" in value:
+        return False
+    return any(_may_be_a_weight(item) or _has_weights(item, depth - 1) for item in value.values())
+
+
+def _may_be_a_weight(value: Any) -> bool:
+    """A score is one number, and a random generator's state is bytes."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
 
 
 def _is_beside_the_weights(value: Any) -> bool:

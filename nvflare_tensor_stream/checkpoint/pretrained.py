@@ -7,15 +7,18 @@ ties is never read, and what it converts or initialises is all that has to be wr
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import logging
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from packaging.version import InvalidVersion, Version
 
 from ..errors import ConfigError, TensorStreamError
 from .converted import Converted, put_all
@@ -29,6 +32,34 @@ log = logging.getLogger(__name__)
 _WITHOUT_KERNELS = {} if transformers.__version__.startswith("4.") else {"use_kernels": False}
 
 
+# Settings that change only a model's head.
+_OF_THE_HEAD = {"num_labels", "id2label", "label2id", "problem_type"}
+
+
+class Choice(NamedTuple):
+    """How a job wants a folder loaded."""
+
+    class_name: str
+    class_given: bool  # it is the job's, and not the folder's own
+    settings: Mapping[str, Any]
+    dtype: str | None
+
+
+class Model(NamedTuple):
+    places: dict[str, Place]
+    dtypes: dict[str, str]  # what each tensor is to be converted to, if a dtype was chosen
+    parameters: set[str]
+    config: dict[str, Any]
+
+
+def is_foreign(config: Mapping[str, Any]) -> bool:
+    """Whether a model's class is someone's own, so that transformers renames nothing of it. It may also be too new."""
+    with contextlib.suppress(InvalidVersion):
+        if Version(str(config.get("transformers_version"))) > Version(transformers.__version__):
+            return bool(config.get("auto_map"))
+    return str(config.get("model_type")) not in transformers.CONFIG_MAPPING
+
+
 def find_class(name: str) -> Any:
     """None unless transformers itself has a model of that name."""
     found = getattr(transformers, name, None)
@@ -36,13 +67,11 @@ def find_class(name: str) -> Any:
     return found if is_model else None
 
 
-def as_the_model_has_them(
-    saved: Mapping[str, Place], folder: Path, kind: Any, settings: Mapping[str, Any], scratch: Path, *, chosen: bool
-) -> tuple[dict[str, Place], dict[str, Any]]:
-    """The places, and the model's config. A class or settings that were `chosen` may bring a head of another size."""
-    weights = MappedWeights.of(saved)
+def as_the_model_has_them(saved: Mapping[str, Place], folder: Path, choice: Choice, scratch: Path) -> Model:
+    """A class or settings of the job's own may bring a new head, or one of another size."""
+    weights, kind = MappedWeights.of(saved), find_class(choice.class_name)
     try:
-        kind, config = _configure(kind, folder, settings)
+        kind, config = _configure(kind, folder, choice.settings)
         # The same job must start from the same new head each time, or it could not resume.
         with torch.random.fork_rng(devices=[]), _converting_on_disk(scratch, saved):
             torch.default_generator.manual_seed(0)
@@ -51,21 +80,35 @@ def as_the_model_has_them(
                 config=config,
                 state_dict=dict(weights),
                 torch_dtype=getattr(torch, main_dtype(place.spec for place in saved.values()) or "float32"),
-                ignore_mismatched_sizes=chosen,
+                ignore_mismatched_sizes=choice.class_given or bool(choice.settings),
                 output_loading_info=True,
                 **_WITHOUT_KERNELS,
             )
+        dtypes = _dtypes(model, choice.dtype) if choice.dtype else {}
     except (TensorStreamError, OSError):
         raise
     except Exception as error:  # a config or a class can fail in any way
         raise ConfigError(f"transformers cannot load {folder} as {kind.__name__}: {error}") from None
     state = {name: _uncast(tensor, weights.get(name)) for name, tensor in model.state_dict().items()}
-    _account_for(report, state, f"{folder} as {kind.__name__}")
+    _account_for(report, model, choice, f"{folder} as {kind.__name__}")
     savable(state)
     places = dict(zip(state, places_of(state.values()), strict=True))
     written = put_all({name: state[name] for name, place in places.items() if not place}, scratch)
     described = {**json.loads(model.config.to_json_string()), "architectures": [kind.__name__]}
-    return {name: place or written[name] for name, place in places.items()}, described
+    parameters = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    return Model({name: place or written[name] for name, place in places.items()}, dtypes, parameters, described)
+
+
+def _dtypes(model: Any, dtype: str) -> dict[str, str]:
+    """Those that `from_pretrained` would give. It would also convert each tensor whole, in memory."""
+    with torch.device("meta"):
+        empty = type(model)._from_config(copy.deepcopy(model.config), torch_dtype=getattr(torch, dtype))  # noqa: SLF001
+    # A class lists the modules that need fp32: some only beside fp16, and some beside bf16 too.
+    lists = {"float16": ("", "_strict"), "bfloat16": ("_strict",)}.get(dtype, ())
+    kept = [part for end in lists for part in getattr(empty, f"_keep_in_fp32_modules{end}", None) or ()]
+    wide = re.compile("|".join(part.replace("*", ".*") for part in kept) or "(?!)")
+    floats = {name: tensor.dtype for name, tensor in empty.state_dict().items() if tensor.is_floating_point()}
+    return {name: "float32" if wide.search(name) else str(own).removeprefix("torch.") for name, own in floats.items()}
 
 
 def _is_auto(kind: type) -> bool:
@@ -103,16 +146,26 @@ def _converting_on_disk(scratch: Path, saved: Mapping[str, Place]) -> Iterator[N
 
 def _uncast(tensor: Any, saved: Any) -> Any:
     """transformers gives a model one dtype, but a file may keep its norms in a wider one."""
-    cast = saved is not None and torch.is_tensor(tensor) and saved.dtype != tensor.dtype
+    cast = saved is not None and torch.is_tensor(tensor) and saved.dtype.itemsize > tensor.dtype.itemsize
     return saved if cast and torch.equal(saved.to(tensor.dtype), tensor) else tensor
 
 
-def _account_for(report: Mapping[str, Any], state: Mapping[str, Any], what: str) -> None:
+def _account_for(report: Mapping[str, Any], model: Any, choice: Choice, what: str) -> None:
+    """Only what the job asked for may start from random values."""
     resized = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
-    new, unused = sorted({*report["missing_keys"], *resized} & set(state)), sorted(report["unexpected_keys"])
-    if 2 * len(new) > len(state):
+    names, unused = set(model.state_dict()), sorted(report["unexpected_keys"])
+    new = sorted({*report["missing_keys"], *resized} & names)
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if choice.settings.keys() - _OF_THE_HEAD:
+        unasked = new if 2 * len(new) > len(names) else []
+    elif choice.class_given or choice.settings:
+        unasked = [name for name in new if name.startswith(body) and "pooler" not in name.split(".")]
+    else:
+        unasked = new
+    if unasked:
         found = f", and the folder has {examples(unused)}" if unused else ""
-        raise ConfigError(f"cannot load {what}: {examples(new)} would start untrained{found}. Correct model_class")
+        fix = "Correct model_class" if choice.class_given else "If that is meant, name the model in model_class"
+        raise ConfigError(f"cannot load {what}: {examples(unasked)} would start untrained{found}. {fix}")
     if new:
         log.warning("loading %s, these start untrained: %s", what, examples(new))
     if unused:

@@ -2,36 +2,39 @@
 
 `resume.json` names the files of one round. A round's files get new names and reach the disk first, then that record is
 replaced, and only then do the old files go. So a kill at any moment leaves one whole round.
+
+The record also lists, as `spare`, the files that are being written or are about to go. No other file is ever deleted.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import itertools
 import json
 import os
 import re
 import shutil
-from collections.abc import Hashable, Mapping
+import time
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError, StorageError
-from ..system.atomic import link_or_copy, replacing, sync
+from ..system.atomic import partial_name, replacing, sync
+from ..system.documents import read_object
 from ..tensors.facts import Hash
 from .files import write_checkpoint
 
 RESUME_VERSION = 1
-RECORD = "resume.json"
+RECORD, MODEL = "resume.json", "model"
 _LOCK = ".lock"
-_ROUND_FILE = re.compile(r"\.?round-\d+\.\w+(\.\w+)*")
+_MODEL_FILE = re.compile(r"round-\d+\.model\.safetensors")
 _READ_BYTES = 1 << 20
+# A file that was written longer ago than this gets another time if it is written again, however coarse the clock.
+_SETTLED_NS = 3_000_000_000
 
-
-class Saved(NamedTuple):
-    """A file that something else has written."""
-
-    path: Path
-    replaced_whole: bool  # its writer never writes into it, so a link to it stays as it is
+Part = Path | Mapping[str, Any]
 
 
 class _File(NamedTuple):
@@ -48,8 +51,9 @@ class RunFolder:
         self.round: int | None = None
         self.state: dict[str, Any] = {}
         self._files: dict[str, _File] = {}  # by their role
-        self._copies: dict[Hashable, _File] = {}  # by the identity of a file with the same content
-        path.mkdir(parents=True, exist_ok=True)
+        self._spare: list[str] = []
+        self._known: dict[Hashable, _File] = {}  # what others' files held when they were last read
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_is_ours()
         self._lock = (path / _LOCK).open("a")
         try:
@@ -74,27 +78,39 @@ class RunFolder:
             if _describe(self.path / file.name) != file:
                 raise self._damaged(f"{file.name} is not as it was saved")
 
-    def restore(self, role: str, target: Saved) -> None:
-        target.path.parent.mkdir(parents=True, exist_ok=True)
-        _link_or_copy(Saved(self.file(role), target.replaced_whole), target.path)
-        if target.replaced_whole:
-            self._copies[_identity(target.path)] = self._files[role]
+    def make_private(self) -> None:
+        """Only this user can open it, and none of its files has a name elsewhere through which it could change."""
+        for path in {self.path, *map(self.file, self._files)}:
+            if path.is_file() and path.stat().st_nlink > 1:
+                with replacing(path) as partial:
+                    shutil.copyfile(path, partial)
+            _make_private(path)
 
-    def keep(self, round: int, parts: Mapping[str, Saved | Mapping[str, Any]], state: dict[str, Any]) -> None:
+    def restore(self, role: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target, durable=False) as partial:
+            shutil.copyfile(self.file(role), partial)
+
+    def keep(self, round: int, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         """Each part is a file or a dict of tensors, under its role. `round` is later than the one that is kept."""
         self._sweep()
-        files = {role: self._take(round, role, part) for role, part in parts.items()}
+        names = {role: self._free_name(round, role, part) for role, part in parts.items()}
+        self._commit(self.round, self._files, self.state, [*names.values(), *map(partial_name, names.values())])
+        files: dict[str, _File] = {}
+        for role, part in parts.items():
+            twin = next((files[each] for each in files if isinstance(part, Path) and parts[each] == part), None)
+            files[role] = twin or self._take(round, role, part, self.path / names[role], files.values())
         sync(self.path)
-        self._commit(round, files, state)
+        self._commit(round, files, state, {file.name for file in {*self._files.values()} - {*files.values()}})
         self._sweep()
 
     def note(self, **changes: Any) -> None:
-        self._commit(self.round, self._files, {**self.state, **changes})
+        self._commit(self.round, self._files, {**self.state, **changes}, self._spare)
 
     def _check_is_ours(self) -> None:
         names = sorted(name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found")
         if names and RECORD not in names:
-            if any(map(_ROUND_FILE.fullmatch, names)):
+            if any(map(_MODEL_FILE.fullmatch, names)):
                 raise self._damaged(f"{RECORD} is missing")
             raise ConfigError(f"{self.path} holds {names[0]}, and no run to resume; give resume a new or empty folder")
 
@@ -106,10 +122,11 @@ class RunFolder:
                 f"another job is using {self.path}; wait for it to end, or give resume another folder"
             ) from None
         if not (self.path / RECORD).exists():
+            self.make_private()
             self.note()  # so that round files without a record are known for damage
             return
         try:
-            record = json.loads((self.path / RECORD).read_bytes())
+            record = read_object(self.path / RECORD)
             version, check = record["version"], record.pop("check", None)
             newer = version > RESUME_VERSION
         except (ValueError, KeyError, TypeError):
@@ -120,35 +137,48 @@ class RunFolder:
             )
         if check != _check(record):
             raise self._damaged(f"{RECORD} is not as it was saved")
-        self.round, self.state = record["round"], record["state"]
+        self.round, self.state, self._spare = record["round"], record["state"], record.get("spare", [])
         self._files = {role: _File(**file) for role, file in record["files"].items()}
 
-    def _take(self, round: int, role: str, part: Saved | Mapping[str, Any]) -> _File:
-        if not isinstance(part, Saved):
-            target = self.path / f"round-{round}.{role}.safetensors"
-            write_checkpoint(target, part, {"round": str(round)})
-            return self._copies.setdefault(_identity(target), _describe(target))
-        if part.replaced_whole and (known := self._copies.get(_identity(part.path))):
-            return known
-        target = self.path / f"round-{round}.{role}{_suffix(part.path)}"
-        _link_or_copy(part, target)
-        sync(target)
-        file = self._copies[_identity(part.path)] = _describe(target)
-        return file
+    def _free_name(self, round: int, role: str, part: Part) -> str:
+        suffix = _suffix(part) if isinstance(part, Path) else ".safetensors"
+        names = (f"round-{round}.{role}{f'.{number}' if number else ''}{suffix}" for number in itertools.count())
+        return next(name for name in names if not os.path.lexists(self.path / name))
 
-    def _commit(self, round: int | None, files: dict[str, _File], state: dict[str, Any]) -> None:
-        listed = {role: file._asdict() for role, file in files.items()}
-        record = {"version": RESUME_VERSION, "round": round, "files": listed, "state": state}
+    def _take(self, round: int, role: str, part: Part, target: Path, new: Iterable[_File]) -> _File:
+        if not isinstance(part, Path):
+            # A persistor may link the model's working file as a checkpoint, which users can write to.
+            write_checkpoint(target, part, {"round": str(round)}, link=role != MODEL)
+        elif role != MODEL and (same := self._same_as(part, (*new, *self._files.values()))):
+            return same
+        else:
+            shutil.copyfile(part, target)
+            sync(target)
+        _make_private(target)
+        return _describe(target)
+
+    def _same_as(self, path: Path, files: Iterable[_File]) -> _File | None:
+        status = path.stat()
+        identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        settled = time.time_ns() - status.st_mtime_ns > _SETTLED_NS
+        content = self._known.get(identity) or _describe(path)
+        if settled:
+            self._known[identity] = content
+        return next((file for file in files if file[1:] == content[1:]), None)
+
+    def _commit(self, round: int | None, files: dict[str, _File], state: dict[str, Any], spare: Iterable[str]) -> None:
+        listed, spare = {role: file._asdict() for role, file in files.items()}, sorted(spare)
+        record = {"version": RESUME_VERSION, "round": round, "files": listed, "spare": spare, "state": state}
         with replacing(self.path / RECORD) as partial:
             partial.write_text(json.dumps({**record, "check": _check(record)}, indent=1))
-        self.round, self._files, self.state = round, files, state
+            _make_private(partial)
+        self.round, self._files, self.state, self._spare = round, files, state, spare
 
     def _sweep(self) -> None:
-        kept = {file.name for file in self._files.values()}
-        self._copies = {identity: file for identity, file in self._copies.items() if file.name in kept}
-        for name in os.listdir(self.path):
-            if _ROUND_FILE.fullmatch(name) and name not in kept:
-                (self.path / name).unlink()
+        if self._spare:
+            for name in self._spare:
+                (self.path / Path(name).name).unlink(missing_ok=True)
+            self._commit(self.round, self._files, self.state, ())
 
     def _damaged(self, what: str) -> StorageError:
         return StorageError(
@@ -157,18 +187,13 @@ class RunFolder:
         )
 
 
-def _link_or_copy(source: Saved, target: Path) -> None:
-    target.unlink(missing_ok=True)
-    (link_or_copy if source.replaced_whole else shutil.copyfile)(source.path, target)
+def _make_private(path: Path) -> None:
+    with contextlib.suppress(PermissionError):  # a mounted volume may be another's, or have no modes
+        path.chmod(0o700 if path.is_dir() else 0o600)
 
 
 def _suffix(path: Path) -> str:
     return path.suffix if re.fullmatch(r"\.\w+", path.suffix) else ""
-
-
-def _identity(path: Path) -> Hashable:
-    status = path.stat()
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _describe(path: Path) -> _File:

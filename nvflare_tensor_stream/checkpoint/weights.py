@@ -7,8 +7,8 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import PayloadError
-from ..scratch.snapshots import MappedFile, snapshots
+from ..errors import PayloadError, StorageError
+from ..scratch.snapshots import MappedFile, files_under, snapshots
 from ..system import collector
 from ..tensors.spec import Spec, TensorBytes, is_tensor
 
@@ -44,6 +44,16 @@ def places_of(values: Iterable[Any]) -> list[Place | None]:
         Place(snapshot.file, snapshot.start, tensor.spec) if tensor and snapshot else None
         for tensor, snapshot in zip(tensors, found, strict=True)
     ]
+
+
+def check_unchanged(values: Iterable[Any]) -> None:
+    """Raises if a checkpoint that any of these tensors views has been written to, which changed them too."""
+    for file in files_under([tensor.flat for tensor in map(_readable, values) if tensor]):
+        if file.has_changed():
+            raise StorageError(
+                f"the file {file.path} was written to while the job's model was in it, so the model is no longer "
+                "right. To replace a checkpoint that a job uses, write a new file and rename it"
+            )
 
 
 def _readable(value: Any) -> TensorBytes | None:

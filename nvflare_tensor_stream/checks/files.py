@@ -16,6 +16,7 @@ import pyhocon
 from nvflare.fuel.utils.config import ConfigFormat
 from nvflare.fuel.utils.config_factory import ConfigFactory
 
+from ..system import documents
 from .finding import Finding
 
 # In NVFlare's order of preference.
@@ -53,14 +54,23 @@ def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
         return None
     try:
         # The HOCON loader would take a byte order mark for a part of the first key.
-        if form != ConfigFormat.OMEGACONF and file.read_bytes().startswith(codecs.BOM_UTF8):
+        if documents.read_bytes(file).startswith(codecs.BOM_UTF8) and form != ConfigFormat.OMEGACONF:
             raise UnicodeError("it starts with a byte order mark")
         with _offline(file, findings):
             config = loader.load_config(str(file)).to_dict()
+        documents.check_depth(config, file)
+    except documents.BadDocument as error:
+        report(error.problem, "start from the file in a bundled job")
+    except RecursionError:
+        report("is nested too deeply to be read", "start from the file in a bundled job")
     except OSError as error:
         report(f"cannot be read: {error.strerror or error}", "make it, and any file that it includes, readable")
     except UnicodeError as error:
-        report(f"is not the plain UTF-8 that NVFlare reads: {error}", _SAVE_AS_UTF8)
+        if isinstance(error, UnicodeDecodeError) and codecs.lookup(error.encoding).name != "utf-8" and _is_utf8(file):
+            problem = f"is UTF-8, but NVFlare reads it in the encoding of this locale, {error.encoding}"
+            report(problem, "use a UTF-8 locale, as with LC_ALL=C.UTF-8, here and on every site")
+        else:
+            report(f"is not the plain UTF-8 that NVFlare reads: {error}", _SAVE_AS_UTF8)
     except Exception as error:  # each loader fails with several unrelated types
         strict = ". JSON has no comments and trailing commas" if isinstance(error, json.JSONDecodeError) else ""
         report(f"is not valid {_FORMAT_NAMES[form]}: {' '.join(str(error).split())}", f"correct the syntax{strict}")
@@ -69,6 +79,11 @@ def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
             return config
         report("is empty, or is not a mapping of keys to values", "start from the file in a bundled job")
     return None
+
+
+def _is_utf8(file: Path) -> bool:
+    data = documents.read_bytes(file)
+    return data.decode(errors="replace").encode() == data
 
 
 @contextlib.contextmanager

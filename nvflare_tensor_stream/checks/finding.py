@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..reporting.wording import printable
+from ..system.text import printable
 
 
 @dataclass(frozen=True)

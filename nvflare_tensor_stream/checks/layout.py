@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,9 @@ def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[
     """Each app's sites, if the server's own validator accepts the meta file."""
     checking.CHECKING.require(None)
     deploy_map = meta.get("deploy_map")
+    if key := next(_not_finite(meta), None):
+        findings.append(Finding("error", file, f"{key} is not a finite number", "give it one, or remove it"))
+        return None
     archive = io.BytesIO()
     # Empty configs stand in for the real ones, whose faults are reported file by file.
     with ZipFile(archive, "w") as job:
@@ -84,10 +88,17 @@ def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[
                 job.writestr(f"job/{app}/config/config_fed_{side}.json", "{}")
     try:
         valid, reason = checking.validate_job("job", archive.getvalue())
-    except (AttributeError, StopIteration, TypeError) as error:
+    except (ArithmeticError, AttributeError, StopIteration, TypeError, ValueError) as error:
         valid, reason = False, str(error) or "deploy_map names no client"
     if valid:
         return {app: checking.site_names(sites) for app, sites in meta["deploy_map"].items()}
     problem = f"NVFlare refuses it: {reason.replace(' for job job', '')}"
     findings.append(Finding("error", file, problem, 'correct that; the simplest deploy_map is {"app": ["@ALL"]}'))
     return None
+
+
+def _not_finite(value: Any, path: str = "") -> Iterator[str]:
+    if isinstance(value, float) and not math.isfinite(value):
+        yield path
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _not_finite(item, f"{path}.{key}" if path else str(key))

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from ..errors import ConfigError
 from ..options import OPTION_NAMES, Options
+from ..system.documents import read_bytes
 from .finding import Finding
 
 
 def check_script(file: Path) -> Iterator[Finding]:
     try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError) as error:
+        tree = ast.parse(read_bytes(file))
+    except (MemoryError, RecursionError, SyntaxError, ValueError) as error:
         yield Finding("error", file, f"is not valid Python: {error}", "correct the syntax")
         return
     for call in ast.walk(tree):

@@ -27,7 +27,15 @@ ARGUMENTS = {
     **dict.fromkeys(_PARTS, OPTION_NAMES),
     "TensorClientStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout"),
     "TensorServerStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout", "wait_send_task_data_all_clients_timeout"),
-    "DiskAggregator": ("aggregation_weights", "exclude_vars", "folder", "optimizer", "optimizer_args", "averaged"),
+    "DiskAggregator": (
+        "aggregation_weights",
+        "exclude_vars",
+        "folder",
+        "optimizer",
+        "optimizer_args",
+        "averaged",
+        "parameters",
+    ),
     "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype"),
     "MXUnpackFilter": (),
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..checks import check_job
 from ..reporting.wording import counted
+from ..system.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
     errors = sum(finding.is_error for finding in findings)
     warnings = sum(finding.severity == "warning" for finding in findings)
     verdict = f"{counted(errors, 'error')}, {counted(warnings, 'warning')}" if findings else "nothing found"
-    print(f"{args.folder}: {verdict}")
+    print(f"{printable(args.folder)}: {verdict}")
     return 1 if errors else 0

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from ..errors import ConfigError
+from ..system.text import printable
 from . import PROGRAM
 from .bundled import TEMPLATE, bundled_jobs
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     if source == TEMPLATE.parent:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(TEMPLATE, folder / TEMPLATE.name)
-        print(f"Copied the template to {folder / TEMPLATE.name}")
+        print(f"Copied the template to {printable(folder / TEMPLATE.name)}")
         return 0
     # File by file, so that the copy of a read-only installation can be edited.
     for path in source.rglob("*"):
@@ -37,5 +38,5 @@ def run(args: argparse.Namespace) -> int:
         if path.is_file() and "__pycache__" not in relative.parts:
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / relative)
-    print(f"Copied {args.name} to {folder}. Try it with: {PROGRAM} run {shlex.quote(str(folder))}")
+    print(printable(f"Copied {args.name} to {folder}. Try it with: {PROGRAM} run {shlex.quote(str(folder))}"))
     return 0

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ..journal import Failure, Metrics, Progress, Record, Transfer
 from ..reporting import wording
-from ..reporting.wording import printable
+from ..system.text import printable
 from ..system.units import duration, size
 
 _PLAIN_PROGRESS_SECONDS = 10.0

@@ -16,7 +16,8 @@ from ..errors import TensorStreamError
 from ..options import CODECS, Options
 from ..reporting.summary import find_journal, load_summary
 from ..reporting.table import print_summary
-from ..reporting.wording import counted, printable
+from ..reporting.wording import counted
+from ..system.text import printable
 from .bundled import bundled_jobs
 from .changes import Changes, JobFolder, configure
 from .display import Display

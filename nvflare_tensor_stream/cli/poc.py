@@ -8,7 +8,7 @@ from functools import partial
 
 from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
-from ..reporting.wording import printable
+from ..system.text import printable
 from .changes import JobFolder
 from .display import Display
 from .federation import Federation, require_free_port

@@ -13,6 +13,7 @@ from ..data.json_io import replace_file
 from ..errors import TensorStreamError
 from ..reporting.summary import Summary, load_summary
 from ..reporting.table import print_summary
+from ..system.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
                 console.print()
             print_summary(summary, console)
     if args.html:
-        print(f"Wrote {args.html}", file=sys.stderr if args.json else sys.stdout)
+        print(f"Wrote {printable(args.html)}", file=sys.stderr if args.json else sys.stdout)
     return 0
 
 

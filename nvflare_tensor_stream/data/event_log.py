@@ -19,6 +19,8 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
+from ..system.text import printable
+
 BLOCK_BYTES = 4 << 20
 _OPENING_RECORDS = 8
 _LENGTH = struct.Struct("<Q")
@@ -112,13 +114,13 @@ def _records(file: Path, wanted: re.Pattern[bytes]) -> Iterator[bytes]:
                     if _intact(record, block, end - _CHECKSUM.size):
                         yield record
                     elif record:  # a crash can leave zeros where records were due
-                        warnings.warn(f"{file} has a damaged record, which was left out", stacklevel=2)
+                        warnings.warn(f"{printable(file)} has a damaged record, which was left out", stacklevel=2)
                 start = end
             offset, needed = offset + start, _FRAMING_BYTES
             if start <= last_start:
                 # This length decides how much is read next, so it has to be genuine.
                 if not _intact(block[start : start + _LENGTH.size], block, start + _LENGTH.size):
-                    warnings.warn(f"{file} is damaged at byte {offset}; the rest was left out", stacklevel=2)
+                    warnings.warn(f"{printable(file)} is damaged at byte {offset}; the rest was left out", stacklevel=2)
                     return
                 needed = end - start
 

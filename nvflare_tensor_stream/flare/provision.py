@@ -11,6 +11,7 @@ from nvflare.lighter.spec import Builder, Project, ProvisionContext
 
 from .. import _JOB_CLASSES, PACKAGE
 from ..errors import ConfigError
+from ..system.documents import read_object
 
 # Single classes, not the package's prefix, which would also admit everything that our modules import.
 ALLOWED_CLASSES = tuple(f"{PACKAGE}.{name}" for name in _JOB_CLASSES)
@@ -53,7 +54,7 @@ class AllowListBuilder(Builder):
                 self._extend(path)
 
     def _extend(self, path: Path) -> None:
-        resources = json.loads(path.read_bytes())
+        resources = read_object(path)
         listed = resources[_KEY] if _KEY in resources else _implied_list()
         if not isinstance(listed, list):
             raise ConfigError(f"{_KEY} in {path} must be a list, not {listed!r}")

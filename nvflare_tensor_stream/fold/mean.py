@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +32,7 @@ from ..transfer.server.results import Packed, PackedParams
 from ..transfer.server.sources import Source
 from . import arithmetic, placeholders
 from .optimizers import Optimizer, OptimizerStep
+from .parameters import is_float
 from .placeholders import fits
 from .remainders import Rounding
 
@@ -121,7 +122,7 @@ class Mean:
             if tensor.spec.kind != TORCH and numpy_dtype(tensor.spec.dtype).kind not in "biufc":
                 raise PayloadError(f"{name!r} has the dtype {tensor.spec.dtype}, which is not numeric")
             slot, term = self._slots.get(name) or new.get(name), _Term(tensor, is_difference, weight)
-            if not (slot := slot and _fitting(name, slot, tensor.spec, is_difference)):
+            if not (slot := slot and _fitting(name, slot, tensor.spec, is_difference, self._slots)):
                 continue
             slots[name] = slot
             if isinstance(tensor.data, Zeros) if is_difference else tensor.data in (slot.current.data, *slot.twins):
@@ -192,20 +193,27 @@ class Mean:
 
     @collector.paused()
     @keeping_files_open()
-    def step_of(self, optimizer: Optimizer, metadata: Mapping[str, str] | None) -> OptimizerStep:
+    def step_of(
+        self, optimizer: Optimizer, parameters: Collection[str], metadata: Mapping[str, str] | None
+    ) -> OptimizerStep:
         """For `result`. With `metadata`, the new state's file is ready to publish."""
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
         settled = {name: slot for name, slot in self._slots.items() if slot.is_trained and name not in self._unsettled}
-        trained = {name for name, slot in settled.items() if optimizer.moves(name, specs[name]) and _is_moved(slot)}
+        trained = {name for name, slot in settled.items() if name in parameters and _is_moved(slot)}
         return OptimizerStep(optimizer, specs, trained, self._folder, metadata)
+
+    def changed_floats(self) -> list[str]:
+        return [name for name, slot in self._slots.items() if is_float(slot.current.spec.dtype) and _is_moved(slot)]
 
     def _new_slots(self, tensors: Mapping[str, _Tensor], is_difference: bool) -> dict[str, _Slot]:
         """For the buffers that the checkpoint lacked."""
-        known = [tensor for name, tensor in tensors.items() if name in self._slots]
-        floats = {name: "float" in tensor.spec.dtype for name, tensor in tensors.items()}
-        slots = {}
-        for name in names.joining(self._slots, floats, lambda name: _repeats(tensors[name], known)):
-            if is_difference and floats[name]:
+        if tensors.keys() <= self._slots.keys():
+            return {}
+        known, slots = [tensor for name, tensor in tensors.items() if name in self._slots], {}
+        model = {name: slot.current.spec for name, slot in self._slots.items()}
+        specs = {name: tensor.spec for name, tensor in tensors.items()}
+        for name in names.joining(model, specs, lambda name: _repeats(tensors[name], known)):
+            if is_difference and "float" in specs[name].dtype:
                 raise names.OtherNames(f"{name!r} is not in the global model, so its difference has no base")
             slots[name] = _Slot(_Tensor(tensors[name].spec, Zeros(), None, 0), is_trained=False)
         return slots
@@ -225,13 +233,13 @@ def _with_numbers_as_tensors(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: np.asarray(value) if type(value) in (int, float) else value for name, value in params.items()}
 
 
-def _fitting(name: str, slot: _Slot, spec: Spec, is_difference: bool) -> _Slot | None:
-    """A placeholder of at most one value takes the shape that a site gives it. None for a site that left it so."""
+def _fitting(name: str, slot: _Slot, spec: Spec, is_difference: bool, model: Collection[str]) -> _Slot | None:
+    """A placeholder takes the shape that a site gives it. None for a site that left it so."""
     if spec.shape == slot.current.spec.shape:
         return slot
     if slot.replaces and spec.shape == slot.replaces.shape:
         return None
-    if is_difference or slot.replaces or slot.current.spec.count > 1:
+    if is_difference or slot.replaces or not names.is_placeholder(name, slot.current.spec, slot.current.data, model):
         raise PayloadError(f"{name!r} has shape {spec.shape}, not {slot.current.spec.shape}")
     zeros = _Tensor(replace(slot.current.spec, shape=spec.shape), Zeros(), None, 0)
     return _Slot(zeros, replaces=slot.current.spec, is_trained=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,18 +16,10 @@ from ..checkpoint.files import ModelFile
 from ..checkpoint.weights import MappedWeights
 from ..codecs.base import PIECE_VALUES, Values, spans
 from ..errors import ConfigError
-from ..options import matcher
 from ..scratch.folder import Folder
 from ..tensors.spec import NUMPY, Spec
 from . import arithmetic
 
-log = logging.getLogger(__name__)
-
-# Nothing trains these, and momentum could take a variance or a quantiser's scale below zero.
-STATISTICS = (
-    *("*running_mean*", "*running_var*", "*moving_mean*", "*moving_var*"),
-    *("*activation_post_process*", "*fake_quant*"),
-)
 _STEP = "step"
 
 Settings = dict[str, Any]
@@ -74,7 +65,8 @@ _RULES = {
     "sgd": _Rule(
         _sgd,
         lambda settings: ("momentum_buffer",) if settings["momentum"] else (),
-        {"lr": 1e-3, "momentum": 0, "dampening": 0, "nesterov": False, **_COMMON},
+        # A rate of 1 is plain averaging, where torch's would hardly move the model.
+        {"lr": 1.0, "momentum": 0, "dampening": 0, "nesterov": False, **_COMMON},
     ),
     "adam": _Rule(
         _adam,
@@ -92,7 +84,7 @@ _RULES = {
 class Optimizer:
     """`state` has "step/NAME" and "BUFFER/NAME" for each tensor that has been trained, as arrays that view a file."""
 
-    def __init__(self, name: Any, arguments: Any, averaged: Sequence[str]) -> None:
+    def __init__(self, name: Any, arguments: Any) -> None:
         if not isinstance(name, str) or name.lower() not in _RULES:
             raise ConfigError(f"unknown optimizer {name!r}; the optimizers are {', '.join(_RULES)}")
         self.name = name.lower()
@@ -100,11 +92,6 @@ class Optimizer:
         self.settings = _settings(self.name, {} if arguments is None else arguments)
         self.buffers = self.rule.buffers(self.settings)
         self.state: Mapping[str, Any] = {}
-        self._is_averaged = matcher((*STATISTICS, *averaged))
-        self.warned: set[str] = set()
-
-    def moves(self, name: str, spec: Spec) -> bool:
-        return ("float" in spec.dtype or "complex" in spec.dtype) and not self._is_averaged(name)
 
 
 class OptimizerStep:
@@ -140,20 +127,12 @@ class OptimizerStep:
     def apply(self, name: str, first: int, old: Values, change: Values) -> Values:
         """A piece of the new model. `change` is the sites' mean less `old`, and is used up."""
         optimizer, dtype = self._optimizer, self._dtypes[name]
-        stayed_positive = dtype.kind == "f" and old[:8].min() > 0 and old.min() > 0 and (old + change).min() > 0
         weights, gradient = old.astype(dtype), np.negative(change, out=change).astype(dtype, copy=False)
         buffers = self._read(name, first, len(old))
         tensors = [torch.from_numpy(values) for values in (weights, gradient, *buffers)]
         optimizer.rule.step(tensors[0], tensors[1], tensors[2:], self._steps[name], optimizer.settings)
         if not np.isfinite(weights).all():  # the infinities of a mask are not trained
             np.copyto(weights, old, "unsafe", where=~np.isfinite(old))
-        if stayed_positive and weights.min() < 0 and name not in optimizer.warned:
-            optimizer.warned.add(name)
-            log.warning(
-                "the optimizer made part of %r negative, and no site did. If it is a statistic, such as a variance, "
-                "name it in DiskAggregator's 'averaged'",
-                name,
-            )
         self._write(name, first, buffers)
         return weights
 

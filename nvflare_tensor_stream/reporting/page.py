@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from itertools import takewhile
 
+from ..system.text import printable
 from ..system.units import duration, size
 from . import plots, wording
 from .summary import Summary
@@ -66,7 +67,7 @@ def _labels(summaries: Sequence[Summary]) -> list[str]:
         start = min(_shared(paths), shortest - 1)
         end = min(_shared([parts[::-1] for parts in paths]), shortest - 1 - start)
         names = ["/".join(parts[start : len(parts) - end]) for parts in paths]
-    return [wording.printable(f"{name} ({i + 1})" if names.count(name) > 1 else name) for i, name in enumerate(names)]
+    return [printable(f"{name} ({i + 1})" if names.count(name) > 1 else name) for i, name in enumerate(names)]
 
 
 def _shared(paths: Sequence[Sequence[str]]) -> int:
@@ -80,8 +81,8 @@ def _overview(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Grid:
         rows.append(
             [
                 label,
-                wording.printable(job.status),
-                wording.printable(job.codec),
+                printable(job.status),
+                printable(job.codec),
                 str(len(job.rounds)),
                 duration(job.last_time - job.first_time),
                 size(job.total.raw_bytes),
@@ -91,13 +92,13 @@ def _overview(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Grid:
             ]
         )
     headers = ["Job", "Status", "Codec", "Rounds", "Elapsed", "Tensors", "Sent", "Share"]
-    return Grid(headers + [f"Last {wording.printable(name)}" for name in metrics], rows)
+    return Grid(headers + [f"Last {printable(name)}" for name in metrics], rows)
 
 
 def _comparisons(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterator[str]:
     in_rounds = {name for job in jobs.values() for totals in job.rounds.values() for name in totals.metrics}
     for name in [name for name in metrics if name in in_rounds][:_PLOTTED_METRICS]:
-        title = f"{wording.printable(name)} against bytes sent"
+        title = f"{printable(name)} against bytes sent"
         yield _figure(title, "The mean over sites, one point a round.", plots.metric_by_bytes(jobs, name))
     yield _figure("Bytes by round", "Summed over sites and both directions.", plots.bytes_by_round(jobs))
     if any(job.total.error for job in jobs.values()):
@@ -109,7 +110,7 @@ def _comparisons(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterato
 
 def _section(label: str, job: Summary) -> Iterator[str]:
     yield f"<h2>{escape(label)}</h2>"
-    yield f'<p class="note">{escape(wording.printable(job.workspace))}: {escape(wording.headline(job))}</p>'
+    yield f'<p class="note">{escape(printable(job.workspace))}: {escape(wording.headline(job))}</p>'
     yield from (f"<p>{escape(line)}</p>" for line in wording.conclusions(job))
     if job.total.transfers:
         yield '<div class="pair">'
@@ -126,7 +127,7 @@ def _section(label: str, job: Summary) -> Iterator[str]:
         yield '<p class="note">Share is bytes sent over tensor bytes. Time is the slowest site\'s, down and up.</p>'
         times = wording.time_grid(job)
         yield f"{_table(grid)}{_table(times) if times.rows else ''}</details>"
-    yield from (f'<p class="advice">{escape(wording.printable(line))}</p>' for line in job.advice)
+    yield from (f'<p class="advice">{escape(printable(line))}</p>' for line in job.advice)
 
 
 def _figure(title: str, note: str, markup: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections import defaultdict, deque
@@ -14,6 +13,7 @@ from typing import Any
 from ..errors import TensorStreamError
 from ..journal import (
     JOURNAL_NAME,
+    Averaged,
     Ended,
     Failure,
     Handover,
@@ -26,6 +26,7 @@ from ..journal import (
     Unused,
     parse_record,
 )
+from ..system import documents
 from . import accounts
 from .advice import advise
 from .training import tensorboard_metrics
@@ -153,6 +154,7 @@ class Summary:
     under_way: list[Progress] = field(default_factory=list)
     cache: bool = False
     unused_results: int = 0
+    averaged: list[Averaged] = field(default_factory=list)
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
@@ -164,6 +166,10 @@ class Summary:
         """The first round's time is left out: most of it is the sites starting."""
         later = accounts.summed(totals.time_by_part for totals in list(self.rounds.values())[1:])
         return advise(self.total.bytes_by_reason, later, self.codec, self.cache, self.total.retries)
+
+    @property
+    def averaged_names(self) -> list[str]:
+        return [name for each in self.averaged for name in each.names]
 
     @property
     def slowest_site(self) -> str | None:
@@ -194,6 +200,7 @@ class Summary:
             "tasks": [{"task": name, **with_sites(totals)} for name, totals in self.tasks.items()],
             "failures": [vars(failure) for failure in self.failures],
             "unused_results": self.unused_results,
+            "averaged": {"count": sum(each.count for each in self.averaged), "names": self.averaged_names},
             "advice": self.advice,
         }
 
@@ -243,6 +250,8 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
             summary.codec, summary.cache, summary.status = record.codec, record.cache, "running"
         elif isinstance(record, Unused):
             summary.unused_results += 1
+        elif isinstance(record, Averaged):
+            summary.averaged.append(record)
         elif isinstance(record, Timing):
             if totals := summary.rounds.get(record.round):
                 totals.timings.append(record)
@@ -275,8 +284,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
 
 
 def _records(journal: Path) -> Iterator[Record]:
-    with journal.open(encoding="utf-8-sig", errors="replace") as lines:
-        yield from filter(None, map(parse_record, lines))
+    return filter(None, map(parse_record, documents.lines(journal)))
 
 
 def _journals(workspace: Path) -> list[Path]:
@@ -309,7 +317,7 @@ def _modified(file: Path) -> float:
 def _downloaded_status(journal: Path) -> str | None:
     """NVFlare's own verdict, which also covers a server process that died before it could write the last record."""
     try:
-        status = json.loads((journal.parent.parent / "meta.json").read_bytes())["status"]
+        status = documents.read_json(journal.parent.parent / "meta.json")["status"]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if not str(status).startswith("FINISHED:"):

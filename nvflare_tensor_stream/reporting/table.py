@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..system.text import printable
 from . import wording
 from .summary import Summary
 from .wording import Grid
@@ -23,7 +24,7 @@ def print_summary(summary: Summary, console: Console) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
 
     style = _STATUS_STYLES.get(summary.status, "red")
-    say((wording.printable(summary.workspace), "bold"), ": ", (wording.headline(summary), style))
+    say((printable(summary.workspace), "bold"), ": ", (wording.headline(summary), style))
     if summary.rounds or summary.tasks:
         metrics = wording.metric_names([summary])
         rounds = wording.rounds_grid(summary, metrics)
@@ -32,7 +33,7 @@ def print_summary(summary: Summary, console: Console) -> None:
         console.print()
         console.print(_table(_shortened(rounds)))
         if hidden:
-            say((f"Also in --json and --html: {wording.printable(', '.join(metrics[-hidden:]))}", "dim"))
+            say((f"Also in --json and --html: {printable(', '.join(metrics[-hidden:]))}", "dim"))
     if summary.total.transfers:
         grids = _shortened(wording.time_grid(summary)), wording.reasons_grid(summary), wording.sites_grid(summary)
         for grid in (grid for grid in grids if grid.rows):
@@ -44,7 +45,7 @@ def print_summary(summary: Summary, console: Console) -> None:
     for entry in wording.failures(summary):
         say((entry, "red"))
     for line in summary.advice:
-        say(("Advice: ", "bold"), wording.printable(line))
+        say(("Advice: ", "bold"), printable(line))
 
 
 def _shortened(grid: Grid) -> Grid:

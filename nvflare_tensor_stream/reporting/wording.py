@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from ..journal import FILES, NVFLARE
+from ..system.text import printable
 from ..system.units import duration, size
 from .accounts import describe
 from .summary import Summary, Totals
@@ -23,11 +24,6 @@ _WAYS = {
 class Grid:
     headers: list[str]
     rows: list[list[str]]
-
-
-def printable(text: object) -> str:
-    """Names come from other sites, and a control character in one would drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def counted(number: int, noun: str) -> str:
@@ -80,6 +76,9 @@ def conclusions(summary: Summary) -> list[str]:
             lines.append(f"The workflow did not use {counted(summary.unused_results, 'result')}; its log says why.")
     else:
         lines.append("No transfer has finished yet." if summary.status == "running" else "No transfer finished.")
+    if count := sum(each.count for each in summary.averaged):
+        names = ", ".join(summary.averaged_names[:5]) + (", ..." if count > 5 else "")
+        lines.append(f"The server's optimiser left {counted(count, 'changed tensor')} to plain averaging: {names}.")
     for progress in summary.under_way:
         way = "to" if progress.direction == "down" else "from"
         lines.append(f"Under way {way} {progress.site}: {size(progress.done_bytes)} of {size(progress.raw_bytes)}.")

@@ -1,6 +1,9 @@
 """Tensors that outlast a job, found by the BLAKE3 of their bytes. Any number of jobs may use one cache at once.
 
 Nothing in it is trusted or locked: a file appears whole or not at all, and a tensor is hashed as it is read.
+
+What jobs store lies on shelves, one for each group of jobs that may know of each other. What the site has added is
+for every job.
 """
 
 from __future__ import annotations
@@ -21,8 +24,11 @@ from blake3 import blake3
 
 from ..codecs.base import Readable, Writable, spans
 from ..system.atomic import replacing
+from ..system.documents import read_object
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+# Version 1 had the same `added-1`, and kept all that jobs stored in `tensors-1`.
+_SHELVES, _ADDED, _UNSHELVED = f"tensors-{CACHE_VERSION}", "added-1", "tensors-1"
 _OURS = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{32}\.partial")
 _BLOCK_BYTES = 4096
 _READ_BYTES = 1 << 20
@@ -40,7 +46,7 @@ class Added(NamedTuple):
     def condition(self) -> str:
         try:
             status = os.stat(self.path)
-        except OSError:
+        except (OSError, ValueError):
             return "missing"
         return "unchanged" if (status.st_size, status.st_mtime_ns) == (self.nbytes, self.modified_ns) else "changed"
 
@@ -51,40 +57,57 @@ class CacheFile(NamedTuple):
     nbytes: int  # on the disk
 
 
+class View(NamedTuple):
+    """What one job may see and do."""
+
+    shelf: str = "site"
+    sees_unshelved: bool = True
+    others: tuple[Path, ...] = ()  # caches that it may only read
+    most_added_bytes: int = 0  # by one download
+
+
 class Cache:
     """It reads the folder when it first needs to, so each download makes its own."""
 
-    def __init__(self, path: Path, most_bytes: int) -> None:
+    def __init__(self, path: Path, most_bytes: int = 0, view: View = View()) -> None:  # noqa: B008
         self.path = path
         self._most_bytes = most_bytes
-        self._tensors, self._added = (path / f"{kind}-{CACHE_VERSION}" for kind in ("tensors", "added"))
+        self._others = view.others
+        self._tensors, self._added = path / _SHELVES / view.shelf, path / _ADDED
+        self._own = [self._tensors, *[path / _UNSHELVED] * view.sees_unshelved]
+        self._read_only = [other / _UNSHELVED for other in view.others if view.sees_unshelved]
+        self._allowed = view.most_added_bytes
         self._used: set[str] = set()  # these are not given up for the rest of the same model
         self._oldest: deque[CacheFile] | None = None
         self._room = 0
 
     def load(self, content: bytes, out: Writable, nbytes: int) -> bool:
         """Fills `out` with the tensor of this hash. If it is not here, `out` may hold anything."""
-        name, own = content.hex(), self._tensors / content.hex()
-        with contextlib.suppress(OSError):
-            if _hash(own, 0, nbytes, out) == content:
-                self._used.add(name)
-                with contextlib.suppress(OSError):  # the cache may be read-only
-                    os.utime(own)
-                return True
-            if _hash(own, 0, own.stat().st_size) != content:  # and not only of another length than was asked for
-                own.unlink()
-        for path, start, length in self._places.get(name, ()):
+        name = content.hex()
+        for own in (folder / name for folder in self._own):
             with contextlib.suppress(OSError):
-                if length == nbytes and _hash(path, start, nbytes, out) == content:
+                if _hash(own, 0, nbytes, out) == content:
+                    self._used.add(name)
+                    with contextlib.suppress(OSError):  # the cache may be read-only
+                        os.utime(own)
+                    return True
+                if _hash(own, 0, own.stat().st_size) != content:  # and not only of another length than was asked for
+                    own.unlink()
+        for path, start, length in (*self._places.get(name, ()), *((at / name, 0, nbytes) for at in self._read_only)):
+            with contextlib.suppress(OSError, ValueError, OverflowError):
+                if length == nbytes and path.is_file() and _hash(path, start, nbytes, out) == content:
                     return True
         return False
 
-    def store(self, content: bytes, source: Readable, nbytes: int) -> None:
-        """Unless there is no room for it."""
+    def store(self, content: bytes, source: Readable, nbytes: int) -> bool:
+        """False if it is here already, or there is no room for it."""
         name = content.hex()
         self._used.add(name)
-        if not (self._tensors / name).exists() and self._make_room(_on_disk(nbytes)):
-            self._write(self._tensors / name, (source.read(*span).data for span in spans(nbytes, _READ_BYTES)))
+        if nbytes > self._allowed or (self._tensors / name).exists() or not self._make_room(_on_disk(nbytes)):
+            return False
+        self._allowed -= nbytes
+        self._write(self._tensors / name, (source.read(*span).data for span in spans(nbytes, _READ_BYTES)))
+        return True
 
     def discard(self, content: bytes) -> None:
         if content.hex() not in self._used:
@@ -101,21 +124,21 @@ class Cache:
         status = file.stat()
         tensors = {_hash(file, start, nbytes).hex(): [start, nbytes] for start, nbytes in places}
         added = Added(str(file), status.st_size, status.st_mtime_ns, tensors)
-        index = {"version": CACHE_VERSION, **added._asdict()}
+        index = {"version": 1, **added._asdict()}
         self._write(self._added / blake3(os.fsencode(file)).hexdigest(), [json.dumps(index).encode()])
         return added
 
     def added(self) -> Iterator[Added]:
-        for path in _files(self._added):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-                index = json.loads(path.read_bytes())
+        for path in (path for folder in (self.path, *self._others) for path in _files(folder / _ADDED)):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
+                index = read_object(path)
                 tensors = {name: [int(start), int(nbytes)] for name, (start, nbytes) in index["tensors"].items()}
                 yield Added(os.fspath(index["path"]), int(index["nbytes"]), index["modified_ns"], tensors)
 
     def stored(self) -> list[CacheFile]:
         """The least recently used first."""
         found = []
-        for path in _files(self._tensors):
+        for path in self._stored_files():
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
                 found.append(CacheFile(status.st_mtime_ns, path, _on_disk(status.st_size)))
@@ -123,8 +146,13 @@ class Cache:
 
     def clear(self) -> None:
         """Only the cache's own files go."""
-        for path in (*_files(self._tensors), *_files(self._added)):
+        for path in (*self._stored_files(), *_files(self._added)):
             path.unlink(missing_ok=True)
+
+    def _stored_files(self) -> list[Path]:
+        return [
+            path for shelf in (*(self.path / _SHELVES).glob("*/"), self.path / _UNSHELVED) for path in _files(shelf)
+        ]
 
     @cached_property
     def _places(self) -> dict[str, list[tuple[Path, int, int]]]:
@@ -137,8 +165,9 @@ class Cache:
     def _make_room(self, nbytes: int) -> bool:
         if self._oldest is None:
             self._prepare(self._tensors)
-            self._oldest = deque(self.stored())
-            taken = sum(file.nbytes for file in self._oldest)
+            stored = self.stored()
+            self._oldest = deque(file for file in stored if file.path.parent in self._own)  # no job empties another's
+            taken = sum(file.nbytes for file in stored)
             # The job's working files may share this disk, so the cache takes at most half of what it could.
             self._most_bytes = min(self._most_bytes, (taken + shutil.disk_usage(self._tensors).free) // 2)
             self._room = self._most_bytes - taken
@@ -152,7 +181,7 @@ class Cache:
 
     def _prepare(self, folder: Path) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
 
     def _write(self, path: Path, parts: Iterable[Any]) -> None:
         self._prepare(path.parent)

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..system import collector
+from ..system import collector, documents
 from .blobs import OWN_FILE_BYTES, Blob, Extent, LastingSpace
 from .folder import DiskFile, Folder, Use
 
@@ -37,10 +37,10 @@ class Copies:
         self._lent: dict[str, DiskFile] = {}
         self._index: DiskFile | None = None  # once this process has written it
         try:
-            self._load((folder.path / _INDEX).read_bytes())
+            self._load(folder.path / _INDEX)
         except (FileNotFoundError, NotADirectoryError):
             pass
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             log.warning("the index in %s is damaged (%s), so some tensors are fetched again", folder.path, error)
 
     def space(self) -> LastingSpace:
@@ -110,8 +110,9 @@ class Copies:
         (self.folder.path / _INDEX).unlink(missing_ok=True)
         self._index = DiskFile(file.path.rename(self.folder.path / _INDEX), len(data))
 
-    def _load(self, data: bytes) -> None:
-        lines = map(json.loads, data.split(b"\n")[:-1])  # a kill can cut the last one short
+    def _load(self, index: Path) -> None:
+        # A kill can cut the last one short.
+        lines = (documents.parse_json(line, _INDEX) for line in documents.lines(index) if line.endswith(b"\n"))
         if (site := next(lines, None)) is None or (site["version"], site["run"]) != (STORE_VERSION, self.run):
             return
         self.changing = set(site["changing"])

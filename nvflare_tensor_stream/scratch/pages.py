@@ -16,7 +16,7 @@ from .blobs import OWN_FILE_BYTES
 from .folder import DiskFile
 from .snapshots import MappedFile
 
-KEPT_SECONDS = 3.0
+KEPT_SECONDS = 10.0
 
 
 class WarmPages:

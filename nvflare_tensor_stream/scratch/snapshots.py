@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import weakref
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -36,14 +36,25 @@ _REGION_BYTES = 1 << 20
 class MappedFile:
     """It stays readable for as long as any view of it exists."""
 
-    def __init__(self, file: Path | DiskFile, *, hold: bool = True) -> None:
-        """Without `hold` it keeps no descriptor, and can make new views only while the file has its name."""
+    def __init__(self, file: Path | DiskFile, *, hold: bool = True, watch: bool = False) -> None:
+        """Without `hold` it keeps no descriptor, and can make new views only while the file has its name.
+
+        `watch` is for a file that users can reach, and so may write to.
+        """
         self.file = file  # keeps a temporary file from being deleted or reused
         self.notes: dict[Hashable, Any] = {}  # what was worked out about its content, which so holds for good
-        self._path = file.path if isinstance(file, DiskFile) else file
-        self._descriptor = os.open(self._path, os.O_RDONLY) if hold else None
+        self.path = file.path if isinstance(file, DiskFile) else file
+        self._descriptor = os.open(self.path, os.O_RDONLY) if hold else None
         if self._descriptor is not None:
             weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp() if watch else None
+
+    def has_changed(self) -> bool:
+        return self._stamp is not None and self._stamp != self._current_stamp()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.stat(self.path if self._descriptor is None else self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
     def view(self) -> Bytes:
         """A new copy-on-write view: writing to it changes neither the file nor any other view."""
@@ -58,7 +69,7 @@ class MappedFile:
         return self._map(mmap.PROT_READ, owner=self.file)[0]
 
     def _map(self, protection: int, owner: object) -> tuple[Bytes, _Mapping | None]:
-        descriptor = os.open(self._path, os.O_RDONLY) if self._descriptor is None else os.dup(self._descriptor)
+        descriptor = os.open(self.path, os.O_RDONLY) if self._descriptor is None else os.dup(self._descriptor)
         try:
             if not (status := os.fstat(descriptor)).st_size:
                 return np.empty(0, np.uint8), None
@@ -68,9 +79,7 @@ class MappedFile:
         finally:
             os.close(descriptor)
         if self._descriptor is None and status.st_dev not in _locks_last:
-            _locks_last[status.st_dev] = _can_lock(self._path, fcntl.LOCK_SH) and not _can_lock(
-                self._path, fcntl.LOCK_EX
-            )
+            _locks_last[status.st_dev] = _can_lock(self.path, fcntl.LOCK_SH) and not _can_lock(self.path, fcntl.LOCK_EX)
         return np.asarray(mapping), mapping
 
 
@@ -162,6 +171,18 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
         return None
 
     return list(map(find, arrays))
+
+
+def files_under(arrays: Sequence[Bytes | None]) -> set[MappedFile]:
+    """Those that any of the arrays is a view of. Nothing is read."""
+    with _lock:
+        views = dict(_views)
+    addresses = sorted(array.ctypes.data for array in arrays if array is not None)
+    return {
+        view.owner
+        for start, view in views.items()
+        if bisect_left(addresses, start) < bisect_left(addresses, start + view.nbytes)
+    }
 
 
 def same_bytes(first: Bytes, second: Bytes) -> bool:

@@ -17,7 +17,7 @@ def replacing(path: Path, *, alone: bool = True, durable: bool = True) -> Iterat
 
     A writer that is `alone` always gets the same name, so that what a kill left does not pile up.
     """
-    partial = path.with_name(f".{path.name if alone else secrets.token_hex(16)}.partial")
+    partial = path.with_name(partial_name(path.name if alone else secrets.token_hex(16)))
     try:
         partial.unlink(missing_ok=True)  # it may be a link, which must not be written through
         yield partial
@@ -28,6 +28,10 @@ def replacing(path: Path, *, alone: bool = True, durable: bool = True) -> Iterat
         partial.unlink(missing_ok=True)
     if durable:
         sync(path.parent)
+
+
+def partial_name(name: str) -> str:
+    return f".{name}.partial"
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -137,6 +137,11 @@ def is_torch(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_narrow(value: Any) -> bool:
+    """Whether it is a torch tensor of floats that NumPy has no dtype for."""
+    return is_torch(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8", "torch.float4"))
+
+
 def describe(name: str, tensor: Any) -> Spec:
     if is_torch(tensor):
         dtype, kind, problem = str(tensor.dtype).removeprefix("torch."), TORCH, _torch_problem(tensor)

@@ -67,8 +67,11 @@ def rounds(start):  # noqa: F811
 def test_ten_rounds_equal_torchs(rounds, name, arguments):
     model = {**random_model(count=2, size=SIZE), "scalar": torch.tensor(0.5), "matrix": torch.ones(3, 5)}
     weights = {key: tensor.clone() for key, tensor in model.items()}
-    reference = TORCH[name](weights.values(), **{k: tuple(v) if k == "betas" else v for k, v in arguments.items()})
-    one, zeros = rounds(model, name, arguments), {key: tensor * 0 for key, tensor in model.items()}
+    settings = {"lr": 1} if name == "sgd" else {}
+    reference = TORCH[name](
+        weights.values(), **settings | {k: tuple(v) if k == "betas" else v for k, v in arguments.items()}
+    )
+    one, zeros = rounds(model, name, arguments, parameters="*"), {key: tensor * 0 for key, tensor in model.items()}
     for round in range(10):
         # Whole multiples of a power of two sum exactly, so that both see one gradient, even where it is near zero.
         sent = [
@@ -104,7 +107,9 @@ def test_statistics_are_averaged_and_frozen_tensors_get_no_state(rounds):
         mask = np.float32([-np.inf] * PIECE_VALUES + [value])
         return {**values, "mask": mask, "count": np.array(int(value)), "frozen": np.float32([1, -0.0, np.inf])}
 
-    one = rounds(model(10), "sgd", {**NESTEROV, "weight_decay": 0.001}, averaged="*_nvf_3")
+    one = rounds(
+        model(10), "sgd", {**NESTEROV, "weight_decay": 0.001}, parameters=["mask", "*_nvf_*"], averaged="*_nvf_3"
+    )
     for value in (8, 6):
         got = one([model(value)])
     assert got["weight"][0] == got["mask"][-1] != 6 and (got["mask"][:-1] == -np.inf).all()
@@ -116,17 +121,10 @@ def test_statistics_are_averaged_and_frozen_tensors_get_no_state(rounds):
     assert not one.aggregator.optimizer_state()[1]
 
 
-def test_a_positive_tensor_that_momentum_takes_below_zero_is_named_once(rounds, caplog):
-    one = rounds({"scale": torch.ones(4), "weight": torch.tensor([1.0, -1.0])})
-    for _ in range(3):
-        one([{"scale": torch.full((4,), 0.01), "weight": torch.tensor([0.01, -1.0])}])
-    assert [message[:43] for message in caplog.messages] == ["the optimizer made part of 'scale' negative"]
-
-
 @pytest.mark.parametrize("codec", ["raw", "mxfp4", "compact"])
 def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, codec):
     federation, folder = Federation(tmp_path, codec=codec), Folder(tmp_path / "sums")
-    optimizer, federation.bounds = Optimizer("sgd", {**NESTEROV, "weight_decay": 1e-4}, ()), MOMENTUM
+    optimizer, federation.bounds = Optimizer("sgd", {**NESTEROV, "weight_decay": 1e-4}), MOMENTUM
     first = {**random_model(), "tiny": torch.ones(3)}
     model, weights = first, {"w0": first["w0"].clone()}
     reference = torch.optim.SGD(weights.values(), **NESTEROV, weight_decay=1e-4)
@@ -137,7 +135,7 @@ def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, cod
             task = federation.fetch(site, model, audience="ab", packed=True, round=round)
             task.model["w0"] += change
             total.add(total.check(task.submit(task.model), lambda _: True, False, 1))
-        model = total.result({}, total.step_of(optimizer, None))
+        model = total.result({}, total.step_of(optimizer, model, None))
         weights["w0"].grad = -change
         reference.step()
     # Every update is the same, and so is what a codec loses of it.

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import torch
+from nvflare.job_config.api import FedJob
 from safetensors.torch import load_file, save_file
 
-from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError
+from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, TensorStreamError
 from nvflare_tensor_stream.system import collector, memory
 
 from .. import tiny_gpt2
@@ -24,6 +25,18 @@ MODELS = {
     "BertForMaskedLM": SIZES,
     "LlamaForCausalLM": {**SIZES, "tie_word_embeddings": True},
     "MixtralForCausalLM": {**SIZES, "num_key_value_heads": 1, "num_local_experts": 3},
+}
+EXPERTS = {**SIZES, "num_key_value_heads": 2, "moe_intermediate_size": 8, "num_experts_per_tok": 2}
+OTHERS = {
+    "Qwen3MoeForCausalLM": {**EXPERTS, "num_experts": 4},
+    "DeepseekV3ForCausalLM": {
+        **EXPERTS,
+        "n_routed_experts": 4,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+    | {"q_lora_rank": 8, "kv_lora_rank": 8},
 }
 TOKENS = torch.arange(12).reshape(2, 6)
 
@@ -47,7 +60,7 @@ def as_on_the_hub(name, weights):
 
 def saved(folder, name, sharded=False, **settings):
     torch.manual_seed(1)
-    config = kind(name).config_class(**{**MODELS[name], "decoder_start_token_id": 0, **settings})
+    config = kind(name).config_class(**{**(MODELS | OTHERS)[name], "decoder_start_token_id": 0, **settings})
     kind(name)(config).save_pretrained(folder, max_shard_size="8KB" if sharded else "9GB")
     files = sorted(folder.glob("*.safetensors"))
     assert (len(files) > 1) == sharded
@@ -155,27 +168,115 @@ def test_a_wrong_argument_is_named(tmp_path, arguments, message):
         first_model(tmp_path, SafetensorsPersistor(folder, **arguments))
 
 
-def test_no_code_from_the_folder_is_run(tmp_path, caplog):
+def test_no_code_from_the_folder_is_run(tmp_path):
     folder = saved(tmp_path / "hub", "LlamaForCausalLM")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     own = {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.Own"}}
     (folder / "config.json").write_text(json.dumps(own))
-    assert result_of(run(tmp_path, folder, adding(1))).keys() == load_file(folder / "model.safetensors").keys()
-    assert "transformers has no model 'Own'" in caplog.text
+    (folder / "train.py").write_text("print('mine')")
+    job = run(tmp_path, folder, adding(1))
+    assert result_of(job).keys() == load_file(folder / "model.safetensors").keys()
+    assert [path.name for path in (job.app / "model").glob("*.py")] == ["own.py"]
     with pytest.raises(TensorStreamError, match="as AutoModel"):
         first_model(tmp_path, SafetensorsPersistor(folder, model_class="AutoModel"))
     assert not (tmp_path / "ran").exists()
 
 
-def test_without_transformers_it_says_what_to_install_and_a_folder_that_needs_none_still_works(
-    tmp_path, monkeypatch, caplog
-):
-    folder = saved(tmp_path / "hub", "LlamaForCausalLM")
+@pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "GPT2LMHeadModel"])
+def test_without_transformers_its_folder_is_refused_before_any_round(tmp_path, monkeypatch, name):
+    folder = saved(tmp_path / "hub", name, sharded=True)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "lm_head.weight" in result_of(run(tmp_path, folder, lambda params, *_: params))
-    assert "pip install 'nvflare-tensor-stream[transformers]'" in caplog.text
-    with pytest.raises(TensorStreamError, match="install transformers on the server"):
-        first_model(tmp_path, SafetensorsPersistor(folder, model_class="LlamaModel"))
+    job = run(tmp_path, folder, adding(1))
+    assert not job.rounds
+    assert "pip install 'nvflare-tensor-stream[transformers]'" in job.panics[0]
+    index = folder / "model.safetensors.index.json"
+    assert job.panics[0].endswith(f"that they are saved with, give {index}")
+    assert first_model(tmp_path, index).keys() == json.loads(index.read_text())["weight_map"].keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": None}, "its config names no architecture; give model_class"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "it is quantised"),
+        ({"architectures": ["Subclass"]}, "transformers has no model 'Subclass'"),
+        ({"architectures": ["New"], "model_type": "new", "transformers_version": "99.0"}, "upgrade transformers"),
+        ({"num_hidden_layers": 3}, "'model.layers.2.* would start untrained"),
+    ],
+)
+def test_a_folder_whose_model_would_be_a_guess_is_refused(tmp_path, changes, message):
+    config = saved(tmp_path / "hub", "LlamaForCausalLM") / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), **changes}))
+    with pytest.raises(TensorStreamError, match=message):
+        first_model(tmp_path, config.parent)
+
+
+@pytest.mark.parametrize("winner", ["model.safetensors", "named.safetensors"])
+def test_of_several_files_of_weights_it_takes_the_one_that_transformers_would(tmp_path, winner):
+    folder = saved(tmp_path / "hub", "LlamaForCausalLM", sharded=True)
+    old = {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+    for number, name in enumerate({"model.safetensors", winner}, 1):
+        save_file({key: value + number for key, value in old.items()}, folder / name, {"format": "pt"})
+    if winner != "model.safetensors":
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({**config, "transformers_weights": winner}))
+    assert_same(
+        dict(first_model(tmp_path, folder)), dict(kind("LlamaForCausalLM").from_pretrained(folder).state_dict())
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["DeepseekV3ForCausalLM", "MixtralForCausalLM", "T5ForConditionalGeneration"])
+def test_what_transformers_keeps_in_fp32_is_not_rounded(tmp_path, name, dtype):
+    folder = saved(tmp_path / "hub", name)
+    wanted = kind(name).from_pretrained(folder, torch_dtype=getattr(torch, dtype)).state_dict()
+    assert_same(dict(first_model(tmp_path, SafetensorsPersistor(folder, dtype=dtype))), dict(wanted))
+
+
+def test_an_optimizer_steps_the_classes_parameters_and_not_its_buffers(tmp_path):
+    folder, aggregator = (
+        saved(tmp_path / "hub", "DeepseekV3ForCausalLM"),
+        DiskAggregator(optimizer="sgd", optimizer_args={"lr": 2}),
+    )
+    model, got = (
+        kind("DeepseekV3ForCausalLM").from_pretrained(folder),
+        result_of(run(tmp_path, folder, adding(1), aggregator, 1)),
+    )
+    moves = {name: round(float((got[name] - tensor).mean())) for name, tensor in model.state_dict().items()}
+    assert {name for name, move in moves.items() if move == 2} == dict(model.named_parameters()).keys() != moves.keys()
+
+
+OWN_FILES = {
+    "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]),
+    "tokenizer_config.json": json.dumps({"tokenizer_class": "LukeTokenizer"}),
+    **dict.fromkeys(("sentence_bert_config.json", "entity_vocab.json", "1_Pooling/config.json"), "{}"),
+    **dict.fromkeys(("2_Dense/config.json", "2_Dense/model.safetensors", "qformer_tokenizer/tokenizer.json"), "{}"),
+    **dict.fromkeys(("chat_template.jinja", "additional_chat_templates/tools.jinja", "LICENSE"), "text"),
+}
+USERS_FILES = ("train.json", "notes.txt", "train.py", "README.md", "data/config.json", "checkpoint-5/tokenizer.json")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_all_of_the_models_own_files_and_no_others_leave_its_folder(tmp_path, monkeypatch, packed):
+    folder = saved(tmp_path / "hub", "BertForMaskedLM")
+    wanted = {path.name: path.read_bytes() for path in folder.iterdir()} | {k: v.encode() for k, v in OWN_FILES.items()}
+    for name, text in (OWN_FILES | dict.fromkeys(USERS_FILES, "mine")).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+    def train(params, *_):
+        shutil.rmtree(folder, ignore_errors=True)
+        return params
+
+    if packed:
+        monkeypatch.chdir(tmp_path)
+        (job := FedJob("job")).to_server(SafetensorsPersistor("hub"))
+        job.to_clients(DiskAggregator())
+        job.export_job("out")
+    made = tmp_path / "out/job/app/config/hub" if packed else run(tmp_path, folder, train).app / "model"
+    got = {str(path.relative_to(made)): path.read_bytes() for path in made.rglob("*") if path.is_file()}
+    assert got.keys() == wanted.keys()
+    assert all(got[name] == wanted[name] for name in OWN_FILES)
 
 
 def test_a_hub_name_works_like_its_folder(tmp_path, monkeypatch):
@@ -188,7 +289,7 @@ def test_a_hub_name_works_like_its_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same(result_of(run(tmp_path, "someone/tiny", adding(1))), result_of(run(tmp_path, folder, adding(1))))
-    with pytest.raises(TensorStreamError, match="someone/else does not exist on the server, and cannot be fetched"):
+    with pytest.raises(TensorStreamError, match="someone/else does not exist on this machine, and cannot be fetched"):
         first_model(tmp_path, "someone/else")
 
 

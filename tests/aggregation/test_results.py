@@ -131,7 +131,7 @@ def test_steps_too_small_for_the_models_dtype_add_up_even_across_a_crash(tmp_pat
         return {**params, "pruned": params["pruned"] * (round < 15)}
 
     for crash_in in (11, None):  # noqa: B007
-        aggregator = DiskAggregator(optimizer=optimizer, optimizer_args=optimizer and {"lr": 1})
+        aggregator = DiskAggregator(optimizer=optimizer, parameters=optimizer and ["*"])
         job = run(tmp_path, start(first), train, aggregator, num_rounds=21, resume=tmp_path / "run")
     exact, got = first["w"].double() + 20e-4, result_of(job)
     assert got["w"].dtype == dtype and not got["pruned"].any()
@@ -227,3 +227,58 @@ def test_fp4_may_stay_but_not_change(tmp_path, start):
 def test_the_checkpoint_of_the_first_release_starts_a_job(tmp_path):
     got = result_of(run(tmp_path, FIXTURES / "checkpoint-1.safetensors", adding(1)))
     assert_same(got["tied"], torch.arange(12.0).reshape(3, 4) + 2)
+
+
+@EITHER
+@pytest.mark.parametrize(
+    ("shape", "sent"), [((1,), (1, 1)), ((4, 4), (4,)), ((), (3,)), ((1, 1), (1,)), ((2, 3), (1, 3))]
+)
+@pytest.mark.parametrize("site", [1, 2])
+def test_a_result_of_another_shape_is_rejected_by_name_and_reaches_no_model(tmp_path, start, disk, shape, sent, site):
+    def train(params, number, round):
+        return {"scale": torch.full(sent, 100.5) if (number, round) == (site, 1) else params["scale"] + 0.5}
+
+    job = run(tmp_path, start({"scale": torch.ones(shape)}), train, disk)
+    assert f"rejected the result of site-{site}: 'scale' has shape {sent}, not {shape}" in (
+        job.rejections if disk else job.panics
+    )
+    # DiskAggregator goes on without that result. The stock one has added it, so the round is lost.
+    assert_same(load_file(job.app / "FL_global_model.safetensors"), {"scale": torch.full(shape, 2.0 if disk else 1.5)})
+
+
+@EITHER
+def test_sites_must_fill_a_placeholder_alike(tmp_path, start, disk):
+    job = run(
+        tmp_path, start({"p": torch.empty(0)}), lambda _, site, __: {"p": torch.ones([(4, 4), (4,)][site - 1])}, disk, 1
+    )
+    assert (job.rejections or job.panics) == ["rejected the result of site-2: 'p' has shape (4,), not (4, 4)"]
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["with the rest", "alone"])
+def test_the_stock_aggregator_merges_a_head_that_the_checkpoint_lacks(tmp_path, start, whole):
+    def train(params, site, round):
+        head = {"head.weight": torch.full((5, 2), 3.0 * site), "head.bias": torch.full((5,), 3.0 * site)}
+        return {"body.weight": params["body.weight"] + 1, **head} if whole else head
+
+    got = result_of(run(tmp_path, start({"body.weight": torch.zeros(2, 2)}), train, disk=False))
+    assert {name: tensor.unique().item() for name, tensor in got.items()} == {
+        **{"body.weight": 2 * whole, "head.bias": 5, "head.weight": 5}
+    }
+
+
+@EITHER
+@pytest.mark.parametrize("fused", ["model.experts.gate_up_proj", "model.experts.weight"])
+def test_tensors_that_a_site_has_in_another_form_stop_the_job(tmp_path, start, disk, fused):
+    first = {name: torch.zeros(2, 2) for name in ("model.norm.weight", "model.experts.0.w", "model.experts.1.w")}
+    job = run(
+        tmp_path, start(first), lambda *_: {"model.norm.weight": torch.ones(2, 2), fused: torch.ones(2, 2, 2)}, disk
+    )
+    assert f"{fused!r} is not in the global model, and the result lacks 'model.experts.0.w'" in job.panics[0]
+
+
+@EITHER
+@pytest.mark.parametrize("prefix", ["model.", "_orig_mod.module."])
+def test_a_trainer_that_adds_a_prefix_is_told_to_drop_it(tmp_path, start, disk, prefix):
+    job = run(tmp_path, start(net().state_dict()), lambda p, *_: {prefix + k: v for k, v in p.items()}, disk)
+    assert f"have the prefix {prefix!r}. Drop it in the trainer: leave out server_key_prefix" in job.panics[0]
+    assert "model_class" not in job.panics[0]

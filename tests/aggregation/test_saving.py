@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import contextlib
 import errno
 import os
 import pathlib
+import shutil
 import stat
 import zipfile
 
@@ -15,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import TensorStreamError
+from nvflare_tensor_stream.flare.aggregation import persistor
 
 from ..ends import assert_same
 from .jobs import EITHER, adding, first_model, result_of, run
@@ -34,6 +37,13 @@ class Trap:
         return open, (str(self.path), "w")
 
 
+def adam_state():
+    optimizer = torch.optim.Adam([weight := torch.ones(2)])
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    return optimizer.state_dict()
+
+
 def unchanged(params, *_):
     return params
 
@@ -46,6 +56,8 @@ def unchanged(params, *_):
         lambda _: {"model": WEIGHTS, "best": np.float64(0.9), "confusion": np.eye(2)},
         lambda _: {**WEIGHTS, "best": np.float32(0.9), "epoch": 3, "args": argparse.Namespace(a=1)},
         lambda folder: {"model": WEIGHTS, "callback": Trap(folder / "ran")},
+        lambda _: {"network_weights": WEIGHTS, "optimizer_state": adam_state(), "epoch": 3, "best": torch.tensor(0.9)},
+        lambda _: {"run": {"net": WEIGHTS, "rng": torch.get_rng_state()}, "log": {"loss": [1.0]}},
         lambda _: {name: tensor.numpy() for name, tensor in WEIGHTS.items()},
     ],
 )
@@ -108,3 +120,123 @@ def test_a_file_system_that_cannot_sync_a_folder(tmp_path, monkeypatch, disk):
     save_file({"w": torch.zeros(1)}, tmp_path / "start")
     monkeypatch.setattr(os, "fsync", fsync)
     assert result_of(run(tmp_path, tmp_path / "start", adding(1), disk, resume=tmp_path / "run"))["w"] == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"net": WEIGHTS, "ema": WEIGHTS}, "has tensors under each of 'net', 'ema'"),
+        ({**WEIGHTS, "block._extra_state": 7}, "'block._extra_state' in .* is a part of the model, but not a tensor"),
+        ({**WEIGHTS, "__metadata__": torch.ones(1)}, "cannot save '__metadata__'"),
+        ({**WEIGHTS, "\udc80": torch.ones(1)}, "safetensors cannot hold a tensor of that name"),
+    ],
+)
+def test_a_file_that_cannot_be_taken_whole_is_refused(tmp_path, content, message):
+    torch.save(content, tmp_path / "start.pt")
+    with pytest.raises(TensorStreamError, match=message):
+        first_model(tmp_path, tmp_path / "start.pt")
+
+
+@pytest.fixture
+def zero(tmp_path):
+    save_file({"w": torch.zeros(1), "frozen": torch.zeros(3)}, tmp_path / "start")
+    return tmp_path / "start"
+
+
+def stepping(params, *_):
+    return {"w": params["w"] + 1}
+
+
+def saved_values(job):
+    return {name: (float(model["w"]), float(model["frozen"][0])) for name, model in job.saved().items()}
+
+
+@EITHER
+@pytest.mark.parametrize("metric", ["loss", "error"], ids=["with a selector", "without one"])
+@pytest.mark.parametrize("odd", [np.nan, -np.inf])
+def test_a_metric_that_is_not_finite_is_never_the_best(tmp_path, zero, disk, metric, odd):
+    stop = {"stop_cond": f"{metric} <= 0.01", "metric": metric, "losses": [odd, 5, 3, odd, 4]}
+    job = run(tmp_path, zero, stepping, disk, num_rounds=5, **stop)
+    assert job.rounds == [0, 1, 2, 3, 4]
+    assert saved_values(job) == {"FL_global_model.safetensors": (3, 0), "best_FL_global_model.safetensors": (2, 0)}
+
+
+@EITHER
+@pytest.mark.parametrize("losses", [None, [9, 5, 3]])
+def test_a_round_that_is_aborted_is_not_saved(tmp_path, zero, disk, losses):
+    jobs = []
+
+    def train(params, site, round):
+        if round == 2:
+            jobs[0].abort()
+        return {"w": params["w"] + 3 * site}
+
+    job = run(tmp_path, zero, train, disk, num_rounds=3, losses=losses, prepare=jobs.append)
+    best = {"best_FL_global_model.safetensors": (5, 0)} if losses else {}
+    assert (saved_values(job), job.panics) == ({"FL_global_model.safetensors": (10, 0), **best}, [])
+
+
+@EITHER
+@pytest.mark.parametrize("failing", ["write_checkpoint", "link_or_copy"])
+def test_a_best_model_that_cannot_be_saved_fails_the_job(tmp_path, zero, monkeypatch, disk, failing):
+    def fill_the_disk(*arguments):
+        if any("best" in path.name for path in arguments[:2] if isinstance(path, pathlib.Path)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*arguments)
+
+    def as_nvflare_fires_them(job):
+        def handle(event, fl_ctx):
+            with contextlib.suppress(OSError, TensorStreamError):
+                handle_event(event, fl_ctx)
+
+        handle_event, job.persistor.handle_event = job.persistor.handle_event, handle
+
+    write = getattr(persistor, failing)
+    monkeypatch.setattr(persistor, failing, fill_the_disk)
+    job = run(
+        tmp_path, zero, stepping, disk, 3, losses=[9, 5, 3], save_filename="best.x", prepare=as_nvflare_fires_them
+    )
+    assert "No space left on device" in job.panics[0]
+    assert job.rounds == [0, 1]
+
+
+def write_over(path, tmp_path):
+    """As `cp` does it."""
+    save_file({"w": torch.full((1,), 77.0), "frozen": torch.full((3,), 77.0)}, other := tmp_path / "other")
+    before = path.stat().st_mtime_ns
+    with path.open("r+b") as file:
+        file.seek(-16, os.SEEK_END)
+        file.write(other.read_bytes()[-16:])
+    os.utime(path, ns=(before, before + 1))  # the clock may not have ticked
+
+
+@EITHER
+@pytest.mark.parametrize("when", [0, 1])
+@pytest.mark.parametrize("which", ["start", "FL_global_model.safetensors"])
+def test_a_checkpoint_that_is_written_over_stops_the_job_or_changes_nothing(tmp_path, zero, disk, when, which):
+    jobs = []
+
+    def train(params, site, round):
+        result = stepping(params)
+        if (site, round) == (2, when + (which != "start")):
+            write_over(zero if which == "start" else jobs[0].app / which, tmp_path)
+        return result
+
+    job = run(tmp_path, zero, train, disk, num_rounds=3, prepare=jobs.append, resume=tmp_path / "run")
+    # Only DiskAggregator leaves the start behind, and only its saved file is the live model.
+    stops = disk if which != "start" else not (disk and when)
+    assert ["was written to while the job's model was in it" in panic for panic in job.panics[:1]] == [True] * stops
+    for path in (tmp_path / "run").glob("round-*"):
+        assert 77 not in torch.cat(list(load_file(path).values()))
+    if not stops:
+        assert saved_values(job) == {"FL_global_model.safetensors": (3, 0)}
+
+
+@EITHER
+def test_a_checkpoint_may_be_replaced_by_renaming(tmp_path, zero, disk):
+    def train(params, *_):
+        write_over(pathlib.Path(shutil.copy(zero, tmp_path / "new")), tmp_path)
+        (tmp_path / "new").replace(zero)
+        return stepping(params)
+
+    assert result_of(run(tmp_path, zero, train, disk))["frozen"].tolist() == [0] * 3

@@ -104,6 +104,16 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[:-5])
 
 
+def with_header(shape=(0,), ties="[]"):
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}
+    header = json.dumps({"w": entry, "__metadata__": {"nvflare_tensor_stream": "1", "ties": ties}}).encode()
+    return lambda path: path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+def with_index(text):
+    return lambda path: path.mkdir() or (path / "model.safetensors.index.json").write_text(text)
+
+
 def missing_shard(path):
     path.mkdir()
     (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "part-1.safetensors"}}))
@@ -117,8 +127,14 @@ def missing_shard(path):
         (lambda path: path.touch(), "neither a safetensors file nor a state dict"),
         (lambda path: torch.save(torch.nn.Linear(1, 1), path), "loads without running code"),
         (lambda path: torch.save(torch.ones(1), path), "holds a Tensor, not a state dict"),
-        (lambda path: torch.save({"a": {"b": torch.ones(1)}}, path), r"cannot save 'a' \(dict\)"),
+        (lambda path: torch.save({"a": {"b": torch.ones(1)}, "c": torch.ones(1)}, path), r"cannot save 'a' \(dict\)"),
         (lambda path: save_file({}, path), "holds no tensors"),
+        (with_header(shape=[0, 2**63]), r"'w' in .*start has the impossible shape"),
+        (with_header(shape=[0] + [1] * 99), "has the impossible shape"),
+        (with_header(ties="[" * 5000), "the list of ties in .*start is nested more than 100"),
+        (with_header(ties="[7]"), "the list of ties in .*start is not a list of lists"),
+        (with_index("[" * 5000), "index.json is nested more than 100"),
+        (with_index('{"weight_map": {"w": "../other"}}'), "names '../other', which is not inside"),
         (cut_short, "is not a whole safetensors file"),
         (missing_shard, "lists the shard part-1.safetensors, which is missing"),
     ],

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.checkpoint import files, resume_folder
-from nvflare_tensor_stream.checkpoint.resume_folder import RECORD, RunFolder, Saved
+from nvflare_tensor_stream.checkpoint.resume_folder import RECORD, RunFolder
 from nvflare_tensor_stream.system import atomic
 
 from ..command import snapshot
@@ -24,10 +24,10 @@ def keep(folder, round):
     """Every part holds the round's number."""
     outputs = {"saved": folder.path.with_name("saved.pt"), "copied": folder.path.with_name("server.npy")}
     outputs["saved"].unlink(missing_ok=True)
-    for path in outputs.values():
-        path.write_text(str(round))
+    for blanks, path in enumerate(outputs.values()):
+        path.write_text(str(round) + " " * blanks)
     tensors = {role: {"w": np.full(2000, round)} for role in ("model", "optimizer")}
-    folder.keep(round, {**tensors, **{role: Saved(p, role == "saved") for role, p in outputs.items()}}, {"n": round})
+    folder.keep(round, {**tensors, **outputs}, {"n": round})
 
 
 def kept_round(path):
@@ -85,24 +85,11 @@ def test_a_save_that_is_killed_at_any_step_leaves_a_whole_round(tmp_path, before
     assert found == [before] * found.count(before) + [round] * max(found.count(round), 1)
 
 
-def test_a_file_that_is_replaced_whole_is_linked_and_kept_once(tmp_path):
+def test_a_file_is_copied_and_kept_once(tmp_path):
     with closing(RunFolder(tmp_path / "run")) as folder:
         keep(folder, 0)
-        assert folder.file("saved").samefile(tmp_path / "saved.pt")
-        assert not folder.file("copied").samefile(tmp_path / "server.npy")
-        folder.keep(1, dict.fromkeys(("saved", "best"), Saved(tmp_path / "saved.pt", True)), {})
-    assert {path.name for path in folder.path.glob("round-*")} == {"round-0.saved.pt"}
-
-
-def test_without_links_a_file_is_copied_once(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError("Invalid cross-device link")
-
-    monkeypatch.setattr(os, "link", refuse)
-    (tmp_path / "model.pt").write_text("weights")
-    with closing(RunFolder(tmp_path / "run")) as folder:
-        folder.keep(0, dict.fromkeys(("model", "saved"), Saved(tmp_path / "model.pt", True)), {})
-    assert [path.read_text() for path in folder.path.glob("round-*")] == ["weights"]
+        folder.keep(1, dict.fromkeys(("saved", "best"), tmp_path / "saved.pt"), {})
+    assert {(path.name, path.stat().st_nlink) for path in folder.path.glob("round-*")} == {("round-0.saved.pt", 1)}
 
 
 def flip(path):
@@ -124,6 +111,9 @@ def edit(path, **changes):
         (lambda path: (path / RECORD).unlink(), "resume.json is missing"),
         (lambda path: (path / RECORD).write_text(""), "resume.json cannot be read"),
         (lambda path: (path / RECORD).write_text("[1]"), "resume.json cannot be read"),
+        (lambda path: (path / RECORD).write_text("[" * 5000), "resume.json cannot be read"),
+        (lambda path: edit(path, deep=json.loads("[" * 500 + "]" * 500)), "resume.json cannot be read"),
+        (lambda path: os.truncate(path / RECORD, 70 << 20), "resume.json cannot be read"),
         (lambda path: edit(path, round=4), "resume.json is not as it was saved"),
         (lambda path: edit(path, version=2), "format 2, from a later release"),
     ],

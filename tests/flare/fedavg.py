@@ -1,6 +1,7 @@
 """NVFlare's real FedAvg, selector and persistors, with sites that are function calls. A job takes milliseconds."""
 
 import copy
+import json
 from types import SimpleNamespace
 
 import torch
@@ -16,7 +17,6 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from nvflare.app_common.workflows.fedavg import FedAvg
 
-from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.flare.components.events import SERVER, handlers_of
 from nvflare_tensor_stream.flare.components.resume import Resumption
 
@@ -31,10 +31,11 @@ class Crash(BaseException):
 class Job:
     """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
 
-    def __init__(self, folder, resume, persistor, train, kind="FULL", **arguments):
+    def __init__(self, folder, resume, persistor, train, kind="FULL", meta=None, **arguments):
         self.kind, self.rejections = kind, []
         self.app = folder / "job/app_server"
         self.app.mkdir(parents=True)
+        (meta_file := folder / "job/meta.json").write_text(json.dumps({"name": "job", **(meta or {})}))
         self.train, self.persistor, self.tasks, self.panics, self.resumption = train, persistor, [], [], None
         self.signal, self.fedavg = Signal(), FedAvg(num_clients=2, **arguments)
         parts = [persistor, IntimeModelSelector(key_metric="loss", negate_key_metric=True), self.fedavg.aggregator]
@@ -42,7 +43,9 @@ class Job:
         flow = SimpleNamespace(id="fedavg", controller=self.fedavg)
         runner = SimpleNamespace(current_wf=flow, config=SimpleNamespace(workflows=[flow]))
         roots = dict.fromkeys(("get_run_dir", "get_result_root", "get_log_root", "get_audit_root"), self.run_folder)
-        self.workspace = SimpleNamespace(**roots, get_root_dir=lambda: str(folder))
+        self.workspace = SimpleNamespace(
+            **roots, get_root_dir=lambda: str(folder), get_job_meta_path=lambda _: meta_file
+        )
         private = {FLContextKey.APP_ROOT: str(self.app), ReservedKey.RUNNER: runner}
         self.contexts = FLContextManager(self, "server", "job", {}, private)
         self.fedavg.send_model, self.fedavg.sample_clients = self.send, lambda _: SITES
@@ -87,7 +90,7 @@ class Job:
             fl_ctx.set_prop(AppConstants.TRAINING_RESULT, shareable, private=True, sticky=False)
             try:
                 accepted = callback(result)
-            except TensorStreamError as error:
+            except Exception as error:  # as NVFlare does
                 self.rejections.append(str(error))
                 accepted = False
             fl_ctx.set_prop(AppConstants.AGGREGATION_ACCEPTED, accepted, private=True, sticky=False)

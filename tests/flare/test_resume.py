@@ -129,12 +129,75 @@ def test_a_job_that_died_after_its_last_round_only_hands_over_its_models(submit,
     assert_ends_alike(again, whole)
 
 
-@pytest.mark.parametrize("disk", [None, {}])
-def test_our_persistors_files_are_linked(submit, tmp_path, disk):
-    job = submit(trainer(crash_in=4), disk=disk)
-    kept = {path.stat().st_ino for path in (tmp_path / "run").glob("round-*")}
-    assert len(kept) == 2
-    assert kept == {path.stat().st_ino for path in job.app.glob("*.safetensors")}
+@pytest.mark.parametrize("persistor", ["ours", "stock"])
+@pytest.mark.parametrize("disk", [None, NESTEROV], ids=["stock", "nesterov"])
+@pytest.mark.parametrize("stop_cond", [None, "loss < 0"])
+def test_writing_over_any_of_a_jobs_models_leaves_the_folder_as_it_is(submit, tmp_path, persistor, disk, stop_cond):
+    for _ in range(2):  # the second job starts out with the first one's models
+        job = submit(trainer(crash_in=4), persistor, disk, stop_cond=stop_cond)
+        before = snapshot(tmp_path / "run")
+        for path in job.app.glob("*FL_global_model.*"):
+            with path.open("r+b") as file:
+                file.write(b"other")
+        assert snapshot(tmp_path / "run") == before
+        assert not job.panics
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_its_owner_can_open_the_folder(submit, tmp_path, exists):
+    if exists:
+        (tmp_path / "run").mkdir(0o755)
+    submit(disk=NESTEROV)
+    assert {path.stat().st_mode & 0o77 for path in (tmp_path / "run", *(tmp_path / "run").glob("r*"))} == {0}
+
+
+@pytest.mark.parametrize(
+    "name", ["round-3.notes.txt", "round-3.plots/loss.png", "round-4.model.safetensors", "round-0.model.safetensors"]
+)
+def test_the_users_own_files_in_the_folder_are_left_alone(submit, tmp_path, name):
+    submit(trainer(crash_in=3))
+    (path := tmp_path / "run" / name).parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+    assert_ends_alike(submit(), submit(resume=None))
+    assert path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("persistor", ["ours", "stock"])
+@pytest.mark.parametrize("meta", [{"name": "other"}, {"study": "other"}])
+def test_a_folder_belongs_to_one_job(submit, tmp_path, persistor, meta):
+    submit(trainer(crash_in=3), persistor)
+    before, job = snapshot(tmp_path / "run"), submit(None, persistor, meta=meta)
+    assert "belongs to the job 'job' of the study 'default', and this is " in job.panics[0]
+    assert (job.rounds, snapshot(tmp_path / "run")) == ([], before)
+
+
+def test_a_job_of_the_same_name_with_another_model_of_the_same_shapes_is_refused(submit, tmp_path):
+    class Other(torch.nn.Sequential):
+        pass
+
+    others = {"numpy": NPModelPersistor(model=[5.0, 6.0]), "stock, arrays": PTFileModelPersistor(model=Other(*net()))}
+    for name, other in others.items():
+        submit(trainer(crash_in=3), name, resume=tmp_path / name)
+        assert (
+            "it started from another class, or from other values"
+            in submit(None, other, resume=tmp_path / name).panics[0]
+        )
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"stop_cond": "loss < 0", "patience": 2}, {"stop_cond": "loss < 0", "patience": 5}),
+        ({"stop_cond": "loss < 4"}, {"stop_cond": "loss < 1.5"}),
+        ({"stop_cond": "loss < 0", "patience": 2}, {}),
+    ],
+)
+def test_a_run_that_stopped_early_goes_on_once_its_condition_no_longer_holds(submit, first, second):
+    stopped = submit(num_rounds=8, **first)
+    assert "To train it further, raise patience or change stop_cond" in submit(num_rounds=8, **first).panics[0]
+    resumed = submit(num_rounds=8, **second)
+    assert stopped.rounds + resumed.rounds == list(range(8))
+    assert_ends_alike(resumed, submit(num_rounds=8, resume=None, **second))
 
 
 def test_another_jobs_folder_is_refused_and_left_as_it_is(submit, tmp_path):

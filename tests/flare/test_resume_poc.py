@@ -32,14 +32,15 @@ def export(folder, codec):
         aggregator=DiskAggregator(optimizer="sgd", optimizer_args=NESTEROV),
         model_persistor=SafetensorsPersistor(folder / "start.safetensors"),
     )
-    enable_streaming(recipe, codec, resume=folder / "run", cache=folder / "cache").export(str(folder))
+    enable_streaming(recipe, codec, resume=folder / "run", cache=True).export(str(folder))
     return folder / "job"
 
 
 @pytest.fixture(scope="module")
 def resumed(tmp_path_factory):
     root = tmp_path_factory.mktemp("resume")
-    with Processes(root / "nvflare.log") as processes:
+    with pytest.MonkeyPatch.context() as patch, Processes(root / "nvflare.log") as processes:
+        patch.setenv("XDG_CACHE_HOME", str(root))
         federation = Federation(root / "federation", SITES, free_port(), processes)
         federation.start()
         for codec in CODECS:

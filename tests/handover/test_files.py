@@ -21,7 +21,6 @@ from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.flare.components.envelope import HANDOVER, content_of
 from nvflare_tensor_stream.flare.components.handover.job_side import give, take
 from nvflare_tensor_stream.flare.components.handover.trainer_side import TrainerSide
-from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.scratch import pages
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.quota import Quota
@@ -100,7 +99,7 @@ def nbytes(model):
 
 @pytest.mark.parametrize("kind", ["WEIGHTS", "WEIGHT_DIFF"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", ["raw", "zstd", "mxfp4", "mxint8", "compact"])
 @pytest.mark.slow
 def test_rounds_through_files_give_the_bits_and_bytes_of_rounds_in_memory(tmp_path, codec, dtype, kind):
     site, plain = (
@@ -346,8 +345,8 @@ def test_a_file_that_changes_under_the_trainer_fails_the_task_and_a_deleted_one_
 def test_the_cache_fills_files_too(tmp_path, external):
     model = big_model()
     for job in ("first", "second"):
-        federation = Federation(tmp_path / job, cache=str(tmp_path / "cache"), chunk_bytes=1 << 20)
-        federation.external = external
+        federation = Federation(tmp_path / job, chunk_bytes=1 << 20)
+        federation.external, federation.environment = external, {"NVFLARE_TENSOR_STREAM_CACHE": str(tmp_path / "cache")}
         task = federation.fetch("a", model)
         assert_same(task.model, model)
         assert file_of(task.model["w0"]).parent == tmp_path / job / "a"

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.job_config.api import FedJob
 from nvflare.job_config.defs import FilterType
 from nvflare.job_config.script_runner import FrameworkType, ScriptRunner
-from safetensors.torch import load_file
+from nvflare.recipe.utils import set_per_site_config
+from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming, journal
+from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.reporting import wording
 from nvflare_tensor_stream.reporting.summary import load_summary
 
@@ -99,6 +102,27 @@ def test_the_report_counts_the_trainers_memory_and_shows_the_handover_apart(job)
         assert site.site_peak_bytes >= first + 0.8 * site.trainer_peak_bytes
         assert min(record.seconds for record in site.handovers) > 0
     assert wording.sites_grid(summary).headers[-2:] == ["Memory", "Trainer"]
+
+
+def test_a_bf16_model_trains_in_a_recipes_default_exchange_format(tmp_path):
+    """NumPy has no bf16. site-3's trainer cannot load our package, and site-2's runs in the job process."""
+    save_file(start := torch.nn.BatchNorm1d(4).bfloat16().state_dict(), tmp_path / "start.safetensors")
+    recipe = FedAvgRecipe(
+        min_clients=3,
+        num_rounds=2,
+        train_script=str(SITE / "bf16_trainer.py"),
+        train_args="bfloat16",
+        launch_external_process=True,
+        aggregator=DiskAggregator(),
+        model_persistor=SafetensorsPersistor(tmp_path / "start.safetensors"),
+    )
+    apart = {"command": "python3 -I", "train_args": "float32"}
+    set_per_site_config(recipe, {"site-1": {}, "site-2": {"launch_external_process": False}, "site-3": apart})
+    simulation = Simulation(enable_streaming(recipe), tmp_path, clients=3)
+    assert not simulation.records(journal.Failure)
+    final = load_file(simulation.saved("FL_global_model.safetensors"))
+    assert_same({name: final[name] for name in start}, {**start, "weight": start["weight"] + 2})
+    assert main(["check", str(simulation.job)]) == 0
 
 
 def test_the_hugging_face_trainer_under_torchrun_and_lightning(tmp_path):

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.journal import JOURNAL_NAME, Failure, Metrics, Progress, Started
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Averaged, Failure, Metrics, Progress, Started
 from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
 
 from ..workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
@@ -55,6 +55,12 @@ def test_the_slowest_site_is_judged_by_round_not_by_how_often_it_was_sampled(tmp
     records = [transfer("often", n, "down", seconds=2) for n in range(5)] + [transfer("once", 0, "down", seconds=3)]
     write_journal(tmp_path, records)
     assert "Slowest site: once, 3.00 s of transfers a round (the others: 2.00 s)." in report(tmp_path)
+
+
+def test_what_a_server_optimiser_only_averaged_is_named(tmp_path, report):
+    simulated(tmp_path).add(Averaged(START, 2, ["fc.u", "fc.v"]))
+    assert "left 2 changed tensors to plain averaging: fc.u, fc.v." in report(tmp_path)
+    assert report(tmp_path, "--json")["averaged"] == {"count": 2, "names": ["fc.u", "fc.v"]}
 
 
 def test_a_running_job_with_half_a_line(tmp_path, report):

@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.options import CACHE_BYTES_VARIABLE, CACHE_VARIABLE, Options
+from nvflare_tensor_stream.options import FOLDER_VARIABLE, Options
 from nvflare_tensor_stream.scratch.cache import Cache
+from nvflare_tensor_stream.scratch.cache_rules import BYTES_VARIABLE, CACHE_VARIABLE, SCOPE_VARIABLE, CacheRules
 from nvflare_tensor_stream.transfer.server.download import ServedDownload
 from nvflare_tensor_stream.transfer.server.sources import Source
 from nvflare_tensor_stream.wire.calls import Hashes
@@ -26,13 +27,23 @@ TENSOR = 400_000
 
 @pytest.fixture
 def cache(tmp_path):
-    return Cache(tmp_path / "the cache", 0)
+    return Cache(tmp_path / "the home/nvflare-tensor-stream")
 
 
 @pytest.fixture
 def job(tmp_path, cache):
     numbers = itertools.count()
-    return lambda **options: Federation(tmp_path / str(next(numbers)), **{"cache": str(cache.path), **options})
+
+    def job(study="default", site=None, **options):
+        federation = Federation(tmp_path / str(next(numbers)), **{"cache": True, **options})
+        federation.study, federation.environment = study, {"XDG_CACHE_HOME": str(cache.path.parent), **(site or {})}
+        return federation
+
+    return job
+
+
+def capped(tensors):
+    return {BYTES_VARIABLE: str(int(tensors * TENSOR))}
 
 
 def tensors_sent(federation, model=MODEL, **how):
@@ -108,7 +119,7 @@ def test_an_added_folder_is_not_copied_and_a_change_to_it_costs_only_a_download(
         f"{second}: 2 tensors, 781.3 KiB (changed since it was added)",
         "Kept from jobs: 3 tensors, 1.1 MiB",
     ]
-    (cache.path / "tensors-1/notes.txt").write_text("mine")
+    (cache.stored()[0].path.parent / "notes.txt").write_text("mine")
     assert command(cache, "clear") == 0
     assert [path.name for path in cache.path.rglob("*") if path.is_file()] == ["notes.txt"]
     assert second.exists()
@@ -127,7 +138,7 @@ def test_a_damaged_tensor_is_downloaded_and_stored_again(job, cache, damage):
 def test_the_cap_gives_up_the_least_recently_used_and_never_the_same_model(job, cache):
     def sent(*seeds):
         model = {str(seed): random_model(seed, size=100_000)["w0"] for seed in seeds}
-        count = tensors_sent(job(cache_bytes=int(2.5 * TENSOR)), model)
+        count = tensors_sent(job(site=capped(2.5)), model)
         for age, file in enumerate(cache.stored()):  # the clock may not tick between two jobs
             os.utime(file.path, (age, age))
         assert len(cache.stored()) <= 2
@@ -138,7 +149,7 @@ def test_the_cap_gives_up_the_least_recently_used_and_never_the_same_model(job, 
 
 def test_jobs_share_a_cache_at_once(job, cache):
     def run(seed):
-        return tensors_sent(job(cache_bytes=5 * TENSOR), random_model(seed % 3, size=100_000))
+        return tensors_sent(job(site=capped(5)), random_model(seed % 3, size=100_000))
 
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(run, range(12))) >= 9
@@ -175,6 +186,7 @@ def test_a_server_that_gives_a_wrong_hash_changes_neither_the_model_nor_the_cach
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(job, cache, caplog):
+    cache.path.parent.mkdir()
     cache.path.touch()
     assert tensors_sent(job()) == 3
     assert [message.partition(" (")[0] for message in caplog.messages] == [
@@ -182,19 +194,87 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(job, cache, caplog):
     ]
 
 
-def test_a_site_overrides_or_forbids_the_jobs_cache():
-    def at_site(job_cache, **variables):
-        options = Options(cache=job_cache).at_this_site(variables)
-        return options.cache, options.cache_bytes
+def test_a_site_chooses_or_forbids_the_cache(job, cache, tmp_path):
+    assert [tensors_sent(job(site={CACHE_VARIABLE: "OFF"})) for _ in range(2)] == [3, 3]
+    site = {CACHE_VARIABLE: str(tmp_path / "chosen")}
+    assert [tensors_sent(job(site=site, cache=asked)) for asked in (None, str(tmp_path / "asked"))] == [3, 0]
+    assert not cache.path.exists() and not (tmp_path / "asked").exists()
+    for name, value in ((CACHE_VARIABLE, "0"), (BYTES_VARIABLE, "10G"), (SCOPE_VARIABLE, "all")):
+        with pytest.raises(ValueError, match=f"{name} must be .*, not {value!r}"):
+            CacheRules.of({name: value})
+    assert Options(folder="/job").at_this_site({FOLDER_VARIABLE: "/site"}).folder == "/site"
 
-    assert at_site("/job") == at_site("/job", **{CACHE_VARIABLE: ""}) == ("/job", 64 << 30)
-    assert at_site("/job", **{CACHE_VARIABLE: "OFF"})[0] is None
-    for given in (None, "/job"):
-        assert at_site(given, **{CACHE_VARIABLE: "/site", CACHE_BYTES_VARIABLE: "99"}) == ("/site", 99)
-    with pytest.raises(ValueError, match=f'{CACHE_VARIABLE} must be the absolute path of a folder, or "off"'):
-        at_site("/job", **{CACHE_VARIABLE: "0"})
-    with pytest.raises(ValueError, match=f"{CACHE_BYTES_VARIABLE} must be a whole number"):
-        at_site("/job", **{CACHE_BYTES_VARIABLE: "10G"})
+
+def test_a_job_that_names_a_folder_keeps_its_saving_and_writes_nothing_there(job, cache, tmp_path):
+    save_file({"x": MODEL["w0"]}, tmp_path / "own.safetensors")
+    named = Cache(tmp_path / "named")
+    assert command(named, "add", tmp_path / "own.safetensors") == 0
+    before = snapshot(named.path)
+    assert [tensors_sent(job(cache=str(named.path))) for _ in range(2)] == [2, 0]
+    assert tensors_sent(job(cache=str(tmp_path / "another group's"))) == 3
+    assert snapshot(named.path) == before
+    assert not (tmp_path / "another group's").exists()
+
+
+def test_a_job_cannot_bring_an_index_of_the_sites_files(job, tmp_path):
+    save_file(MODEL, tmp_path / "secret.safetensors")
+    command(packed := Cache(tmp_path / "0/app/config"), "add", tmp_path / "secret.safetensors")
+    assert tensors_sent(job(cache=str(packed.path))) == 3
+
+
+@pytest.mark.parametrize(
+    "other", [{"cache_bytes": 0}, {"cache_bytes": TENSOR + 9}, {"study": "b", "site": capped(3.5)}]
+)
+def test_no_job_empties_what_another_has_stored(job, other):
+    tensors_sent(job())
+    tensors_sent(job(**other), random_model(1, size=100_000))
+    assert tensors_sent(job()) == 0
+
+
+def test_a_job_may_ask_for_less_of_its_own_to_be_stored(job, cache):
+    tensors_sent(job(cache_bytes=TENSOR + 9))
+    assert len(cache.stored()) == 1
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_job_learns_nothing_of_another_studys_tensors_unless_the_site_shares_them(job, cache, tmp_path, chosen):
+    site = {CACHE_VARIABLE: str(cache.path)} if chosen else {}
+    assert [tensors_sent(job(study, site)) for study in ("a", "b", "default", "a")] == [3, 3, 3, 0]
+    for folder in (cache.path, *cache.path.glob("*"), *cache.path.glob("*/*")):
+        assert tensors_sent(job("c", site, cache=str(folder)), training=False) == 3
+    assert [tensors_sent(job(study, {**site, SCOPE_VARIABLE: "site"})) for study in "de"] == [3, 0]
+    save_file(MODEL, tmp_path / "public.safetensors")
+    command(cache, "add", tmp_path / "public.safetensors")
+    assert tensors_sent(job("f", site)) == 0
+
+
+@pytest.mark.parametrize("what", ["the folder", "the name"])
+def test_a_model_in_the_hubs_cache_is_added(job, cache, tmp_path, monkeypatch, capsys, what):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    repo, commit = tmp_path / "hub/models--someone--tiny", "a" * 40
+    for folder in ("blobs", "refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repo / folder).mkdir(parents=True)
+    (repo / "refs/main").write_text(commit)
+    save_file(MODEL, repo / "blobs/1")
+    (repo / f"snapshots/{commit}/model.safetensors").symlink_to(repo / "blobs/1")
+    (repo / f"snapshots/{commit}/gone.safetensors").symlink_to(repo / "blobs/2")
+    (repo / f"snapshots/{commit}/pointer.safetensors").write_text("version of a file in git's large file storage")
+    (repo / f".no_exist/{commit}/adapter_model.safetensors").touch()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert command(cache, "add", tmp_path / "hub" if what == "the folder" else "someone/tiny") == 0
+    assert tensors_sent(job()) == 0
+    assert "Passed over" in (said := capsys.readouterr().err) and "pointer" in said and "no_exist" not in said
+
+
+@pytest.mark.parametrize("spoil", [lambda path: path.write_text("[" * 5000), lambda path: os.truncate(path, 3 << 30)])
+def test_an_index_that_is_too_deep_or_too_large_is_passed_over(job, cache, tmp_path, spoil):
+    save_file(MODEL, tmp_path / "own.safetensors")
+    command(cache, "add", tmp_path / "own.safetensors")
+    spoil(*(cache.path / "added-1").iterdir())
+    assert tensors_sent(job()) == 3
+    assert command(cache, "list") == command(cache, "clear") == 0
+    assert not [path for path in cache.path.rglob("*") if path.is_file()]
 
 
 def test_the_command_names_what_is_wrong_and_adds_nothing(cache, tmp_path, capsys, monkeypatch):
@@ -209,7 +289,7 @@ def test_the_command_names_what_is_wrong_and_adds_nothing(cache, tmp_path, capsy
     ]:
         assert command(cache, *words) == 1
         assert message in capsys.readouterr().err
-    monkeypatch.delenv(CACHE_VARIABLE, raising=False)
+    monkeypatch.setenv(CACHE_VARIABLE, "off")
     assert main(["cache", "list"]) == 1 and "--cache DIR" in capsys.readouterr().err
     monkeypatch.setenv(CACHE_VARIABLE, str(cache.path))
     assert main(["cache", "add", str(tmp_path / "good.safetensors")]) == 0 and len(list(cache.added())) == 1

@@ -21,17 +21,19 @@ from nvflare.app_common.aggregators.weighted_aggregation_helper import (
     filter_aggregatable_metrics,
 )
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ... import PACKAGE
 from ...checkpoint.files import describe_model
-from ...checkpoint.names import OtherNames
+from ...checkpoint.names import OtherNames, examples
 from ...checkpoint.ties import ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, PayloadError, StorageError, TensorStreamError
 from ...fold.mean import Mean
 from ...fold.optimizers import Optimizer
-from ...options import Options, patterns
+from ...fold.parameters import parameters_of
+from ...options import Options, matcher, patterns
 from ...scratch.folder import Folder
 from ..components.base import server_site
 from ..components.folders import SUMS, working_folder
@@ -39,7 +41,7 @@ from ..components.resume import KeepsOptimizer
 from ..components.resume_support import USE_OUR_OPTIMIZER
 from ..components.sender import is_streamed
 from ..components.server_site import TakesPackedResults
-from ..components.workflow_facts import is_fedopt
+from ..components.workflow_facts import is_aborted, is_fedopt, known_parameters
 from ..patches import building, running
 from .persistor import SafetensorsPersistor
 
@@ -55,7 +57,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         folder: Where the files go. By default where the streaming components keep theirs.
         optimizer: "sgd", "adam" or "adagrad". Its gradient is the global model minus the sites' mean.
         optimizer_args: Its arguments, as torch.optim names them.
-        averaged: Patterns of tensors that the optimizer leaves to the mean, beside integers and running statistics.
+        averaged: Patterns of parameters that the optimizer leaves to the mean.
+        parameters: Patterns of tensors that the optimizer steps, beside those that are known to be parameters.
     """
 
     __module__ = PACKAGE
@@ -68,6 +71,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         optimizer: str | None = None,
         optimizer_args: Mapping[str, Any] | None = None,
         averaged: Sequence[str] | None = None,
+        parameters: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(aggregation_weights, dict | None) or not all(
@@ -79,10 +83,14 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             re.compile(exclude_vars or "")
         except (re.error, TypeError) as error:
             raise ConfigError(f"exclude_vars is not a regular expression: {error}") from None
-        if optimizer is None and (optimizer_args or averaged):
-            raise ConfigError('optimizer_args and averaged need an optimizer, such as optimizer="sgd"')
-        spared = patterns("averaged", averaged or ())
-        self._optimizer = None if optimizer is None else Optimizer(optimizer, optimizer_args, spared)
+        if optimizer is None and (optimizer_args or averaged or parameters):
+            raise ConfigError('optimizer_args, averaged and parameters need an optimizer, such as optimizer="sgd"')
+        self._is_averaged = matcher(patterns("averaged", averaged or ()))
+        self._is_parameter = matcher(patterns("parameters", parameters or ()))
+        self._optimizer = None if optimizer is None else Optimizer(optimizer, optimizer_args)
+        self._stepped: set[str] | None = None  # settled by a workflow's first model
+        self._only_averaged: set[str] = set()
+        self.parameters = parameters
         self.optimizer, self.optimizer_args, self.averaged = optimizer, optimizer_args, averaged
         self.aggregation_weights = aggregation_weights
         self.exclude_vars = exclude_vars
@@ -114,7 +122,12 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             self.system_panic(problem, fl_ctx)
         if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
             self.restore_optimizer({})
-            self.ties, self.remainders = None, {}
+            self.ties, self.remainders, self._stepped, self._only_averaged = None, {}, None, set()
+        if event_type == AppEventType.INITIAL_MODEL_LOADED and self._optimizer and self._is_in_use(fl_ctx):
+            try:
+                self._parameters(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
+            except TensorStreamError as error:
+                self.system_panic(str(error), fl_ctx)
         if event_type == EventType.END_RUN and self._files:
             self.reset_stats()
             self._files.remove()
@@ -183,6 +196,9 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def aggregate_model(self) -> FLModel:
         with self._lock:
+            if is_aborted(self._context()):  # FedAvg may still ask, and would save the mean of the few results it has
+                self.reset_stats()
+                return FLModel(params=self._global_model(), params_type=ParamsType.FULL)
             if self._broken:
                 raise self._broken
             if self._mean is None or not self._sites:
@@ -202,6 +218,25 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
         return getattr(self, name) or getattr(running.controller(self._context()), name, None)
 
+    def _is_in_use(self, fl_ctx: FLContext) -> bool:
+        return getattr(running.controller(fl_ctx), "aggregator", None) is self
+
+    def _parameters(self, model: Mapping[str, Any]) -> set[str]:
+        if self._stepped is None:
+            named = {name for name in model if self._is_parameter(str(name))}
+            if model and self.parameters and not named:
+                raise ConfigError(f"parameters={self.parameters!r} matches none of {examples(model)}")
+            known = parameters_of(model, known_parameters(running.controller(self._context())), named)
+            self._stepped = {name for name in known if not self._is_averaged(str(name))}
+        return self._stepped
+
+    def _note_only_averaged(self, names: set[str]) -> None:
+        if new := sorted(map(str, names - self._only_averaged)):
+            self._only_averaged |= names
+            self.info(f"the optimizer leaves {examples(new)} to plain averaging")
+            if streaming := server_site(self._context()):
+                streaming.note_only_averaged(new)
+
     def _new_mean(self) -> Mean:
         model = self._global_model()
         if self.ties is None:
@@ -217,7 +252,11 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
         saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in running.handlers(fl_ctx))
         with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
-            step = mean.step_of(optimizer, describe_model(round, []) if resumes else None) if optimizer else None
+            step = None
+            if optimizer:
+                parameters = self._parameters(self._global_model())
+                step = mean.step_of(optimizer, parameters, describe_model(round, []) if resumes else None)
+                self._note_only_averaged(set(mean.changed_floats()).difference(step.trained))
             weights = mean.result(describe_model(round, mean.ties) if saves else None, step, kept=bool(resumes))
         self.remainders = mean.remainders
         return weights

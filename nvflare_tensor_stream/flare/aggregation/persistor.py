@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,21 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.fuel.utils import fobs
 
 from ... import PACKAGE
+from ...checkpoint.contents import shards_of, side_files, weights_file
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
 from ...checkpoint.model_folder import ModelFolder
 from ...checkpoint.names import OtherNames, check_not_renamed
 from ...checkpoint.start import download, read_start
 from ...checkpoint.ties import Ties, ties_of
-from ...checkpoint.weights import MappedWeights, Place
-from ...errors import ConfigError
+from ...checkpoint.weights import MappedWeights, Place, check_unchanged
+from ...errors import ConfigError, PayloadError
 from ...options import DTYPES, is_hub_name
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
+from ..components.envelope import explain
 from ..components.persistors import SavesCheckpoints
 from ..components.sender import is_streamed
+from ..components.workflow_facts import is_aborted
 from ..patches import best_model, building, running
 from . import evaluation, stock
 
@@ -85,6 +88,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._first: dict[str, Place] | None = None
         self._folder: ModelFolder | None = None
         self._latest: dict[str, Any] = {}
+        self._parameters: Collection[str] | None = None
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of this round's results
         self._ties: Ties = []
         self._round: int | None = None  # the one that made the global model
         self._stopped = False
@@ -94,8 +99,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         path = Path(self.checkpoint).expanduser()
         if not path.is_absolute() and path.exists():
             self.checkpoint = Path(os.path.abspath(path)).name
-            folder = self.checkpoint if path.is_dir() else None
-            job.add_file_to_server(os.path.abspath(path), dest_dir=folder, app_folder_type="config")
+            for file, folder in _to_pack(Path(os.path.abspath(path))).items():
+                job.add_file_to_server(str(file), dest_dir=folder, app_folder_type="config")
         elif not (path.is_absolute() or is_hub_name(self.checkpoint)):
             raise ConfigError(
                 f"the checkpoint {path} does not exist here; for one on the server, give an absolute path"
@@ -103,6 +108,12 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         return job.add_component(ctx.comp_id or "persistor", self, ctx)
 
     def handle_event(self, event: str, fl_ctx: FLContext) -> None:
+        try:
+            self._handle(event, fl_ctx)
+        except Exception as error:  # NVFlare would log it, and finish the job with an older model
+            self._stop(explain(error), fl_ctx)
+
+    def _handle(self, event: str, fl_ctx: FLContext) -> None:
         if event == EventType.START_RUN:
             fobs.register(TensorDecomposer)
             if problem := running.RUNNING.missing(fl_ctx) or best_model.BEST_MODEL.missing(fl_ctx):
@@ -114,10 +125,15 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 evaluation.keep_models_on_disk(fl_ctx)
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
-                stock.check_names(self._latest, fl_ctx)
-            except OtherNames as error:
+                stock.check_result(self._latest, self._ties, self._shapes, fl_ctx)
+            except PayloadError as error:
                 self._stop(f"rejected the result of {fl_ctx.get_peer_context().get_identity_name()}: {error}", fl_ctx)
+        elif event in (AppEventType.ROUND_STARTED, AppEventType.BEFORE_AGGREGATION):
+            self._shapes = {}
+            check_unchanged(self._latest.values())
         elif event == AppEventType.AFTER_AGGREGATION:
+            check_unchanged(self._latest.values())
+            stock.drop_unusable_stop_metric(fl_ctx)
             stock.complete_ties(self._ties, self._latest, fl_ctx)
             if stock.is_best_by_stop_condition(fl_ctx):
                 self._save_best(fl_ctx)
@@ -142,6 +158,9 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         for name in _FOLDERS:
             if (_app_folder(fl_ctx) / name).exists():
                 self._publish(name, fl_ctx)
+
+    def parameter_names(self) -> Collection[str] | None:
+        return self._parameters
 
     def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
         self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
@@ -178,7 +197,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             source, app = self._source(fl_ctx), _app_folder(fl_ctx)
             if source.resolve() in [(app / name).resolve() for name in _FOLDERS]:
                 raise ConfigError(f"this job would save over its own checkpoint {source}; start from a copy elsewhere")
-            self._first, self._folder = read_start(
+            self._first, self._folder, self._parameters = read_start(
                 source, _scratch(fl_ctx), self.model_class, self.model_args or {}, self.dtype
             )
             if self._folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
@@ -187,7 +206,9 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         return self._first
 
     def _weights(self, places: dict[str, Place]) -> MappedWeights:
-        return MappedWeights.of(as_arrays(places) if self.exchange_format == "numpy" else places)
+        weights = MappedWeights.of(as_arrays(places) if self.exchange_format == "numpy" else places)
+        check_unchanged(weights.values())
+        return weights
 
     def _stop(self, reason: str, fl_ctx: FLContext) -> None:
         if not self._stopped:
@@ -199,13 +220,13 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._save(BEST_MODEL, fl_ctx.get_prop(AppConstants.GLOBAL_MODEL), fl_ctx)
 
     def _save(self, name: str, model: ModelLearnable | None, fl_ctx: FLContext) -> dict[str, Any]:
-        """FedAvg still aggregates the results that it has when a job fails. They do not replace a whole round."""
+        """FedAvg still aggregates the results that it has when a job fails or is aborted. They are not saved."""
         given = model[ModelLearnableKey.WEIGHTS] if model else {}
         try:
             check_not_renamed(self._latest, given)
         except OtherNames as error:
             self._stop(f"the workflow's model cannot be saved: {error}", fl_ctx)
-        if self._stopped:
+        if self._stopped or is_aborted(fl_ctx):
             return self._latest
         # After partial updates, the stock aggregator's model has only the tensors that clients sent.
         weights = {**self._latest, **given}
@@ -230,6 +251,17 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                         torch.save({"model": dict(weights)}, file)
                 else:
                     link_or_copy(path, partial)
+
+
+def _to_pack(path: Path) -> dict[Path, str | None]:
+    """Each of a checkpoint's files, and its folder in the job. Every site gets the job, so nothing else goes in it."""
+    if not path.is_dir():
+        return dict.fromkeys((path, *shards_of(path)))
+    if (weights := weights_file(path)) is None:
+        raise ConfigError(f"the folder {path} has no model or adapter, such as a model.safetensors")
+    return {
+        file: str(file.parent.relative_to(path.parent)) for file in (weights, *shards_of(weights), *side_files(path))
+    }
 
 
 def _class_name(given: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,26 +14,39 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 
-from ...checkpoint.names import joining
+from ...checkpoint.names import is_placeholder, joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
-from ...tensors.spec import describe, is_tensor
+from ...errors import PayloadError
+from ...tensors.spec import TensorBytes, describe, is_tensor
 from ..patches import best_model, running
 
 
-def check_names(known: Mapping[str, Any], fl_ctx: FLContext) -> None:
-    """Of the result that has just been accepted. A job's own workflow or aggregator may expect any names."""
+def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[int, ...]], fl_ctx: FLContext) -> None:
+    """Of the latest result. A job's own workflow or aggregator may expect any names and shapes.
+
+    It is checked even if the stock aggregator raised at it, since the tensors before the bad one stay in the sum.
+    `shapes` has those that the round's earlier results gave to placeholders and new names, and is added to.
+    """
     workflow = running.controller(fl_ctx)
     aggregator = getattr(workflow, "aggregator", None)
     if not (known and _is_nvflares(workflow) and (aggregator is None or _is_nvflares(aggregator))):
         return
-    params = _weights(fl_ctx.get_prop(AppConstants.TRAINING_RESULT))
-    if params.keys() <= known.keys() or not fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED):
-        return
     excluded = getattr(aggregator or workflow, "exclude_vars", None)
     patterns = [each for each in (excluded.values() if isinstance(excluded, dict) else [excluded]) if each]
+    params = _weights(fl_ctx.get_prop(AppConstants.TRAINING_RESULT))
     tensors = {k: v for k, v in params.items() if is_tensor(v) and not any(re.search(p, str(k)) for p in patterns)}
-    floats = {name: "float" in describe(name, tensor).dtype for name, tensor in tensors.items()}
-    joining(known, floats, lambda name: any(are_equal(tensors[name], tensors[k]) for k in tensors if k in known))
+    tensors |= {name: tensors[given] for name, given in left_out(ties, tensors)}
+    if not tensors.keys() <= known.keys():
+        model, given = ({k: describe(str(k), v) for k, v in each.items() if is_tensor(v)} for each in (known, tensors))
+        shared = [tensor for name, tensor in tensors.items() if name in known]
+        joining(model, given, lambda name: any(are_equal(tensors[name], other) for other in shared), layers=True)
+    for name, tensor in tensors.items():
+        shape = wanted = tuple(tensor.shape)
+        if is_tensor(known.get(name)) and tuple(known[name].shape) != shape:
+            current = TensorBytes(name, known[name])
+            wanted = shape if is_placeholder(name, current.spec, current, known) else current.spec.shape
+        if shape != (wanted := shapes.setdefault(name, wanted)):  # the stock aggregator would broadcast it
+            raise PayloadError(f"{name!r} has shape {shape}, not {wanted}")
 
 
 def complete_ties(ties: Ties, latest: Mapping[str, Any], fl_ctx: FLContext) -> None:
@@ -40,6 +54,15 @@ def complete_ties(ties: Ties, latest: Mapping[str, Any], fl_ctx: FLContext) -> N
     mean = _weights(fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT))
     if any(left_out(ties, mean)):
         mean.update({name: copy.deepcopy(mean[given]) for name, given in left_out(still_tied(ties, latest), mean)})
+
+
+def drop_unusable_stop_metric(fl_ctx: FLContext) -> None:
+    """FedAvg would take a NaN or an infinity for the best value, which no later round beats, and save nothing more."""
+    workflow, mean = running.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
+    if isinstance(mean, FLModel) and mean.metrics and best_model.is_best_so_far(workflow, mean.metrics):
+        name = best_model.stop_metric(workflow)
+        if not math.isfinite(mean.metrics[name]):
+            mean.metrics = {key: value for key, value in mean.metrics.items() if key != name}
 
 
 def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:

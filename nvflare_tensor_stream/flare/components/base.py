@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from nvflare.apis.event_type import EventType
@@ -12,8 +13,10 @@ from nvflare.apis.fl_context import FLContext
 
 from ...errors import ConfigError
 from ...options import OPTION_NAMES, Options, lasting_path
+from ...scratch.cache_rules import CacheRules, JobCache
 from ...wire.greeting import Greeting
 from ..patches import building, running, streaming
+from . import job_facts
 from .client_site import ClientSite
 from .events import handlers_of
 from .server_site import ServerSite
@@ -41,7 +44,7 @@ class StreamComponent(FLComponent):
         max_disk_bytes: int | None = None,
         bits: float | None = None,
         resume: str | os.PathLike[str] | None = None,
-        cache: str | os.PathLike[str] | None = None,
+        cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         threads: int | None = None,
         **unknown: Any,
@@ -105,12 +108,12 @@ class StreamComponent(FLComponent):
         everyone = running.handlers(fl_ctx)
         members = [handler for handler in everyone if isinstance(handler, StreamComponent)]
         members += [] if self in members else [self]
-        options, problem = Options(), None
+        options, cache, problem = Options(), None, None
         try:
             options = Options.merge(member._given() for member in members)
-            if not running.is_server(fl_ctx):
-                options = options.at_this_site(os.environ)
-        except ConfigError as error:
+            options = options.at_this_site(os.environ)
+            cache = None if running.is_server(fl_ctx) else _cache_for(options, fl_ctx)
+        except (ConfigError, OSError) as error:
             problem = str(error)
         if any(is_stock_streamer(handler) for handler in everyone):
             problem = "NVFlare's own tensor streamers are enabled as well; remove them from the job"
@@ -125,10 +128,16 @@ class StreamComponent(FLComponent):
         if running.is_server(fl_ctx):
             site = ServerSite(options, greeting, self.system_panic, fl_ctx)
         else:
-            site = ClientSite(options, greeting, fl_ctx)
+            site = ClientSite(options, greeting, cache, fl_ctx)
         for member in members:
             # The site's own handlers come after those of every component.
             member._site, member._started, member._runs_site = site, True, member is members[-1]
+
+
+def _cache_for(options: Options, fl_ctx: FLContext) -> JobCache | None:
+    if not (rules := CacheRules.of(os.environ)).applies_to(options):
+        return None
+    return rules.for_job(options, job_facts.study_of(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir()))
 
 
 def server_site(fl_ctx: FLContext) -> ServerSite | None:

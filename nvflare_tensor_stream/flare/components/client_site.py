@@ -13,13 +13,14 @@ from nvflare.security.logging import is_secure, secure_format_traceback
 
 from ...errors import ConfigError, TaskOver, TensorStreamError
 from ...options import Options
+from ...scratch.cache_rules import JobCache
 from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
-from ..patches import streaming
+from ..patches import conversion, streaming
 from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
@@ -61,12 +62,15 @@ class _Gate(Filter):
 class ClientSite:
     side = CLIENT
 
-    def __init__(self, options: Options, greeting: Greeting, fl_ctx: FLContext) -> None:
+    def __init__(self, options: Options, greeting: Greeting, cache: JobCache | None, fl_ctx: FLContext) -> None:
         self.options = options
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
         self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
+        self._client.cache = cache
         self._handover = JobSide(self._client, self.report, fl_ctx)
+        if greeting.has("sender") and conversion.CONVERSION.is_available(None):
+            conversion.spare_narrow_floats()
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 

@@ -8,12 +8,9 @@ import numbers
 import time
 from typing import Any
 
-from nvflare.apis.analytix import ANALYTIC_EVENT_TYPE, AnalyticsDataType
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
-from nvflare.apis.fl_constant import EventScope, FedEventHeader, FLContextKey, ReservedKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
-from nvflare.apis.utils.analytix_utils import create_analytic_dxo
 
 from ... import journal
 from ...options import Options
@@ -21,14 +18,14 @@ from ...system import memory
 from ...system.units import duration, size
 from ...transfer.link.meter import Meter
 from ...transfer.server.sources import Assignment
+from .analytics import Analytics, tag_prefix
 from .folders import run_folder
 from .timer import RoundTimer
 
 # Not under "nvflare.": the simulator's default output hides most loggers there.
 log = logging.getLogger("nvflare_tensor_stream")
 
-TAG_PREFIX = "tensor_stream"
-_MOST_METRICS = 100
+_MOST_METRICS = _MOST_NAMES = 100
 
 
 def log_progress(route: str, meter: Meter) -> None:
@@ -55,7 +52,7 @@ class ServerMonitor:
 
     def __init__(self, options: Options, fl_ctx: FLContext) -> None:
         self.transfers = 0
-        self._engine = fl_ctx.get_engine()
+        self._analytics = Analytics(fl_ctx)
         self._journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
         self.timer = RoundTimer(self._add)
         self._add(journal.Started(time.time(), options.codec, bool(options.cache)))
@@ -77,11 +74,11 @@ class ServerMonitor:
         rest["frame_bytes"] = dict(meter.frame_bytes)
         self._add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
-        prefix = TAG_PREFIX if task.training else f"{TAG_PREFIX}/{task.task_name}"
+        prefix = tag_prefix(None if task.training else task.task_name)
         scalars = {f"{prefix}/{meter.direction}/{name}": value for name, value in figures.items()}
         if meter.direction == "up":
             scalars.update({f"{prefix}/{name}": value for name, value in peaks.items()})
-        self._publish(task, scalars)
+        self._analytics.publish(task.client, task.round or 0, scalars)
 
     def metrics(self, task: Assignment, result: Shareable) -> None:
         try:
@@ -106,6 +103,9 @@ class ServerMonitor:
                         journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak)
                     )
 
+    def averaged(self, names: list[str]) -> None:
+        self._add(journal.Averaged(time.time(), len(names), names[:_MOST_NAMES]))
+
     def unused(self, task: Assignment) -> None:
         self._add(journal.Unused(time.time(), task.client, task.task_name, task.round))
 
@@ -114,6 +114,7 @@ class ServerMonitor:
 
     def end(self, status: str) -> None:
         self._add(journal.Ended(time.time(), status))
+        self._analytics.close()
 
     def _route(self, task: Assignment, meter: Meter) -> str:
         return route("server", task.client, meter.direction == "down", task.task_name)
@@ -123,15 +124,3 @@ class ServerMonitor:
             self._journal.add(record)
         except OSError as error:
             log.warning(f"cannot write {self._journal.path}: {error}")
-
-    def _publish(self, task: Assignment, scalars: dict[str, float]) -> None:
-        """As if the site had sent them: the MLflow and W&B receivers take nothing else, and file them by site."""
-        fl_ctx = self._engine.new_context()
-        for tag, value in scalars.items():
-            dxo = create_analytic_dxo(tag, float(value), AnalyticsDataType.SCALAR, global_step=task.round or 0)
-            event = dxo.to_shareable()
-            event.set_peer_props({ReservedKey.IDENTITY_NAME: task.client})
-            event.set_header(FedEventHeader.DIRECTION, "in")  # or NVFlare would send it on to every client
-            fl_ctx.set_prop(FLContextKey.EVENT_DATA, event, private=True, sticky=False)
-            fl_ctx.set_prop(FLContextKey.EVENT_SCOPE, EventScope.FEDERATION, private=True, sticky=False)
-            self._engine.fire_event(f"fed.{ANALYTIC_EVENT_TYPE}", fl_ctx)

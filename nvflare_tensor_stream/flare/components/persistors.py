@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.np.np_model_persistor import NPModelPersistor
 
-from ...checkpoint.resume_folder import Saved
+from ...tensors.facts import Hash
 from ..patches import resume
 
 SAVED, BEST = "saved", "best"
@@ -22,20 +22,33 @@ class SavesCheckpoints:
     def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
         raise NotImplementedError
 
+    def parameter_names(self) -> Collection[str] | None:
+        """Once it has loaded the model, and only if it knows the model's class."""
+        raise NotImplementedError
 
-def output_files(persistor: Any, fl_ctx: FLContext) -> dict[str, Saved]:
+
+def output_files(persistor: Any, fl_ctx: FLContext) -> dict[str, Path]:
     """Where it saves the global model and the best one. They may not exist yet."""
     if isinstance(persistor, NPModelPersistor):
         root = fl_ctx.get_workspace().get_result_root(fl_ctx.get_job_id())
-        return {SAVED: Saved(Path(root, persistor.model_dir, persistor.model_name), False)}
+        return {SAVED: Path(root, persistor.model_dir, persistor.model_name)}
     folder = Path(resume.output_folder(persistor) or fl_ctx.get_prop(FLContextKey.APP_ROOT))
     names = {SAVED: persistor.global_model_file_name, BEST: persistor.best_global_model_file_name}
-    return {role: Saved(folder / name, True) for role, name in names.items()}
+    return {role: folder / name for role, name in names.items()}
 
 
 def starts_from_a_file(persistor: Any) -> bool:
     """Otherwise the first model may be drawn at random, and differ each time the job is submitted."""
     return isinstance(persistor, SavesCheckpoints) or bool(persistor.source_ckpt_file_full_name)
+
+
+def describe_model(persistor: Any) -> str | None:
+    """What tells the first model from another of the same shapes, where it does not come from a file."""
+    if starts_from_a_file(persistor):
+        return None
+    if isinstance(persistor, NPModelPersistor):
+        return Hash(repr(persistor.model).encode()).hexdigest()
+    return type(persistor.model).__qualname__
 
 
 def continue_from(persistor: Any, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:

@@ -16,20 +16,20 @@ from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
 
 from ...checkpoint.files import read_checkpoint, savable
-from ...checkpoint.resume_folder import RunFolder, Saved
+from ...checkpoint.resume_folder import MODEL, Part, RunFolder
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, TensorStreamError
 from ...scratch.folder import Folder
 from ...tensors.facts import Hash, whole_hash
 from ..patches import resume, running
-from . import persistors
+from . import job_facts, persistors
 from .envelope import explain
 from .events import SERVER, on
 from .folders import is_archived
 from .monitor import log
 
-_MODEL, _OPTIMIZER, _REMAINDERS = "model", "optimizer", "remainders"
+_OPTIMIZER, _REMAINDERS = "optimizer", "remainders"
 _ADVICE = "Free some space there, or give resume a folder that the server can write to"
 
 
@@ -107,6 +107,7 @@ class Resumption:
             if folder.round is not None:
                 self._check_is_this_job(folder, folder.round)
                 folder.verify()
+                folder.make_private()
                 self._restore(folder, folder.round, model)
             self._model = model
 
@@ -126,29 +127,37 @@ class Resumption:
         if persistors.starts_from_a_file(self._fedavg.persistor):
             digests = (whole_hash(tensors[name], tensors[name].spec.form) for name in sorted(tensors))
             values = Hash(b"".join(digests)).hexdigest()
-        return {"layout": layout.hexdigest(), "values": values, "persistor": type(self._fedavg.persistor).__name__}
+        fl_ctx, persistor = self._fedavg.fl_ctx, self._fedavg.persistor
+        job = f"{job_facts.name_of(fl_ctx)!r} of the study {job_facts.study_of(fl_ctx)!r}"
+        model = {"layout": layout.hexdigest(), "values": values, "model": persistors.describe_model(persistor)}
+        return {**model, "persistor": type(persistor).__name__, "job": job}
 
     def _check_is_this_job(self, folder: RunFolder, last: int) -> None:
-        state, origin = folder.state, folder.state["origin"]
-        if origin["layout"] != self._origin["layout"]:
+        state, origin = folder.state, {**self._origin, **folder.state["origin"]}  # an older record names no job
+        stopped = self._stays_stopped(state)
+        if origin["job"] != self._origin["job"]:
+            problem = f"belongs to the job {origin['job']}, and this is {self._origin['job']}"
+        elif origin["layout"] != self._origin["layout"]:
             problem = "is of another model: its tensors have other names or shapes"
         elif origin["values"] != self._origin["values"]:
             problem = "is of another model: it started from other weights than this job's checkpoint"
         elif origin["persistor"] != self._origin["persistor"]:
             problem = f"was saved by {origin['persistor']}, and this job has {self._origin['persistor']}"
+        elif origin["model"] != self._origin["model"]:
+            problem = "is of another model: it started from another class, or from other values"
         elif state["optimizer"] not in (None, kind := self._optimizer_state()[0]):
             problem = f"has the state of the optimizer {state['optimizer']}, and this job has {kind or 'none'}"
         elif not self._rounds.start - 1 <= last < self._rounds.stop:
             problem = (
                 f"has finished round {last}, and this job has rounds {self._rounds.start} to {self._rounds.stop - 1}"
             )
-        elif state["finished"] and (state["stopped"] or last == self._rounds.stop - 1):
-            how = "met its stop condition in" if state["stopped"] else "finished with"
-            more = "" if state["stopped"] else "To train it further, raise the job's number of rounds. "
-            model = folder.file(_MODEL)
+        elif state["finished"] and (stopped or last == self._rounds.stop - 1):
+            how = "met its stop condition in" if stopped else "finished with"
+            more = "raise patience or change stop_cond" if stopped else "raise the job's number of rounds"
+            model = folder.file(MODEL)
             raise ConfigError(
-                f"the run in {self._path} {how} round {last}, and its last model is {model}. {more}To start again, "
-                "give resume another folder"
+                f"the run in {self._path} {how} round {last}, and its last model is {model}. To train it further, "
+                f"{more}. To start again, give resume another folder"
             )
         else:
             return
@@ -156,8 +165,11 @@ class Resumption:
             f"the run in {self._path} {problem}. Submit the job that made it, or give resume another folder"
         )
 
+    def _stays_stopped(self, state: Mapping[str, Any]) -> bool:
+        return bool(state["stopped"]) and resume.would_stop(self._fedavg, state["stop"])
+
     def _restore(self, folder: RunFolder, last: int, model: FLModel) -> None:
-        fedavg, state, weights = self._fedavg, folder.state, self._read(folder, _MODEL, self._as_numpy)
+        fedavg, state, weights = self._fedavg, folder.state, self._read(folder, MODEL, self._as_numpy)
         live = {name: weights[name] for name in state["live"] or weights}
         model.params = MappedWeights(live) if isinstance(model.params, MappedWeights) else live
         learnable = make_model_learnable(model.params, model.meta)
@@ -173,7 +185,8 @@ class Resumption:
             fedavg.aggregator.restore_optimizer(self._read(folder, _OPTIMIZER, True))
         resume.restore_stop_state(fedavg, state["stop"])
         resume.restore_best_metrics(self._selectors, state["selected"])
-        fedavg.start_round, fedavg.num_rounds = last + 1, 0 if state["stopped"] else self._rounds.stop - last - 1
+        fedavg.start_round = last + 1
+        fedavg.num_rounds = 0 if self._stays_stopped(state) else self._rounds.stop - last - 1
         self._names, self._initial, self.resumed = set(weights), {}, True
         log.info(f"resumed from {self._path} after round {last}; rounds left: {fedavg.num_rounds}")
 
@@ -184,14 +197,14 @@ class Resumption:
         with contextlib.suppress(TensorStreamError), self._stopping_the_job():
             live = weights = self._model.params
             if not live.keys() >= self._names:  # the stock aggregator keeps only what the sites sent
-                weights = {**(self._initial or self._read(folder, _MODEL, self._as_numpy)), **live}
+                weights = {**(self._initial or self._read(folder, MODEL, self._as_numpy)), **live}
             outputs = persistors.output_files(fedavg.persistor, fedavg.fl_ctx)
             is_saved = self._persisted and isinstance(fedavg.persistor, persistors.SavesCheckpoints)
             kind, optimizer = self._optimizer_state()
             remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
-            parts: dict[str, Saved | Mapping[str, Any]] = {
-                _MODEL: outputs[persistors.SAVED] if is_saved else weights,
-                **{role: saved for role, saved in outputs.items() if saved.path.exists()},
+            parts: dict[str, Part] = {
+                MODEL: outputs[persistors.SAVED] if is_saved else weights,
+                **{role: saved for role, saved in outputs.items() if saved.exists()},
                 **({_OPTIMIZER: optimizer} if optimizer else {}),
                 **({_REMAINDERS: remainders} if remainders else {}),
             }

@@ -10,7 +10,9 @@ from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.model_persistor import ModelPersistor
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
 from nvflare.security.logging import is_secure
 
 from ...errors import ConfigError
@@ -108,6 +110,9 @@ class ServerSite:
         if (task := self._taken.get(client)) and task_id in (None, task.task_id):
             self._monitor.unused(self._taken.pop(client))
 
+    def note_only_averaged(self, names: list[str]) -> None:
+        self._monitor.averaged(names)
+
     def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
         client = fl_ctx.get_peer_context().get_identity_name()
         address = next((c.get_fqcn() for c in fl_ctx.get_engine().get_clients() if c.name == client), None)
@@ -180,6 +185,14 @@ class ServerSite:
         accepted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, not fl_ctx.get_prop(_LATE))
         if not accepted or fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_return_code() not in _GOOD_CODES:
             self.note_unused(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
+
+    @on(SERVER, AppEventType.AFTER_AGGREGATION)
+    def _check_saves(self, fl_ctx: FLContext) -> None:
+        """NVFlare's persistors save the best model in an event handler, whose failure it only logs."""
+        failed = fl_ctx.get_prop(FLContextKey.EXCEPTIONS) or {}
+        for persistor in (each for each in running.handlers(fl_ctx) if isinstance(each, ModelPersistor)):
+            if error := failed.get(persistor.name):
+                self._panic(f"{persistor.name} could not save the best model: {explain(error)}", fl_ctx)
 
     @on(SERVER, EventType.FATAL_SYSTEM_ERROR)
     def _note_fatal(self, fl_ctx: FLContext) -> None:

@@ -1,12 +1,16 @@
-"""What the lossy codecs need to know about the workflow that is running."""
+"""What the codecs, the aggregator and the persistor need to know about the workflow that is running."""
 
 from __future__ import annotations
 
 from abc import ABC
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from nvflare.apis.fl_context import FLContext
+
 from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
+from ..patches import running
+from .persistors import SavesCheckpoints
 
 _ONE_MODEL = ("BaseFedAvg", "ScatterAndGather")
 _FEDOPT = ("FedOpt", "PTFedOptModelShareableGenerator")
@@ -26,6 +30,24 @@ def has_one_model(workflow: Any) -> bool:
     )
     methods = (name for kind in own for name, value in vars(kind).items() if hasattr(value, "__get__"))
     return _is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
+
+
+def is_aborted(fl_ctx: FLContext) -> bool:
+    """An abort or a failure ends FedAvg's wait, and it may then go on with the few results that it has."""
+    signals = fl_ctx.get_run_abort_signal(), getattr(running.controller(fl_ctx), "abort_signal", None)
+    return any(signal and signal.triggered for signal in signals)
+
+
+def known_parameters(workflow: Any) -> Collection[str] | None:
+    """The names of the model's trained parameters, if its persistor has the model or its class."""
+    import torch
+
+    persistor = getattr(workflow, "persistor", None)
+    if isinstance(persistor, SavesCheckpoints):
+        return persistor.parameter_names()
+    if not isinstance(model := getattr(persistor, "model", None), torch.nn.Module):
+        return None
+    return {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
 
 
 def is_fedopt(component: Any) -> bool:

@@ -25,3 +25,8 @@ def is_best_so_far(workflow: Any, metrics: Mapping[str, Any]) -> bool:
         return False
     (metric, _, is_better), best = workflow.stop_condition, workflow.best_target_metric_value
     return metrics.get(metric) is not None and (best is None or bool(is_better(metrics[metric], best)))
+
+
+@BEST_MODEL.uses(_STOPPING, "stop_condition")
+def stop_metric(workflow: Any) -> str:
+    return str(workflow.stop_condition[0])

@@ -51,3 +51,9 @@ def surround_next_task(
             del backend._run_task, backend._send_task_ready
 
     backend._run_task = run_task
+
+
+@HANDOVER.uses(_EXECUTOR, "_server_expected_format")
+def exchanges_arrays(executor: Any) -> bool:
+    """NVFlare's own transfer to such an executor's trainer cannot carry a torch tensor."""
+    return bool(executor._server_expected_format == "numpy")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,8 +64,17 @@ def stop_state(fedavg: Any) -> dict[str, Any] | None:
 
 @RESUME.uses(_FEDAVG, "best_target_metric_value", "num_fl_rounds_without_improvement")
 def restore_stop_state(fedavg: Any, stop: Mapping[str, Any] | None) -> None:
-    if stop and stop["metric"] == _stop_metric(fedavg):
+    if stop and stop["metric"] == _stop_metric(fedavg) and math.isfinite(stop["best"]):
         fedavg.best_target_metric_value, fedavg.num_fl_rounds_without_improvement = stop["best"], stop["waited"]
+
+
+@RESUME.uses(_FEDAVG, "stop_condition", "patience")
+def would_stop(fedavg: Any, stop: Mapping[str, Any] | None) -> bool:
+    """Whether this job's patience and target end a run that is in that state."""
+    if not (stop and stop["metric"] == _stop_metric(fedavg)):
+        return False
+    _, target, is_met = fedavg.stop_condition
+    return bool(is_met(stop["best"], target) or (fedavg.patience and fedavg.patience <= stop["waited"]))
 
 
 @RESUME.uses(_FEDAVG, "stop_condition")

@@ -59,8 +59,8 @@ class CacheLookup:
         if self._offered.get(index, content) != content:  # a lossy replica, which no other job will offer
             return
         try:
-            self._cache.store(content, data, spec.nbytes)
-            if index not in self._offered:
+            stored = self._cache.store(content, data, spec.nbytes)
+            if stored and index not in self._offered:  # a job discards only what it has stored itself
                 self._cache.discard(self._drifted.get(spec.name, content))
                 self._drifted[spec.name] = content
         except OSError as error:

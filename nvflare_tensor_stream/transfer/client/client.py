@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import StorageError
 from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
-from ...scratch.cache import Cache
+from ...scratch.cache_rules import JobCache
 from ...scratch.copies import Copies
 from ...scratch.folder import DiskFile, Folder
 from ...scratch.pages import WarmPages
@@ -39,6 +39,7 @@ class Client:
         self.folder = folder
         self.clock = clock
         self.options = options
+        self.cache: JobCache | None = None
         self.buffers = Buffers()
         self.pages = WarmPages()
         self.pool = Pool()
@@ -94,8 +95,8 @@ class ClientTask:
             client, recipient = self._client, Recipient(external, self._ticket.training)
             places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
             download = Download(manifest, self._ticket.training, self._copies, places, workers(options.threads))
-            if options.cache:
-                download.look_up(Cache(Path(options.cache).expanduser(), options.cache_bytes), caller)
+            if client.cache:
+                download.look_up(client.cache.open(), caller)
             download.run(caller, options, meter)
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()

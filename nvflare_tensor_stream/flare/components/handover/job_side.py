@@ -27,6 +27,8 @@ from ....scratch.views import bytes_of, tensors_of
 from ....system import memory
 from ....system.units import duration
 from ....system.workers import workers
+from ....tensors.spec import is_narrow
+from ....tensors.tree import map_leaves
 from ....transfer.client.client import Client, ClientTask
 from ....wire.manifest import Manifest
 from ....wire.message import expect, unpack
@@ -39,6 +41,7 @@ from .references import is_file_name, put_in_files, references, resolve, with_co
 log = logging.getLogger(PACKAGE)
 
 _STARTUP = str(Path(__file__).with_name("startup"))
+_APART = (ExecutionMode.EXTERNAL_PROCESS, ExecutionMode.ATTACH)
 _NOT_LOADED = (
     "it did not load this package. It may be in another container, or have been started with `python -I` or with "
     "another PYTHONPATH"
@@ -62,9 +65,9 @@ class JobSide:
         self._obstacles: dict[str, str | None] = {}  # of each trainer that has introduced itself, by its address
         self._task: _Task | None = None
         self._warned: set[str] = set()
-        launches = any(_mode(each) == ExecutionMode.EXTERNAL_PROCESS for each in running.handlers(fl_ctx))
-        self._on = launches and handover.HANDOVER.is_available(fl_ctx)
-        if self._on:
+        modes = set(map(_mode, running.handlers(fl_ctx))).intersection(_APART)
+        self._on = bool(modes) and handover.HANDOVER.is_available(fl_ctx)
+        if self._on and ExecutionMode.EXTERNAL_PROCESS in modes:
             cell = fl_ctx.get_engine().get_cell()
             serve(cell, HANDOVER, partial(self._answer, cell.get_fqcn()))
             sys.path.insert(0, _STARTUP)  # NVFlare gives a trainer this process's path
@@ -74,6 +77,8 @@ class JobSide:
         executor, self._task = running.executor(fl_ctx), None
         if _mode(executor) == ExecutionMode.ATTACH:
             self._task = _Task("it was started outside the job, in attach mode", transfers)
+            if self._on:
+                _fit_for_nvflare(fl_ctx.get_prop(FLContextKey.TASK_DATA), fl_ctx)
         elif _mode(executor) == ExecutionMode.EXTERNAL_PROCESS:
             self._task = task = _Task("this release of NVFlare lacks a name that is needed", transfers)
             if self._on:
@@ -119,6 +124,8 @@ class JobSide:
         address, pid, run = call
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
+            if task.obstacle:
+                _fit_for_nvflare(shareable, fl_ctx)
             outgoing = shareable if task.obstacle else give(shareable, self._client, task.transfers)
             _add_seconds(task, time.monotonic() - start)
             with memory.watching(pid, self._note_trainer_bytes):
@@ -162,13 +169,20 @@ def take(result: Shareable, client: Client, transfers: ClientTask) -> float:
     return float(said.get("seconds", 0))
 
 
+def _fit_for_nvflare(task: Shareable, fl_ctx: FLContext) -> None:
+    """In the NumPy format bf16 travels as fp32, as NVFlare's own persistor sends it."""
+    if handover.exchanges_arrays(running.executor(fl_ctx)):
+        widened = map_leaves(content_of(task), lambda _, leaf: leaf.float().numpy() if is_narrow(leaf) else leaf)
+        replace_content(task, widened)
+
+
 def _viewed(manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
     return join(manifest, enumerate(tensors_of(manifest, bytes_of(manifest, extents))))
 
 
 def is_external(fl_ctx: FLContext) -> bool:
     """Whether the current task is for a trainer in another process."""
-    return _mode(running.executor(fl_ctx)) in (ExecutionMode.EXTERNAL_PROCESS, ExecutionMode.ATTACH)
+    return _mode(running.executor(fl_ctx)) in _APART
 
 
 def _mode(executor: Any) -> str | None:

@@ -23,7 +23,7 @@ from ....scratch.views import bytes_of, tensors_of
 from ....system.workers import Workers, workers
 from ....wire.manifest import Manifest
 from ....wire.message import unpack
-from ...patches import trainer
+from ...patches import conversion, trainer
 from ..cell import cell_link
 from ..envelope import HANDOVER, content_of
 from ..payload import join, split
@@ -95,6 +95,8 @@ class TrainerSide:
             call(problem=getattr(error, "strerror", None) or str(error))
         else:
             call(proof=proof.name)
+            if conversion.CONVERSION.is_available(None):
+                conversion.spare_narrow_floats()
 
     def _task(self, manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
         specs, ties = manifest.specs, manifest.ties

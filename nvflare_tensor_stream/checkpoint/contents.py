@@ -1,0 +1,112 @@
+"""Which of a folder's files are a model's own: those that transformers, PEFT or sentence-transformers open.
+
+The weights are found as `from_pretrained` finds them, and a test holds the two together. transformers has no public
+function for that, and an adapter's folder is read without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConfigError
+from ..options import matcher
+from ..system.documents import read_json, read_object
+
+CONFIG, INDEX = "config.json", ".index.json"
+MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
+MODULES = "modules.json"  # sentence-transformers' list of a model's stages
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+_is_beside = matcher(
+    (
+        *(CONFIG, "generation_config.json", "adapter_config.json", *_PROCESSORS, "audio_tokenizer_config.json"),
+        *(_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+        *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+        *("spm.model", "tiktoken.model", "*.tiktoken", "chat_template.jinja", "chat_template.json"),
+        *(MODULES, "config_sentence_transformers.json", "sentence_*_config.json"),
+        *("LICENSE", "LICENSE.*", "NOTICE", "NOTICE.*"),
+    )
+)
+
+
+def weights_file(folder: Path) -> Path | None:
+    """The file that holds the weights, or the index of their shards."""
+    chosen = read_object(folder / CONFIG).get("transformers_weights") if (folder / CONFIG).is_file() else None
+    if chosen:
+        return _inside(folder, chosen, folder / CONFIG)
+    found = [path for name in WEIGHT_FILES for end in ("", INDEX) if (path := folder / (name + end)).is_file()]
+    if found and not is_adapter(found[0]) and is_adapter(found[-1]):
+        raise ConfigError(
+            f"{folder} has both a model, {found[0].name}, and an adapter, {found[-1].name}; give each its own folder"
+        )
+    return found[0] if found else None
+
+
+def is_adapter(weights: Path) -> bool:
+    return weights.name.startswith("adapter_model.")
+
+
+def shards_of(weights: Path) -> list[Path]:
+    if not weights.name.endswith(INDEX):
+        return [weights]
+    if not isinstance(places := read_object(weights).get("weight_map"), dict):
+        raise ConfigError(f"{weights} has no weight_map")
+    shards = [_inside(weights.parent, name, weights) for name in dict.fromkeys(map(str, places.values()))]
+    if missing := next((shard for shard in shards if not shard.is_file()), None):
+        raise ConfigError(f"{weights} lists the shard {missing.name}, which is missing")
+    return shards
+
+
+def side_files(folder: Path) -> list[Path]:
+    """All of the model's files but its weights."""
+    files = {*_beside(folder), *folder.glob("additional_chat_templates/*.jinja")}
+    for part in (*folder.glob("*tokenizer/"), *folder.glob("*processor/")):  # a processor's further parts
+        files.update(_beside(part))
+    for stage in stages(folder):
+        weights = weights_file(stage)
+        files.update(_beside(stage), [weights, *shards_of(weights)] if weights else [])
+    return sorted(file for file in files if file.is_file())
+
+
+def stages(folder: Path) -> list[Path]:
+    """The subfolders of a sentence-transformers model, such as its pooling."""
+    listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
+    paths = (each.get("path") for each in (listed if isinstance(listed, list) else ()) if isinstance(each, dict))
+    return [stage for path in paths if path and (stage := _inside(folder, path, folder / MODULES)) != folder]
+
+
+def _beside(folder: Path) -> Iterator[Path]:
+    yield from (path for path in folder.glob("*") if _is_beside(path.name))
+    if find_spec("transformers") is None:
+        return
+    for name in (CONFIG, _TOKENIZER_CONFIG, *_PROCESSORS):
+        if (folder / name).is_file():
+            yield from _named_by(read_object(folder / name), folder)
+
+
+def _named_by(config: dict[str, Any], folder: Path) -> Iterator[Path]:
+    """The vocabulary of the tokenizer's class, and the model's own code. None of that code is run."""
+    if isinstance(name := config.get("tokenizer_class"), str):
+        import transformers
+
+        with contextlib.suppress(AttributeError, ImportError):  # one of the model's own, or one that needs an extra
+            yield from (folder / file for file in getattr(transformers, name).vocab_files_names.values())
+    classes = config.get("auto_map") or ()
+    for entry in classes.values() if isinstance(classes, dict) else classes:
+        for path in filter(None, entry if isinstance(entry, list) else [entry]):
+            if (code := folder / f"{Path(str(path)).name.rpartition('.')[0]}.py").is_file():
+                from transformers.dynamic_module_utils import get_relative_import_files
+
+                imported = map(Path, get_relative_import_files(code))
+                yield from (code, *(file for file in imported if ".." not in file.relative_to(folder).parts))
+
+
+def _inside(folder: Path, name: Any, source: Path) -> Path:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ConfigError(f"{source} names {name!r:.200}, which is not inside {folder}")
+    return folder / name
