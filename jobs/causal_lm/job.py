@@ -47,7 +47,7 @@ def parse_args() -> argparse.Namespace:
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, help="the server's; by default it only averages")
     add("--optimizer-args", type=json.loads, metavar="JSON", help="""changes to its settings, as in '{"lr": 0.5}'""")
     add("--resume", type=absolute, metavar="DIR", help="the server keeps each round here, and goes on from the last")
-    add("--cache", type=absolute, metavar="DIR", help="the sites keep the first model here, for later jobs")
+    add("--cache", type=absolute, metavar="DIR", help="sites keep the first model for later jobs that name this DIR")
     add("--clients", type=positive, default=2, metavar="N", help="sites (%(default)s)")
     add("--rounds", type=positive, default=2, metavar="N", help="rounds (%(default)s)")
     add("--steps", type=positive, default=10, metavar="N", help="batches a round (%(default)s)")

@@ -136,8 +136,7 @@ class Snapshot(NamedTuple):
 
 def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
     """For each array that lies in a `MappedFile.view` and has not been written to, the same bytes in the file."""
-    with _lock:
-        views = dict(_views)
+    views = _live_views()
     starts = sorted(views)
 
     def locate(array: Bytes | None) -> tuple[int, Snapshot] | None:
@@ -175,14 +174,18 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
 
 def files_under(arrays: Sequence[Bytes | None]) -> set[MappedFile]:
     """Those that any of the arrays is a view of. Nothing is read."""
-    with _lock:
-        views = dict(_views)
+    views = _live_views()
     addresses = sorted(array.ctypes.data for array in arrays if array is not None)
     return {
         view.owner
         for start, view in views.items()
         if bisect_left(addresses, start) < bisect_left(addresses, start + view.nbytes)
     }
+
+
+def _live_views() -> dict[int, _Mapping]:
+    with _lock:
+        return dict(_views.items())  # a view may be collected between a look at the keys and a look-up
 
 
 def same_bytes(first: Bytes, second: Bytes) -> bool:

@@ -279,7 +279,9 @@ def test_what_is_imported_is_declared_and_nothing_else():
         )
     providers = metadata.packages_distributions()
     used = {named(each) for names in imported for each in providers.get("".join(names), ())} - {"nvflare-tensor-stream"}
-    wanted = (each for each in metadata.requires("nvflare-tensor-stream") if not re.search("== .(dev|bench)", each))
+    wanted = (
+        each for each in metadata.requires("nvflare-tensor-stream") if not re.search("== .(dev|bench|test)", each)
+    )
     assert used == set(map(named, wanted))
 
 

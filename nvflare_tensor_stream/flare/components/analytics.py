@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import queue
 import re
 import threading
+from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -38,22 +37,31 @@ class Analytics:
 
     def __init__(self, fl_ctx: FLContext) -> None:
         self._engine = fl_ctx.get_engine()
-        self._waiting: queue.Queue[_Points | None] = queue.Queue(_MOST_WAITING)
-        self._thread = threading.Thread(target=self._deliver, name="tensor_stream", daemon=True)
-        self._thread.start()
+        self._waiting: deque[_Points] = deque()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None  # only while something waits
 
     def publish(self, site: str, round: int, scalars: Mapping[str, float]) -> None:
-        with contextlib.suppress(queue.Full):
-            self._waiting.put_nowait(_Points(site, round, scalars))
+        with self._lock:
+            if len(self._waiting) < _MOST_WAITING:
+                self._waiting.append(_Points(site, round, scalars))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._deliver, name="tensor_stream", daemon=True)
+                self._thread.start()
 
     def close(self) -> None:
         """Before the receivers are closed."""
-        with contextlib.suppress(queue.Full):
-            self._waiting.put(None, timeout=_LAST_WAIT_SECONDS)
-            self._thread.join(_LAST_WAIT_SECONDS)
+        if thread := self._thread:
+            thread.join(_LAST_WAIT_SECONDS)
+
+    def _next(self) -> _Points | None:
+        with self._lock:
+            if not self._waiting:
+                self._thread = None
+            return self._waiting.popleft() if self._waiting else None
 
     def _deliver(self) -> None:
-        for site, round, scalars in iter(self._waiting.get, None):
+        for site, round, scalars in iter(self._next, None):
             fl_ctx = self._engine.new_context()
             handlers = running.handlers(fl_ctx)
             # A W&B run has one step for all its series, which can only go forward. It is the trainer's to move.
