@@ -23,7 +23,7 @@ test-lowest: .venv/installed-dev
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip install -q --python .venv/lowest --resolution lowest-direct -r pyproject.toml --extra transformers --extra lora
 	$(BIN)/uv pip freeze -q --python .venv/lowest > .venv/lowest/held.txt
-	$(BIN)/uv pip install -q --python .venv/lowest -c .venv/lowest/held.txt -e '.[test]'
+	$(BIN)/uv pip install -q --python .venv/lowest -c .venv/lowest/held.txt -e '.[test]' 'pyarrow<22' # later ones need NumPy 2
 	.venv/lowest/bin/pytest -q -n auto --dist loadgroup -m "not job and not slow"
 
 lint: .venv/installed-dev

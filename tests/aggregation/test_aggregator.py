@@ -87,7 +87,7 @@ def test_weights_and_metrics_are_stock_fedavgs(start):
 
     stock, ours = BaseFedAvg.aggregate_fn(results()), aggregate(start({"w": np.zeros(4, np.float32)}), results())
     assert ours.metrics == pytest.approx(stock.metrics)
-    np.testing.assert_allclose(ours.params["w"], stock.params["w"], rtol=2e-7, strict=True)
+    torch.testing.assert_close(ours.params["w"], stock.params["w"], rtol=2e-7, atol=0)
 
 
 def test_site_weights_exclusions_and_partial_updates(start):
