@@ -66,13 +66,12 @@ def download(name: str) -> Path:
             ) from None
 
     folder = fetch(*_SMALL_FILES)
-    for part in (folder, *stages(folder)):
-        inside = "" if part == folder else f"{part.relative_to(folder).as_posix()}/"
-        for file in WEIGHT_FILES:
-            stem, _, suffix = file.partition(".")
-            fetch(f"{inside}{file}", f"{inside}{stem}-*[0-9].{suffix}")
-            if (part / file).is_file() or (part / (file + INDEX)).is_file():
-                break
+    of_stages = [f"{stage.relative_to(folder).as_posix()}/*" for stage in stages(folder)]
+    for file in WEIGHT_FILES:
+        stem, _, suffix = file.partition(".")
+        fetch(file, f"{stem}-*[0-9].{suffix}", *of_stages)
+        if (folder / file).is_file() or (folder / (file + INDEX)).is_file():
+            break
     return folder
 
 
