@@ -137,9 +137,10 @@ def is_torch(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_narrow(value: Any) -> bool:
-    """Whether it is a torch tensor of floats that NumPy has no dtype for."""
-    return is_torch(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8", "torch.float4"))
+def widened(value: Any) -> Any:
+    """A tensor of a float dtype that NumPy lacks, in fp32. Anything else as it is."""
+    narrow = is_torch(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+    return value.float() if narrow else value
 
 
 def describe(name: str, tensor: Any) -> Spec:

@@ -105,23 +105,27 @@ def test_the_report_counts_the_trainers_memory_and_shows_the_handover_apart(job)
 
 
 def test_a_bf16_model_trains_in_a_recipes_default_exchange_format(tmp_path):
-    """NumPy has no bf16. site-3's trainer cannot load our package, and site-2's runs in the job process."""
-    save_file(start := torch.nn.BatchNorm1d(4).bfloat16().state_dict(), tmp_path / "start.safetensors")
+    """NumPy has no bf16, and the stock aggregator drops a result of arrays that follows one of tensors.
+
+    site-2's trainer runs in the job process, and site-3's cannot load our package. Both train in fp32.
+    """
+    save_file(torch.nn.BatchNorm1d(4).bfloat16().state_dict(), tmp_path / "start.safetensors")
     recipe = FedAvgRecipe(
         min_clients=3,
         num_rounds=2,
         train_script=str(SITE / "bf16_trainer.py"),
         train_args="bfloat16",
         launch_external_process=True,
-        aggregator=DiskAggregator(),
         model_persistor=SafetensorsPersistor(tmp_path / "start.safetensors"),
     )
-    apart = {"command": "python3 -I", "train_args": "float32"}
-    set_per_site_config(recipe, {"site-1": {}, "site-2": {"launch_external_process": False}, "site-3": apart})
+    inside, apart = (
+        {**way, "train_args": "float32"} for way in ({"launch_external_process": False}, {"command": "python3 -I"})
+    )
+    set_per_site_config(recipe, {"site-1": {}, "site-2": inside, "site-3": apart})
     simulation = Simulation(enable_streaming(recipe), tmp_path, clients=3)
     assert not simulation.records(journal.Failure)
     final = load_file(simulation.saved("FL_global_model.safetensors"))
-    assert_same({name: final[name] for name in start}, {**start, "weight": start["weight"] + 2})
+    assert final["weight"].tolist() == [1 + 2 * (1 + 4 + 16) / 3] * 4
     assert main(["check", str(simulation.job)]) == 0
 
 

@@ -70,7 +70,7 @@ class ClientSite:
         self._client.cache = cache
         self._handover = JobSide(self._client, self.report, fl_ctx)
         if greeting.has("sender") and conversion.CONVERSION.is_available(None):
-            conversion.spare_narrow_floats()
+            conversion.keep_kinds()
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...tensors.spec import is_narrow
+from ...tensors.spec import is_torch, widened
 from .feature import Feature, module
 
 CONVERSION = Feature("bf16 results in the NumPy exchange format")
+_CAME_AS_TENSORS = "tensor_stream_tensors"
 
 
-@CONVERSION.uses(module("nvflare.client.converter_utils"), "_pytorch_to_numpy")
-def spare_narrow_floats() -> None:
-    """A tensor of a dtype that NumPy lacks stays a tensor. Only streaming can carry such a mixture."""
+@CONVERSION.uses(module("nvflare.client.converter_utils"), "_numpy_to_pytorch", "_pytorch_to_numpy")
+def keep_kinds() -> None:
+    """What came as a tensor goes back as one, and all else as an array. Only streaming can carry such a mixture.
+
+    So all sites return the same kind, whatever dtype they train in. The stock aggregator cannot add one to the other.
+    """
     import nvflare.client.converter_utils as stock
 
-    convert = stock._pytorch_to_numpy
-    if convert.__name__ == "convert_the_others":
+    inwards, outwards = stock._numpy_to_pytorch, stock._pytorch_to_numpy
+    if inwards.__name__ == "note_kinds":
         return
 
-    def convert_the_others(params: dict[Any, Any], *arguments: Any) -> dict[Any, Any]:
-        narrow = {name for name, value in params.items() if is_narrow(value)}
-        arrays = convert({name: value for name, value in params.items() if name not in narrow}, *arguments)
-        return {name: arrays.get(name, value) for name, value in params.items() if name in narrow or name in arrays}
+    def note_kinds(params: dict[Any, Any], state: dict[str, Any], *rest: Any) -> Any:
+        state.setdefault(_CAME_AS_TENSORS, {}).update({name: is_torch(value) for name, value in params.items()})
+        return inwards(params, state, *rest)
 
-    stock._pytorch_to_numpy = convert_the_others
+    def restore_kinds(params: dict[Any, Any], state: dict[str, Any], *rest: Any) -> dict[Any, Any]:
+        came = state.get(_CAME_AS_TENSORS, {})
+        kept = {name: value for name, value in params.items() if came.get(name) and is_torch(value)}
+        others = {name: widened(value) for name, value in params.items() if name not in kept}
+        result = outwards(others, state, *rest) | kept
+        return {name: result[name] for name in params if name in result}
+
+    stock._numpy_to_pytorch, stock._pytorch_to_numpy = note_kinds, restore_kinds

@@ -8,12 +8,13 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgpack
+import numpy as np
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
@@ -27,7 +28,7 @@ from ....scratch.views import bytes_of, tensors_of
 from ....system import memory
 from ....system.units import duration
 from ....system.workers import workers
-from ....tensors.spec import is_narrow
+from ....tensors.spec import is_torch, widened
 from ....tensors.tree import map_leaves
 from ....transfer.client.client import Client, ClientTask
 from ....wire.manifest import Manifest
@@ -54,6 +55,7 @@ class _Task:
     transfers: ClientTask
     seconds: float = 0.0
     returned: float | None = None  # when the trainer's result came, which NVFlare may then still have to fetch
+    converted: set[Any] = field(default_factory=set)  # the paths of tensors that NVFlare's transfer took as arrays
 
 
 class JobSide:
@@ -78,7 +80,7 @@ class JobSide:
         if _mode(executor) == ExecutionMode.ATTACH:
             self._task = _Task("it was started outside the job, in attach mode", transfers)
             if self._on:
-                _fit_for_nvflare(fl_ctx.get_prop(FLContextKey.TASK_DATA), fl_ctx)
+                _to_arrays(fl_ctx.get_prop(FLContextKey.TASK_DATA), self._task.converted, fl_ctx)
         elif _mode(executor) == ExecutionMode.EXTERNAL_PROCESS:
             self._task = task = _Task("this release of NVFlare lacks a name that is needed", transfers)
             if self._on:
@@ -89,6 +91,8 @@ class JobSide:
         task, self._task = self._task, None
         if task is None:
             return
+        if task.converted:
+            _to_tensors(fl_ctx.get_prop(FLContextKey.TASK_RESULT), task.converted)
         site, name = fl_ctx.get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_NAME)
         if task.obstacle and task.obstacle not in self._warned:
             self._warned.add(task.obstacle)
@@ -125,7 +129,7 @@ class JobSide:
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
             if task.obstacle:
-                _fit_for_nvflare(shareable, fl_ctx)
+                _to_arrays(shareable, task.converted, fl_ctx)
             outgoing = shareable if task.obstacle else give(shareable, self._client, task.transfers)
             _add_seconds(task, time.monotonic() - start)
             with memory.watching(pid, self._note_trainer_bytes):
@@ -169,11 +173,27 @@ def take(result: Shareable, client: Client, transfers: ClientTask) -> float:
     return float(said.get("seconds", 0))
 
 
-def _fit_for_nvflare(task: Shareable, fl_ctx: FLContext) -> None:
-    """In the NumPy format bf16 travels as fp32, as NVFlare's own persistor sends it."""
+def _to_arrays(task: Shareable, converted: set[Any], fl_ctx: FLContext) -> None:
+    """In the NumPy format NVFlare carries no tensor. So bf16 travels as fp32, as its own persistor sends it."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if not is_torch(leaf):
+            return leaf
+        converted.add(path)
+        return widened(leaf).numpy(force=True)
+
     if handover.exchanges_arrays(running.executor(fl_ctx)):
-        widened = map_leaves(content_of(task), lambda _, leaf: leaf.float().numpy() if is_narrow(leaf) else leaf)
-        replace_content(task, widened)
+        replace_content(task, map_leaves(content_of(task), convert))
+
+
+def _to_tensors(result: Shareable, converted: set[Any]) -> None:
+    """The other sites return these as tensors, and the stock aggregator cannot add an array to a tensor."""
+    import torch
+
+    def convert(path: Any, leaf: Any) -> Any:
+        return torch.from_numpy(leaf) if path in converted and isinstance(leaf, np.ndarray) else leaf
+
+    replace_content(result, map_leaves(content_of(result), convert))
 
 
 def _viewed(manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:

@@ -96,7 +96,7 @@ class TrainerSide:
         else:
             call(proof=proof.name)
             if conversion.CONVERSION.is_available(None):
-                conversion.spare_narrow_floats()
+                conversion.keep_kinds()
 
     def _task(self, manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
         specs, ties = manifest.specs, manifest.ties
