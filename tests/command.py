@@ -1,5 +1,6 @@
 """Runs the real command as a user would, on a small NumPy job that starts quickly."""
 
+import contextlib
 import json
 import os
 import signal
@@ -155,3 +156,12 @@ class Command:
 
     def __exit__(self, *exception):
         self.process.kill()
+
+
+def kill_servers_job(ancestor, job_id=""):
+    """Kills the server's job process among the descendants of a process id, or of this process. Others may end meanwhile."""
+    for process in psutil.Process(ancestor).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if all(word in " ".join(process.cmdline()) for word in ("runner_process", job_id)):
+                return process.kill()
+    raise AssertionError("the server has no job process")

@@ -19,7 +19,17 @@ from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 from nvflare_tensor_stream.journal import Metrics
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from ..command import Command, edit_json, free_port, records, share_sent, snapshot, wait_until, write_job
+from ..command import (
+    Command,
+    edit_json,
+    free_port,
+    kill_servers_job,
+    records,
+    share_sent,
+    snapshot,
+    wait_until,
+    write_job,
+)
 
 pytestmark = pytest.mark.job
 
@@ -120,8 +130,7 @@ def test_a_killed_server_is_blamed_and_its_download_has_no_working_file(tmp_path
         wait_until((tmp_path / "held").exists)
         (log,) = (tmp_path / "w/federation").rglob("localhost/*/log.txt")
         wait_until(lambda: log.read_text().count("Aggregated 1/2") == 2)
-        family = psutil.Process(poc.process.pid).children(recursive=True)
-        next(process for process in family if "runner_process" in " ".join(process.cmdline())).kill()
+        kill_servers_job(poc.process.pid)
         poc.finish()
     assert "failed: server: its process died" in poc.err
     working = {path.name for path in (tmp_path / "w/federation").rglob(f"localhost/{streams}/*")}

@@ -1,6 +1,5 @@
 """A real federation whose server is killed in the middle of a job, which is then submitted again."""
 
-import psutil
 import pytest
 import torch
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
@@ -11,7 +10,7 @@ from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from ..command import free_port, wait_until
+from ..command import free_port, kill_servers_job, wait_until
 from ..simulation import SITE, arithmetic
 
 pytestmark = pytest.mark.job
@@ -49,8 +48,7 @@ def resumed(tmp_path_factory):
         first = {codec: federation.submit(job) for codec, job in jobs.items()}
         for codec, job_id in first.items():
             wait_until((root / codec / "held").exists, 300)
-            family = psutil.Process().children(recursive=True)
-            next(p for p in family if all(w in " ".join(p.cmdline()) for w in ("runner_process", job_id))).kill()
+            kill_servers_job(None, job_id)
             (root / codec / "held").write_text("released")
         for codec, job_id in first.items():
             assert federation.wait(job_id) != "FINISHED:COMPLETED"
