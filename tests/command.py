@@ -159,7 +159,7 @@ class Command:
 
 
 def kill_servers_job(ancestor, job_id=""):
-    """Kills the server's job process among the descendants of a process id, or of this process. Others may end meanwhile."""
+    """Kills the server's job process below a process id, or below this process. Others may end meanwhile."""
     for process in psutil.Process(ancestor).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             if all(word in " ".join(process.cmdline()) for word in ("runner_process", job_id)):
