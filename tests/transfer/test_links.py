@@ -265,6 +265,7 @@ def test_nothing_leaks(tmp_path, codec, ending):
             task.submit(moved(task.model, 1))
         federation.server.release("a")
 
+    gc.unfreeze()  # an earlier module's last objects have threads until they are collected
     federation = Federation(tmp_path, codec=codec, timeout=3 if ending == "failure" else 20)
     run()
     deadline = time.monotonic() + 20
