@@ -314,6 +314,7 @@ def test_copy_makes_a_job_and_never_overwrites(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "digits/meta.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_wheel_carries_the_jobs_and_the_template(tmp_path):
     root = Path(__file__).parents[2]
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
