@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import math
 import os
 import sys
@@ -37,7 +36,7 @@ _CAUSAL_LM = Path(__file__).resolve().parents[1] / "jobs" / "causal_lm"
 _RECORDED_MODEL = "distilbert/distilgpt2"
 _RECORDED_BLOCKS = (0, 2, 3, 5)  # of six: the first, the middle two and the last
 # The settings of the accuracy benchmark's distilgpt2 jobs.
-_RECORDED_TRAINING = argparse.Namespace(steps=5, batch_size=4, length=64, learning_rate=1e-4, dtype="fp32")
+_STEPS, _BATCH_SIZE, _LENGTH, _LEARNING_RATE = 5, 4, 64, 1e-4
 
 
 @dataclass(frozen=True)
@@ -94,17 +93,16 @@ def record(folder: Path) -> None:
 
 
 def _fine_tune(recording: replay.Recording) -> Iterator[tuple[Path, dict[str, torch.Tensor]]]:
-    """The contents of each file. The whole model trains, with the text and the training loop of jobs/causal_lm."""
+    """The contents of each file. The whole model trains, on the text of jobs/causal_lm."""
     sys.path.insert(0, str(_CAUSAL_LM))
     import corpus
-    from client import train
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    tokenizer, settings, batches = AutoTokenizer.from_pretrained(_RECORDED_MODEL), _RECORDED_TRAINING, {}
+    tokenizer, batches = AutoTokenizer.from_pretrained(_RECORDED_MODEL), {}
     for site in replay.SITES:
-        blocks, _ = corpus.token_blocks(corpus.documents(None, site, len(replay.SITES)), tokenizer, settings.length)
-        batches[site] = InfiniteDataLoader(torch.utils.data.DataLoader(blocks, settings.batch_size, shuffle=True))
+        blocks, _ = corpus.token_blocks(corpus.documents(None, site, len(replay.SITES)), tokenizer, _LENGTH)
+        batches[site] = InfiniteDataLoader(torch.utils.data.DataLoader(blocks, _BATCH_SIZE, shuffle=True))
 
     model = AutoModelForCausalLM.from_pretrained(_RECORDED_MODEL).float()
     local = model.transformer.state_dict()  # shares the model's memory; the head is tied to the embedding
@@ -114,11 +112,21 @@ def _fine_tune(recording: replay.Recording) -> Iterator[tuple[Path, dict[str, to
         updates = []
         for site in replay.SITES:
             model.transformer.load_state_dict(weights)
-            train(model, batches[site], settings)
+            _train(model, batches[site])
             updates.append({name: local[name] - tensor for name, tensor in weights.items()})
             yield recording.update_file(site, round), _replayed_part(updates[-1])
         for name, tensor in weights.items():
             tensor += sum(update[name] for update in updates) / len(updates)
+
+
+def _train(model: torch.nn.Module, batches: InfiniteDataLoader) -> None:
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=_LEARNING_RATE, fused=True)
+    for _ in range(_STEPS):
+        tokens = next(batches)
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _replayed_part(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

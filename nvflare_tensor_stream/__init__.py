@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .flare.components.receiver import TensorReceiver
     from .flare.components.sender import TensorSender
     from .flare.components.streamers import TensorClientStreamer, TensorServerStreamer
+    from .flare.fedavg_recipe import StreamingFedAvgRecipe
     from .flare.provision import AllowListBuilder
     from .flare.recipe import enable_streaming
 
@@ -22,6 +23,7 @@ _HOMES = {
     "DiskAggregator": "flare.aggregation.aggregator",
     "MXUnpackFilter": "flare.components.mx_filter",
     "SafetensorsPersistor": "flare.aggregation.persistor",
+    "StreamingFedAvgRecipe": "flare.fedavg_recipe",
     "TensorClientStreamer": "flare.components.streamers",
     "TensorReceiver": "flare.components.receiver",
     "TensorSender": "flare.components.sender",
@@ -40,6 +42,7 @@ __all__ = [
     "DiskAggregator",
     "MXUnpackFilter",
     "SafetensorsPersistor",
+    "StreamingFedAvgRecipe",
     "TensorClientStreamer",
     "TensorReceiver",
     "TensorSender",

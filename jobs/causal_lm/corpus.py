@@ -3,14 +3,30 @@
 import codecs
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from nvflare_tensor_stream.data import train_validation_split
+from nvflare_tensor_stream.data import InfiniteDataLoader, train_validation_split
 
 _HELD_OUT_BLOCKS = 32
+
+
+class Endless(IterableDataset):
+    """Shuffled blocks. Each round goes on where the last one stopped, though the Trainer starts afresh."""
+
+    def __init__(self, blocks: Subset) -> None:
+        self._blocks = InfiniteDataLoader(DataLoader(blocks, batch_size=None, shuffle=True))
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        while True:
+            yield next(self._blocks)
+
+
+def as_batch(blocks: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return dict.fromkeys(("input_ids", "labels"), torch.stack(blocks))
 
 
 def site_index(name: str, sites: int) -> int:

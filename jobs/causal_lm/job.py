@@ -6,10 +6,10 @@ import json
 import math
 import os
 import sys
-import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
+from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.options import CODECS
 
 NAME = "causal_lm"
@@ -85,10 +85,12 @@ def parse_args() -> argparse.Namespace:
 
 def check_inputs(args: argparse.Namespace) -> None:
     """Finds now what would otherwise fail at a site, a minute later."""
-    if importlib.util.find_spec("transformers") is None:
-        raise ValueError("this job needs transformers: pip install transformers")
+    if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
+        raise ValueError(
+            "this job needs transformers and accelerate: pip install 'nvflare-tensor-stream[transformers]'"
+        )
     if args.lora and importlib.util.find_spec("peft") is None:
-        raise ValueError("--lora needs PEFT: pip install peft")
+        raise ValueError("--lora needs PEFT: pip install 'nvflare-tensor-stream[lora]'")
     if not args.export:  # an exported job's files are on other machines
         import corpus
 
@@ -104,55 +106,40 @@ def check_inputs(args: argparse.Namespace) -> None:
         raise ValueError(f"--length is {args.length}, but {args.model} reads at most {longest} tokens")
 
 
-def write_adapter(args: argparse.Namespace, folder: str) -> str:
-    """An untrained one, which is the same each time, so that a run can resume. Its path is relative, to be packed."""
-    import torch
-    from client import with_adapter
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(args.model)
-    torch.manual_seed(args.seed)
-    with_adapter(model, args.lora).save_pretrained(Path(folder, "adapter"), save_embedding_layers=False)
-    return os.path.relpath(Path(folder, "adapter"))
-
-
-def build_recipe(args: argparse.Namespace, scratch: str):
-    from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
-    from nvflare.client.config import ExchangeFormat
+def build_recipe(args: argparse.Namespace):
     from nvflare.recipe import add_experiment_tracking
 
-    from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+    from nvflare_tensor_stream import StreamingFedAvgRecipe
 
-    given = {name: value for name in TRAINER_ARGS.split() if (value := getattr(args, name)) is not None}
-    settings = {**OPTIMIZERS[args.optimizer], **(args.optimizer_args or {})} if args.optimizer else None
-    if args.checkpoint:
-        persistor = SafetensorsPersistor(args.checkpoint)
-    elif args.lora:
-        persistor = SafetensorsPersistor(write_adapter(args, scratch), dtype=DTYPES[args.dtype])
+    trainer = {name: getattr(args, name) for name in TRAINER_ARGS.split()}
+    if args.checkpoint:  # as it is, in its own dtype
+        start = {"model": args.checkpoint}
     else:
-        persistor = SafetensorsPersistor(args.model, model_class="AutoModelForCausalLM", dtype=DTYPES[args.dtype])
-    recipe = FedAvgRecipe(
+        from models import lora_config
+
+        lora = lora_config(args.lora) if args.lora else None
+        start = {"model": args.model, "model_class": "AutoModelForCausalLM", "dtype": DTYPES[args.dtype], "lora": lora}
+        trainer["result_dtype"] = args.dtype
+    flags = (f"--{name.replace('_', '-')}={quote(str(value))}" for name, value in trainer.items() if value is not None)
+
+    recipe = StreamingFedAvgRecipe(
         name=NAME,
+        **start,
         min_clients=args.clients,
         num_rounds=args.rounds,
         train_script="client.py",
-        train_args=" ".join(f"--{name.replace('_', '-')}={quote(str(value))}" for name, value in given.items()),
-        aggregator=DiskAggregator(optimizer=args.optimizer, optimizer_args=settings),
-        model_persistor=persistor,
-        server_expected_format=ExchangeFormat.PYTORCH,  # NumPy has no bf16
-        key_metric="loss",
-        key_metric_mode="min",
+        train_args=" ".join(flags),
+        launch_external_process=True,
+        key_metric="eval_loss",
+        codec=args.codec,
+        bits=args.bits,
+        optimizer=args.optimizer,
+        optimizer_args={**OPTIMIZERS[args.optimizer], **(args.optimizer_args or {})} if args.optimizer else None,
+        resume=args.resume,
+        cache=args.cache,
     )
     add_experiment_tracking(recipe, "tensorboard")
-    enable_streaming(recipe, codec=args.codec, bits=args.bits, resume=args.resume, cache=args.cache)
     return recipe
-
-
-def last_kept_round(folder: str | None) -> int | None:
-    try:
-        return json.loads(Path(folder, "resume.json").read_bytes())["round"] if folder else None
-    except (OSError, ValueError, KeyError, TypeError):  # the server says what is wrong with it
-        return None
 
 
 def simulate(recipe, args: argparse.Namespace) -> None:
@@ -161,23 +148,17 @@ def simulate(recipe, args: argparse.Namespace) -> None:
     from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // args.clients, 1)))
-    no_round_left = last_kept_round(args.resume) == args.rounds - 1
-    workspace = Path(recipe.run(SimEnv(num_clients=args.clients, workspace_root=args.workspace)).get_result())
+    # NVFlare starts `python3` for each trainer, and it has to be this environment's.
+    os.environ["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
+    result = recipe.trained_model(recipe.run(SimEnv(num_clients=args.clients, workspace_root=args.workspace)))
 
-    # The simulator also exits with 0 after some failures, so the results decide.
-    results = workspace / "server" / "simulate_job"
-    model = results / "app_server" / "FL_global_model.safetensors"
-    if model.exists() and no_round_left:
-        print(f"No round was left to run. The trained model is {model}")
-        return
-    losses = parse_tensorboard_as_dict(results / "tb_events", ["train_loss", "loss"]) if model.exists() else None
-    if losses is None or (losses["train_loss"]["step"] == args.rounds - 1).sum() < args.clients:
-        raise RuntimeError(f"the job did not finish; the cause is above, and in the logs under {workspace}")
-    for step, loss in losses["loss"].groupby("step")["value"].mean().items():
-        print(f"Held-out loss at the start of round {step}: {loss:.4f}")
-    print(f"The trained model is {model}")
-    if model.with_name("model").is_dir():
-        print(f"from_pretrained opens {model.with_name('model')}")
+    events = result.parents[1] / "tb_events"
+    if any(events.glob("site-*")):  # a resumed job may have had no round left
+        for step, loss in parse_tensorboard_as_dict(events, ["loss"])["loss"].groupby("step")["value"].mean().items():
+            print(f"Held-out loss at the start of round {step}: {loss:.4f}")
+    print(f"The trained model is {result.with_name('FL_global_model.safetensors')}")
+    if result.is_dir():
+        print(f"from_pretrained opens {result}")
 
 
 def main() -> None:
@@ -186,15 +167,14 @@ def main() -> None:
         check_inputs(args)
         # NVFlare bundles the trainer by its path from the working folder.
         os.chdir(Path(__file__).resolve().parent)
-        with tempfile.TemporaryDirectory() as scratch:
-            recipe = build_recipe(args, scratch)
-            if args.export:
-                recipe.export(args.export_dir)
-                start = args.checkpoint or ("the job" if args.lora else args.model)
-                print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {start}")
-            else:
-                simulate(recipe, args)
-    except (OSError, ValueError, RuntimeError) as error:
+        recipe = build_recipe(args)
+        if args.export:
+            recipe.export(args.export_dir)
+            start = args.checkpoint or args.model
+            print(f"Exported {Path(args.export_dir, NAME)}. Its server reads the first model from {start}")
+        else:
+            simulate(recipe, args)
+    except (OSError, ValueError, RuntimeError, TensorStreamError) as error:
         sys.exit(f"error: {error}")
 
 

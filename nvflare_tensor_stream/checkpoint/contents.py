@@ -16,7 +16,7 @@ from ..errors import ConfigError
 from ..options import matcher
 from ..system.documents import read_json, read_object
 
-CONFIG, INDEX = "config.json", ".index.json"
+CONFIG, ADAPTER_CONFIG, INDEX = "config.json", "adapter_config.json", ".index.json"
 MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
 MODULES = "modules.json"  # sentence-transformers' list of a model's stages
@@ -24,7 +24,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _is_beside = matcher(
     (
-        *(CONFIG, "generation_config.json", "adapter_config.json", *_PROCESSORS, "audio_tokenizer_config.json"),
+        *(CONFIG, "generation_config.json", ADAPTER_CONFIG, *_PROCESSORS, "audio_tokenizer_config.json"),
         *(_TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
         *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
         *("spm.model", "tiktoken.model", "*.tiktoken", "chat_template.jinja", "chat_template.json"),

@@ -43,7 +43,7 @@ class Converted:
         self._writer.seek(start)
         for first, count in spans(spec.count, PIECE_VALUES):
             piece = source.read(first * source.spec.itemsize, count * source.spec.itemsize)
-            self._writer.write(_cast(piece, source.spec.dtype, spec.dtype).data)
+            self._writer.write(cast(piece, source.spec.dtype, spec.dtype).data)
         self._writer.flush()
         return Place(self._file, start, spec)
 
@@ -69,7 +69,7 @@ def put_all(tensors: Mapping[str, Any], scratch: Path, dtype: str | None = None)
     return {name: places[memory] for name, memory in memories.items()}
 
 
-def _cast(piece: Bytes, dtype: str, wanted: str) -> Bytes:
+def cast(piece: Bytes, dtype: str, wanted: str) -> Bytes:
     if dtype == wanted:
         return piece
     values = torch.from_numpy(piece.copy()).view(getattr(torch, dtype))

@@ -229,7 +229,7 @@ def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
     with path.open("rb") as file:
         start = file.read(_HEADER_LENGTH.size + 1)
     if start[_HEADER_LENGTH.size :] == b"{" or path.suffix.lower() == ".safetensors":
-        return _read_safetensors(path)
+        return read_safetensors(path)
     state = read_state_dict(path)
     savable(state)
     return put_all(state, scratch)
@@ -263,7 +263,7 @@ def read_header(path: Path) -> Header:
     return Header(metadata, header, _HEADER_LENGTH.size + length)
 
 
-def _read_safetensors(path: Path) -> dict[str, Place]:
+def read_safetensors(path: Path) -> dict[str, Place]:
     header = read_header(path)
     metadata, mapped, places = header.metadata, MappedFile(path, watch=True), {}
     for name, entry in header.tensors.items():

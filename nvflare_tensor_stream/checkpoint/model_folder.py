@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,11 +20,11 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 class ModelFolder:
     """It copies the start's other files at once, into files without a name, so the start is not needed again."""
 
-    def __init__(self, source: Path, config: dict[str, Any] | None, scratch: Path) -> None:
+    def __init__(self, sources: Sequence[Path], config: dict[str, Any] | None, scratch: Path) -> None:
         self._config = config  # an adapter has none
         self._files: dict[Path, IO[bytes]] = {}
-        for path in side_files(source):
-            if (name := path.relative_to(source)) != Path(CONFIG):
+        for name, path in {path.relative_to(at): path for at in sources for path in side_files(at)}.items():
+            if name != Path(CONFIG):
                 copy = self._files[name] = tempfile.TemporaryFile(dir=scratch.parent)  # noqa: SIM115
                 weakref.finalize(self, copy.close)
                 with path.open("rb") as original:

@@ -50,6 +50,8 @@ class Model(NamedTuple):
     dtypes: dict[str, str]  # what each tensor is to be converted to, if a dtype was chosen
     parameters: set[str]
     config: dict[str, Any]
+    module: Any  # its tensors are views of files
+    untrained: list[str]  # a new head's tensors
 
 
 def is_foreign(config: Mapping[str, Any]) -> bool:
@@ -90,13 +92,27 @@ def as_the_model_has_them(saved: Mapping[str, Place], folder: Path, choice: Choi
     except Exception as error:  # a config or a class can fail in any way
         raise ConfigError(f"transformers cannot load {folder} as {kind.__name__}: {error}") from None
     state = {name: _uncast(tensor, weights.get(name)) for name, tensor in model.state_dict().items()}
-    _account_for(report, model, choice, f"{folder} as {kind.__name__}")
+    untrained = _account_for(report, model, choice, f"{folder} as {kind.__name__}")
     savable(state)
     places = dict(zip(state, places_of(state.values()), strict=True))
     written = put_all({name: state[name] for name, place in places.items() if not place}, scratch)
     described = {**json.loads(model.config.to_json_string()), "architectures": [kind.__name__]}
     parameters = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
-    return Model({name: place or written[name] for name, place in places.items()}, dtypes, parameters, described)
+    found = {name: place or written[name] for name, place in places.items()}
+    return Model(found, dtypes, parameters, described, model, untrained)
+
+
+def without_weights(folder: Path, choice: Choice) -> Any:
+    """The model, from its config alone."""
+    kind = find_class(choice.class_name)
+    try:
+        kind, config = _configure(kind, folder, choice.settings)
+        with torch.device("meta"):
+            return kind(config)
+    except (TensorStreamError, OSError):
+        raise
+    except Exception as error:  # a config or a class can fail in any way
+        raise ConfigError(f"transformers cannot load {folder} as {kind.__name__}: {error}") from None
 
 
 def _dtypes(model: Any, dtype: str) -> dict[str, str]:
@@ -150,8 +166,8 @@ def _uncast(tensor: Any, saved: Any) -> Any:
     return saved if cast and torch.equal(saved.to(tensor.dtype), tensor) else tensor
 
 
-def _account_for(report: Mapping[str, Any], model: Any, choice: Choice, what: str) -> None:
-    """Only what the job asked for may start from random values."""
+def _account_for(report: Mapping[str, Any], model: Any, choice: Choice, what: str) -> list[str]:
+    """The tensors that start from random values. Only what the job asked for may."""
     resized = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
     names, unused = set(model.state_dict()), sorted(report["unexpected_keys"])
     new = sorted({*report["missing_keys"], *resized} & names)
@@ -170,3 +186,4 @@ def _account_for(report: Mapping[str, Any], model: Any, choice: Choice, what: st
         log.warning("loading %s, these start untrained: %s", what, examples(new))
     if unused:
         log.info("loading %s, these are left out: %s", what, examples(unused))
+    return new

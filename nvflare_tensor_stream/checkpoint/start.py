@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import ConfigError
 from ..options import DTYPES
 from ..system.documents import read_object
-from .contents import CONFIG, INDEX, WEIGHT_FILES, is_adapter, stages, weights_file
+from . import adapters
+from .contents import ADAPTER_CONFIG, CONFIG, INDEX, MODEL_WEIGHTS, WEIGHT_FILES, is_adapter, stages, weights_file
 from .converted import put_all
 from .files import read_checkpoint
 from .model_folder import ModelFolder
 from .weights import MappedWeights, Place
+
+if TYPE_CHECKING:
+    from .pretrained import Choice, Model
 
 _INSTALL = "install transformers on the server: pip install 'nvflare-tensor-stream[transformers]'"
 # What may be a config, a tokenizer, a chat template or a custom model's code. `side_files` later chooses among them.
@@ -24,33 +29,59 @@ _SMALL_FILES = (
 )
 
 
+class Changes(NamedTuple):
+    """What a job makes of its checkpoint."""
+
+    model_class: str | None
+    model_args: Mapping[str, Any]
+    dtype: str | None
+    lora: Mapping[str, Any] | None  # as `adapters.settings_of` gives it
+
+
 class Start(NamedTuple):
     places: dict[str, Place]
     folder: ModelFolder | None = None  # what a result needs beside its weights, if it is a Hugging Face model
     parameters: Collection[str] | None = None  # if the model's class is known
+    adapter: dict[str, Any] | None = None  # PEFT's config, if it is an adapter
+    base: str | None = None  # of a new adapter
 
 
-def read_start(
-    path: Path, scratch: Path, model_class: str | None, model_args: Mapping[str, Any], dtype: str | None
-) -> Start:
+def read_start(path: Path, scratch: Path, changes: Changes) -> Start:
     weights = weights_file(path) if path.is_dir() else None
-    config = read_object(path / CONFIG) if weights and not is_adapter(weights) and (path / CONFIG).is_file() else None
-    if weights and config is not None and (name := _class_to_load(weights, config, model_class, bool(model_args))):
-        from .pretrained import Choice, as_the_model_has_them
+    config = _config_of(path, weights) if weights else None
+    if weights and config is not None and (choice := _choice(weights, config, changes)):
+        from .pretrained import as_the_model_has_them
 
         saved = read_checkpoint(path, scratch, as_numpy=False, guess_head=False)
-        model = as_the_model_has_them(saved, path, Choice(name, bool(model_class), model_args, dtype), scratch)
-        folder = ModelFolder(path, model.config if model_class or model_args else config, scratch)
+        model = as_the_model_has_them(saved, path, choice, scratch)
+        if changes.lora:
+            return _new_adapter(model, path, scratch, changes.lora, changes.dtype)
+        folder = ModelFolder([path], model.config if changes.model_class or changes.model_args else config, scratch)
         return Start(_cast(model.places, model.dtypes, scratch), folder, model.parameters)
     places = read_checkpoint(path, scratch, as_numpy=False)
-    if model_class or model_args:
-        raise ConfigError(f"model_class and model_args need a whole model's folder with a {CONFIG}, not {path}")
-    places = _cast(places, dict.fromkeys(places, dtype) if dtype else {}, scratch)
-    loadable = weights and (is_adapter(weights) or config is not None)
-    return Start(places, ModelFolder(path, config, scratch) if loadable else None)
+    _check_needs_no_class(path, changes)
+    places = _cast(places, dict.fromkeys(places, changes.dtype) if changes.dtype else {}, scratch)
+    if weights and is_adapter(weights):
+        described = read_object(path / ADAPTER_CONFIG) if (path / ADAPTER_CONFIG).is_file() else None
+        return Start(places, ModelFolder([path], None, scratch), adapter=described)
+    return Start(places, None if config is None else ModelFolder([path], config, scratch))
 
 
-def download(name: str) -> Path:
+def check_start(path: Path, changes: Changes) -> None:
+    """Raises what `read_start` would, as far as a config shows it. The weights need not be here."""
+    weights = weights_file(path) or path / MODEL_WEIGHTS
+    config = _config_of(path, weights) if path.is_dir() else None
+    if config is None or (choice := _choice(weights, config, changes)) is None:
+        _check_needs_no_class(path, changes)
+    elif changes.model_class or changes.model_args or changes.lora:
+        from .pretrained import without_weights
+
+        model = without_weights(path, choice)
+        if changes.lora:
+            adapters.try_on(model, changes.lora)
+
+
+def download(name: str, *, weights: bool = True) -> Path:
     """Only the files that a job needs, into the Hub's usual cache."""
     if find_spec("huggingface_hub") is None:
         raise ConfigError(f"the checkpoint {name} does not exist on this machine. To take it from the Hub, {_INSTALL}")
@@ -67,12 +98,46 @@ def download(name: str) -> Path:
 
     folder = fetch(*_SMALL_FILES)
     of_stages = [f"{stage.relative_to(folder).as_posix()}/*" for stage in stages(folder)]
-    for file in WEIGHT_FILES:
+    for file in WEIGHT_FILES if weights else ():
         stem, _, suffix = file.partition(".")
         fetch(file, f"{stem}-*[0-9].{suffix}", *of_stages)
         if (folder / file).is_file() or (folder / (file + INDEX)).is_file():
             break
     return folder
+
+
+def _config_of(path: Path, weights: Path) -> dict[str, Any] | None:
+    return read_object(path / CONFIG) if not is_adapter(weights) and (path / CONFIG).is_file() else None
+
+
+def _check_needs_no_class(path: Path, changes: Changes) -> None:
+    if changes.lora:
+        raise ConfigError(
+            f"lora starts a new adapter, and needs the folder of one of transformers' models, not {path}. "
+            "To train an adapter further, give its folder and leave out lora"
+        )
+    if changes.model_class or changes.model_args:
+        raise ConfigError(f"model_class and model_args need a whole model's folder with a {CONFIG}, not {path}")
+
+
+def _choice(weights: Path, config: Mapping[str, Any], changes: Changes) -> Choice | None:
+    given = changes.model_class or adapters.class_for(changes.lora)
+    if (name := _class_to_load(weights, config, given, bool(changes.model_args or changes.lora))) is None:
+        return None
+    from .pretrained import Choice
+
+    return Choice(name, bool(given), changes.model_args, None if changes.lora else changes.dtype)
+
+
+def _new_adapter(model: Model, base: Path, scratch: Path, lora: Mapping[str, Any], dtype: str | None) -> Start:
+    """Its folder gets the base's tokenizer too."""
+    with tempfile.TemporaryDirectory(dir=scratch.parent) as name:
+        adapters.save_new(model.module, lora, model.untrained, folder := Path(name))
+        saved = MappedWeights.of(read_checkpoint(folder, scratch, as_numpy=False))
+        places, described = put_all(saved, scratch), read_object(folder / ADAPTER_CONFIG)
+        places = _cast(places, dict.fromkeys(places, dtype) if dtype else {}, scratch)
+        identity = adapters.identify(model.places, described)
+        return Start(places, ModelFolder([base, folder], None, scratch), adapter=described, base=identity)
 
 
 def _class_to_load(weights: Path, config: Mapping[str, Any], model_class: str | None, changed: bool) -> str | None:

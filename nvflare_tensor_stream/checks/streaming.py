@@ -36,7 +36,7 @@ ARGUMENTS = {
         "averaged",
         "parameters",
     ),
-    "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype"),
+    "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype", "lora"),
     "MXUnpackFilter": (),
 }
 

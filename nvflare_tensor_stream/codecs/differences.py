@@ -16,7 +16,7 @@ import numpy as np
 
 from ..errors import PeerError
 from . import zeros
-from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Values
+from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values
 
 # An eighth of each type's range. Below it no difference or sum overflows.
 MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
@@ -32,6 +32,31 @@ class Coded(NamedTuple):
     step: float = 0.0  # the sum of squares of a lossy difference
     lost: float | None = None  # and of what the frame loses of it, if that was worked out
     zeros: int = 0  # how many of the piece's values are
+
+
+class _Widened(NamedTuple):
+    """bf16 or fp16 values as fp32, with the same bits on every machine."""
+
+    source: Readable
+    element: str
+
+    def read(self, offset: int, length: int) -> Bytes:
+        narrow = self.source.read(offset // 2, length // 2)
+        if self.element == "bfloat16":
+            return (narrow.view("<u2").astype("<u4") << 16).view(np.uint8)
+        values = narrow.view("<f2").astype("<f4")
+        values[np.isnan(values)] = 0  # processors differ in how they widen a NaN
+        return values.view(np.uint8)
+
+
+def can_be_base(base: Form, form: Form) -> bool:
+    """A trainer may return in fp32 what it was given in a narrower type."""
+    return base == form or (base.shape == form.shape and base.element in FLOATS and form.element == "float32")
+
+
+def as_base(source: Readable, base: Form, form: Form) -> Readable:
+    """Its pieces line up with those of `form`."""
+    return source if base == form else _Widened(source, base.element)
 
 
 def difference(codec: Codec, piece: Bytes, base: Bytes | None) -> Values:

@@ -9,6 +9,10 @@ from ..errors import ConfigError
 from ..options import Options, lasting_path
 
 T = TypeVar("T")
+COMPONENT_ID = "tensor_stream"
+ALREADY_STREAMED = (
+    "streaming is already enabled for this job; call enable_streaming once, and not on StreamingFedAvgRecipe"
+)
 
 
 def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
@@ -21,6 +25,24 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     from nvflare.job_config.api import FedJob
     from nvflare.recipe.spec import Recipe
 
+    from .patches import building
+
+    given: Any = recipe
+    job = building.job_of(given) if isinstance(given, Recipe) else given
+    if not isinstance(job, FedJob):
+        raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
+    server, client = streamers_for(given, job, {"codec": codec, **options})
+    if given is job:
+        for site in [site for site in building.components_by_site(job) if site != SERVER_SITE_NAME] or [ALL_SITES]:
+            job.to(client, site, id=COMPONENT_ID)
+    else:
+        building.add_to_clients(given, client, id=COMPONENT_ID)
+    job.to_server(server, id=COMPONENT_ID)
+    return recipe
+
+
+def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The server's and a client's, if the job can take them. Its persistor is told the recipe's exchange format."""
     from .aggregation.persistor import SafetensorsPersistor
     from .components.base import StreamComponent, is_stock_streamer
     from .components.reach import out_of_reach
@@ -28,36 +50,23 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     from .components.streamers import TensorClientStreamer, TensorServerStreamer
     from .patches import building, resume
 
-    given: Any = recipe
-    job = building.job_of(given) if isinstance(given, Recipe) else given
-    if not isinstance(job, FedJob):
-        raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
-    options |= {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
-    Options.merge([{"codec": codec, **options}])
-    by_site = building.components_by_site(job)
-    present = [component for components in by_site.values() for component in components.values()]
+    options = options | {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
+    Options.merge([options])
+    present = [component for each in building.components_by_site(job).values() for component in each.values()]
     if any(is_stock_streamer(component) for component in present):
         raise ConfigError("the job also has NVFlare's own tensor streamers; remove enable_tensor_streaming()")
     if any(isinstance(component, StreamComponent) for component in present):
-        raise ConfigError("streaming is already enabled for this job; call enable_streaming once")
+        raise ConfigError(ALREADY_STREAMED)
     on_server = building.server_components(job)
     if options.get("resume") and (
         problem := unresumable(building.workflows_of(job), lambda fedavg: on_server.get(resume.persistor_id(fedavg)))
     ):
         raise ConfigError(problem)
     if warning := out_of_reach([recipe, *building.workflows_of(job)]):
-        warnings.warn(warning, stacklevel=2)
-
-    client = TensorClientStreamer(codec=codec, **{**options, "resume": None})
-    if given is job:
-        for site in [site for site in by_site if site != SERVER_SITE_NAME] or [ALL_SITES]:
-            job.to(client, site, id="tensor_stream")
-    else:
-        building.add_to_clients(given, client, id="tensor_stream")
-    job.to_server(TensorServerStreamer(codec=codec, **options), id="tensor_stream")
+        warnings.warn(warning, stacklevel=3)
 
     exchange = getattr(recipe, "server_expected_format", None)
     for component in present:
         if isinstance(component, SafetensorsPersistor) and component.exchange_format is None and exchange == "numpy":
             component.exchange_format = "numpy"
-    return recipe
+    return TensorServerStreamer(**options), TensorClientStreamer(**{**options, "resume": None})

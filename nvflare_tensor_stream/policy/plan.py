@@ -69,6 +69,8 @@ class Returned(NamedTuple):
     ref: int = NO_REF  # and that one's place in the task
     stored: bool = False  # the site has that one on disk
     replica: bytes = b""  # the digest of the site's replica, where the task did not carry one
+    exact_base: bool = False  # the site has that one on disk, and it is G itself
+    slow: bool = False  # the link is slow, so what is exact is compressed
 
 
 def plan_upload(tensor: Returned, job_codec: str) -> Plan:
@@ -79,9 +81,11 @@ def plan_upload(tensor: Returned, job_codec: str) -> Plan:
             return Plan(Method.HELD, base=tensor.replica)
         if facts.zero:
             return ZERO
-    if tensor.stored:
-        return _coded(job_codec, tensor.reason, tensor.given, tensor.ref)
-    return _coded(job_codec, tensor.reason)
+    base = tensor.given, tensor.ref
+    plan = _coded(job_codec, tensor.reason, *base) if tensor.stored else _coded(job_codec, tensor.reason)
+    if plan.codec == RAW and tensor.slow:
+        return Plan(Method.FRAMES, plan.reason, PLANES, *base) if tensor.exact_base else plan._replace(codec=PLANES)
+    return plan
 
 
 @dataclass
@@ -108,15 +112,21 @@ class Wanted(NamedTuple):
     holds: Collection[bytes]  # the digests of the site's copies
     training: bool
     codec: str  # the job's
+    slow: bool = False  # a site of this round has a slow link, and the server has the disk for exact replicas
 
     @property
     def quantisable(self) -> bool:
         return self.reason == Reason.CODED
 
     @property
+    def by_xor(self) -> bool:
+        """Whether its changes travel as a compressed XOR."""
+        return self.codec == PLANES or (self.slow and not self.quantisable)
+
+    @property
     def keeps(self) -> bool:
         """Whether this tensor has a replica even while sites change it."""
-        return self.training and (self.quantisable or self.codec == PLANES)
+        return self.training and (self.quantisable or self.by_xor)
 
 
 def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held_by_all: bool) -> Plan | None:
@@ -133,8 +143,8 @@ def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held
         return Plan(Method.HELD, base=old.digest)
     if lossy and not old.frozen:
         return whole if held_by_all else _coded(tensor.codec, step, old.digest)
-    if old.frozen or tensor.codec == PLANES:
-        return whole if tensor.facts.digest in tensor.holds else _xor(tensor.codec, old.digest)
+    if old.frozen or tensor.by_xor:
+        return whole if tensor.facts.digest in tensor.holds else _xor(old, tensor)
     return whole if tensor.keeps else None
 
 
@@ -151,17 +161,15 @@ def plan_download(replica: ReplicaFacts | None, tensor: Wanted) -> Plan:
         return Plan(Method.FRAMES, Reason.CODED, tensor.codec, base)
     if digest == tensor.facts.digest and tensor.facts.zero:
         return ZERO
-    if (
-        replica
-        and not tensor.training
-        and replica.digest in tensor.holds
-        and (replica.frozen or tensor.codec == PLANES)
-    ):
-        return _xor(tensor.codec, replica.digest)
+    if replica and not tensor.training and replica.digest in tensor.holds and (replica.frozen or tensor.by_xor):
+        return _xor(replica, tensor)
     if not tensor.quantisable:
         return _coded(tensor.codec, tensor.reason)
     return _coded(tensor.codec, current.reason if current else Reason.NO_BASE)
 
 
-def _xor(job_codec: str, base: bytes) -> Plan:
-    return Plan(Method.FRAMES, Reason.CODED if job_codec == PLANES else Reason.FROZEN, PLANES, base)
+def _xor(replica: ReplicaFacts, tensor: Wanted) -> Plan:
+    frozen = replica.frozen and tensor.codec != PLANES
+    return Plan(
+        Method.FRAMES, Reason.FROZEN if frozen else _coded(tensor.codec, tensor.reason).reason, PLANES, replica.digest
+    )

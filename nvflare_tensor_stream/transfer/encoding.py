@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ..codecs import PLANES, codec_for
 from ..codecs.base import Codec, Form, Readable, Span, Values, Writable, run_bytes
 from ..codecs.differences import Coded, difference, quantise
 from ..codecs.zeros import has_mask
@@ -33,8 +34,27 @@ class Loss:
         return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
 
 
-def raw_frames(source: Readable, form: Form) -> Iterator[Any]:
-    return (source.read(*span) for span in form.pieces())
+class RawFrames:
+    """A tensor's own bytes. A link shows its rate only after a while, so it may turn out slow in mid-tensor.
+
+    The frames then stop, and `abandoned` is set, if starting again with compression still saves bytes.
+    """
+
+    def __init__(self, source: Readable, form: Form, base: Readable | None, is_slow: Callable[[], bool]) -> None:
+        self.abandoned = False
+        self._source, self._form, self._base, self._is_slow = source, form, base, is_slow
+
+    def __iter__(self) -> Iterator[Any]:
+        judged = False
+        for offset, length in self._form.pieces():
+            piece = self._source.read(offset, length)
+            if not judged and self._is_slow():
+                codec, judged = codec_for(PLANES, self._form), True
+                values = difference(codec, piece, self._base.read(offset, length) if self._base else None)
+                self.abandoned = offset < (1 - len(codec.encode(0, values, None)) / length) * self._form.nbytes
+                if self.abandoned:
+                    return
+            yield piece
 
 
 class Encoding:

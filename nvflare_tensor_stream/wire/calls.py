@@ -32,7 +32,7 @@ class Pull:
 
     wants: list[Any]  # [tensor's index, [digests of the copies of it that the client holds]]
     room: int  # the most bytes that the chunk may have
-    slow: bool  # this is the client's first model, and its link is slow enough for compressing it to pay
+    slow: bool  # the client's link is slow enough for compression to pay
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Finish:
     retries: int
     error: float
     peak_bytes: int
+    slow: bool  # as in `Pull`
 
 
 @dataclass(frozen=True)

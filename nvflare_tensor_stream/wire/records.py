@@ -25,7 +25,7 @@ NO_REF = -1
 _HEAD = struct.Struct("<BI")
 _MOST_RECORD_BYTES = 16 << 20
 _ENTRY_TYPES = (int, str, list, int, int, str, bytes, int, bytes, bool, list, list)
-_TERMS_TYPES = (float, float, bool)
+_TERMS_TYPES = (float, float, bool, bool)
 _LENGTH = struct.Struct("<I")
 MOST_STEPS = 32
 
@@ -92,11 +92,12 @@ class Plan(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the server tells a site about quantising its update of one tensor."""
+    """What the server tells a site about coding its update of one tensor."""
 
     most_step: float = 0.0  # the largest norm that the job's codec may carry
     most_large_step: float = 0.0  # and that mxint8 may
     same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the site's copy is
+    exact: bool = False  # the site's copy is the server's exact tensor, so an XOR can be taken from it
 
 
 class Entry(NamedTuple):

@@ -16,6 +16,8 @@ class Ticket:
     training: bool
     message_bytes: int  # the largest message that both ends can send
     error: float  # the share of an update that `compact` may lose
+    slow: bool  # what the client last said of its link, for a client whose process has been restarted since
+    hub_model: str  # the name on the Hugging Face Hub of the model that the job started from, or empty
 
     def pack(self) -> dict[str, Any]:
         return asdict(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.model import ModelLearnable, ModelLearnableKey, make_model_learnable
 from nvflare.app_common.app_constant import AppConstants, DefaultCheckpointFileName, ModelFormat
 from nvflare.app_common.app_event_type import AppEventType
@@ -20,18 +22,18 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.fuel.utils import fobs
 
 from ... import PACKAGE
+from ...checkpoint import adapters
 from ...checkpoint.contents import shards_of, side_files, weights_file
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
-from ...checkpoint.model_folder import ModelFolder
 from ...checkpoint.names import OtherNames, check_not_renamed
-from ...checkpoint.start import download, read_start
+from ...checkpoint.start import Changes, Start, check_start, download, read_start
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights, Place, check_unchanged
 from ...errors import ConfigError, PayloadError
 from ...options import DTYPES, is_hub_name
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
-from ..components.envelope import explain
+from ..components.envelope import ADAPTER_KEY, explain
 from ..components.persistors import SavesCheckpoints
 from ..components.sender import is_streamed
 from ..components.workflow_facts import is_aborted
@@ -55,6 +57,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         model_class: The transformers class that the sites train, or its name. By default the folder's own.
         model_args: Changes to the folder's config, as `from_pretrained` takes them, such as `num_labels`.
         dtype: What the model's floats are converted to. By default they stay as they are.
+        lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on this model.
     """
 
     __module__ = PACKAGE
@@ -66,6 +69,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         model_class: str | type | None = None,
         model_args: Mapping[str, Any] | None = None,
         dtype: str | torch.dtype | None = None,
+        lora: Any = None,
     ) -> None:
         super().__init__(global_model_file_name=GLOBAL_MODEL, best_global_model_file_name=BEST_MODEL)
         if not isinstance(checkpoint, str | os.PathLike) or not os.fspath(checkpoint):
@@ -81,26 +85,41 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self.dtype = None if dtype is None else str(dtype).removeprefix("torch.")
         if self.dtype not in (None, *DTYPES):
             raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        self.lora: Mapping[str, Any] | None = None if lora is None else adapters.settings_of(lora)
         self._forget()
 
     def _forget(self) -> None:
         self._downloaded: Path | None = None
-        self._first: dict[str, Place] | None = None
-        self._folder: ModelFolder | None = None
+        self._first = Start({})
         self._latest: dict[str, Any] = {}
-        self._parameters: Collection[str] | None = None
         self._shapes: dict[str, tuple[int, ...]] = {}  # of this round's results
         self._ties: Ties = []
         self._round: int | None = None  # the one that made the global model
         self._stopped = False
 
+    def check(self) -> None:
+        """Raises now for what would stop the job on the server. From the Hub it fetches only the small files."""
+        path = Path(self.checkpoint).expanduser()
+        if path.exists():
+            _to_pack(path)
+        elif is_hub_name(self.checkpoint):
+            path = download(self.checkpoint, weights=False)
+        else:
+            return
+        check_start(path, self._changes())
+
+    def pack_into(self, job: Any) -> None:
+        """The job then carries its checkpoint, which must be on this machine."""
+        path = Path(os.path.abspath(os.path.expanduser(self.checkpoint)))
+        self.lora, self.checkpoint = self._changes(str(path)).lora, path.name
+        for file, folder in _to_pack(path).items():
+            job.add_file_to_server(str(file), dest_dir=folder, app_folder_type="config")
+
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
         building.keep_out_of_custom(job)
         path = Path(self.checkpoint).expanduser()
         if not path.is_absolute() and path.exists():
-            self.checkpoint = Path(os.path.abspath(path)).name
-            for file, folder in _to_pack(Path(os.path.abspath(path))).items():
-                job.add_file_to_server(str(file), dest_dir=folder, app_folder_type="config")
+            self.pack_into(job)
         elif not (path.is_absolute() or is_hub_name(self.checkpoint)):
             raise ConfigError(
                 f"the checkpoint {path} does not exist here; for one on the server, give an absolute path"
@@ -123,6 +142,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 self._stop(problem, fl_ctx)
             else:
                 evaluation.keep_models_on_disk(fl_ctx)
+        elif event == EventType.BEFORE_TASK_DATA_FILTER and self._first.adapter:
+            _add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: self._first.adapter})
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
                 stock.check_result(self._latest, self._ties, self._shapes, fl_ctx)
@@ -160,7 +181,13 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 self._publish(name, fl_ctx)
 
     def parameter_names(self) -> Collection[str] | None:
-        return self._parameters
+        return self._first.parameters
+
+    def hub_model(self) -> str | None:
+        return self.checkpoint if self._downloaded and not self.lora else None
+
+    def base_model(self) -> str | None:
+        return self._first.base
 
     def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
         self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
@@ -193,17 +220,20 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         return self._downloaded or candidates[0]
 
     def _start(self, fl_ctx: FLContext) -> dict[str, Place]:
-        if self._first is None:
+        if not self._first.places:
             source, app = self._source(fl_ctx), _app_folder(fl_ctx)
             if source.resolve() in [(app / name).resolve() for name in _FOLDERS]:
                 raise ConfigError(f"this job would save over its own checkpoint {source}; start from a copy elsewhere")
-            self._first, self._folder, self._parameters = read_start(
-                source, _scratch(fl_ctx), self.model_class, self.model_args or {}, self.dtype
-            )
-            if self._folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
+            self._first = read_start(source, _scratch(fl_ctx), self._changes(None if self._downloaded else str(source)))
+            if self._first.folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
                 self.log_warning(fl_ctx, f"the job has its own {app / taken[0]}, so results are saved only as files")
-                self._folder = None
-        return self._first
+                self._first = self._first._replace(folder=None)
+        return self._first.places
+
+    def _changes(self, location: str | None = None) -> Changes:
+        """A new adapter names its base, by which PEFT finds it."""
+        lora = self.lora and {adapters.BASE: location or self.checkpoint, **self.lora}
+        return Changes(self.model_class, self.model_args or {}, self.dtype, lora)
 
     def _weights(self, places: dict[str, Place]) -> MappedWeights:
         weights = MappedWeights.of(as_arrays(places) if self.exchange_format == "numpy" else places)
@@ -239,8 +269,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     def _publish(self, name: str, fl_ctx: FLContext) -> None:
         """Gives a saved file the other forms in which the job asks for it."""
         path = _app_folder(fl_ctx) / name
-        if self._folder:
-            self._folder.publish(path, path.with_name(_FOLDERS[name]))
+        if self._first.folder:
+            self._first.folder.publish(path, path.with_name(_FOLDERS[name]))
         # A recipe hands its best_model_filename to the workflow, and to no persistor but its own.
         wanted = Path(getattr(running.controller(fl_ctx), "save_filename", None) or name).name
         if name == BEST_MODEL and wanted not in (*_FOLDERS, DefaultCheckpointFileName.GLOBAL_MODEL):
@@ -251,6 +281,12 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                         torch.save({"model": dict(weights)}, file)
                 else:
                     link_or_copy(path, partial)
+
+
+def _add_to_meta(task: Shareable, facts: Mapping[str, Any]) -> None:
+    """The sites of a broadcast share one DXO, so it is replaced and not changed."""
+    if isinstance(dxo := task.get("DXO"), dict):
+        task["DXO"] = {**dxo, "meta": {**(dxo.get("meta") or {}), **copy.deepcopy(facts)}}
 
 
 def _to_pack(path: Path) -> dict[Path, str | None]:

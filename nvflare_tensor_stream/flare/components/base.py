@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from nvflare.apis.event_type import EventType
@@ -13,11 +12,9 @@ from nvflare.apis.fl_context import FLContext
 
 from ...errors import ConfigError
 from ...options import OPTION_NAMES, Options, lasting_path
-from ...scratch.cache_rules import CacheRules, JobCache
 from ...wire.greeting import Greeting
 from ..patches import building, running, streaming
-from . import job_facts
-from .client_site import ClientSite
+from .client_site import Caches, ClientSite
 from .events import handlers_of
 from .server_site import ServerSite
 
@@ -108,11 +105,11 @@ class StreamComponent(FLComponent):
         everyone = running.handlers(fl_ctx)
         members = [handler for handler in everyone if isinstance(handler, StreamComponent)]
         members += [] if self in members else [self]
-        options, cache, problem = Options(), None, None
+        options, caches, problem = Options(), Caches(), None
         try:
             options = Options.merge(member._given() for member in members)
             options = options.at_this_site(os.environ)
-            cache = None if running.is_server(fl_ctx) else _cache_for(options, fl_ctx)
+            caches = caches if running.is_server(fl_ctx) else Caches.of(options, fl_ctx)
         except (ConfigError, OSError) as error:
             problem = str(error)
         if any(is_stock_streamer(handler) for handler in everyone):
@@ -128,16 +125,10 @@ class StreamComponent(FLComponent):
         if running.is_server(fl_ctx):
             site = ServerSite(options, greeting, self.system_panic, fl_ctx)
         else:
-            site = ClientSite(options, greeting, cache, fl_ctx)
+            site = ClientSite(options, greeting, caches, fl_ctx)
         for member in members:
             # The site's own handlers come after those of every component.
             member._site, member._started, member._runs_site = site, True, member is members[-1]
-
-
-def _cache_for(options: Options, fl_ctx: FLContext) -> JobCache | None:
-    if not (rules := CacheRules.of(os.environ)).applies_to(options):
-        return None
-    return rules.for_job(options, job_facts.study_of(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir()))
 
 
 def server_site(fl_ctx: FLContext) -> ServerSite | None:

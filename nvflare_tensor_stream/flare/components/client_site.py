@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.filter import Filter
@@ -11,16 +14,18 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from nvflare.security.logging import is_secure, secure_format_traceback
 
+from ...checkpoint.hub_cache import cached_revisions
 from ...errors import ConfigError, TaskOver, TensorStreamError
 from ...options import Options
-from ...scratch.cache_rules import JobCache
+from ...scratch.cache_rules import CacheRules, JobCache
 from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
-from ..patches import conversion, streaming
+from ..patches import conversion, frameworks, streaming
+from . import job_facts, trainer_fit
 from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
@@ -49,6 +54,20 @@ class Pulled:
     failure: str | None = None
 
 
+class Caches(NamedTuple):
+    """Where this job may look for tensors before it downloads them."""
+
+    own: JobCache | None = None
+    hub: bool = False
+
+    @classmethod
+    def of(cls, options: Options, fl_ctx: FLContext) -> Caches:
+        rules, own = CacheRules.of(os.environ), None
+        if rules.applies_to(options):
+            own = rules.for_job(options, job_facts.study_of(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir()))
+        return cls(own, rules.allows_hub_cache(options))
+
+
 class _Gate(Filter):
     """NVFlare goes on with a task after an event handler fails, but not after a filter does."""
 
@@ -62,15 +81,16 @@ class _Gate(Filter):
 class ClientSite:
     side = CLIENT
 
-    def __init__(self, options: Options, greeting: Greeting, cache: JobCache | None, fl_ctx: FLContext) -> None:
+    def __init__(self, options: Options, greeting: Greeting, caches: Caches, fl_ctx: FLContext) -> None:
         self.options = options
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
         self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
-        self._client.cache = cache
+        self._client.cache, self._client.hub_cache = caches.own, cached_revisions if caches.hub else None
         self._handover = JobSide(self._client, self.report, fl_ctx)
         if greeting.has("sender") and conversion.CONVERSION.is_available(None):
             conversion.keep_kinds()
+        trainer_fit.install(frameworks.IN_PROCESS)
         self._gate = _Gate()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 

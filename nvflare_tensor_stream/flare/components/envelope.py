@@ -19,6 +19,8 @@ KEY = "nvflare_tensor_stream"
 FAILURE_KEY = "nvflare_tensor_stream_failure"
 # The same for what a site's job process and its trainer say to each other, and for what the server is told of that.
 HANDOVER = "nvflare_tensor_stream_handover"
+# In the meta of a task whose model is an adapter: its PEFT config.
+ADAPTER_KEY = "adapter_config"
 
 
 def content_of(shareable: dict[Any, Any]) -> dict[Any, Any]:

@@ -26,6 +26,14 @@ class SavesCheckpoints:
         """Once it has loaded the model, and only if it knows the model's class."""
         raise NotImplementedError
 
+    def hub_model(self) -> str | None:
+        """Once it has loaded the model: its name, if its tensors came from the Hub."""
+        raise NotImplementedError
+
+    def base_model(self) -> str | None:
+        """Once it has made a new adapter: what tells that one's base and scale from another's."""
+        raise NotImplementedError
+
 
 def output_files(persistor: Any, fl_ctx: FLContext) -> dict[str, Path]:
     """Where it saves the global model and the best one. They may not exist yet."""
@@ -43,7 +51,9 @@ def starts_from_a_file(persistor: Any) -> bool:
 
 
 def describe_model(persistor: Any) -> str | None:
-    """What tells the first model from another of the same shapes, where it does not come from a file."""
+    """What tells the first model from another of the same shapes, where its values cannot."""
+    if isinstance(persistor, SavesCheckpoints):
+        return persistor.base_model()
     if starts_from_a_file(persistor):
         return None
     if isinstance(persistor, NPModelPersistor):

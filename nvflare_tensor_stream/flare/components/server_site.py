@@ -32,7 +32,7 @@ from .pacing import ServerPacing
 from .reach import NOTHING_STREAMED, out_of_reach
 from .resume import Resumption
 from .resume_support import unresumable
-from .workflow_facts import bounds_for, has_one_model
+from .workflow_facts import bounds_for, has_one_model, hub_model
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
 _LATE = "nvflare_tensor_stream_late"
@@ -124,9 +124,8 @@ class ServerSite:
         ours = aggregator if isinstance(aggregator, TakesPackedResults) else None
         packed = training and ours is not None and not streaming.has_filters(fl_ctx, name, results=True)
         bounds = bounds_for((workflow, *running.handlers(fl_ctx)), ours.optimizer if ours else None)
-        return Assignment(
-            client, address or client, task_id, name, round, training, packed, bounds, has_one_model(workflow)
-        )
+        model = has_one_model(workflow), hub_model(running.handlers(fl_ctx))
+        return Assignment(client, address or client, task_id, name, round, training, packed, bounds, *model)
 
     @on(SERVER, EventType.START_RUN)
     def _start(self, fl_ctx: FLContext) -> None:

@@ -50,6 +50,11 @@ def known_parameters(workflow: Any) -> Collection[str] | None:
     return {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad}
 
 
+def hub_model(components: Iterable[Any]) -> str:
+    """The Hub's name of the model whose tensors the job sends first, or else nothing."""
+    return next(filter(None, (each.hub_model() for each in components if isinstance(each, SavesCheckpoints))), "")
+
+
 def is_fedopt(component: Any) -> bool:
     return _is_one_of(component, _FEDOPT)
 

@@ -1,6 +1,6 @@
-"""A download's use of the site's cache.
+"""A download's use of what the site has from before the job: its cache, and the model in the Hub's.
 
-The client asks for the hashes of the tensors that it lacks, and fills those that the cache has. It then names each to
+The client asks for the hashes of the tensors that it lacks, and fills those that it finds. It then names each to
 the server as a copy that it holds, like any other.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from ...codecs.base import Readable, Writable
 from ...errors import PeerError
@@ -25,9 +26,15 @@ log = logging.getLogger(__name__)
 _BATCH_BYTES = 256 << 20
 
 
+class LocalModel(Protocol):
+    def load(self, content: bytes, spec: Spec, out: Writable) -> bool:
+        """Fills `out` with the tensor of this hash, if it has it."""
+
+
 class CacheLookup:
-    def __init__(self, cache: Cache, drifted: dict[str, bytes]) -> None:
+    def __init__(self, cache: Cache | None, models: Sequence[LocalModel], drifted: dict[str, bytes]) -> None:
         self._cache = cache
+        self._models = models
         self._drifted = drifted
         self._offered: dict[int, bytes] = {}
         self._writable = True
@@ -47,13 +54,13 @@ class CacheLookup:
                 raise PeerError("the server's hashes do not fit the tensors that were asked about")
             for index, content in zip(batch, hashes, strict=True):
                 self._offered[index] = content
-                if self._cache.load(content, place(index), specs[index].nbytes):
+                if self._load(content, specs[index], place(index)):
                     found.append(index)
         return found
 
     def keep(self, index: int, spec: Spec, data: Readable) -> None:
         """The client hashes it itself, so that no server can store one tensor under another's hash."""
-        if not self._writable:
+        if not (self._cache and self._writable):
             return
         content = content_hash(data, spec.nbytes)
         if self._offered.get(index, content) != content:  # a lossy replica, which no other job will offer
@@ -64,17 +71,22 @@ class CacheLookup:
                 self._cache.discard(self._drifted.get(spec.name, content))
                 self._drifted[spec.name] = content
         except OSError as error:
-            self._give_up(error)
+            self._give_up(self._cache, error)
 
     def finish(self) -> None:
-        try:
-            self._cache.trim()
-        except OSError as error:
-            self._give_up(error)
+        if self._cache:
+            try:
+                self._cache.trim()
+            except OSError as error:
+                self._give_up(self._cache, error)
 
-    def _give_up(self, error: OSError) -> None:
+    def _load(self, content: bytes, spec: Spec, out: Writable) -> bool:
+        cached = self._cache and self._cache.load(content, out, spec.nbytes)
+        return cached or any(model.load(content, spec, out) for model in self._models)
+
+    def _give_up(self, cache: Cache, error: OSError) -> None:
         if self._writable:
-            log.warning("cannot store tensors in the cache %s (%s)", self._cache.path, error.strerror or error)
+            log.warning("cannot store tensors in the cache %s (%s)", cache.path, error.strerror or error)
         self._writable = False
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...codecs import Target
 from ...errors import StorageError
 from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
@@ -25,8 +26,10 @@ from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import Window
+from .cache_lookup import LocalModel
 from .destinations import Destinations, Recipient
 from .download import Download, Received
+from .result_pass import Settings
 from .upload import Outgoing, Upload
 
 Send = Callable[[bytearray, float], Any]
@@ -40,6 +43,7 @@ class Client:
         self.clock = clock
         self.options = options
         self.cache: JobCache | None = None
+        self.hub_cache: Callable[[str], Sequence[LocalModel]] | None = None  # what the site has of a named model
         self.buffers = Buffers()
         self.pages = WarmPages()
         self.pool = Pool()
@@ -50,10 +54,16 @@ class Client:
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
         if self._copies is None or self._copies.run != ticket.run:
             self._copies = Copies(self.folder, ticket.run)
+            for window in self.windows.values():
+                window.slow = ticket.slow
         self._copies.take_back()
         self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         return ClientTask(self, self._copies, ticket, aborted, on_progress)
+
+    def is_slow(self) -> bool:
+        """Whether exact tensors are to be compressed. A download that brought nothing has not measured its half."""
+        return any(window.slow for window in self.windows.values())
 
     def end_task(self) -> None:
         """Deletes the files that only the last task needed, and whatever its trainer left in the folder."""
@@ -95,8 +105,8 @@ class ClientTask:
             client, recipient = self._client, Recipient(external, self._ticket.training)
             places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
             download = Download(manifest, self._ticket.training, self._copies, places, workers(options.threads))
-            if client.cache:
-                download.look_up(client.cache.open(), caller)
+            if (models := self._first_models()) or client.cache:
+                download.look_up(client.cache.open() if client.cache else None, models, caller)
             download.run(caller, options, meter)
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
@@ -122,7 +132,10 @@ class ClientTask:
         manifest, training = result.manifest, self._ticket.training
         self._client.buffers.note_returned(result.tensors)
         with self._transfer(UP, manifest, send) as (caller, meter):
-            upload = Upload(result, self._received, self._ticket, self._copies, self._client.options)
+            options = self._client.options
+            target = Target(self._ticket.error, options.bits or 0.0, unbiased=True)
+            settings = Settings(options, target, workers(options.threads), caller.is_slow)
+            upload = Upload(result, self._received, self._ticket, self._copies, settings)
             meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
             indices = list(manifest.distinct)
             while indices:
@@ -132,9 +145,16 @@ class ClientTask:
                 upload.commit()
         return meter
 
+    def _first_models(self) -> Sequence[LocalModel]:
+        """After its first task a site holds all that training has not changed."""
+        copies, find = self._copies, self._client.hub_cache
+        first = not (copies.trained or copies.changing or copies.evaluated)
+        return find(self._ticket.hub_model) if find and first and self._ticket.hub_model else ()
+
     @contextlib.contextmanager
     def _transfer(self, direction: str, manifest: Manifest, send: Send) -> Iterator[tuple[Caller, Meter]]:
-        link = Link(send, self._client.windows[direction], self._client.pool, self._aborted, self._client.clock)
+        client = self._client
+        link = Link(send, client.windows[direction], client.is_slow, client.pool, self._aborted, client.clock)
         caller = Caller(link, self._ticket, self._client.options)
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()
@@ -154,7 +174,8 @@ class ClientTask:
         meter.stop()
 
     def _finish(self, caller: Caller, meter: Meter) -> Verdict:
-        caller.send(Finish(caller.retries, meter.error, memory.peak_bytes() + self._client.trainer_peak_bytes))
+        peak_bytes = memory.peak_bytes() + self._client.trainer_peak_bytes
+        caller.send(Finish(caller.retries, meter.error, peak_bytes, caller.is_slow()))
         while caller.in_flight > 1:
             caller.receive()
         return expect(caller.receive(), Verdict, "the server's last answer")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,15 +28,13 @@ from ...wire.records import Entry, Method, Terms
 from ..link.caller import Caller
 from ..link.meter import Meter
 from ..receiving import Rebuild, Receiver, Sink
-from .cache_lookup import CacheLookup
+from .cache_lookup import CacheLookup, LocalModel
 from .destinations import Destinations
 
 log = logging.getLogger(__name__)
 
 # About what a tensor's entry, checksum and record heads add to the stream.
 _FRAMING_BYTES = 96
-# In bytes a second. One core makes byte planes several times as fast.
-_SLOW_LINK = 40e6
 
 
 class Received(NamedTuple):
@@ -47,7 +45,18 @@ class Received(NamedTuple):
     digest: bytes
     first_bytes: bytes
     terms: Terms
-    base: Blob | None  # the stored copy, if the server takes a difference from it
+    copy: Blob | None  # if the site has stored it
+    keep: bool  # the job's codec takes differences from it, in both directions
+
+    @property
+    def base(self) -> Blob | None:
+        """For the job's codec."""
+        return self.copy if self.keep else None
+
+    @property
+    def exact_base(self) -> Blob | None:
+        """For an XOR on a slow link."""
+        return self.copy if self.terms.exact else None
 
 
 class _Callbacks(NamedTuple):
@@ -79,11 +88,11 @@ class Download:
         self._lookup: CacheLookup | None = None
         self._cached: dict[int, bytes] = {}  # the digests of the tensors that the cache has filled
 
-    def look_up(self, cache: Cache, caller: Caller) -> None:
+    def look_up(self, cache: Cache | None, models: Sequence[LocalModel], caller: Caller) -> None:
         """A tensor that this site trains is new in every round, so no time is spent on looking for it."""
         specs, trained = self._manifest.specs, self._copies.changing if self._training else ()
         lacking = [index for index in self._unasked if not (self._held(specs[index]) or specs[index].name in trained)]
-        lookup = CacheLookup(cache, self._copies.drifted)
+        lookup = CacheLookup(cache, models, self._copies.drifted)
         found = lookup.find([i for i in lacking if specs[i].nbytes >= MIN_HELD_BYTES], specs, self._places.new, caller)
         self._cached = {i: inspect(self._places.new(i), specs[i].form, self._workers).digest for i in found}
         self._lookup = lookup if self._training else None  # another task may carry another site's model
@@ -115,15 +124,14 @@ class Download:
         return {spec.name: self._received[ties.get(index, index)] for index, spec in enumerate(self._manifest.specs)}
 
     def _pull(self, caller: Caller, receiver: Receiver) -> None:
-        first = not self._copies.changing
         while self._missing:
             most_to_come = self._missing_bytes + _FRAMING_BYTES * len(self._missing)
             while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
                 room = caller.room
-                caller.send(Pull(self._wants(room // WANT_BYTES), room, first and caller.limit < _SLOW_LINK), room)
+                caller.send(Pull(self._wants(room // WANT_BYTES), room, caller.is_slow()), room)
             chunk = expect(caller.receive(), Chunk, "the reply to a pull")
             exhausted = not (self._unasked or caller.in_flight) and chunk.drained
-            receiver.feed(chunk.data[0], self._begin)
+            receiver.feed(chunk.data[0], partial(self._begin, slow=caller.is_slow()))
             if chunk.drained:
                 receiver.flush()
             self._commit(everything=False)
@@ -131,7 +139,7 @@ class Download:
                 raise PeerError("the stream ended before all its tensors")
         receiver.check_ended()
 
-    def _begin(self, entry: Entry) -> Sink:
+    def _begin(self, entry: Entry, *, slow: bool) -> Sink:
         index, plan = entry.position, entry.plan
         if index not in self._missing or entry.form != self._manifest.specs[index].form:
             raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
@@ -153,9 +161,9 @@ class Download:
             rebuild = Rebuild(entry, base, None)
         else:
             rebuild = Rebuild(entry, base, None if cached and plan.method == Method.HELD else self._places.new(index))
-        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held))
+        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held, slow))
 
-    def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
+    def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, slow: bool, checksum: bytes) -> None:
         """`blob` is the stored copy, if that is already right."""
         index, spec, data = entry.position, self._manifest.specs[entry.position], self._places.current(entry.position)
         if rebuild.digest.value() != checksum:
@@ -164,12 +172,12 @@ class Download:
         self._missing.remove(index)
         self._missing_bytes -= spec.nbytes
         lasting = spec.name not in self._copies.changing
-        if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or lasting or not self._training):
-            self._kept[spec.name] = blob = blob or self._store(index, checksum)
+        if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or slow or lasting or not self._training):
+            self._kept[spec.name] = blob or self._store(index, checksum)
         if self._lookup and lasting and _may_last(entry):
             self._lookup.keep(index, spec, data)
-        base = blob if entry.keep else None
-        self._received[index] = Received(index, spec, checksum, first_bytes(data, spec.form), entry.terms, base)
+        start, copy = first_bytes(data, spec.form), self._kept.get(spec.name)
+        self._received[index] = Received(index, spec, checksum, start, entry.terms, copy, entry.keep)
 
     @keeping_files_open()
     def _commit(self, *, everything: bool) -> None:

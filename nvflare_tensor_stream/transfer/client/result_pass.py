@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...codecs import RAW, Target, encoder_for
 from ...codecs.base import Form, Readable
+from ...codecs.differences import as_base
+from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES, SMALL, Returned, plan_upload
 from ...policy.steps import kind_of_step
-from ...scratch.blobs import Checked
+from ...scratch.blobs import Checked, Unchecked
 from ...system.workers import Workers
 from ...tensors.facts import Digest, inspect
 from ...wire.records import Entry, Method, Reason, Terms, entry_checksum
-from ..encoding import Encoding, Loss, raw_frames
+from ..encoding import Encoding, Loss, RawFrames
 from .download import Received
 
 # A tensor up to this size is encoded whole before any of it is sent, so a plan that fails costs no bytes.
@@ -21,9 +23,10 @@ _MOST_AHEAD_BYTES = 8 << 20
 
 
 class Settings(NamedTuple):
-    codec: str  # the job's
+    options: Options
     target: Target
     workers: Workers
+    is_slow: Callable[[], bool]
 
 
 class ResultTensor(NamedTuple):
@@ -32,13 +35,14 @@ class ResultTensor(NamedTuple):
     source: Readable
     given: Received | None  # the task's tensor of the same name
     known: Returned
+    damaged_base: bool = False
 
 
 def start_pass(tensor: ResultTensor, settings: Settings) -> Pass:
-    """A pass that is ready to send. Only that of a large tensor may yet need another plan."""
+    """A pass that is ready to send. Only that of a large or a raw tensor may yet need another plan."""
     while True:
         current = Pass(tensor, settings)
-        if tensor.form.nbytes > _MOST_AHEAD_BYTES:
+        if tensor.form.nbytes > _MOST_AHEAD_BYTES or isinstance(current.frames, RawFrames):
             return current
         current.frames = iter(list(current.frames))
         if (again := current.plan_again()) is None:
@@ -50,21 +54,28 @@ class Pass:
     """Carries out one plan. It changes nothing outside itself, so any thread can run it."""
 
     def __init__(self, tensor: ResultTensor, settings: Settings) -> None:
-        position, form, source, given, known = tensor
-        plan = SMALL if form.nbytes < MIN_HELD_BYTES else plan_upload(known, settings.codec)
+        position, form, source, given, known, _ = tensor
+        plan = SMALL if form.nbytes < MIN_HELD_BYTES else plan_upload(known, settings.options.codec)
         if known.facts is None and not plan.lossy:
             tensor = tensor._replace(known=known._replace(facts=inspect(source, form, settings.workers)))
         self.tensor, self.entry, self.loss = tensor, Entry(position, form, plan), Loss()
-        self.frames: Iterator[Any] = raw_frames(source, form) if plan.codec == RAW else iter(())
+        self.frames: Iterable[Any] = ()
         self._terms = terms = given.terms if given else Terms()
         self._sent = Digest(form)
         self._base: Checked | None = None
         self._encoding: Encoding | None = None
-        if plan.method == Method.FRAMES and plan.codec != RAW:
-            self._base = Checked(*given.base, form) if plan.base and given and given.base else None
+        base: Readable | None = None
+        if plan.codec == RAW:
+            if known.exact_base and given and given.copy:
+                base = as_base(Unchecked(given.copy.extent), given.spec.form, form)
+            self.frames = RawFrames(source, form, base, bool if plan == SMALL else settings.is_slow)
+        elif plan.method == Method.FRAMES:
+            if plan.base and given and given.copy:
+                self._base = Checked(*given.copy, given.spec.form)
+                base = as_base(self._base, given.spec.form, form)
             self._most_step = terms.most_large_step if plan.reason == Reason.LARGE else terms.most_step
             codec = encoder_for(plan.codec, form, settings.target)
-            self._encoding = Encoding(codec, source, self._base, most_step=self._most_step, same_zeros=terms.same_zeros)
+            self._encoding = Encoding(codec, source, base, most_step=self._most_step, same_zeros=terms.same_zeros)
             self.entry, self.loss = self.entry._replace(preamble=codec.preamble), self._encoding.loss
             frames = self._encoding.frames(settings.workers)
             self.frames = _hashed(frames, form, self._sent) if plan.lossy else frames
@@ -76,7 +87,10 @@ class Pass:
             too_large = encoding.step > self._most_step
             known = known._replace(reason=kind_of_step(encoding.step, self._terms) if too_large else Reason.EXTREME)
         elif self._base and not self._base.intact():
-            known = known._replace(reason=Reason.NO_BASE, stored=False)
+            known = known._replace(reason=Reason.NO_BASE, stored=False, exact_base=False)
+            return self.tensor._replace(known=known, damaged_base=True)
+        elif isinstance(self.frames, RawFrames) and self.frames.abandoned:
+            known = known._replace(slow=True)
         else:
             return None
         return self.tensor._replace(known=known)

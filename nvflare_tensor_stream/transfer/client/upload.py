@@ -7,16 +7,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...codecs import Target
 from ...codecs.base import Readable
+from ...codecs.differences import can_be_base
 from ...errors import PayloadError, PeerError
-from ...options import Options
 from ...policy.plan import DIFFERENCES, MIN_HELD_BYTES, Returned, lossy_tensors
 from ...policy.steps import lands_on_zero
 from ...scratch.blobs import Blob, Unchecked, copy
 from ...scratch.copies import Copies
 from ...system import collector
-from ...system.workers import workers
 from ...tensors.facts import first_bytes, inspect, is_signed
 from ...tensors.spec import Spec, TensorBytes
 from ...wire.calls import Opening, Push, Taken, Verdict
@@ -53,16 +51,15 @@ class _Sent(NamedTuple):
 
 class Upload:
     def __init__(
-        self, result: Outgoing, received: Mapping[str, Received], ticket: Ticket, copies: Copies, options: Options
+        self, result: Outgoing, received: Mapping[str, Received], ticket: Ticket, copies: Copies, settings: Settings
     ) -> None:
         self._manifest, self._tensors = manifest, _ = result.manifest, result.tensors
         self._differences = result.kind == DIFFERENCES
-        self._eligible = lossy_tensors(manifest, options) if ticket.training and result.kind else set()
+        self._eligible = lossy_tensors(manifest, settings.options) if ticket.training and result.kind else set()
         self._received = received
         self._training = ticket.training
         self._copies = copies
-        target = Target(ticket.error, options.bits or 0.0, unbiased=True)
-        self._settings = Settings(options.codec, target, workers(options.threads))
+        self._settings = settings
         self._opening = vars(Opening(manifest.tag, len(result.tensors), manifest.distinct_bytes, manifest.raw_bytes))
         self._sent: dict[int, _Sent] = {}
         self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
@@ -117,7 +114,8 @@ class Upload:
                     copy(self._tensors[index], copies.trained[name].extent, spec.form)
             elif not (sent.plan.method == Method.ZERO and self._differences):
                 copies.changing.add(name)
-                if not (name in self._received and self._received[name].base):
+                given = self._received.get(name)
+                if not (given and (given.base or (given.exact_base and self._settings.is_slow()))):
                     copies.trained.pop(name, None)
         copies.save()
 
@@ -129,14 +127,16 @@ class Upload:
         """On any thread."""
         spec, source = self._manifest.specs[index], self._tensors[index].on_host()
         given, start = self._received.get(spec.name), first_bytes(source, spec.form)
-        usable = index not in self._refused and not self._differences and given and given.spec.layout == spec.layout
+        usable = index not in self._refused and not self._differences and given and _lines_up(given.spec, spec)
         base = given if usable else None
         reason = self._objection(spec, source, base) if index in self._eligible else Reason.INELIGIBLE
         # Most trained tensors show in their first bytes that they are new. Then the encoder's is the only pass.
         new = reason == Reason.CODED and any(start) and not (base and base.first_bytes == start)
-        known = Returned(None if new else inspect(source, spec.form, self._settings.workers), reason)
+        facts = None if new else inspect(source, spec.form, self._settings.workers)
+        known = Returned(facts, reason, slow=self._settings.is_slow())
         if base:
-            known = known._replace(given=base.digest, ref=base.position, stored=base.base is not None)
+            stored, exact = base.base is not None, base.exact_base is not None
+            known = known._replace(given=base.digest, ref=base.position, stored=stored, exact_base=exact)
         if not (self._training or index in self._refused) and (kept := self._copies.trained.get(spec.name)):
             known = known._replace(replica=kept.digest)
         return self._attempts(start_pass(ResultTensor(index, spec.form, source, given, known), self._settings), start)
@@ -154,7 +154,7 @@ class Upload:
 
     def _attempts(self, current: Pass, start: bytes) -> Iterator[Attempt]:
         """On the sending thread, in the stream's order."""
-        index, form, _, given, _ = current.tensor
+        index, form, _, given, *_ = current.tensor
         if (first := self._original(current, start)) is not None:
             self._sent[index] = sent = self._sent[first]._replace(loss=Loss())
             yield Attempt(Entry(index, form, Plan(Method.COPY, ref=first)), (), lambda: sent.checksum)
@@ -165,7 +165,7 @@ class Upload:
                 break
             current = start_pass(again, self._settings)
         self._sent[index] = _Sent(current.entry.plan, current.checksum(), current.loss)
-        if current.tensor.known.given and given and given.base and not current.tensor.known.stored:
+        if given and current.tensor.damaged_base:
             log.warning("the stored copy of %r is damaged, so the result is sent without it", given.spec.key)
             self._copies.trained.pop(given.spec.name, None)
 
@@ -188,6 +188,10 @@ class Upload:
         if index not in self._digests:
             self._digests[index] = inspect(tensor, tensor.spec.form, self._settings.workers).digest
         return self._digests[index], tensor.spec.form, plan.base if plan.lossy else None
+
+
+def _lines_up(given: Spec, spec: Spec) -> bool:
+    return given.layout == spec.layout or (given.form != spec.form and can_be_base(given.form, spec.form))
 
 
 def _checksum_unless_failed(current: Pass) -> bytes | None:

@@ -32,6 +32,7 @@ class Link:
     # Sends a request and returns the reply, waiting at most that many seconds. Raises `Retry` if there is none.
     send: Callable[[bytearray, float], Any]
     window: Window
+    is_slow: Callable[[], bool]  # in either direction
     pool: Pool
     aborted: Callable[[], bool]
     clock: Callable[[], float] = time.monotonic
@@ -66,9 +67,8 @@ class Caller:
         """The bytes that the next chunk should have."""
         return min(self._link.window.chunk_bytes, self._most_room)
 
-    @property
-    def limit(self) -> float:
-        return self._link.window.limit
+    def is_slow(self) -> bool:
+        return self._link.is_slow()
 
     @property
     def in_flight(self) -> int:

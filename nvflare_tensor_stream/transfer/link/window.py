@@ -14,6 +14,10 @@ _DECAY = 0.9
 # Chunks queue on a link that takes this many of its round trips to deliver one. After that long, its rate is known.
 _QUEUED_ROUND_TRIPS = 1.5
 _QUEUED_SECONDS = 0.3
+# In bytes a second. One core compresses several times as fast, so below this it pays.
+_SLOW_RATE = 40e6
+# A link that was slow has to carry this much at a higher rate. A router lets a short burst through at any rate.
+_RECOVERY_BYTES = 32 << 20
 
 
 class Window:
@@ -31,6 +35,8 @@ class Window:
         self._round_trip = math.inf
         self._link_rate = 0.0
         self._queued_bytes = 0
+        self._fast_bytes = 0
+        self.slow = False  # whether to compress. It is kept until the link shows otherwise
 
     @property
     def limit(self) -> float:
@@ -53,9 +59,12 @@ class Window:
 
     def note_passage(self, chunk_bytes: int, nbytes: int, seconds: float) -> None:
         """As `note_delivery`, for a chunk of this size, but without the time at the server."""
-        self._link_rate = max(nbytes / max(seconds, 1e-6), _DECAY * self._link_rate)
+        rate = nbytes / max(seconds, 1e-6)
+        self._link_rate = max(rate, _DECAY * self._link_rate)
         queued = seconds > _QUEUED_ROUND_TRIPS * self._round_trip
         self._queued_bytes = self._queued_bytes + chunk_bytes if queued else 0
+        self._fast_bytes = self._fast_bytes + chunk_bytes if rate > _SLOW_RATE else 0
+        self.slow = self.limit < _SLOW_RATE or (self.slow and self._fast_bytes < _RECOVERY_BYTES)
 
     def note_loss(self) -> None:
         self._rate /= 2

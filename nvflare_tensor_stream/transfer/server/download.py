@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from ...codecs import TABLE
+from ...codecs import PLANES, TABLE, codec_for
+from ...codecs.base import Readable
 from ...errors import PayloadError, PeerError
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES, SMALL, Wanted, lossy_tensors, objection
@@ -17,17 +18,18 @@ from ...system.workers import workers
 from ...wire.calls import HASH_BYTES, Chunk, Hashes, Identify, Pull
 from ...wire.message import MESSAGE_OVERHEAD, expect_row
 from ...wire.records import Entry, Method, Plan, Reason, count_fallbacks
-from ..encoding import Loss
+from ..encoding import Encoding, Loss, RawFrames
 from ..link.meter import Meter
 from ..sending import Attempt, Sender
 from . import step_log
 from .replicas import Answer, Key, Recipient, Replicas
 from .sources import Assignment, Source, TaskData, sources_of
-from .whole import whole_attempts
 
 # A site asks for a tensor a second time if its own copy turns out to be damaged.
 _MOST_WANTS = 2
 _MOST_COPIES = 2
+# Beside its results a round may yet write this many models: the new one, the best one, a replica and its step.
+_MODELS_A_ROUND = 4
 
 
 class Sent(NamedTuple):
@@ -62,7 +64,6 @@ class ServedDownload:
         self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the site gets something else
         self._steps: list[step_log.Step] = []  # held so that other sites find them already encoded
         self._losses: dict[int, Loss] = {}
-        self._slow = False
         self._reasons: dict[int, Reason] = {}
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
 
@@ -74,7 +75,7 @@ class ServedDownload:
         return Hashes([self._sources[index].content_hash for index in call.indices])
 
     def pull(self, call: Pull) -> Chunk:
-        self._slow = call.slow
+        self._replicas.slow[self._shared.client] = call.slow
         if not 0 < call.room <= self._options.chunk_bytes - MESSAGE_OVERHEAD:
             raise PeerError("more than a chunk was asked for at once")
         for want in call.wants:
@@ -106,9 +107,30 @@ class ServedDownload:
         held = {sent.key: sent.given for sent in self.sent.values()}
         self._replicas.commit(self._shared.client, held, training=self._training)
 
+    def keep_bases(self) -> None:
+        """After the site's result, which may be the first that it knows of its link's rate."""
+        for sent in self.sent.values() if self._training and self._compresses() else ():
+            exact = sent.given == sent.source.facts.digest and not sent.quantisable
+            if exact and sent.source.form.nbytes >= MIN_HELD_BYTES:
+                self._replicas.keep_exactly(self._shared.client, sent.key, sent.source)
+
     def close(self) -> None:
         self._sender.close()
         self._sources, self._steps, self._twins = [], [], {}
+
+    def _is_slow(self) -> bool:
+        return self._replicas.slow.get(self._shared.client, False)
+
+    def _compresses(self) -> bool:
+        """The round's sites share their replicas, so one slow link is a reason to keep them."""
+        return any(map(self._replicas.slow.get, self._shared.audience)) and self._has_room
+
+    @cached_property
+    def _has_room(self) -> bool:
+        """Saving bytes must not fill a disk on which the job would have finished."""
+        a_site = 3 if self._filtered else 1  # its result, and for what a filter made a replica and a step of its own
+        models = a_site * len(self._shared.audience) + _MODELS_A_ROUND
+        return self._replicas.folder.has_room(models * self.manifest.distinct_bytes)
 
     def _written_in_place(self, data: TaskData) -> set[int]:
         """The tensors that a filter has written to. They are copied now, before the next site's filters run."""
@@ -138,7 +160,7 @@ class ServedDownload:
     def _request(self, index: int, source: Source, holds: list[bytes]) -> tuple[Key, Wanted, Recipient]:
         spec, facts, own = self.manifest.specs[index], source.facts, index in self._filtered
         reason = objection(facts, source.form) if index in self._lossy else Reason.INELIGIBLE
-        tensor = Wanted(facts, reason, holds, self._training, self._options.codec)
+        tensor = Wanted(facts, reason, holds, self._training, self._options.codec, self._compresses())
         key = Key(self._owners[own], spec.name, spec.layout)
         if not (self._training or key in self._replicas):
             key = key._replace(owners=frozenset())  # it serves only as an exact base, and only if the site holds it
@@ -152,7 +174,10 @@ class ServedDownload:
         else:
             answer = self._answer(key, source, tensor, to, again)
         self.sent[index] = Sent(key, source, answer.digest, tensor.quantisable)
-        entry = Entry(index, form, answer.plan, keep=tensor.keeps and not small, terms=answer.terms)
+        # Where the replica is there only for slow links, each site knows for itself whether to keep a copy.
+        keep = tensor._replace(slow=False).keeps and not small
+        terms = answer.terms._replace(exact=answer.digest == tensor.facts.digest)
+        entry = Entry(index, form, answer.plan, keep=keep, terms=terms)
         first = index if small or again else self._firsts.setdefault((answer.digest, form.nbytes), index)
         if first != index and answer.plan.method in (Method.FRAMES, Method.COPY):
             yield Attempt(entry._replace(plan=Plan(Method.COPY, ref=first)), (), lambda: answer.digest)
@@ -163,14 +188,20 @@ class ServedDownload:
         self._reasons[index] = Reason.ZEROS if masked else answer.plan.reason
         self._steps += answer.steps
         if answer.whole:
-            yield from whole_attempts(
-                entry, answer.whole, answer.digest, lambda: self._slow and not small, self._workers
-            )
+            yield from self._whole(entry, answer.whole, answer.digest)
             return
         if answer.steps:
             *earlier, (_, preamble) = [(step.plan.codec, step.preamble) for step in answer.steps]
             entry = entry._replace(preamble=preamble, earlier=tuple(earlier))
         yield Attempt(entry, step_log.frames_of(answer.steps), lambda: answer.digest)
+
+    def _whole(self, entry: Entry, data: Readable, digest: bytes) -> Iterator[Attempt]:
+        """Compressed for this site alone, as it is sent, so that it takes no disk."""
+        raw = RawFrames(data, entry.form, None, bool if entry.plan == SMALL else self._is_slow)
+        yield Attempt(entry, raw, lambda: None if raw.abandoned else digest)
+        if raw.abandoned:
+            frames = Encoding(codec_for(PLANES, entry.form), data, None).frames(self._workers)
+            yield Attempt(entry._replace(plan=entry.plan._replace(codec=PLANES)), frames, lambda: digest)
 
     def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Answer:
         """A tensor that has no replica and equals an earlier one follows that one's.

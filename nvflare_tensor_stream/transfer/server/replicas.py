@@ -90,6 +90,7 @@ class Replicas:
         self._bits, self._workers = options.bits or 0.0, workers(options.threads)
         self._space = LastingSpace(folder)
         self._replicas: dict[Key, _Replica] = {}
+        self.slow: dict[str, bool] = {}  # what each site last said of its link
         self._evaluated: dict[str, set[bytes]] = {}  # the digests that a site holds from a task other than training
         self._planes: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
         self._locks = [threading.Lock() for _ in range(256)]
@@ -148,6 +149,12 @@ class Replicas:
                 replica = self._restart(key, source, quantisable)
             replica.spared = True
             replica.holders.setdefault(client, (replica.digest,))
+
+    def keep_exactly(self, client: str, key: Key, source: Source) -> None:
+        """A site has found its link slow only since this tensor was sent, and keeps it as the base of the next one."""
+        with self._lock(key):
+            if key not in self._replicas:
+                self._restart(key, source, False).holders[client] = (source.facts.digest,)
 
     def note_changed(self, key: Key, exactly: bool) -> None:
         if replica := self._replicas.get(key):

@@ -68,7 +68,8 @@ class Server:
             self._by_token[session.token] = session
         if assignment.packed:  # no model is in memory, so messages are most of what the server uses
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
-        return Ticket(session.token, self._run, assignment.training, message_bytes, assignment.bounds.error)
+        slow, error = self._replicas.slow.get(assignment.client, False), assignment.bounds.error
+        return Ticket(session.token, self._run, assignment.training, message_bytes, error, slow, assignment.hub_model)
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
         start, serial, number, session = time.monotonic(), -1, -1, None

@@ -92,6 +92,8 @@ class Session:
             self._stage = after(self._stage, Move.PUSH)
             if not self._meters.get(UP):
                 self._open(build(Opening, call.opening, "the upload's opening"))
+        if isinstance(call, Finish):
+            self._shared.replicas.slow[self.assignment.client] = call.slow
         with self._shared.folder.needing(self._disk_bytes):
             download, upload = self._download, self._upload
             if direction == DOWN and download and isinstance(call, Identify):
@@ -129,6 +131,8 @@ class Session:
             return Verdict(again, wrong, 0.0)
         for sent in upload.unchanged.values() if self.assignment.training else ():
             self._shared.replicas.note_unchanged(self.assignment.client, sent.key, sent.source, sent.quantisable)
+        if self._download:
+            self._download.keep_bases()
         self._stage = following
         upload.meter.error = call.error if math.isfinite(call.error) else 0.0
         if TABLE[self._shared.options.codec].lossy:

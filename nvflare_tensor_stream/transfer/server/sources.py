@@ -29,6 +29,7 @@ class Assignment:
     packed: bool = False  # the result is expected to go straight to an aggregator that takes it packed
     bounds: Bounds = AVERAGING
     one_model: bool = False  # the workflow is known to have only one, whichever sites it samples
+    hub_model: str = ""  # as in the ticket
 
 
 @dataclass(frozen=True)

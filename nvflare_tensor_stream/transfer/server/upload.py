@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...codecs import codec_for
-from ...codecs.base import FLOATS, Bytes, Readable
-from ...codecs.differences import MODERATE_BELOW, frame_peak, peak
+from ...codecs.base import FLOATS, Bytes, Form, Readable
+from ...codecs.differences import MODERATE_BELOW, as_base, can_be_base, frame_peak, peak
 from ...codecs.zeros import has_mask
 from ...errors import PeerError
 from ...options import Options
@@ -203,31 +203,32 @@ class ReceivedUpload:
             return arrival
         if (found := self._base(entry)) is None:
             return self._without_base(entry)
-        base, digest, base_peak = found
-        if self._file is None and (base is None or isinstance(base, Snapshot)):
+        base, form, digest, base_peak = found
+        if self._file is None and (base is None or isinstance(base, Snapshot)) and form == entry.form:
             if entry.plan.lossy:
                 return _kept_packed(entry, base, base_peak, self._space)
             if base and entry.plan.method == Method.HELD:
                 return _Arrival(Stored(entry.form, base, base_peak, False), expected=lambda: entry.plan.base)
-        checked = Checked(base, digest, entry.form) if base else None
-        arrival = self._dense(entry, checked)
+        checked = Checked(base, digest, form) if base else None
+        arrival = self._dense(entry, checked and as_base(checked, form, entry.form))
         arrival.base = checked
         if entry.plan.method == Method.HELD:
             # The client may hold a replica. Unchanged means the exact tensor, so the error of the way down stays out.
             arrival.expected = lambda: entry.plan.base
         return arrival
 
-    def _base(self, entry: Entry) -> tuple[Readable | None, bytes, float] | None:
-        """The base's bytes, their digest and their peak. None if the server no longer has it."""
+    def _base(self, entry: Entry) -> tuple[Readable | None, Form, bytes, float] | None:
+        """The base's bytes, form, digest and peak. None if the server no longer has it."""
         if entry.plan.ref != NO_REF:
             sent = self._bases.sent.get(entry.plan.ref)
-            if sent is None or sent.source.form != entry.form or sent.given != entry.plan.base:
+            if sent is None or not can_be_base(sent.source.form, entry.form) or sent.given != entry.plan.base:
                 raise PeerError("a tensor refers to a base that the task does not have")
-            return sent.source.data, sent.source.facts.digest, sent.source.facts.peak
+            return sent.source.data, sent.source.form, sent.source.facts.digest, sent.source.facts.peak
         if not entry.plan.base:
-            return None, b"", 0.0
+            return None, entry.form, b"", 0.0
         blob = self._bases.held.get(entry.plan.base)
-        return (blob.extent, blob.digest, math.inf) if blob and blob.extent.nbytes == entry.form.nbytes else None
+        fits = blob and blob.extent.nbytes == entry.form.nbytes
+        return (blob.extent, entry.form, blob.digest, math.inf) if blob and fits else None
 
     def _without_base(self, entry: Entry) -> _Arrival:
         return _Arrival(Stored(entry.form, Zeros(), 0.0, False), lost_base=True)

@@ -23,7 +23,8 @@ from ....scratch.views import bytes_of, tensors_of
 from ....system.workers import Workers, workers
 from ....wire.manifest import Manifest
 from ....wire.message import unpack
-from ...patches import conversion, trainer
+from ...patches import conversion, frameworks, trainer
+from .. import trainer_fit
 from ..cell import cell_link
 from ..envelope import HANDOVER, content_of
 from ..payload import join, split
@@ -33,6 +34,7 @@ _REPLY_SECONDS = 10.0
 
 
 def install() -> None:
+    trainer_fit.install(frameworks.EXTERNAL)
     if trainer.IN_TRAINER.is_available(None):
         side = TrainerSide()
         trainer.intercept(side, side.introduce)

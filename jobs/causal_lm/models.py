@@ -1,0 +1,54 @@
+"""The model that a site trains, for each of the job's flags."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def lora_config(rank: int) -> dict:
+    """The server starts the adapter from the same one."""
+    return {"task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+
+
+def load(name: str, lora: int | None, train_layers: int | None, result_dtype: str | None) -> torch.nn.Module:
+    """The weights are float32 here even in a bf16 job, where small steps would round to nothing."""
+    if lora:
+        import peft
+
+        base = AutoModelForCausalLM.from_pretrained(name).float()
+        model = peft.get_peft_model(base, peft.LoraConfig(**lora_config(lora)))
+    else:  # the weights come from the server
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).float()
+        model.register_load_state_dict_post_hook(_allow_missing_ties)
+    if train_layers:
+        _freeze_all_but_last(model, train_layers)
+    if result_dtype == "bf16":
+        model.register_state_dict_post_hook(_round_adapter if lora else _round_all)
+    return model
+
+
+def _freeze_all_but_last(model: torch.nn.Module, layers: int) -> None:
+    """Leaves the last transformer layers to train, with what follows them: the final norm and an untied head.
+
+    Frozen tensors are returned like the rest: the stream sees that they have not changed, and skips them.
+    """
+    depth = model.config.num_hidden_layers
+    stack = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth)
+    first = next(stack[max(depth - layers, 0)].parameters())
+    reached = False
+    for parameter in model.parameters():
+        reached = reached or parameter is first
+        parameter.requires_grad_(reached)
+
+
+def _allow_missing_ties(model: torch.nn.Module, keys) -> None:
+    """A checkpoint file may hold a tied tensor only under its first name."""
+    later_names = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in later_names]
+
+
+def _round_all(model: torch.nn.Module, state: dict, *_) -> None:
+    state.update({name: tensor.bfloat16() for name, tensor in state.items() if tensor.is_floating_point()})
+
+
+def _round_adapter(model: torch.nn.Module, state: dict, *_) -> None:
+    state.update({name: tensor.bfloat16() for name, tensor in state.items() if "lora_" in name})

@@ -1,0 +1,188 @@
+"""`StreamingFedAvgRecipe`."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.client.config import ExchangeFormat
+from nvflare.recipe import PocEnv, SimEnv
+from nvflare.recipe.run import Run
+from nvflare.recipe.spec import ExecEnv
+
+from .. import PACKAGE
+from ..errors import ConfigError, TensorStreamError
+from ..journal import JOURNAL_NAME, Ended, Failure, parse_record
+from ..options import OPTION_NAMES
+from ..system.documents import lines
+from .aggregation.aggregator import DiskAggregator
+from .aggregation.persistor import GLOBAL_MODEL, SafetensorsPersistor
+from .patches import building
+from .recipe import ALREADY_STREAMED, COMPONENT_ID, streamers_for
+
+_STOCK = tuple(inspect.signature(FedAvgRecipe).parameters)
+# The aggregator takes its other arguments from the workflow and from the streaming options.
+_OF_THE_AGGREGATOR = tuple(
+    name for name in inspect.signature(DiskAggregator).parameters if name not in (*_STOCK, *OPTION_NAMES)
+)
+_OF_THE_PERSISTOR = tuple(inspect.signature(SafetensorsPersistor).parameters)
+_RESULTS = ("model", GLOBAL_MODEL, "FL_global_model.pt")
+
+
+class StreamingFedAvgRecipe(FedAvgRecipe):
+    """NVFlare's PyTorch FedAvg recipe, with streaming and with the server's model on disk.
+
+    It takes every argument of NVFlare's recipe, every option of `enable_streaming`, and the arguments of
+    `DiskAggregator` and `SafetensorsPersistor`. docs/recipe.md lists them.
+
+    Args:
+        model: A name on the Hugging Face Hub, a folder, a checkpoint file, or what NVFlare's recipe takes.
+        min_clients: How many sites train in each round.
+        train_script: The script that each site runs.
+        codec: How tensors travel. The default is exact; "mxfp4" and "compact" send far fewer bytes.
+        lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on `model`.
+    """
+
+    __module__ = PACKAGE
+
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        min_clients: int,
+        train_script: str | os.PathLike[str],
+        codec: str = "raw",
+        lora: Any = None,
+        **arguments: Any,
+    ) -> None:
+        _check_names(arguments)
+        given = {name: value for name, value in {**arguments, "lora": lora}.items() if value is not None}
+        stock = {name: value for name, value in arguments.items() if name in _STOCK}
+        exchange = _one_of(given, "server_expected_format", "exchange_format") or ExchangeFormat.PYTORCH
+        self._local: SafetensorsPersistor | None = None  # while the job may yet have to carry its checkpoint
+        stock |= self._start_from(model, given)
+        stock["aggregator"], stock["server_expected_format"] = _aggregator(given), exchange
+        metric = stock.get("key_metric", "")
+        if "loss" in metric.lower() and metric not in (stock.get("stop_cond") or ""):
+            stock["key_metric_mode"] = stock.get("key_metric_mode") or "min"
+        super().__init__(min_clients=min_clients, train_script=os.fspath(train_script), **stock)
+
+        job, options = building.job_of(self), {name: given[name] for name in OPTION_NAMES if name in given}
+        # The clients get theirs last, since `set_per_site_config` refuses a recipe whose clients have a component.
+        server, self._client_streamer = streamers_for(self, job, {"codec": codec, **options})
+        job.to_server(server, id=COMPONENT_ID)
+
+    def finalize(self) -> None:
+        super().finalize()
+        if self._client_streamer:
+            building.add_to_clients(self, self._client_streamer, id=COMPONENT_ID)
+            self._client_streamer = None
+
+    def export(
+        self,
+        job_dir: str,
+        server_exec_params: dict[str, Any] | None = None,
+        client_exec_params: dict[str, Any] | None = None,
+        env: ExecEnv | None = None,
+    ) -> None:
+        self._pack()
+        super().export(job_dir, server_exec_params, client_exec_params, env)
+
+    def run(
+        self,
+        env: ExecEnv,
+        server_exec_params: dict[str, Any] | None = None,
+        client_exec_params: dict[str, Any] | None = None,
+    ) -> Run:
+        """A server on this machine reads the model where it lies."""
+        persistor = self.model_persistor
+        if not (isinstance(env, SimEnv) or (isinstance(env, PocEnv) and not env.docker_image)):
+            self._pack()
+        elif isinstance(persistor, SafetensorsPersistor):
+            path = Path(persistor.checkpoint).expanduser()
+            if path.is_absolute() and not path.exists():
+                raise ConfigError(f"the model {path} does not exist")
+            emptied = Path(env.workspace_root, self.name).resolve() if isinstance(env, SimEnv) else None
+            if emptied and path.is_absolute() and path.resolve().is_relative_to(emptied):
+                raise ConfigError(f"the simulator would delete {path}; copy it elsewhere, or give the job another name")
+        return super().run(env, server_exec_params, client_exec_params)
+
+    def enable_tensor_streaming(self, *_: Any, **__: Any) -> None:
+        raise ConfigError(ALREADY_STREAMED)
+
+    def trained_model(self, run: Run) -> Path:
+        """Waits for the run. Returns the folder that `from_pretrained` opens, or else the checkpoint file.
+
+        It raises unless the job has finished, which neither the simulator nor a download shows.
+        """
+        workspace = run.get_result(clean_up=False)
+        journal = next(Path(workspace).rglob(JOURNAL_NAME), None) if workspace else None
+        records = list(map(parse_record, lines(journal))) if journal else []
+        if journal and any(isinstance(each, Ended) and each.status == "finished" for each in records):
+            for path in (journal.parent / "app_server" / name for name in _RESULTS):
+                if path.is_file() or any(path.glob("*.safetensors")):
+                    return path
+        cause = next((f": {each.message}" for each in records if isinstance(each, Failure)), "")
+        raise TensorStreamError(f"the job did not finish{cause}. Its logs are under {workspace}")
+
+    def _start_from(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments from which NVFlare's recipe gets its first model."""
+        own = {name: given[name] for name in _OF_THE_PERSISTOR if name in given and name != "exchange_format"}
+        if not (model is None or isinstance(model, str | os.PathLike)) or "model_persistor" in given:
+            _check_stock_model(model, own, given)
+            return {"model": model}
+        sources = {"model": model, "checkpoint": own.pop("checkpoint", None), "initial_ckpt": given.get("initial_ckpt")}
+        if (checkpoint := _one_of(sources, *sources)) is None:
+            raise ConfigError("give the recipe a model: a name on the Hugging Face Hub, a folder or a checkpoint file")
+        persistor = SafetensorsPersistor(checkpoint, **own)
+        persistor.check()
+        path = Path(checkpoint).expanduser()
+        if not path.is_absolute() and path.exists():
+            persistor.checkpoint, self._local = os.path.abspath(path), persistor
+        return {"model_persistor": persistor, "initial_ckpt": None}
+
+    def _pack(self) -> None:
+        if self._local:
+            self._local.pack_into(building.job_of(self))
+            self._local = None
+
+
+def _check_names(arguments: dict[str, Any]) -> None:
+    known = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR)
+    for name in (name for name in arguments if name not in known):
+        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+        raise ConfigError(f"StreamingFedAvgRecipe has no argument {name!r}.{hint}")
+
+
+def _one_of(given: dict[str, Any], *names: str) -> Any:
+    present = [name for name in names if given.get(name) is not None]
+    if len(present) > 1:
+        raise ConfigError(f"{present[0]} and {present[1]} say the same thing; give one of them")
+    return given[present[0]] if present else None
+
+
+def _aggregator(given: dict[str, Any]) -> Any:
+    own = {name: given[name] for name in _OF_THE_AGGREGATOR if name in given}
+    if own and "aggregator" in given:
+        raise ConfigError(f"{next(iter(own))} is for the recipe's own aggregator; give it to yours, or leave that out")
+    return given.get("aggregator") or DiskAggregator(**own)
+
+
+def _check_stock_model(model: Any, own: dict[str, Any], given: dict[str, Any]) -> None:
+    if own:
+        raise ConfigError(
+            f"{next(iter(own))} needs model to be a Hub name, a folder or a file, with no model_persistor"
+        )
+    if isinstance(model, str | os.PathLike):
+        raise ConfigError("model and model_persistor say the same thing; give one of them")
+    transformers = sys.modules.get("transformers")
+    if transformers and isinstance(model, transformers.PreTrainedModel) and "model_persistor" not in given:
+        raise ConfigError(
+            "NVFlare would send the server this model's class, and not its weights. Give its name on the Hub, or "
+            "save it with save_pretrained and give that folder"
+        )

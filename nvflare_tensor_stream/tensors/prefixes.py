@@ -1,0 +1,37 @@
+"""Two sets of a model's names that differ only in how they start, as when one is of a wrapper around the model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+
+class Renaming(NamedTuple):
+    of: str
+    to: str
+
+    def apply(self, name: Any) -> Any:
+        return self.to + name.removeprefix(self.of) if isinstance(name, str) and name.startswith(self.of) else name
+
+    def back(self) -> Renaming:
+        return Renaming(self.to, self.of)
+
+
+def renaming(names: Collection[Any], wanted: Collection[str]) -> Renaming | None:
+    """The prefix to drop or to add that makes each of `names` a wanted one. None unless just one is needed and does.
+
+    Every wanted name must have the new prefix. Otherwise the model is one part of several, and which is not known.
+    """
+    wanted = set(wanted)
+    if not (names and wanted) or wanted.issuperset(names) or not all(isinstance(name, str) for name in names):
+        return None
+    changes = [*(Renaming(old, "") for old in _prefixes(names)), *(Renaming("", new) for new in _prefixes(wanted))]
+    fitting = [change for change in changes if wanted.issuperset(map(change.apply, names))]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _prefixes(names: Collection[str]) -> list[str]:
+    """Those that all the names have, and that end with a dot."""
+    first = next(iter(names))
+    starts = (first[: at + 1] for at, character in enumerate(first) if character == ".")
+    return [start for start in starts if all(name.startswith(start) for name in names)]
