@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from nvflare_tensor_stream.checkpoint.hub_cache import cached_revisions
 from nvflare_tensor_stream.errors import Retry
 from nvflare_tensor_stream.flare.components.payload import join, join_result, split
 from nvflare_tensor_stream.options import Options
@@ -88,6 +89,8 @@ class Federation:
         self.lasting = {}
         self.environment, self.study = {}, "default"  # the sites', and the job's
         self.external = False  # the sites' trainers are processes of their own
+        self.hub_model = ""
+        self.is_slow = lambda site: False  # it is given, so that no test depends on how fast it runs
         self.clock = time.monotonic
         self.aborted = False
         self.largest_message = 0
@@ -104,7 +107,10 @@ class Federation:
     def client(self, site):
         """Each task has a new one, as if the site's process had been restarted, unless `lasting` has one."""
         client = self.lasting.get(site) or Client(Folder(self.root / site), self.options, self.clock)
-        client.cache = CacheRules.of(self.environment).for_job(self.options, self.study, self.root)
+        rules = CacheRules.of(self.environment)
+        client.cache = rules.for_job(self.options, self.study, self.root)
+        client.hub_cache = cached_revisions if rules.allows_hub_cache(self.options) else None
+        client.is_slow = lambda: self.is_slow(site)
         return client
 
     def assign(
@@ -132,6 +138,7 @@ class Federation:
             packed,
             self.bounds,
             self.one_model,
+            self.hub_model,
         )
         data = (
             TaskData(manifest, tensors, True, audience, filtered, notes, unfiltered, shared_turn) if tensors else None

@@ -139,9 +139,9 @@ def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
     python(JOB_PY, "--export", "--export-dir", "out", *options)
     (exported,) = (tmp_path / "out").iterdir()
     job = exported.rename(tmp_path / "moved")
-    assert {path.name for path in job.glob("*/custom/*")} == {"client.py", "corpus.py"}
+    assert {path.name for path in job.glob("*/custom/*")} == {"client.py", "corpus.py", "models.py"}
     client = json.loads((job / "app/config/config_fed_client.json").read_text())
-    assert client["executors"][0]["executor"]["args"]["task_script_path"] == "client.py"
+    assert client["executors"][0]["executor"]["args"]["command"][:3] == ["python3", "-u", "custom/client.py"]
 
     results = simulate(python, job, tmp_path / "simulator")
     assert_loss_falls_at_both_sites(results, 3)
@@ -155,7 +155,7 @@ def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
 def test_causal_lm_trains_an_adapter(python, gpt2, tmp_path):
     python(JOB_PY, "--model", gpt2, "--lora", 4, "--learning-rate", 0.02, "--clients", 1, "--steps", 20)
     results = tmp_path / "workspace/recipes/causal_lm/server/simulate_job"
-    first, second = (record.values["loss"] for record in records(results, Metrics))
+    first, second = (record.values["eval_loss"] for record in records(results, Metrics))
     assert second < 0.95 * first
     adapter = load_file(results / "app_server/model/adapter_model.safetensors")
     assert all("lora_" in name and 4 in tensor.shape and tensor.any() for name, tensor in adapter.items())

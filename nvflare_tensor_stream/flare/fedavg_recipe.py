@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _OF_THE_AGGREGATOR = tuple(
     name for name in inspect.signature(DiskAggregator).parameters if name not in (*_STOCK, *OPTION_NAMES)
 )
 _OF_THE_PERSISTOR = tuple(inspect.signature(SafetensorsPersistor).parameters)
+_LOSS = re.compile(r"((eval|val|valid|validation|test|train)[_/])?loss", re.I)
 _RESULTS = ("model", GLOBAL_MODEL, "FL_global_model.pt")
 
 
@@ -67,8 +69,9 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         self._local: SafetensorsPersistor | None = None  # while the job may yet have to carry its checkpoint
         stock |= self._start_from(model, given)
         stock["aggregator"], stock["server_expected_format"] = _aggregator(given), exchange
-        metric = stock.get("key_metric", "")
-        if "loss" in metric.lower() and metric not in (stock.get("stop_cond") or ""):
+        # NVFlare takes the highest value for the best, unless a stop condition on the same metric says otherwise.
+        metric, condition = stock.get("key_metric") or "", stock.get("stop_cond") or ""
+        if _LOSS.fullmatch(metric) and metric not in condition.split():
             stock["key_metric_mode"] = stock.get("key_metric_mode") or "min"
         super().__init__(min_clients=min_clients, train_script=os.fspath(train_script), **stock)
 

@@ -1,4 +1,7 @@
-"""A tiny GPT-2 under the Hugging Face Trainer or Lightning, as NVFlare documents them. Each rank saves its weights."""
+"""A tiny GPT-2 under the Hugging Face Trainer or Lightning, as NVFlare documents them. Each rank saves its weights.
+
+Both have a prefix on their names, which the server's model lacks.
+"""
 
 import os
 import sys
@@ -27,7 +30,7 @@ def hugging_face():
     torch.distributed.init_process_group("gloo")
     settings = TrainingArguments(folder / "output", use_cpu=True, report_to=[], ddp_backend="gloo", learning_rate=0.01)
     trainer = Trainer(model, settings, train_dataset=rows, callbacks=[Saving()])
-    flare.patch(trainer, local_steps=1)
+    flare.patch(trainer, local_steps=1, server_key_prefix="model.")
     while flare.is_running():
         trainer.train()
 
@@ -39,7 +42,7 @@ def lightning():
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.transformer, self.lm_head = model.transformer, model.lm_head
+            self.language_model = model
 
         def training_step(self, batch):
             return model(**batch).loss

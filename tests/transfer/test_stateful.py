@@ -30,7 +30,8 @@ class Rounds(RuleBasedStateMachine):
         self.federation = Federation(self.root, codec=codec)
         self.federation.faults = self.faults = Faults(rate, seed)
         self.model, self.lossy = random_model(size=6000), codec == "mxfp4"
-        self.open, self.in_step = {}, {}
+        self.open, self.in_step, self.slow = {}, {}, set()
+        self.federation.is_slow = self.slow.__contains__
         self.nbytes = sum(tensor.nbytes for tensor in self.model.values())
         self.damaged = set()
         self.thawed = False  # a tensor was returned unchanged, so its next step may be an XOR too large to keep
@@ -84,6 +85,10 @@ class Rounds(RuleBasedStateMachine):
         if counted:
             wanted = {name: sent[name] + change[name] for name in sent} if self.lossy else trained
             self.assert_right(task.take(manifest)["DXO"]["data"], change if differences else wanted)
+
+    @rule(site=sites)
+    def change_speed(self, site):
+        self.slow ^= {site}
 
     @rule(site=sites)
     def validate(self, site):

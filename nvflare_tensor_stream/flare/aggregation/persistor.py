@@ -143,7 +143,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             else:
                 evaluation.keep_models_on_disk(fl_ctx)
         elif event == EventType.BEFORE_TASK_DATA_FILTER and self._first.adapter:
-            _add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: self._first.adapter})
+            config = {**self._first.adapter, "inference_mode": False}  # PEFT saves it so that it would not train
+            _add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: config})
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
                 stock.check_result(self._latest, self._ties, self._shapes, fl_ctx)

@@ -1,0 +1,75 @@
+"""What is settled beside a trainer before it trains. tests/handover/ runs it under the real frameworks."""
+
+import gc
+
+import pytest
+from nvflare.app_common.abstract.fl_model import FLModel
+
+from nvflare_tensor_stream import TensorStreamError
+from nvflare_tensor_stream.flare.components.trainer_fit import TrainerFit
+from nvflare_tensor_stream.tensors.prefixes import renaming
+
+LLAMA = ["model.embed.weight", "model.norm.weight", "lm_head.weight"]
+
+
+def under(prefix):
+    return [prefix + name for name in LLAMA]
+
+
+@pytest.mark.parametrize(("of", "to"), [("", "model."), ("model.", ""), ("", "a.b."), ("model.model.", "model.")])
+def test_names_that_differ_by_a_wrapper_are_mapped_there_and_back(of, to):
+    found = renaming(under(of), under(to))
+    assert list(map(found.apply, under(of))) == under(to)
+    assert list(map(found.back().apply, under(to))) == under(of)
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        (LLAMA, LLAMA),
+        (LLAMA[:2], LLAMA),
+        (LLAMA, []),
+        (LLAMA, under("teacher.") + under("student.")),
+        (LLAMA, [*under("model."), "temperature"]),
+        (LLAMA, under("model.")[:2]),
+        (under("encoder."), under("decoder.")),
+        ([0, 1], LLAMA),
+    ],
+)
+def test_no_other_names_are(names, wanted):
+    assert renaming(names, wanted) is None
+
+
+def test_a_trainer_whose_model_is_unknown_gets_and_returns_its_own_names():
+    fit, task, result = TrainerFit(), FLModel(params={"w": 1}), FLModel(params={"model.w": 2})
+    assert fit.received(task) is task and fit.returned(result) is result
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("transformers")
+@pytest.mark.parametrize("made_late", [False, True])
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ([{"lora_alpha": 16}], None),
+        ([{"lora_alpha": 1}, {"lora_alpha": 16, "lora_dropout": 0.5}], None),
+        ([{}], "has lora_alpha=8, and the server's adapter has lora_alpha=16"),
+        ([{"lora_alpha": 16, "use_rslora": True}], "has use_rslora=True"),
+    ],
+)
+def test_an_adapter_of_another_scale_is_refused(own, message, made_late):
+    import peft
+
+    gc.collect()
+    fit, configs = TrainerFit(), []
+    task = FLModel(params={"w": 1}, meta={"adapter_config": {"peft_type": "LORA", "r": 37, "lora_alpha": 16}})
+    if made_late:
+        fit.received(task)
+    configs += [peft.LoraConfig(r=37, **each) for each in own]
+    step = fit.returned if made_late else fit.received
+    if message:
+        with pytest.raises(TensorStreamError, match=message):
+            step(task)
+    else:
+        assert step(task) is task
+    configs.clear()

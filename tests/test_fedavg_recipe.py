@@ -1,0 +1,252 @@
+"""`StreamingFedAvgRecipe` as it is built and exported. tests/test_tutorial.py and tests/test_jobs.py run it."""
+
+import inspect
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.recipe import ProdEnv, SimEnv, add_experiment_tracking, set_per_site_config
+from nvflare.recipe.utils import add_cross_site_evaluation, add_final_global_evaluation
+from safetensors.torch import save_file
+
+from nvflare_tensor_stream import (
+    DiskAggregator,
+    SafetensorsPersistor,
+    StreamingFedAvgRecipe,
+    TensorStreamError,
+    enable_streaming,
+    journal,
+)
+from nvflare_tensor_stream.cli import main
+
+from . import tiny_gpt2
+from .hub import revision
+from .simulation import SITE, arithmetic
+from .test_recipe import EVERY_OPTION
+
+with_transformers = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
+
+
+class OwnAggregator(ModelAggregator):
+    accept_model = aggregate_model = reset_stats = None
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_file({"w": torch.ones(3)}, "start.safetensors")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tiny_gpt2.build(revision(tmp_path / "hub", "lab/tiny"))
+
+
+def build(model="start.safetensors", **arguments):
+    return StreamingFedAvgRecipe(model=model, min_clients=2, train_script=SITE / "trainer.py", **arguments)
+
+
+def exported(recipe, folder, app="app"):
+    """The arguments of each of the server's parts, and of a client's, by class."""
+    recipe.export(str(folder / "out"))
+    assert main(["check", str(folder / "out/fedavg")]) == 0
+
+    def parts(value):
+        if isinstance(value, dict) and "path" in value:
+            yield value["path"].rpartition(".")[2], value.get("args", {})
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from parts(item)
+
+    (server,) = folder.glob("out/fedavg/*/config/config_fed_server.json")
+    client = folder / f"out/fedavg/{app}/config/config_fed_client.json"
+    return (dict(parts(json.loads(path.read_text()))) for path in (server, client))
+
+
+def test_it_needs_no_decisions(tmp_path):
+    server, client = exported(build(), tmp_path)
+    assert server["SafetensorsPersistor"] == {"checkpoint": "start.safetensors"}
+    assert server["DiskAggregator"] == {}
+    assert server["TensorServerStreamer"] == client["TensorClientStreamer"] == {"codec": "raw"}
+    assert client["ClientAPIExecutor"]["server_expected_format"] == "pytorch"
+    assert (tmp_path / "out/fedavg/app/config/start.safetensors").is_file()
+    assert not list(tmp_path.glob("out/**/nvflare_tensor_stream"))
+
+
+def test_each_argument_reaches_its_part(tmp_path):
+    optimizer = {"optimizer": "sgd", "optimizer_args": {"lr": 0.5}, "averaged": ["a"], "parameters": ["w"]}
+    stock = {"num_rounds": 7, "exclude_vars": "x", "aggregation_weights": {"site-1": 2.0}}
+    recipe = build(
+        None, checkpoint="/on/server", dtype="bfloat16", exchange_format="numpy", **EVERY_OPTION, **optimizer, **stock
+    )
+    server, client = exported(recipe, tmp_path)
+    assert server["TensorServerStreamer"] == EVERY_OPTION == {**client["TensorClientStreamer"], "resume": "/data/run 7"}
+    assert server["SafetensorsPersistor"] == {
+        "checkpoint": "/on/server",
+        "exchange_format": "numpy",
+        "dtype": "bfloat16",
+    }
+    assert server["DiskAggregator"] == optimizer
+    assert server["FedAvg"].items() >= stock.items()
+
+
+@pytest.mark.parametrize("kind", [FedAvgRecipe, DiskAggregator, SafetensorsPersistor])
+def test_it_takes_every_argument_of_its_parts(kind):
+    defaults = {name: each.default for name, each in inspect.signature(kind).parameters.items()}
+    optional = {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
+    assert isinstance(build(**{**optional, "model": "start.safetensors"}).aggregator, DiskAggregator)
+
+
+@pytest.mark.parametrize("model", [arithmetic.Net(), {"class_path": "arithmetic.Net"}], ids=["module", "config"])
+def test_it_takes_nvflares_kinds_of_model(tmp_path, model):
+    server, _ = exported(build(model), tmp_path)
+    assert {"PTFileModelPersistor", "DiskAggregator", "TensorServerStreamer"} <= server.keys()
+
+
+@pytest.mark.parametrize("evaluate", [add_cross_site_evaluation, add_final_global_evaluation])
+def test_nvflares_helpers_work_on_it(tmp_path, evaluate):
+    set_per_site_config(recipe := build(codec="mxfp4"), {"a": {"train_args": "--a"}, "b": {}})
+    add_experiment_tracking(recipe, "tensorboard")
+    evaluate(recipe)
+    for app in ("app_a", "app_b"):
+        server, client = exported(recipe, tmp_path, app)
+        assert {"TBAnalyticsReceiver", "PTFileModelLocator", "CrossSiteModelEval"} <= server.keys()
+        assert client["TensorClientStreamer"] == {"codec": "mxfp4"}
+        assert (tmp_path / f"out/fedavg/{app}/config/config_fed_client.json").read_text().count("Streamer") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "mode"),
+    [
+        ({"key_metric": "eval_loss"}, "min"),
+        ({"key_metric": "loss", "key_metric_mode": "max"}, "max"),
+        ({"key_metric": "neg_loss"}, "max"),
+        ({"key_metric": "loss", "stop_cond": "val_loss > 1"}, "min"),
+        ({"key_metric": "loss", "stop_cond": "loss > 1"}, "max"),
+        ({}, "max"),
+    ],
+)
+def test_the_best_loss_is_the_lowest(arguments, mode):
+    assert build(**arguments).key_metric_mode == mode
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"num_round": 3}, "no argument 'num_round'. Did you mean 'num_rounds'"),
+        ({"optimiser": "sgd"}, "Did you mean 'optimizer'"),
+        ({"codec": "compat"}, "unknown codec 'compat'"),
+        ({"bits": 1}, "bits is the rate of the codec compact"),
+        ({"dtype": "bf16"}, "dtype must be one of"),
+        ({"model": None}, "give the recipe a model"),
+        ({"model": "absent.safetensors"}, "absent.safetensors does not exist here"),
+        ({"model": "."}, "has no model or adapter"),
+        ({"initial_ckpt": "/other.pt"}, "model and initial_ckpt say the same thing"),
+        ({"model_persistor": SafetensorsPersistor("/a")}, "model and model_persistor say the same thing"),
+        ({"model_class": "BertModel"}, "need a whole model's folder"),
+        ({"model": {"class_path": "arithmetic.Net"}, "dtype": "float16"}, "dtype needs model to be a Hub name"),
+        ({"aggregator": DiskAggregator(), "optimizer": "sgd"}, "optimizer is for the recipe's own aggregator"),
+        ({"aggregator": OwnAggregator(), "resume": "run"}, "cannot restore the state of the aggregator OwnAggregator"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_a_mistake_is_an_error_as_the_job_is_built(arguments, message):
+    with pytest.raises(TensorStreamError, match=message):
+        build(**arguments)
+
+
+@pytest.mark.parametrize("again", [enable_streaming, StreamingFedAvgRecipe.enable_tensor_streaming])
+def test_streaming_is_not_added_twice(again):
+    with pytest.raises(TensorStreamError, match="already enabled"):
+        again(build())
+
+
+def test_a_local_server_reads_the_model_where_it_lies_and_another_gets_it_in_the_job(tmp_path, monkeypatch):
+    def deploy(env, job):
+        job.export_job(str(tmp_path / type(env).__name__))
+        return "id"
+
+    for env in (SimEnv(num_clients=2), ProdEnv(str(tmp_path))):
+        monkeypatch.setattr(type(env), "deploy", deploy)
+        build().run(env)
+    assert [path.parts[-5] for path in tmp_path.glob("*Env/**/start.safetensors")] == ["ProdEnv"]
+    assert str(tmp_path / "start.safetensors") in next(tmp_path.glob("SimEnv/**/config_fed_server.json")).read_text()
+    with pytest.raises(TensorStreamError, match="the model /absent does not exist"):
+        build("/absent").run(SimEnv(num_clients=2))
+    (tmp_path / "fedavg").mkdir()
+    with pytest.raises(TensorStreamError, match="the simulator would delete"):
+        build((tmp_path / "start.safetensors").rename(tmp_path / "fedavg/last")).run(
+            SimEnv(num_clients=2, workspace_root=".")
+        )
+
+
+def test_only_a_finished_job_has_a_trained_model(tmp_path):
+    (app := tmp_path / "job/app_server").mkdir(parents=True)
+    (app / "FL_global_model.safetensors").touch()
+    (app / "model").mkdir()  # the job's own
+    recipe, run = build(), SimpleNamespace(get_result=lambda clean_up: str(tmp_path))
+    with pytest.raises(TensorStreamError, match=r"did not finish\. Its logs are under"):
+        recipe.trained_model(run)
+    notes = journal.Journal(app.with_name(journal.JOURNAL_NAME))
+    notes.add(journal.Failure(0, "site-1", "train", 1, "the disk is full", True))
+    with pytest.raises(TensorStreamError, match="did not finish: the disk is full"):
+        recipe.trained_model(run)
+    notes.add(journal.Ended(1, "finished"))
+    assert recipe.trained_model(run) == app / "FL_global_model.safetensors"
+
+
+class TestWithTransformers:
+    pytestmark = with_transformers
+
+    def test_a_hub_model_is_not_packed(self, hub, tmp_path):
+        import peft
+
+        config = peft.LoraConfig(r=2, target_modules={"c_fc", "c_attn"}, task_type=peft.TaskType.CAUSAL_LM)
+        server, _ = exported(build("lab/tiny", lora=config), tmp_path)
+        lora = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 2, "target_modules": ["c_attn", "c_fc"]}
+        assert server["SafetensorsPersistor"] == {"checkpoint": "lab/tiny", "lora": lora}
+        assert not list(tmp_path.glob("out/**/*.safetensors"))
+
+    def test_an_adapter_on_a_packed_folder_names_the_original(self, tmp_path):
+        tiny_gpt2.build(tmp_path / "base")
+        server, _ = exported(build("base", lora={}), tmp_path)
+        assert server["SafetensorsPersistor"]["lora"]["base_model_name_or_path"] == str(tmp_path / "base")
+
+    @pytest.mark.parametrize(
+        ("arguments", "message"),
+        [
+            ({"model": "lab/tinny"}, "lab/tinny does not exist on this machine, and cannot be fetched from the Hub"),
+            ({"model_class": "GPT2ForNothing"}, "transformers has no model 'GPT2ForNothing'"),
+            ({"model_args": {"num_label": 3}}, "model_args has 'num_label'"),
+            ({"lora": {"rank": 8}}, "not a PEFT config.*'rank'"),
+            ({"lora": 8}, "lora must be a PEFT config, or a dict"),
+            ({"lora": {"target_modules": ["q_proj"]}}, "PEFT cannot put this adapter on GPT2LMHeadModel.*q_proj"),
+            ({"lora": {"init_lora_weights": "pissa"}}, "changes the base"),
+            ({"lora": {}, "model": "start.safetensors"}, "needs the folder of one of transformers' models"),
+        ],
+        ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+    )
+    def test_a_mistake_is_an_error_as_the_job_is_built(self, hub, arguments, message):
+        with pytest.raises(TensorStreamError, match=message):
+            build(**{"model": "lab/tiny", **arguments})
+
+    @pytest.mark.parametrize(
+        ("package", "extra"), [("peft", "lora"), ("transformers", "transformers"), ("huggingface_hub", "transformers")]
+    )
+    def test_a_missing_extra_is_named(self, hub, monkeypatch, package, extra):
+        monkeypatch.setitem(sys.modules, package, None)
+        with pytest.raises(TensorStreamError, match=rf"pip install 'nvflare-tensor-stream\[{extra}\]'"):
+            build("lab/tiny", lora={} if extra == "lora" else None)
+
+    def test_a_loaded_model_is_refused_since_nvflare_would_drop_its_weights(self, hub):
+        from transformers import AutoModelForCausalLM
+
+        with pytest.raises(TensorStreamError, match="Give its name on the Hub"):
+            build(AutoModelForCausalLM.from_pretrained(hub))
