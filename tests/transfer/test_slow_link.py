@@ -2,12 +2,14 @@
 
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder
+from nvflare_tensor_stream.system import load
 from nvflare_tensor_stream.transfer.client.client import Client
 from nvflare_tensor_stream.transfer.link.window import Window
 
@@ -182,7 +184,7 @@ def test_a_restarted_site_is_told_that_its_link_is_slow(tmp_path):
         assert client.is_slow() == (site == "a")
 
 
-def carry(window, seconds, link_rate, round_trip, server_rate=math.inf):
+def carry(window, seconds, link_rate, round_trip, server_rate=math.inf, busy=False):
     """A window's worth arrives in a round trip, or as soon as the link and the server allow."""
     now, limits = 0.0, []
     window.note_round_trip(round_trip)
@@ -191,7 +193,7 @@ def carry(window, seconds, link_rate, round_trip, server_rate=math.inf):
         on_link = max(round_trip, nbytes / link_rate)
         took = max(on_link, nbytes / server_rate)
         window.note_delivery(nbytes, took, late=False)
-        window.note_passage(nbytes, nbytes, on_link)
+        window.note_passage(nbytes, nbytes, on_link, busy=busy)
         now += took
         limits.append(window.limit)
     return min(limits)
@@ -216,3 +218,23 @@ def test_a_link_stays_slow_through_a_burst_and_until_it_has_been_fast_for_a_whil
     assert window.slow
     carry(window, 1, 125e6, 0.002)
     assert not window.slow
+
+
+@pytest.mark.parametrize(("rate", "slow"), [(12e6, False), (2e6, True)])
+def test_while_an_end_is_short_of_cpu_only_a_far_slower_link_counts(rate, slow):
+    carry(window := Window(1 << 20), 5, rate, 0.002, busy=True)
+    assert window.slow == slow
+    carry(window, 1, rate, 0.002)
+    carry(window, 5, rate, 0.002, busy=True)
+    assert window.slow
+
+
+@pytest.mark.parametrize(("own", "idle", "busy"), [(0.1, 1.5, False), (0.9, 15, True), (0.1, 0.1, True)])
+def test_a_process_is_busy_if_it_or_its_machine_is(monkeypatch, own, idle, busy):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, process_time=lambda: own * clock.now)
+    monkeypatch.setattr(load, "time", clock)
+    monkeypatch.setattr(load, "_last", None)
+    monkeypatch.setattr(load.psutil, "cpu_times", lambda: SimpleNamespace(idle=idle * clock.now))
+    assert not load.is_busy()
+    clock.now = 1
+    assert load.is_busy() == busy

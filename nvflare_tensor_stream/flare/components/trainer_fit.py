@@ -10,7 +10,6 @@ import copy
 import gc
 import logging
 import sys
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -39,44 +38,25 @@ def install(api: str) -> None:
 class TrainerFit:
     def __init__(self) -> None:
         self._renaming: Renaming | None = None
-        self._lightning: weakref.ref[Any] | None = None
+        self._settled_names: set[Any] = set()  # the server's, for which that was worked out
         self._adapter: Mapping[str, Any] | None = None  # the server's config, while no config here has been seen
         self._adapter_is_settled = False
 
     def received(self, task: FLModel) -> FLModel:
         self._adapter = (task.meta or {}).get(ADAPTER_KEY)
         self._check_adapter()
-        if not isinstance(task.params, dict) or not task.params:
-            return task
-        found = renaming(task.params, self._own_names())
-        if found and found != self._renaming:
-            whose = "trainer" if found.to else "server"
-            log.info(f"the {whose}'s names have the prefix {found.to or found.of!r}, so tensors are renamed to fit")
-        self._renaming = found
-        return _renamed(task, found)
+        names = task.params.keys() if isinstance(task.params, dict) else None
+        if names and names != self._settled_names and (own := _own_names()):
+            self._settled_names, self._renaming = set(names), renaming(names, own)
+            if found := self._renaming:
+                whose = "trainer" if found.to else "server"
+                log.info(f"the {whose}'s names have the prefix {found.to or found.of!r}, so tensors are renamed to fit")
+        return _renamed(task, self._renaming)
 
     def returned(self, result: FLModel) -> FLModel:
         self._check_adapter()
         self._adapter_is_settled = self._adapter_is_settled or self._adapter is not None
         return _renamed(result, self._renaming and self._renaming.back())
-
-    def _own_names(self) -> Collection[str]:
-        patchable = "nvflare.app_opt.hf.api" in sys.modules and frameworks.HUGGING_FACE.is_available(None)
-        if patchable and (names := frameworks.hugging_face_names()):
-            return names
-        if lightning := sys.modules.get("nvflare.app_opt.lightning.api"):
-            trainer = self._lightning() if self._lightning else None
-            if trainer is None:
-                patched = (
-                    each
-                    for each in _instances(lightning.pl.Trainer)
-                    if any(isinstance(callback, lightning.FLCallback) for callback in each.callbacks)
-                )
-                trainer = next(patched, None)
-                self._lightning = trainer and weakref.ref(trainer)
-            if trainer and trainer.lightning_module is not None:
-                return list(trainer.lightning_module.state_dict())
-        return ()
 
     def _check_adapter(self) -> None:
         """With another scale the sites would train well, and the saved adapter would be wrong."""
@@ -93,6 +73,19 @@ class TrainerFit:
                 f"{name}={wanted[name]!r}. Give both the same"
             )
         self._adapter_is_settled = bool(own)
+
+
+def _own_names() -> Collection[str]:
+    """Empty until a patched trainer has its model."""
+    patchable = "nvflare.app_opt.hf.api" in sys.modules and frameworks.HUGGING_FACE.is_available(None)
+    if patchable and (names := frameworks.hugging_face_names()):
+        return names
+    if lightning := sys.modules.get("nvflare.app_opt.lightning.api"):
+        for trainer in _instances(lightning.pl.Trainer):
+            patched = any(isinstance(callback, lightning.FLCallback) for callback in trainer.callbacks)
+            if patched and trainer.lightning_module is not None:
+                return list(trainer.lightning_module.state_dict())
+    return ()
 
 
 def _renamed(model: FLModel, change: Renaming | None) -> FLModel:

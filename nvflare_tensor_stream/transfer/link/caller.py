@@ -15,6 +15,7 @@ from typing import Any
 
 from ...errors import PeerError, Retry, TaskOver, TensorStreamError
 from ...options import MIN_CHUNK_BYTES, Options
+from ...system import load
 from ...wire import calls
 from ...wire.calls import Call, Pending, Poll, Refusal, Reply, Request
 from ...wire.message import MESSAGE_OVERHEAD
@@ -170,7 +171,8 @@ class Caller:
             if nbytes and 2 * moved >= min(nbytes, self.room) >= self.room // 4:
                 late = seconds > min(_LATE_SECONDS, self._options.timeout / 8)
                 self._link.window.note_delivery(self._delivered_bytes - delivered, seconds, late=late)
-                self._link.window.note_passage(moved, self._delivered_bytes - delivered, on_link)
+                busy = load.is_busy() or response.busy
+                self._link.window.note_passage(moved, self._delivered_bytes - delivered, on_link, busy=busy)
         return reply
 
     def _note_failure(self, error: Retry, *, timed_out: bool, patience: float) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import PeerError, Retry, TaskOver, TensorStreamError
 from ...options import LEAN_CHUNK_BYTES, Options
 from ...scratch.folder import Folder
-from ...system import collector
+from ...system import collector, load
 from ...wire import calls
 from ...wire.calls import Refusal, Reply, Response
 from ...wire.manifest import Manifest
@@ -87,7 +87,7 @@ class Server:
         except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
             log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
             reply = Refusal("error", f"{type(error).__name__}; see the server's log")
-        answer = calls.pack(Response(serial, number, time.monotonic() - start), reply)
+        answer = calls.pack(Response(serial, number, time.monotonic() - start, load.is_busy()), reply)
         if session:
             session.count(direction, len(packed) + len(answer))
         return answer
