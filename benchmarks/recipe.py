@@ -25,6 +25,7 @@ from .workload import SITE, Probe
 
 CAUSAL, CLASSIFIER = "AutoModelForCausalLM", "AutoModelForSequenceClassification"
 MODELS = {DISTILGPT2: CAUSAL, "distilbert/distilbert-base-uncased": CLASSIFIER}
+STEPS = {CAUSAL: 4, CLASSIFIER: 16}  # a new head needs more before it does better than chance
 TRAINER = str(SITE / "fine_tuner.py")
 
 
@@ -45,7 +46,7 @@ def variants() -> list[bool]:
             min_clients=2,
             num_rounds=2,
             train_script=TRAINER,
-            train_args=f"{name} {kind} {dtype if external else 'float32'} 4" + " lora" * lora,
+            train_args=f"{name} {kind} {dtype if external else 'float32'} {STEPS[kind]}" + " lora" * lora,
             launch_external_process=external,
             codec="compact",
         )

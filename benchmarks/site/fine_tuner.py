@@ -1,5 +1,6 @@
 """An ordinary Hugging Face Trainer script: fine_tuner.py MODEL CLASS DTYPE STEPS [lora]"""
 
+import random
 import sys
 import tempfile
 from pydoc_data.topics import topics
@@ -22,7 +23,8 @@ def rows_of(name: str, kind: str, site: str) -> list[dict]:
     tokenizer, first = transformers.AutoTokenizer.from_pretrained(name), 0 if site == "site-1" else 64
     texts = (torch.tensor(tokenizer(topics[topic], verbose=False).input_ids) for topic in ("types", "string-methods"))
     blocks = [tokens[: 128 * 32].view(128, 32)[first : first + 64] for tokens in texts]
-    pairs = ((block, label) for both in zip(*blocks, strict=True) for label, block in enumerate(both))
+    order = random.Random(site).sample(range(64), 64)  # so that the first, which are held out, are like the rest
+    pairs = ((blocks[label][at], label) for at in order for label in (0, 1))
     return [
         {"input_ids": block, "labels": torch.tensor(label) if kind == CLASSIFIER else block} for block, label in pairs
     ]
@@ -54,6 +56,7 @@ def main(name: str, kind: str, dtype: str, steps: str, lora: str = "") -> None:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "label_names": ["labels"]}
         settings = transformers.TrainingArguments(output, use_cpu=True, lr_scheduler_type="constant", **sizes, **quiet)
         trainer = transformers.Trainer(model, settings, train_dataset=rows[8:], eval_dataset=rows[:8])
+        settings.seed = random.Random(flare.get_site_name()).randrange(1 << 16)  # or both would draw the same labels
         flare.patch(trainer, restore_state=False)
         while flare.is_running():
             trainer.evaluate()
