@@ -11,8 +11,9 @@ demo: .venv/installed
 poc: .venv/installed
 	$(BIN)/nvflare-tensor-stream poc digits
 
-# Simulations mostly sleep, so more workers than cores finish sooner.
+# Simulations mostly sleep, so more workers than cores finish sooner. Each of their processes imports the package.
 test: lint
+	$(BIN)/python -m compileall -q nvflare_tensor_stream
 	$(BIN)/pytest -q -n 3 --dist loadgroup
 
 test-fast: .venv/installed-dev

@@ -93,7 +93,7 @@ def large_folder() -> list[bool]:
         del model, parameter
         gib = sum(path.stat().st_size for path in Path(folder).iterdir()) / (1 << 30)
         for label, arguments in (("raw", {}), ("compact", {"codec": "compact"}), ("LoRA", {"lora": {"r": 16}})):
-            recipe = StreamingFedAvgRecipe(model=folder, min_clients=2, train_script=SITE / "trainer.py", **arguments)
+            recipe = StreamingFedAvgRecipe(model=folder, min_clients=2, train_script=SITE / "nudge.py", **arguments)
             with _simulated(recipe, 2) as run:
                 peak = run.peaks[run.server] / MIB
             verdicts.append(verdict(f"a folder of {gib:.1f} GiB, {label}: server MiB", peak, at_most=450))
