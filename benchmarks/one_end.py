@@ -60,7 +60,7 @@ class Recording:
             reply: calls.Reply = calls.Taken() if isinstance(call, calls.Push) else calls.Verdict([], [], 0.0)
             if isinstance(call, calls.Pull):
                 reply = calls.Chunk(request.number >= len(chunks) - 1, chunks[request.number :][:1])
-            return calls.pack(calls.Response(request.serial, request.number, 0.0), reply)
+            return calls.pack(calls.Response(request.serial, request.number, 0), reply)
 
         return send
 

@@ -122,7 +122,7 @@ class Request:
 class Response:
     serial: int  # the request's, or -1 if it could not be read
     number: int
-    held: float  # the seconds that the request spent at the server
+    held: int  # the microseconds that the request spent at the server
     busy: bool = False  # the server is short of CPU time
 
 

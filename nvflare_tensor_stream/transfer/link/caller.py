@@ -53,7 +53,7 @@ class Caller:
         self._oldest = 0
         self._reserved_bytes = 0
         self._delivered_bytes = 0
-        self._serials = itertools.count(secrets.randbits(62))
+        self._serials = itertools.count(secrets.randbits(31))
         self._lock = threading.Lock()
         self._probing = threading.Lock()
         self._closed = threading.Event()
@@ -165,7 +165,7 @@ class Caller:
             if not isinstance(reply, Pending) or reply.working or not isinstance(call, Poll):
                 self._last_progress = clock()
             self._delivered_bytes += moved
-            on_link = seconds - response.held if response.held > 0 else seconds
+            on_link = seconds - max(response.held, 0) / 1e6
             self._link.window.note_round_trip(on_link)
             # A short chunk says nothing about how much more the link would take.
             if nbytes and 2 * moved >= min(nbytes, self.room) >= self.room // 4:

@@ -87,7 +87,8 @@ class Server:
         except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
             log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
             reply = Refusal("error", f"{type(error).__name__}; see the server's log")
-        answer = calls.pack(Response(serial, number, time.monotonic() - start, load.is_busy()), reply)
+        held = round(1e6 * (time.monotonic() - start))
+        answer = calls.pack(Response(serial, number, held, load.is_busy()), reply)
         if session:
             session.count(direction, len(packed) + len(answer))
         return answer
