@@ -18,7 +18,6 @@ def load(name: str, lora: int | None, train_layers: int | None, result_dtype: st
         model = peft.get_peft_model(base, peft.LoraConfig(**lora_config(lora)))
     else:  # the weights come from the server
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).float()
-        model.register_load_state_dict_post_hook(_allow_missing_ties)
     if train_layers:
         _freeze_all_but_last(model, train_layers)
     if result_dtype == "bf16":
@@ -38,12 +37,6 @@ def _freeze_all_but_last(model: torch.nn.Module, layers: int) -> None:
     for parameter in model.parameters():
         reached = reached or parameter is first
         parameter.requires_grad_(reached)
-
-
-def _allow_missing_ties(model: torch.nn.Module, keys) -> None:
-    """A checkpoint file may hold a tied tensor only under its first name."""
-    later_names = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in later_names]
 
 
 def _round_all(model: torch.nn.Module, state: dict, *_) -> None:

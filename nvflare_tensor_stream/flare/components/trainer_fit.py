@@ -10,12 +10,13 @@ import copy
 import gc
 import logging
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nvflare.app_common.abstract.fl_model import FLModel
 
 from ... import PACKAGE
+from ...checkpoint.ties import left_out, ties_of
 from ...errors import ConfigError
 from ...tensors.prefixes import Renaming, renaming
 from ..patches import frameworks
@@ -24,6 +25,7 @@ from .envelope import ADAPTER_KEY
 T = TypeVar("T")
 log = logging.getLogger(PACKAGE)
 
+_SAME = Renaming("", "")
 # What sets the factor on a LoRA adapter's product, with PEFT's defaults. No name or shape shows it.
 _SCALE = {"lora_alpha": 8, "use_rslora": False, "alpha_pattern": {}}
 
@@ -37,8 +39,9 @@ def install(api: str) -> None:
 
 class TrainerFit:
     def __init__(self) -> None:
-        self._renaming: Renaming | None = None
-        self._settled_names: set[Any] = set()  # the server's, for which that was worked out
+        self._renaming = _SAME
+        self._ties: dict[str, str] = {}  # each tied name that the server lacks, and one that it has of that tensor
+        self._settled_names: set[Any] = set()  # the server's, for which those were worked out
         self._adapter: Mapping[str, Any] | None = None  # the server's config, while no config here has been seen
         self._adapter_is_settled = False
 
@@ -46,17 +49,25 @@ class TrainerFit:
         self._adapter = (task.meta or {}).get(ADAPTER_KEY)
         self._check_adapter()
         names = task.params.keys() if isinstance(task.params, dict) else None
-        if names and names != self._settled_names and (own := _own_names()):
-            self._settled_names, self._renaming = set(names), renaming(names, own)
-            if found := self._renaming:
+        if names and names != self._settled_names and (own := _own_state()):
+            self._settled_names, self._renaming = set(names), (found := renaming(names, own)) or _SAME
+            # The Trainer submits its model for evaluation from a file, which has a tied tensor only once.
+            self._ties = dict(left_out(ties_of(own), set(map(self._renaming.apply, names))))
+            if found:
                 whose = "trainer" if found.to else "server"
                 log.info(f"the {whose}'s names have the prefix {found.to or found.of!r}, so tensors are renamed to fit")
-        return _renamed(task, self._renaming)
+        if not names or (self._renaming == _SAME and not self._ties):
+            return task
+        params = {self._renaming.apply(name): value for name, value in task.params.items()}
+        return _with_params(task, params | {name: params[given] for name, given in self._ties.items()})
 
     def returned(self, result: FLModel) -> FLModel:
         self._check_adapter()
         self._adapter_is_settled = self._adapter_is_settled or self._adapter is not None
-        return _renamed(result, self._renaming and self._renaming.back())
+        if not isinstance(result.params, dict) or (self._renaming == _SAME and not self._ties):
+            return result
+        back, params = self._renaming.back(), result.params
+        return _with_params(result, {back.apply(name): params[name] for name in params if name not in self._ties})
 
     def _check_adapter(self) -> None:
         """With another scale the sites would train well, and the saved adapter would be wrong."""
@@ -75,25 +86,24 @@ class TrainerFit:
         self._adapter_is_settled = bool(own)
 
 
-def _own_names() -> Collection[str]:
+def _own_state() -> Mapping[str, Any]:
     """Empty until a patched trainer has its model."""
     patchable = "nvflare.app_opt.hf.api" in sys.modules and frameworks.HUGGING_FACE.is_available(None)
-    if patchable and (names := frameworks.hugging_face_names()):
-        return names
+    if patchable and (state := frameworks.hugging_face_state()):
+        return state
     if lightning := sys.modules.get("nvflare.app_opt.lightning.api"):
         for trainer in _instances(lightning.pl.Trainer):
             patched = any(isinstance(callback, lightning.FLCallback) for callback in trainer.callbacks)
             if patched and trainer.lightning_module is not None:
-                return list(trainer.lightning_module.state_dict())
-    return ()
+                return dict(trainer.lightning_module.state_dict())
+    return {}
 
 
-def _renamed(model: FLModel, change: Renaming | None) -> FLModel:
-    if not (change and isinstance(model.params, dict)):
-        return model
-    renamed = copy.copy(model)
-    renamed.params = {change.apply(name): value for name, value in model.params.items()}
-    return renamed
+def _with_params(model: FLModel, params: dict[Any, Any]) -> FLModel:
+    """NVFlare keeps the model that it received, and takes a difference from it."""
+    changed = copy.copy(model)
+    changed.params = params
+    return changed
 
 
 def _instances(kind: type[T]) -> list[T]:

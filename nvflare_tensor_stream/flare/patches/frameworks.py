@@ -39,10 +39,10 @@ def surround(path: str, received: Callable[[Any], Any], returned: Callable[[Any]
 
 @HUGGING_FACE.uses(_STATE, "trainer", "params_scope", "server_key_prefix")
 @HUGGING_FACE.uses(_INTEGRATION, "_get_active_state", "utils.get_reference_state_dict")
-def hugging_face_names() -> list[str]:
-    """Those that the patched trainer takes the server to have, and that its results have."""
+def hugging_face_state() -> dict[str, Any]:
+    """The patched trainer's tensors, under the names that it takes the server to have."""
     stock: Any = sys.modules["nvflare.app_opt.hf.api"]
     if (state := stock._get_active_state()) is None:
-        return []
-    names = stock.utils.get_reference_state_dict(state.trainer, state.params_scope)
-    return [f"{state.server_key_prefix or ''}{name}" for name in names]
+        return {}
+    tensors = stock.utils.get_reference_state_dict(state.trainer, state.params_scope)
+    return {f"{state.server_key_prefix or ''}{name}": tensor for name, tensor in tensors.items()}
