@@ -18,7 +18,7 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_s
 from nvflare_tensor_stream.checkpoint.start import download
 from nvflare_tensor_stream.cli import main as command
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
-from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE
+from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE, HUB_VARIABLE
 
 from .harness import MIB, Run, main, simulate, verdict
 from .workload import SITE, Probe, noise
@@ -82,11 +82,13 @@ def first_download() -> list[bool]:
     source = download(DISTILGPT2)
     nbytes = sum(each.nbytes for each in transformers.GPT2LMHeadModel.from_pretrained(source).parameters())
 
-    def share(label: str, at_most: float, dtype: str | None = None, mbit: int = 0, cache: str = "off") -> bool:
+    def share(
+        label: str, at_most: float, dtype: str | None = None, mbit: int = 0, cache: str = "off", hub: str = "off"
+    ) -> bool:
         with tempfile.TemporaryDirectory() as name:
             start = SafetensorsPersistor(DISTILGPT2, dtype=dtype)
             recipe = _recipe(Path(name), "pretrained.py", f"{source} GPT2LMHeadModel", start, 1, 1)
-            run = _run(recipe, Path(name), 1, mbit, cache, codec="mxfp4")
+            run = _run(recipe, Path(name), 1, mbit, {CACHE_VARIABLE: cache, HUB_VARIABLE: hub}, codec="mxfp4")
             (first,) = (each for each in run.transfers() if each.direction == "down")
         label = f"{label}, {first.wire_bytes / MIB:.2f} MiB in {first.seconds:.1f} s"
         return verdict(label, first.wire_bytes / (nbytes / 2 if dtype else nbytes), at_most=at_most)
@@ -94,6 +96,7 @@ def first_download() -> list[bool]:
     with tempfile.TemporaryDirectory() as added, tempfile.TemporaryDirectory() as filled:
         command(["cache", "add", str(source), "--cache", added])
         return [
+            share("from the Hub's cache, converted to bf16", 0.01, "bfloat16", hub="on"),
             share("with the Hub's folder added", 0.01, cache=added),
             share("with an empty cache", 1.01, cache=filled),
             share("a second job with that cache", 0.01, cache=filled),
@@ -150,9 +153,11 @@ def _recipe(
     return recipe
 
 
-def _run(recipe: FedAvgRecipe, folder: Path, clients: int, mbit: int = 0, cache: str = "off", **options: object) -> Run:
+def _run(
+    recipe: FedAvgRecipe, folder: Path, clients: int, mbit: int = 0, site: dict | None = None, **options: object
+) -> Run:
     enable_streaming(recipe, **options).export(str(folder))
-    run = simulate(folder / "job", folder, clients, mbit, {**OFFLINE, CACHE_VARIABLE: cache})
+    run = simulate(folder / "job", folder, clients, mbit, {**OFFLINE, CACHE_VARIABLE: "off", **(site or {})})
     if not run.marks("saved"):
         raise RuntimeError(f"the job saved no model:\n{(folder / 'log.txt').read_text()[-4000:]}")
     return run
