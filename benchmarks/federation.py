@@ -24,12 +24,12 @@ from nvflare.client.config import ExchangeFormat
 from nvflare.lighter.utils import update_storage_locations
 
 from nvflare_tensor_stream import enable_streaming
-from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.logs import parse_entries
 from nvflare_tensor_stream.cli.processes import Processes, exit_on_signals
 from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.reporting.summary import load_summary
 
+from .driven import DrivenFederation
 from .federation_trainer import LAYER_MIB, Model, update
 
 FAST, SLOW = SITES = ("site-1", "site-2")
@@ -68,7 +68,7 @@ def link_bytes(site: str) -> int:
     return counters["rx"]["bytes"] + counters["tx"]["bytes"]
 
 
-class SeparatedFederation(Federation):
+class SeparatedFederation(DrivenFederation):
     """Provisioned as for production, with each kit then moved to its site's own folder."""
 
     def __init__(self, folder: Path, scheme: str, entrances: dict[str, list[str]], processes: Processes) -> None:

@@ -15,9 +15,9 @@ import yaml
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import enable_streaming
-from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes, exit_on_signals
 
+from .driven import DrivenFederation
 from .federation_trainer import Model, update
 from .harness import RUNS, verdict
 from .proxy import Proxy
@@ -29,7 +29,7 @@ COUNTING_SECONDS = 0.5
 _TRANSFER = re.compile(rf"{SITE} (from|to) server, task train: .* sent in ([\d.]+) s")
 
 
-class DistantFederation(Federation):
+class DistantFederation(DrivenFederation):
     def __init__(self, folder: Path, processes: Processes) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]

@@ -13,11 +13,11 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import enable_streaming
 from nvflare_tensor_stream.checkpoint.start import download
-from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
 from .checkpoints import DISTILGPT2, OFFLINE
+from .driven import DrivenFederation
 from .harness import MIB, main, measure, simulate, verdict
 from .workload import SITE, Case, Probe
 
@@ -47,11 +47,11 @@ def poc() -> list[bool]:
     with tempfile.TemporaryDirectory() as name, Processes(Path(name, "nvflare.log")) as processes:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        (federation := Federation(Path(name, "federation"), SITES, port, processes)).start()
+        (federation := DrivenFederation(Path(name, "federation"), SITES, port, processes)).start()
         return _same_losses("in a POC", partial(_submit, federation))
 
 
-def _submit(federation: Federation, job: Path, folder: Path) -> Path:
+def _submit(federation: DrivenFederation, job: Path, folder: Path) -> Path:
     federation.wait(job_id := federation.submit(job))
     federation.download(job_id, folder / "result")
     return folder / "result"

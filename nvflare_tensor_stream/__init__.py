@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .errors import TensorStreamError
     from .flare.aggregation.aggregator import DiskAggregator
     from .flare.aggregation.persistor import SafetensorsPersistor
+    from .flare.aggregation.quorum import QuorumFedAvg
     from .flare.components.cleaner import ContextCleaner
     from .flare.components.mx_filter import MXUnpackFilter
     from .flare.components.receiver import TensorReceiver
@@ -22,6 +23,7 @@ _HOMES = {
     "ContextCleaner": "flare.components.cleaner",
     "DiskAggregator": "flare.aggregation.aggregator",
     "MXUnpackFilter": "flare.components.mx_filter",
+    "QuorumFedAvg": "flare.aggregation.quorum",
     "SafetensorsPersistor": "flare.aggregation.persistor",
     "StreamingFedAvgRecipe": "flare.fedavg_recipe",
     "TensorClientStreamer": "flare.components.streamers",
@@ -41,6 +43,7 @@ __all__ = [
     "ContextCleaner",
     "DiskAggregator",
     "MXUnpackFilter",
+    "QuorumFedAvg",
     "SafetensorsPersistor",
     "StreamingFedAvgRecipe",
     "TensorClientStreamer",

@@ -14,6 +14,8 @@ from .system.documents import parse_json
 
 JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
+# The journals of a run's earlier jobs, one after another. A resumed job has it beside its own.
+HISTORY_NAME = "tensor_stream_history.jsonl"
 FILES, NVFLARE = "files", "nvflare"
 
 
@@ -102,6 +104,42 @@ class Unused:
 
 
 @dataclass(frozen=True)
+class Closed:
+    """`QuorumFedAvg` takes no more results for this round. Its model is the mean of those of `used`."""
+
+    time: float
+    round: int
+    used: list[str] = field(hash=False)
+    left_out: list[str] = field(hash=False)  # the other sites that it sampled
+
+
+@dataclass(frozen=True)
+class Gone:
+    """The job no longer waits for this site."""
+
+    time: float
+    site: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The resume folder has this round."""
+
+    time: float
+    round: int
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """This job goes on with a run that an earlier one began."""
+
+    time: float
+    round: int  # the first that it runs
+    why: str  # the earlier job ended, if `submit` knew
+
+
+@dataclass(frozen=True)
 class Averaged:
     """The server's optimiser has left some more of the tensors that sites change to plain averaging."""
 
@@ -139,7 +177,8 @@ class Ended:
     status: str  # "finished", "aborted" or "failed"
 
 
-Record = Started | Round | Progress | Transfer | Handover | Unused | Averaged | Metrics | Timing | Failure | Ended
+_OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone
+Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Ended | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -148,12 +187,21 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._copies: list[Path] = []
         self._lock = threading.Lock()
 
     def add(self, record: Record) -> None:
         line = json.dumps({"version": JOURNAL_VERSION, "kind": type(record).__name__.lower(), **asdict(record)})
-        with self._lock, self.path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        with self._lock:
+            for path in (self.path, *self._copies):
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+
+    def copy_to(self, path: Path) -> None:
+        """Appends every record to that file too, the earlier ones and those to come."""
+        with self._lock, path.open("ab") as file:
+            file.write(b"\n" + self.path.read_bytes())  # a crash may have cut its last line short
+            self._copies.append(path)
 
 
 def parse_record(line: bytes | str) -> Record | None:

@@ -12,6 +12,7 @@ from .. import PACKAGE
 from ..errors import ConfigError
 from ..flare.components.resume_support import unresumable_workflows
 from ..options import DTYPES, LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, is_hub_name, matches
+from ..policy.quorum import Quorum
 from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
@@ -21,6 +22,7 @@ _PARTS = {"TensorSender": "TensorReceiver", "TensorReceiver": "TensorSender", "C
 BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
 _NVFLARE_STREAMERS = "nvflare.app_opt.tensor_stream."
 _NVFLARE_QUANTISER = "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"
+_STOCK_FEDAVG, _STOCK_NUM_CLIENTS = "nvflare.app_common.workflows.fedavg.FedAvg", 3
 _SPEC_KEYS = (*CLASS_KEYS, "id", "args", "disabled", "config_type")
 # What each class takes. Importing them would import torch, so a test holds this equal to their signatures.
 ARGUMENTS = {
@@ -38,6 +40,12 @@ ARGUMENTS = {
     ),
     "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype", "lora"),
     "MXUnpackFilter": (),
+    "QuorumFedAvg": (
+        *Quorum._fields,
+        *("num_clients", "num_rounds", "start_round", "memory_gc_rounds", "model", "save_filename", "aggregator"),
+        *("stop_cond", "patience", "task_name", "exclude_vars", "aggregation_weights", "enable_tensor_disk_offload"),
+        *("fedprox_mu", "persistor_id", "ignore_result_error", "allow_empty_global_weights", "task_check_period"),
+    ),
 }
 
 
@@ -61,6 +69,7 @@ def check_streaming(configs: Sequence[SiteConfig]) -> list[Finding]:
     for site in sites:
         findings += _check_rivals(site, in_use)
         findings += _check_resume(site, servers)
+        findings += _check_stock_fedavg(site.config)
         for server in servers if site.config.side == "client" else ():
             findings += _check_pair(server, site)
     if not in_use and servers and not findings:
@@ -99,6 +108,8 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
             report(f"{name} has no dtype {args['dtype']!r}", f"write one of {', '.join(DTYPES)}")
         if name == "SafetensorsPersistor":
             findings += _check_checkpoint(config, component)
+        if name == "QuorumFedAvg":
+            findings += _check_quorum(config, component, args)
         if name not in _PARTS and name not in BUNDLES.values():
             continue
         if component.section != "components":
@@ -162,6 +173,24 @@ def _check_checkpoint(config: SiteConfig, component: Component) -> Iterator[Find
             yield Finding("note", config.file, problem, f"if it is a folder, {fix}")
         else:
             yield Finding("error", config.file, problem, fix)
+
+
+def _check_quorum(config: SiteConfig, component: Component, args: dict[str, Any]) -> Iterator[Finding]:
+    if component.section != "workflows":
+        yield Finding("error", config.file, f"QuorumFedAvg is under {component.section}", 'move it to "workflows"')
+    try:
+        given = {name: args[name] for name in Quorum._fields if name in args}
+        if all(name in args for name in Quorum._fields if name in component.args):  # no site has to fill one in
+            Quorum(**given).check(component.args.get("num_clients", _STOCK_NUM_CLIENTS))
+    except ConfigError as error:
+        yield Finding("error", config.file, f"QuorumFedAvg: {error}", "correct it, or remove it to get the default")
+
+
+def _check_stock_fedavg(config: SiteConfig) -> Iterator[Finding]:
+    for workflow in (each for each in config.listed("workflows") if each.class_path == _STOCK_FEDAVG):
+        for name in (name for name in Quorum._fields if name in workflow.args):
+            fix = f'write "path": "{PACKAGE}.QuorumFedAvg"'
+            yield Finding("error", config.file, f"NVFlare's FedAvg has no argument {name!r}", fix)
 
 
 def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:

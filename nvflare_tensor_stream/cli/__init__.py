@@ -17,6 +17,7 @@ PROGRAM = "nvflare-tensor-stream"
 _COMMANDS = {
     "run": "run a job in NVFlare's simulator",
     "poc": "run a job on a real federation on this machine",
+    "submit": "run a job on your federation, and submit it again after a crash",
     "copy": "copy a bundled job, or the federation's template, as a starting point",
     "check": "find what would make a job fail, before submitting it",
     "report": "show what a job's transfers cost and saved",

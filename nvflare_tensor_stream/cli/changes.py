@@ -1,4 +1,4 @@
-"""Applies the flags of `run` and `poc` to the configs in a copy of a job."""
+"""Applies the flags of `run`, `poc` and `submit` to the configs in a copy of a job."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,15 @@ class JobFolder:
     rounds: int | None
     stops_early: bool
     best_model: str  # its file's name or stem
+    meta_file: Path
+    meta: Config
+    resumes: bool
+    quorum: int  # its min_responses, or 0
+
+    @property
+    def least_sites(self) -> int:
+        """How many it needs to go on."""
+        return self.quorum or _number(self.meta.get("min_clients")) or 1
 
 
 def configure(
@@ -64,11 +74,19 @@ def configure(
 
     for path, content in files.items():
         if content != before[path] or path.name != path.name.lower():
-            path.unlink()
-            text = json.dumps(content, indent=2, default=str) + "\n"
-            path.with_name(f"{path.name.lower().partition('.')[0]}.json").write_text(text)
+            write_config(path, content)
     stops_early = any(each.args.get("stop_cond") for _, each in workflows)
-    return JobFolder(folder, sites, rounds or None, stops_early, _best_model(configs))
+    ours = (each for config in configs if config.side == "server" for each in streaming_components(config))
+    resumes = bool(changes.resume) or any(each.args.get("resume") for each in ours)
+    quorum = min(_number(workflows[0][1].args.get("min_responses")), changes.clients or sys.maxsize)
+    return JobFolder(folder, sites, rounds or None, stops_early, _best_model(configs), meta_file, meta, resumes, quorum)
+
+
+def write_config(path: Path, content: Config) -> None:
+    """As JSON, in place of a file of any format."""
+    path.unlink(missing_ok=True)
+    text = json.dumps(content, indent=2, default=str) + "\n"
+    path.with_name(f"{path.name.lower().partition('.')[0]}.json").write_text(text)
 
 
 def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path, Config, list[SiteConfig]]:
@@ -147,6 +165,9 @@ def _choose_sites(
         for place, key, count in counts:
             if count:
                 place[key] = wanted if count == usual else min(count, wanted)
+        for values, place in holders:
+            if _number(values.get("min_responses")) > wanted:
+                place["min_responses"] = wanted
     return [f"site-{index + 1}" for index in range(wanted or usual or 2)]
 
 
@@ -180,7 +201,7 @@ def _takes_rounds(workflow: Component) -> bool:
     from inspect import signature
     from pydoc import locate
 
-    found = locate(workflow.class_path) if workflow.class_path.startswith("nvflare.") else None
+    found = locate(workflow.class_path) if workflow.class_path.startswith(("nvflare.", f"{PACKAGE}.")) else None
     bases = [base for base in found.__mro__ if "__init__" in vars(base)] if isinstance(found, type) else []
     return any("num_rounds" in signature(vars(base)["__init__"]).parameters for base in bases)
 

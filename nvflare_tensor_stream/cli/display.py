@@ -1,4 +1,4 @@
-"""What `run` and `poc` show: a line a round, and on a terminal what each site is doing now."""
+"""What a command shows of a running job: a line a round, and on a terminal what each site is doing now."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ..journal import Failure, Metrics, Progress, Record, Transfer
+from ..journal import Closed, Failure, Gone, Metrics, Progress, Record, Resumed, Transfer
 from ..reporting import wording
 from ..system.text import printable
 from ..system.units import duration, size
@@ -30,6 +30,7 @@ class _Round:
     last_heard: float
     raw_bytes: int = 0
     wire_bytes: int = 0
+    left_out: list[str] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -59,6 +60,17 @@ class Display:
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text("\n".join(map(printable, text.split("\n"))), style), soft_wrap=True)
 
+    def announce(self, stage: str) -> None:
+        """A stage that may last. It gets a line too, since a terminal may be showing a round instead."""
+        if stage != self.stage:
+            self.stage = stage
+            self.say(f"{stage[0].upper()}{stage[1:]}", "dim")
+
+    def interrupt(self, text: str) -> None:
+        """The round under way is lost."""
+        self._round, self._sites = None, {}
+        self.say(text, "yellow")
+
     def begin_round(self, number: int, when: float) -> None:
         if self._round is None or self._round.number != number:
             self.end_round(when)
@@ -75,6 +87,8 @@ class Display:
         parts += [
             f"{printable(name)} {wording.number(sum(values) / len(values))}" for name, values in done.metrics.items()
         ]
+        if done.left_out:
+            parts.append(f"without {', '.join(done.left_out)}")
         self.say("  ".join(parts))
 
     def add(self, record: Record) -> None:
@@ -87,6 +101,14 @@ class Display:
         elif isinstance(record, Failure):
             self._sites[record.site] = "failed"
             self.say(f"{record.site}: {record.message}", "red")
+        elif isinstance(record, Gone):
+            self._sites[record.site] = "gone"
+            self.say(f"{record.site} has gone: {record.reason}", "yellow")
+        elif isinstance(record, Closed) and self._round:
+            self._round.left_out = record.left_out
+        elif isinstance(record, Resumed):
+            self._rounds_done = record.round
+            self.say(f"Resuming at round {record.round}")
         elif isinstance(record, Transfer | Metrics):
             if isinstance(record, Transfer):
                 doing = "training" if record.task == "train" else record.task

@@ -1,15 +1,14 @@
-"""A real NVFlare federation on this machine, made from the template and driven by the stock `nvflare` command."""
+"""A real NVFlare federation on this machine, made from the template."""
 
 from __future__ import annotations
 
 import errno
 import json
-import shutil
 import site
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +59,6 @@ class Federation:
         self._start_sites(["server"], "Server started")
         self._start_sites(self.sites, "Successfully registered client")
 
-    def submit(self, job: Path) -> str:
-        return str(self._job("submit", "-j", str(job))["job_id"])
-
-    def wait(self, job_id: str, meanwhile: Callable[[], object] = lambda: None) -> str:
-        """The job's final status, such as FINISHED:COMPLETED."""
-        return str(self._job("wait", job_id, "--interval", "1", meanwhile=meanwhile)["status"])
-
-    def download(self, job_id: str, target: Path) -> None:
-        shutil.move(self._job("download", job_id, "-o", str(self.folder / "downloads"))["path"], target)
-
     def _provision(self) -> None:
         self._nvflare("poc", "prepare", "-i", str(self.folder / "project.yml"))
 
@@ -84,22 +73,19 @@ class Federation:
         for name in names:
             log = self.kits[name] / "log.txt"
             while not (log.exists() and ready in last_output(log)):
-                self._check_sites()
+                self.check_sites()
                 if time.monotonic() > deadline:
                     raise TensorStreamError(
                         f"{name} did not start in {_START_SECONDS:.0f} s; see {self._processes.log}"
                     )
                 self._processes.tick()
 
-    def _check_sites(self) -> None:
+    def check_sites(self) -> None:
         for name, process in self._running.items():
             if process.poll() is not None:
                 raise TensorStreamError(f"{name} stopped with status {process.returncode}; see {self._processes.log}")
 
-    def _job(self, *arguments: str, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
-        return self._nvflare("job", *arguments, "--startup-kit", str(self.admin_kit), meanwhile=meanwhile)
-
-    def _nvflare(self, *arguments: str, meanwhile: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    def _nvflare(self, *arguments: str) -> Any:
         # The command records its workspace and active admin kit in the home folder, so it gets one of its own.
         home = self.folder / "home"
         home.mkdir(exist_ok=True)
@@ -110,19 +96,12 @@ class Federation:
         }
         answer = home / "answer.json"
         command = [self._processes.python, "-m", "nvflare.cli", "--format", "json", *arguments]
-
-        def keep_watch() -> bool:
-            meanwhile()
-            self._check_sites()
-            return False
-
-        self._processes.wait(self._processes.start(command, home, env, answer), keep_watch)
+        self._processes.wait(self._processes.start(command, home, env, answer))
         try:
             reply = json.loads(answer.read_text().strip().rpartition("\n")[2])
         except ValueError:
             reply = {}
-        # A job that failed is an error to `job wait`, but comes with its data.
-        if not isinstance(data := reply.get("data"), dict):
+        if (data := reply.get("data")) is None:
             problem = reply.get("message") or f"see {self._processes.log}"
             raise TensorStreamError(f"`nvflare {' '.join(arguments[:2])}` failed: {problem}")
         return data

@@ -1,4 +1,4 @@
-"""What `run` and `poc` share: their arguments, the workspace and the closing words."""
+"""What `run`, `poc` and `submit` share: their arguments, the workspace and the closing words."""
 
 from __future__ import annotations
 
@@ -32,6 +32,13 @@ class Outcome:
     watch: Watch
     results: Path  # the server's job folder
     refusal: str | None  # NVFlare's own word that the job failed
+    known_cause: str | None = None  # it is surer than any in the logs
+
+    def cause(self) -> str | None:
+        """None if the job finished."""
+        if not (self.known_cause or self.refusal or self.watch.failed()):
+            return None
+        return self.known_cause or self.watch.cause() or self.refusal or "it ended before its workflow did"
 
 
 def positive(text: str) -> int:
@@ -40,7 +47,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser, suffix: str, *, remote: bool = False) -> None:
     jobs = ", ".join(bundled_jobs())
     parser.add_argument("job", metavar="JOB", help=f"a bundled job ({jobs}), a job folder, or a folder with a job.py")
     parser.add_argument("--workspace", metavar="DIR", type=Path, help=f"where to work (default: workspace/JOB{suffix})")
@@ -54,10 +61,27 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str) -> None:
         help="one of %(choices)s; also adds streaming to a job that lacks it",
     )
     parser.add_argument("--bits", metavar="BITS", type=float, help=f"the rate of {COMPACT}, which it implies")
-    parser.add_argument("--resume", metavar="DIR", help="keep each round in DIR, and go on from the last one there")
-    parser.add_argument("--data", metavar="DIR", help="the sites' own data, for a job that takes it")
+    keeps = f"keep each round in DIR{' on the server' if remote else ''}, and go on from the last one there"
+    parser.add_argument("--resume", metavar="DIR", type=_path_on_server if remote else _local_path, help=keeps)
+    if not remote:
+        parser.add_argument("--data", metavar="DIR", type=_local_path, help="the sites' own data, if the job takes it")
     parser.epilog = "Arguments after -- go to the job's job.py, or set its configs' variables: -- --classes 3"
-    parser.set_defaults(job_arguments=[], workspace_suffix=suffix)
+    parser.set_defaults(job_arguments=[], workspace_suffix=suffix, data=None, remote=remote)
+
+
+def add_attempts_argument(parser: argparse.ArgumentParser) -> None:
+    purpose = "with resume, give up after N submissions in a row that finish no round (default: %(default)s)"
+    parser.add_argument("--attempts", metavar="N", type=positive, default=5, help=purpose)
+
+
+def _local_path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _path_on_server(text: str) -> str:
+    if not text.startswith(("/", "~")):
+        raise argparse.ArgumentTypeError(f"expected an absolute path on the server, not {text!r}")
+    return text
 
 
 def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Processes, Display], Outcome]) -> int:
@@ -65,16 +89,14 @@ def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Pr
     Options.merge([{"codec": codec, "bits": args.bits}])
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
-    resume = None if args.resume is None else os.path.abspath(os.path.expanduser(args.resume))
-    data = None if args.data is None else os.path.abspath(os.path.expanduser(args.data))
-    if resume:
-        Workspace(root).check_spares(Path(resume))
+    if args.resume:
+        Workspace(root).check_spares(Path(args.resume))
     console = Console()
     with exit_on_signals(), claim_workspace(root) as workspace:
         log = shown(workspace.log)
         with Display(console, source.name) as display, Processes(workspace.log, display.refresh) as processes:
             display.stage = "preparing the job"
-            changes = Changes(args.clients, args.rounds, codec, args.bits, resume, data)
+            changes = Changes(args.clients, args.rounds, codec, args.bits, args.resume, args.data)
             changes = stage_job(source, workspace, changes, args.job_arguments, processes)
             variables = () if is_script(source) else args.job_arguments
             job = configure(
@@ -83,12 +105,11 @@ def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Pr
             clear_results(workspace)
             processes.share_cores(len(job.sites))
             display.rounds = job.rounds
-            rounds = f", {counted(job.rounds, 'round')}" if job.rounds else ""
-            display.say(f"{source.name}: {counted(len(job.sites), 'site')}{rounds}. NVFlare's output goes to {log}")
+            sizes = {"site": 0 if args.remote else len(job.sites), "round": job.rounds}
+            size = ", ".join(counted(number, noun) for noun, number in sizes.items() if number)
+            display.say(f"{source.name}{size and ': '}{size}. NVFlare's output goes to {log}")
             outcome = execute(job, workspace, processes, display)
-            watch = outcome.watch
-            failed = outcome.refusal is not None or watch.failed()
-            cause = (watch.cause() or outcome.refusal or "it ended before its workflow did") if failed else None
+            watch, cause = outcome.watch, outcome.cause()
 
         if cause is not None:
             for finding in check_job(job.folder if is_script(source) else source):

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import closing
-from functools import partial
+import time
 
 from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
 from ..system.text import printable
+from .admin import Admin
 from .changes import JobFolder
 from .display import Display
 from .federation import Federation, require_free_port
-from .launch import Outcome, add_job_arguments, launch, positive
+from .launch import Outcome, add_attempts_argument, add_job_arguments, launch, positive
+from .logs import Tail
 from .processes import Processes
+from .remote import RemoteJob
+from .supervisor import Supervisor
 from .watch import SERVER, Watch
 from .workspace import Workspace
 
@@ -21,38 +24,40 @@ from .workspace import Workspace
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser, "-poc")
     parser.add_argument("--port", type=positive, default=8002, help="the server's port (default: %(default)s)")
+    add_attempts_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     require_free_port(args.port)
-    return launch(args, partial(_deploy, port=args.port))
+
+    def deploy(job: JobFolder, workspace: Workspace, processes: Processes, display: Display) -> Outcome:
+        display.stage = "starting the federation"
+        workspace.submission.unlink(missing_ok=True)  # that job ended with its federation
+        federation = Federation(workspace.federation, job.sites, args.port, processes)
+        federation.start()
+        with Admin(federation.admin_kit, "default", workspace.log) as admin:
+            supervisor = _LocalSupervisor(admin, job, workspace, display, args.attempts)
+            supervisor.federation = federation
+            return supervisor.run()
+
+    return launch(args, deploy)
 
 
-def _deploy(job: JobFolder, workspace: Workspace, processes: Processes, display: Display, port: int) -> Outcome:
-    display.stage = "starting the federation"
-    federation = Federation(workspace.federation, job.sites, port, processes)
-    federation.start()
-    display.stage = "submitting"
-    job_id = federation.submit(job.folder)
-    display.say(f"Submitted to localhost:{port} as job {job_id}")
-    display.stage = "deploying"
-    logs = [(site, folder / "log.txt") for site, kit in federation.kits.items() for folder in (kit, kit / job_id)]
-    with closing(Watch(display, logs, federation.kits[SERVER] / job_id / JOURNAL_NAME, workspace.log)) as watch:
+class _LocalSupervisor(Supervisor):
+    """Every site's log is on this machine, and no site or resource is still to come."""
 
-        def keep_watch() -> None:
-            watch.poll()
-            # The server would go on trying for an hour, and here no site or resource is still to come.
-            if len(watch.postponements) > 1:
-                raise TensorStreamError(f"the server cannot schedule the job: {printable(watch.postponements[-1])}")
+    federation: Federation
 
-        status = federation.wait(job_id, keep_watch)
+    def watch(self, remote: RemoteJob) -> Watch:
+        kits = self.federation.kits
+        logs = [(site, folder / "log.txt") for site, kit in kits.items() for folder in (kit, kit / remote.id)]
+        journal = Tail(kits[SERVER] / remote.id / JOURNAL_NAME)
+        return Watch(self._display, logs, journal, self._workspace.log, since=time.time())
+
+    def check(self, remote: RemoteJob | None) -> None:
+        self.federation.check_sites()
+        if remote and len(remote.postponements) > 1:  # the server would go on trying for an hour
+            raise TensorStreamError(f"the server cannot schedule the job: {printable(remote.postponements[-1])}")
+
+    def read_logs(self, remote: RemoteJob, watch: Watch) -> None:
         watch.poll()
-    completed = status == "FINISHED:COMPLETED"
-    display.stage = "downloading"
-    try:
-        federation.download(job_id, workspace.result)
-    except TensorStreamError:
-        # A job that never started has nothing to download, and why it did not start matters more.
-        if completed:
-            raise
-    return Outcome(watch, workspace.result / "workspace", None if completed else f"its status is {status}")

@@ -10,6 +10,7 @@ from ..journal import JOURNAL_NAME
 from .changes import JobFolder
 from .display import Display
 from .launch import Outcome, add_job_arguments, launch
+from .logs import Tail
 from .processes import Processes
 from .watch import SERVER, Watch
 from .workspace import Workspace
@@ -34,7 +35,7 @@ def _simulate(job: JobFolder, workspace: Workspace, processes: Processes, displa
     command += ["--max_clients", str(len(job.sites)), "--log_config", "full"]
     results = workspace.simulator / SERVER / "simulate_job"
     logs = [(site, workspace.simulator / site / "log.txt") for site in (SERVER, *job.sites)]
-    with closing(Watch(display, logs, results / JOURNAL_NAME, workspace.log)) as watch:
+    with closing(Watch(display, logs, Tail(results / JOURNAL_NAME), workspace.log)) as watch:
         simulator = processes.start(command, plain.root)
 
         def given_up() -> bool:

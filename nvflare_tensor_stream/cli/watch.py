@@ -10,8 +10,9 @@ import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
-from ..journal import Ended, Failure, Record, Round, Started, Timing, Transfer, parse_record
+from ..journal import Ended, Failure, Gone, Kept, Record, Round, Started, Timing, Transfer, parse_record
 from .display import Display
 from .logs import (
     TRACEBACK,
@@ -29,23 +30,33 @@ _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
 _SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
 _SERVER_LOST = re.compile(r"Job: \S+ child process exit with return code")
-_SCHEDULING = re.compile(r"Try to schedule job \S+ get result: \((.*)\)\.", re.DOTALL)
 _RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
 _DIED = "its process died, as it would if it crashed or ran out of memory"
 _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
 
 
+class Lines(Protocol):
+    def lines(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
 class Watch:
-    def __init__(self, display: Display, logs: Iterable[tuple[str, Path]], journal: Path, output: Path) -> None:
+    def __init__(
+        self, display: Display, logs: Iterable[tuple[str, Path]], journal: Lines, output: Path, since: float = 0.0
+    ) -> None:
+        """Entries in the logs from before `since` are of other jobs."""
         self.display = display
         self.errors = 0
         self.first_error: str | None = None
-        # Why the server put off starting the job, each time that it did.
-        self.postponements: list[str] = []
+        self.kept_a_round = False
         # When the job became certain to fail, by the monotonic clock.
         self.doomed_at: float | None = None
         self._logs = [(site, Tail(path)) for site, path in logs]
-        self._journal = Tail(journal)
+        self._journal = journal
+        self._since = since
+        self._first_round: int | None = None
+        self._fatal = self._lost_a_site = False
         self._output = output
         self._causes: list[str] = []
         self._raised: set[tuple[str, str]] = set()
@@ -58,13 +69,18 @@ class Watch:
         self._status: str | None = None  # by the journal, if there is one
         self._failing: dict[str, bool] = {}  # by the journal, whether each site's last task failed
 
-    def poll(self) -> None:
+    @property
+    def has_journal(self) -> bool:
+        return self._status is not None
+
+    def poll(self, texts: Iterable[tuple[str, str]] = ()) -> None:
+        """`texts` are logs from another machine, each with its site's name. Their times are in its time zone."""
         # Logs first: once they show a new round, the journal holds all of the last one.
-        events: list[LogEntry | Record] = [
-            entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())
-        ]
+        entries = [entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())]
+        events: list[LogEntry | Record] = [entry for entry in entries if entry.time >= self._since]
         events += filter(None, map(parse_record, self._journal.lines()))
-        for event in sorted(events, key=lambda event: event.time):
+        fetched = [entry for site, text in texts for entry in parse_entries(site, text.splitlines())]
+        for event in (*sorted(events, key=_time), *sorted(fetched, key=_time)):
             if isinstance(event, LogEntry):
                 self._read_entry(event)
             else:
@@ -82,6 +98,17 @@ class Watch:
         all_lost = bool(self._last_results) and "OK" not in self._last_results.values()
         return self.doomed_at is not None or not self._workflow_ended or all_lost
 
+    def note_round(self, number: int | None) -> None:
+        """All that an admin who may not read the journal learns of a running job."""
+        if number is not None:
+            self._first_round = number if self._first_round is None else self._first_round
+            self.kept_a_round |= number > self._first_round
+            self.display.announce(f"round {number} is under way")
+
+    def is_lasting(self) -> bool:
+        """Whether the server stopped the job for a cause of its own, such as a setting or a full disk."""
+        return self._fatal and not self._lost_a_site
+
     def cause(self) -> str | None:
         if not self._raised and (printed := printed_traceback(last_output(self._output))):
             site, traceback = printed
@@ -97,10 +124,14 @@ class Watch:
             self._site_failure = self._site_failure or f"{record.site}: {record.message}"
             if record.fatal:
                 self._causes.append(record.message)
-                self._status = "failed"
+                self._status, self._fatal = "failed", True
                 self._doom()
             else:
-                self._failing[record.site] = True
+                self._failing[record.site] = self._lost_a_site = True
+        elif isinstance(record, Gone):
+            self._lost_a_site = True
+        elif isinstance(record, Kept):
+            self.kept_a_round = True
         elif isinstance(record, Started):
             self._status = "running"
         elif isinstance(record, Transfer):
@@ -141,9 +172,6 @@ class Watch:
                 lost = _WORKER_LOST.match(entry.message)
                 self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
                 self._doom()
-        elif (scheduling := _SCHEDULING.match(entry.message)) and scheduling[1] != "scheduled":
-            self.postponements.append(scheduling[1])
-            self.display.stage = "waiting to be scheduled"
         elif lost := _SITE_LOST.match(entry.message):
             self._site_lost = f"{lost[1]}: {_DIED}"
             self._doom()
@@ -189,3 +217,7 @@ class Watch:
             self.display.say(traceback)
         self._raised.add((site, exception))
         self._causes.append(f"{site}: {exception}")
+
+
+def _time(event: LogEntry | Record) -> float:
+    return event.time

@@ -1,4 +1,4 @@
-"""The folder that `run` and `poc` work in. Only what an earlier run made there is ever deleted."""
+"""The folder that `run`, `poc` and `submit` work in. Only what an earlier run made there is ever deleted."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ class Workspace:
     @property
     def result(self) -> Path:
         return self.root / "result"
+
+    @property
+    def submission(self) -> Path:
+        return self.root / "submission.json"
 
     def check_spares(self, path: Path) -> None:
         """Raises for a folder that the next run would delete, or that this one would fill."""

@@ -20,9 +20,11 @@ from .. import PACKAGE
 from ..errors import ConfigError, TensorStreamError
 from ..journal import JOURNAL_NAME, Ended, Failure, parse_record
 from ..options import OPTION_NAMES
+from ..policy.quorum import Quorum
 from ..system.documents import lines
 from .aggregation.aggregator import DiskAggregator
 from .aggregation.persistor import GLOBAL_MODEL, SafetensorsPersistor
+from .aggregation.quorum import QuorumFedAvg
 from .patches import building
 from .recipe import ALREADY_STREAMED, COMPONENT_ID, streamers_for
 
@@ -48,6 +50,9 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         train_script: The script that each site runs.
         codec: How tensors travel. The default is exact; "mxfp4" and "compact" send far fewer bytes.
         lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on `model`.
+        min_responses: How many sites' results a round needs. By default, those of all the sites that train in it.
+        wait_time_after_min_received: Seconds for which a round that has that many still waits for the others.
+        round_timeout: Seconds after which a round ends. With too few results, the job then fails.
     """
 
     __module__ = PACKAGE
@@ -60,6 +65,9 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         train_script: str | os.PathLike[str],
         codec: str = "raw",
         lora: Any = None,
+        min_responses: int | None = None,
+        wait_time_after_min_received: float = 0,
+        round_timeout: float | None = None,
         **arguments: Any,
     ) -> None:
         _check_names(arguments)
@@ -76,6 +84,8 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         super().__init__(min_clients=min_clients, train_script=os.fspath(train_script), **stock)
 
         job, options = building.job_of(self), {name: given[name] for name in OPTION_NAMES if name in given}
+        quorum = Quorum(min_responses, wait_time_after_min_received, round_timeout)
+        QuorumFedAvg.convert(building.workflows_of(job)[0], quorum)
         # The clients get theirs last, since `set_per_site_config` refuses a recipe whose clients have a component.
         server, self._client_streamer = streamers_for(self, job, {"codec": codec, **options})
         job.to_server(server, id=COMPONENT_ID)
@@ -156,7 +166,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
 
 
 def _check_names(arguments: dict[str, Any]) -> None:
-    known = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR)
+    known = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR, *Quorum._fields)
     for name in (name for name in arguments if name not in known):
         hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
         raise ConfigError(f"StreamingFedAvgRecipe has no argument {name!r}.{hint}")

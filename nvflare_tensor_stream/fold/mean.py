@@ -7,6 +7,7 @@ is, packed if it came so, until the pass reads one piece of every result and wri
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping
@@ -63,6 +64,7 @@ class _Term(NamedTuple):
     tensor: _Tensor
     is_difference: bool
     weight: float
+    site: str = ""
 
 
 @dataclass
@@ -139,15 +141,18 @@ class Mean:
         changes += [(slot, term) for name, slot, term in doubtful if name in changed]
         return Update(slots, changes, unsettled, weight)
 
-    def add(self, update: Update) -> None:
-        """A tensor that its owner could still change, or that takes up memory, is copied to disk."""
-        changes = [(slot, term._replace(tensor=self._on_disk(term.tensor))) for slot, term in update.changes]
+    def add(self, update: Update, site: str = "") -> None:
+        """A tensor that its owner could still change, or that takes up memory, is copied to disk.
+
+        Results are summed in the order of their sites' names, so the mean's bits do not depend on which came first.
+        """
+        changes = [(slot, term._replace(tensor=self._on_disk(term.tensor), site=site)) for slot, term in update.changes]
         self._slots.update(update.slots)
         self._unsettled |= update.unsettled
         for slot in update.slots.values():
             slot.weight += update.weight
         for slot, term in changes:
-            slot.terms.append(term)
+            bisect.insort(slot.terms, term, key=lambda each: each.site)
 
     @collector.paused()
     def result(

@@ -1,1 +1,1 @@
-"""The plan: how each tensor travels, from plain facts. No I/O."""
+"""Decisions from plain facts: how each tensor travels, when a round is over, and whether a site has gone. No I/O."""

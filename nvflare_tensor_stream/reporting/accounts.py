@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..journal import Handover, Record, Timing, Transfer
+from ..journal import Handover, Record, Started, Timing, Transfer
 
 PARTS = ("waiting", "download", "handover", "training", "upload", "aggregation", "saving")
 FIRST_MODEL, CODED, CATCH_UP, FRAMING, UNRECORDED = "first_model", "coded", "catch_up", "framing", "unrecorded"
@@ -34,9 +34,11 @@ def describe(reason: str) -> str:
 
 def with_first_models(records: Iterable[Record]) -> Iterator[Record]:
     """Whatever a site's first download says of each tensor, it was sent because the site had nothing."""
-    seen = set()
+    seen: set[str] = set()
     for record in records:
-        if isinstance(record, Transfer) and record.direction == "down" and record.site not in seen:
+        if isinstance(record, Started):  # each job of a run starts anew
+            seen.clear()
+        elif isinstance(record, Transfer) and record.direction == "down" and record.site not in seen:
             seen.add(record.site)
             nbytes = record.wire_bytes if record.frame_bytes is None else sum(record.frame_bytes.values())
             record = replace(record, frame_bytes={FIRST_MODEL: nbytes})

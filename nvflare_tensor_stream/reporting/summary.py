@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import TensorStreamError
 from ..journal import (
+    HISTORY_NAME,
     JOURNAL_NAME,
     Averaged,
+    Closed,
     Ended,
     Failure,
+    Gone,
     Handover,
     Metrics,
     Progress,
     Record,
+    Resumed,
     Started,
     Timing,
     Transfer,
@@ -44,6 +49,7 @@ class Totals:
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
     handovers: list[Handover] = field(default_factory=list)
+    closed: Closed | None = None
 
     @property
     def bytes_by_reason(self) -> dict[str, int]:
@@ -155,6 +161,8 @@ class Summary:
     cache: bool = False
     unused_results: int = 0
     averaged: list[Averaged] = field(default_factory=list)
+    gone: list[Gone] = field(default_factory=list)
+    resumes: list[Resumed] = field(default_factory=list)
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
@@ -194,11 +202,20 @@ class Summary:
             "total": {**self.total.to_json(), "time_by_part": self.time_by_part},
             "sites": {site: totals.to_json() for site, totals in self.total.by_site().items()},
             "rounds": [
-                {"round": number, **with_sites(it), "seconds": it.round_seconds, "time_by_part": it.time_by_part}
+                {
+                    "round": number,
+                    **with_sites(it),
+                    "seconds": it.round_seconds,
+                    "time_by_part": it.time_by_part,
+                    "used": it.closed and it.closed.used,
+                    "left_out": it.closed and it.closed.left_out,
+                }
                 for number, it in self.rounds.items()
             ],
             "tasks": [{"task": name, **with_sites(totals)} for name, totals in self.tasks.items()],
             "failures": [vars(failure) for failure in self.failures],
+            "gone": [vars(each) for each in self.gone],
+            "resumes": [vars(each) for each in self.resumes],
             "unused_results": self.unused_results,
             "averaged": {"count": sum(each.count for each in self.averaged), "names": self.averaged_names},
             "advice": self.advice,
@@ -225,10 +242,12 @@ def load_summary(workspace: Path) -> Summary:
         raise TensorStreamError(f"{workspace} holds {len(jobs)} jobs; name the folder of each, such as {some}")
 
     journal = journals[0]
-    summary = _add_up(workspace, _records(journal))
+    history = journal.with_name(HISTORY_NAME)
+    earlier = _records(history) if history.is_file() and history != journal else ()
+    summary = _add_up(workspace, itertools.chain(earlier, _records(journal)))
     if not summary.last_time and journal.stat().st_size:
         raise TensorStreamError(f"{journal} has no readable record; expected one JSON object a line")
-    if summary.status != "failed":
+    if summary.status not in ("failed", "finished"):  # NVFlare calls a job that outlived a site abnormal
         summary.status = _downloaded_status(journal) or summary.status
     if summary.status != "running":
         summary.under_way = []
@@ -243,11 +262,23 @@ def load_summary(workspace: Path) -> Summary:
 def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     summary = Summary(workspace)
     progress: dict[str, Progress] = {}
+    ending = "the resume folder does not say why"  # of the job before
     for record in accounts.with_first_models(records):
         summary.first_time = summary.first_time or record.time
         summary.last_time = max(summary.last_time, record.time)
         if isinstance(record, Started):
+            if summary.first_time != record.time:
+                ending = _ending(summary)
+                summary.failures, summary.gone, progress = [], [], {}
             summary.codec, summary.cache, summary.status = record.codec, record.cache, "running"
+        elif isinstance(record, Resumed):
+            summary.resumes.append(replace(record, why=record.why or ending))
+            for number in (number for number in summary.rounds if number >= record.round):
+                summary.rounds[number] = Totals(summary.rounds[number].transfers)  # only the lost round's bytes count
+        elif isinstance(record, Gone):
+            summary.gone.append(record)
+        elif isinstance(record, Closed):
+            summary.rounds.setdefault(record.round, Totals()).closed = record
         elif isinstance(record, Unused):
             summary.unused_results += 1
         elif isinstance(record, Averaged):
@@ -281,6 +312,16 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     if any(failure.fatal for failure in summary.failures):
         summary.status = "failed"
     return summary
+
+
+def _ending(summary: Summary) -> str:
+    """Why the job that has been added up so far ended."""
+    if fatal := next((failure for failure in summary.failures if failure.fatal), None):
+        return fatal.message
+    return {
+        "running": "the server's job process died, or the server was restarted",
+        "finished": "it had finished",
+    }.get(summary.status, "it was aborted, by a person or because a site's job process died")
 
 
 def _records(journal: Path) -> Iterator[Record]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -76,6 +77,11 @@ def conclusions(summary: Summary) -> list[str]:
             lines.append(f"The workflow did not use {counted(summary.unused_results, 'result')}; its log says why.")
     else:
         lines.append("No transfer has finished yet." if summary.status == "running" else "No transfer finished.")
+    lines += [f"Resumed at round {each.round}. The job before had ended: {each.why}" for each in summary.resumes]
+    lines += [f"{each.site} had gone: {each.reason}." for each in summary.gone]
+    closed = [totals.closed for totals in summary.rounds.values() if totals.closed]
+    for site, times in sorted(Counter(site for each in closed for site in each.left_out).items()):
+        lines.append(f"{times} of {counted(len(closed), 'round')} closed without a result from {site}.")
     if count := sum(each.count for each in summary.averaged):
         names = ", ".join(summary.averaged_names[:5]) + (", ..." if count > 5 else "")
         lines.append(f"The server's optimiser left {counted(count, 'changed tensor')} to plain averaging: {names}.")

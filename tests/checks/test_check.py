@@ -11,6 +11,7 @@ import pytest
 import yaml
 from nvflare.apis.fl_exception import UnsafeComponentError
 from nvflare.app_common.widgets.component_path_authorizer import ComponentPathAuthorizer
+from nvflare.fuel.utils.class_utils import get_component_init_parameters
 from nvflare.fuel.utils.config import ConfigFormat
 from nvflare.fuel.utils.config_factory import ConfigFactory
 
@@ -108,7 +109,9 @@ def test_errors_exit_1_and_warnings_0(tmp_path, capsys):
 def test_the_table_of_arguments_matches_the_classes(name):
     parameters = inspect.signature(getattr(nvflare_tensor_stream, name)).parameters.values()
     accepted = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    if any(each.kind == each.VAR_KEYWORD for each in parameters):
+    if name == "QuorumFedAvg":
+        accepted = set(get_component_init_parameters(nvflare_tensor_stream.QuorumFedAvg())) - {"self", "args", "kwargs"}
+    elif any(each.kind == each.VAR_KEYWORD for each in parameters):
         accepted |= set(OPTION_NAMES)
     assert set(ARGUMENTS[name]) == accepted
 

@@ -26,7 +26,7 @@ class Scene:
         self.journal = Journal(folder / "journal")
         (folder / "output").touch()
         logs = [(site, folder / site) for site in ("server", "site-1", "site-2")]
-        self.watch = Watch(self.display, logs, self.journal.path, folder / "output")
+        self.watch = Watch(self.display, logs, Tail(self.journal.path), folder / "output")
         self.log("starting workflow controller", 0)
 
     def log(self, message, second, site="server", logger="ServerRunner", level="INFO", context=""):

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.driven import DrivenFederation
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.bundled import bundled_jobs
-from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 from nvflare_tensor_stream.journal import Metrics
@@ -41,7 +41,7 @@ def downloads(tmp_path_factory):
     """Both bundled folders, as they are, run side by side on one federation."""
     folder = tmp_path_factory.mktemp("poc")
     with Processes(folder / "nvflare.log") as processes:
-        federation = Federation(folder / "federation", ["site-1", "site-2"], free_port(), processes)
+        federation = DrivenFederation(folder / "federation", ["site-1", "site-2"], free_port(), processes)
         federation.start()
         ids = {name: federation.submit(bundled_jobs()[name]) for name in DIGITS_JOBS}
         for name, job_id in ids.items():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from types import SimpleNamespace
 
 import torch
@@ -19,6 +20,7 @@ from nvflare.app_common.workflows.fedavg import FedAvg
 
 from nvflare_tensor_stream.flare.components.events import SERVER, handlers_of
 from nvflare_tensor_stream.flare.components.resume import Resumption
+from nvflare_tensor_stream.journal import JOURNAL_NAME, Journal, Started
 
 SITES = ("site-1", "site-2")
 
@@ -50,13 +52,14 @@ class Job:
         self.contexts = FLContextManager(self, "server", "job", {}, private)
         self.fedavg.send_model, self.fedavg.sample_clients = self.send, lambda _: SITES
         self.fedavg.get_num_standing_tasks = lambda: 0
-        self.resume = resume
+        self.resume, self.journal = resume, Journal(folder / "job" / JOURNAL_NAME)
+        self.journal.add(Started(time.time(), "raw"))
 
     def run(self):
         fl_ctx = self.contexts.new_context()
         self.fire_event(EventType.START_RUN, fl_ctx)
         if self.resume:
-            self.resumption = Resumption(str(self.resume), self.panic, fl_ctx)
+            self.resumption = Resumption(str(self.resume), self.panic, self.journal, fl_ctx)
         self.fedavg.start_controller(fl_ctx)
         self.fire_event(EventType.START_WORKFLOW, fl_ctx)
         finished = False

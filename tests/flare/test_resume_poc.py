@@ -5,8 +5,8 @@ import torch
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import load_file, save_file
 
+from benchmarks.driven import DrivenFederation
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
-from nvflare_tensor_stream.cli.federation import Federation
 from nvflare_tensor_stream.cli.processes import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
@@ -40,7 +40,7 @@ def resumed(tmp_path_factory):
     root = tmp_path_factory.mktemp("resume")
     with pytest.MonkeyPatch.context() as patch, Processes(root / "nvflare.log") as processes:
         patch.setenv("XDG_CACHE_HOME", str(root))
-        federation = Federation(root / "federation", SITES, free_port(), processes)
+        federation = DrivenFederation(root / "federation", SITES, free_port(), processes)
         federation.start()
         for codec in CODECS:
             (root / codec).mkdir()

@@ -184,7 +184,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
                 return
             try:
                 with self._folder().needing(mean.disk_bytes):
-                    mean.add(update)
+                    mean.add(update, site)
             except StorageError as error:  # a good result must not be left out in silence, so the round is lost
                 self._broken = error
                 raise

@@ -18,6 +18,7 @@ from ...checkpoint.names import is_placeholder, joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
 from ...errors import PayloadError
 from ...tensors.spec import TensorBytes, describe, is_tensor
+from ..components.workflow_facts import is_stock
 from ..patches import best_model, running
 
 
@@ -29,7 +30,7 @@ def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[i
     """
     workflow = running.controller(fl_ctx)
     aggregator = getattr(workflow, "aggregator", None)
-    if not (known and _is_nvflares(workflow) and (aggregator is None or _is_nvflares(aggregator))):
+    if not (known and is_stock(type(workflow)) and (aggregator is None or is_stock(type(aggregator)))):
         return
     excluded = getattr(aggregator or workflow, "exclude_vars", None)
     patterns = [each for each in (excluded.values() if isinstance(excluded, dict) else [excluded]) if each]
@@ -71,10 +72,6 @@ def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:
     metrics = mean.metrics or {} if isinstance(mean, FLModel) else {}
     selectors = (each for each in running.handlers(fl_ctx) if isinstance(each, IntimeModelSelector))
     return not any(each.key_metric in metrics for each in selectors) and best_model.is_best_so_far(workflow, metrics)
-
-
-def _is_nvflares(component: Any) -> bool:
-    return type(component).__module__.startswith("nvflare.")
 
 
 def _weights(result: Any) -> dict[str, Any]:

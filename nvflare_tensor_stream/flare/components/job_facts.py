@@ -8,6 +8,7 @@ from typing import Any
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import JobMetaKey, get_job_meta_study
 
+from ...submission import Note
 from ...system.documents import read_object
 
 
@@ -18,6 +19,10 @@ def name_of(fl_ctx: FLContext) -> str:
 def study_of(fl_ctx: FLContext) -> str:
     """The server sets it from the submitter's session, whatever the job says."""
     return str(get_job_meta_study(_meta(fl_ctx)))
+
+
+def note_of(fl_ctx: FLContext) -> Note:
+    return Note.of(_meta(fl_ctx))
 
 
 def _meta(fl_ctx: FLContext) -> dict[str, Any]:

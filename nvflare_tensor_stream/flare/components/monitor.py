@@ -53,14 +53,14 @@ class ServerMonitor:
     def __init__(self, options: Options, fl_ctx: FLContext) -> None:
         self.transfers = 0
         self._analytics = Analytics(fl_ctx)
-        self._journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
-        self.timer = RoundTimer(self._add)
-        self._add(journal.Started(time.time(), options.codec, bool(options.cache)))
+        self.journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
+        self.timer = RoundTimer(self.add)
+        self.add(journal.Started(time.time(), options.codec, bool(options.cache)))
 
     def progress(self, task: Assignment, meter: Meter) -> None:
         log_progress(self._route(task, meter), meter)
         figures = meter.done_bytes, meter.raw_bytes, meter.seconds
-        self._add(journal.Progress(time.time(), task.client, meter.direction, *figures))
+        self.add(journal.Progress(time.time(), task.client, meter.direction, *figures))
 
     def transfer(self, task: Assignment, meter: Meter) -> None:
         self.transfers += 1
@@ -72,7 +72,7 @@ class ServerMonitor:
         peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
         rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
         rest["frame_bytes"] = dict(meter.frame_bytes)
-        self._add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
+        self.add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
         prefix = tag_prefix(None if task.training else task.task_name)
         scalars = {f"{prefix}/{meter.direction}/{name}": value for name, value in figures.items()}
@@ -92,35 +92,33 @@ class ServerMonitor:
             if isinstance(number, numbers.Real) and math.isfinite(number):
                 values[str(name)[:200]] = float(number)
         if values:
-            self._add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
+            self.add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
 
     def handover(self, task: Assignment, facts: Any) -> None:
         """`facts` are a site's, and are left out unless they are of the right kind."""
         match facts:
             case {"way": journal.FILES | journal.NVFLARE as way, "seconds": float(seconds), "peak_bytes": int(peak)}:
                 if 0 <= seconds < math.inf:
-                    self._add(
-                        journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak)
-                    )
+                    self.add(journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak))
 
     def averaged(self, names: list[str]) -> None:
-        self._add(journal.Averaged(time.time(), len(names), names[:_MOST_NAMES]))
+        self.add(journal.Averaged(time.time(), len(names), names[:_MOST_NAMES]))
 
     def unused(self, task: Assignment) -> None:
-        self._add(journal.Unused(time.time(), task.client, task.task_name, task.round))
+        self.add(journal.Unused(time.time(), task.client, task.task_name, task.round))
 
     def failure(self, site: str, task: str, round: int | None, message: str, *, fatal: bool) -> None:
-        self._add(journal.Failure(time.time(), site, task, round, message, fatal))
+        self.add(journal.Failure(time.time(), site, task, round, message, fatal))
 
     def end(self, status: str) -> None:
-        self._add(journal.Ended(time.time(), status))
+        self.add(journal.Ended(time.time(), status))
         self._analytics.close()
 
     def _route(self, task: Assignment, meter: Meter) -> str:
         return route("server", task.client, meter.direction == "down", task.task_name)
 
-    def _add(self, record: journal.Record) -> None:
+    def add(self, record: journal.Record) -> None:
         try:
-            self._journal.add(record)
+            self.journal.add(record)
         except OSError as error:
-            log.warning(f"cannot write {self._journal.path}: {error}")
+            log.warning(f"cannot write {self.journal.path}: {error}")

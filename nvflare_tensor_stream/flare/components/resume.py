@@ -20,6 +20,7 @@ from ...checkpoint.resume_folder import MODEL, Part, RunFolder
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, TensorStreamError
+from ...journal import Journal
 from ...scratch.folder import Folder
 from ...tensors.facts import Hash, whole_hash
 from ..patches import resume, running
@@ -27,6 +28,7 @@ from . import job_facts, persistors
 from .envelope import explain
 from .events import SERVER, on
 from .folders import is_archived
+from .history import History
 from .monitor import log
 
 _OPTIMIZER, _REMAINDERS = "optimizer", "remainders"
@@ -50,8 +52,12 @@ class KeepsOptimizer:
 class Resumption:
     """FedAvg tells no one when a round is over. It is once the next starts, or the workflow ends unaborted."""
 
-    def __init__(self, folder: str, panic: Callable[[str, FLContext], None], fl_ctx: FLContext) -> None:
+    def __init__(
+        self, folder: str, panic: Callable[[str, FLContext], None], journal: Journal, fl_ctx: FLContext
+    ) -> None:
         self.resumed = False
+        self._note = job_facts.note_of(fl_ctx)
+        self._history = History(journal, self._note.why)
         self._path = Path(folder).expanduser()
         self._panic = panic
         self._fedavg = running.workflows(fl_ctx)[0]
@@ -95,7 +101,7 @@ class Resumption:
         if self._folder:
             with contextlib.closing(self._folder), contextlib.suppress(TensorStreamError), self._stopping_the_job():
                 if finished and self._folder.round is not None:
-                    self._folder.note(finished=True)
+                    self._folder.note(finished=True, fingerprint=self._note.fingerprint)
 
     def _start(self, model: FLModel) -> None:
         with self._stopping_the_job():
@@ -109,6 +115,12 @@ class Resumption:
                 folder.verify()
                 folder.make_private()
                 self._restore(folder, folder.round, model)
+                self._history.resume(self._path, folder.round + 1)
+            elif folder.state.get("origin") == self._origin:  # an earlier job ended in its first round
+                self._history.resume(self._path, self._rounds.start)
+            else:
+                self._history.start(self._path)
+                folder.note(origin=self._origin)
             self._model = model
 
     def _check_place(self) -> None:
@@ -135,6 +147,8 @@ class Resumption:
     def _check_is_this_job(self, folder: RunFolder, last: int) -> None:
         state, origin = folder.state, {**self._origin, **folder.state["origin"]}  # an older record names no job
         stopped = self._stays_stopped(state)
+        # `submit` asks again for the models of a run whose end it did not see.
+        asked_again = self._note.fingerprint and self._note.fingerprint == state.get("fingerprint")
         if origin["job"] != self._origin["job"]:
             problem = f"belongs to the job {origin['job']}, and this is {self._origin['job']}"
         elif origin["layout"] != self._origin["layout"]:
@@ -151,7 +165,7 @@ class Resumption:
             problem = (
                 f"has finished round {last}, and this job has rounds {self._rounds.start} to {self._rounds.stop - 1}"
             )
-        elif state["finished"] and (stopped or last == self._rounds.stop - 1):
+        elif state["finished"] and not asked_again and (stopped or last == self._rounds.stop - 1):
             how = "met its stop condition in" if stopped else "finished with"
             more = "raise patience or change stop_cond" if stopped else "raise the job's number of rounds"
             model = folder.file(MODEL)
@@ -218,6 +232,7 @@ class Resumption:
                 "finished": False,
             }
             folder.keep(round, parts, state)
+            self._history.kept(round)
             self._names, self._initial = set(weights), {}
             log.info(f"kept round {round} in {self._path}")
 

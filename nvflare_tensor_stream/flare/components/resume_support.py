@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import PACKAGE
 
-_FEDAVG = ("FedAvg", "PTFedAvg", "PTFedAvgEarlyStopping")
+_FEDAVG = ("FedAvg", "QuorumFedAvg", "PTFedAvg", "PTFedAvgEarlyStopping")
 _EVALUATIONS = ("CrossSiteModelEval", "CrossSiteEval", "GlobalModelEval")
 _PERSISTORS = ("SafetensorsPersistor", "PTFileModelPersistor", "NPModelPersistor")
 USE_OUR_OPTIMIZER = (

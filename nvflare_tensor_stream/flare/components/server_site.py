@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.security.logging import is_secure
 
 from ...errors import ConfigError
+from ...journal import Closed
 from ...options import Options, matches
-from ...transfer.server.results import Result
+from ...transfer.link.meter import Meter
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
+from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ..patches import resume, running, streaming
 from .cell import TOPICS, serve
@@ -29,9 +32,11 @@ from .filter_turns import FilterTurns
 from .folders import STORE, working_folder
 from .monitor import ServerMonitor, log
 from .pacing import ServerPacing
+from .progress import ProgressService
 from .reach import NOTHING_STREAMED, out_of_reach
 from .resume import Resumption
 from .resume_support import unresumable
+from .roll_call import RollCall
 from .workflow_facts import bounds_for, has_one_model, hub_model
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
@@ -56,12 +61,14 @@ class ServerSite:
         self._panic = panic
         self._monitor = ServerMonitor(options, fl_ctx)
         self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
-        self.server = Server(folder, options, self._monitor.progress, self._monitor.transfer, discreet=is_secure())
+        self.server = Server(folder, options, self._monitor.progress, self._note_transfer, discreet=is_secure())
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
-        self._taken: dict[str, Assignment] = {}  # each site's last training task whose result has arrived
+        self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
         self.filter_turns = FilterTurns()
+        self.roll_call = RollCall(options.timeout, self._monitor.add, panic)
+        self._progress = ProgressService()
         self._failed = False
         self._resumption: Resumption | None = None
 
@@ -93,22 +100,34 @@ class ServerSite:
     @property
     def followers(self) -> list[Any]:
         """What gets this site's events, after the components. Keeping a round counts as a part of it."""
-        return [self, *filter(None, [self._resumption]), self._monitor.timer]
+        return [self, *filter(None, [self._resumption]), self._monitor.timer, self.roll_call, self._progress]
 
     def ignore(self, client: str, task_id: str) -> None:
         """This result came late or twice, so it is not a failure to report."""
         self._answered[client] = task_id
 
-    def take_result(self, client: str, task_id: str, manifest: Any) -> Result:
-        task, result = self._latest.get(client), self.server.take_result(client, task_id, manifest)
-        if task and task.training:
-            self._taken[client] = task
-        return result
+    def _note_transfer(self, task: Assignment, meter: Meter) -> None:
+        self._monitor.transfer(task, meter)
+        if task.training and meter.direction == UP:
+            self._uploaded[task.client] = task
 
     def note_unused(self, client: str, task_id: str | None = None) -> None:
         """The client's last training result is known not to have been used."""
-        if (task := self._taken.get(client)) and task_id in (None, task.task_id):
-            self._monitor.unused(self._taken.pop(client))
+        if (task := self._uploaded.get(client)) and task_id in (None, task.task_id):
+            self._monitor.unused(self._uploaded.pop(client, task))
+
+    def close_round(self, round: int, sampled: Collection[str], used: Collection[str]) -> None:
+        """Ends the transfers of the sites that are late."""
+        left_out = sorted({*sampled} - {*used})
+        for site in left_out:
+            self.server.release(site)
+            if (task := self._uploaded.get(site)) and task.round == round:
+                self.note_unused(site)
+        self._monitor.add(Closed(time.time(), round, sorted(used), left_out))
+
+    def note_too_late(self, sites: Collection[str], task: str, round: int) -> None:
+        for site in sorted(sites):
+            self._monitor.failure(site, task, round, "it sent no result within round_timeout", fatal=False)
 
     def note_only_averaged(self, names: list[str]) -> None:
         self._monitor.averaged(names)
@@ -147,7 +166,7 @@ class ServerSite:
         if problem := problem or resume.RESUME.missing(fl_ctx):
             self._panic(problem, fl_ctx)
         else:
-            self._resumption = Resumption(folder, self._panic, fl_ctx)
+            self._resumption = Resumption(folder, self._panic, self._monitor.journal, fl_ctx)
 
     @on(SERVER, EventType.START_WORKFLOW)
     def _start_workflow(self, fl_ctx: FLContext) -> None:

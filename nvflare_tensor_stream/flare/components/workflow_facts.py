@@ -8,6 +8,7 @@ from typing import Any
 
 from nvflare.apis.fl_context import FLContext
 
+from ... import PACKAGE
 from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
 from ..patches import running
 from .persistors import SavesCheckpoints
@@ -25,11 +26,14 @@ def has_one_model(workflow: Any) -> bool:
     """
     if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
         return declared
-    own = (
-        kind for kind in type(workflow).__mro__ if not (kind.__module__.startswith("nvflare.") or kind in (ABC, object))
-    )
+    own = (kind for kind in type(workflow).__mro__ if not (is_stock(kind) or kind in (ABC, object)))
     methods = (name for kind in own for name, value in vars(kind).items() if hasattr(value, "__get__"))
     return _is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
+
+
+def is_stock(kind: type) -> bool:
+    """Whether a class behaves as NVFlare's own do. Our workflow does, but for when its rounds end."""
+    return kind.__module__.startswith("nvflare.") or (kind.__module__, kind.__name__) == (PACKAGE, "QuorumFedAvg")
 
 
 def is_aborted(fl_ctx: FLContext) -> bool:

@@ -1,0 +1,121 @@
+"""Finds the sites that no longer run the job. NVFlare would wait for ever for one that was restarted.
+
+A site that has gone is marked as disconnected in NVFlare, so each workflow does what it would do for any such site.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from nvflare.apis.client import Client
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import CellMessageAuthHeaderKey, FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.job_def import SERVER_SITE_NAME, job_from_meta
+
+from ...journal import Gone, Record
+from ...policy.presence import Answer, Presence
+from ...transfer.link.threads import in_thread
+from ..patches import presence, resume, running
+from .events import SERVER, on
+from .monitor import log
+
+_PAUSE_SECONDS = 4.0
+_ANSWER_SECONDS = 10.0
+_BY_NVFLARE = "NVFlare reports that it has logged out or stopped answering"
+
+
+class RollCall:
+    """It asks only after sites that have been quiet, so a healthy job has no messages of this kind."""
+
+    def __init__(self, timeout: float, add: Callable[[Record], None], panic: Callable[[str, FLContext], None]) -> None:
+        self._timeout = timeout
+        self._add = add
+        self._panic = panic
+        self._sites: dict[str, Presence] = {}
+        self._gone: dict[str, str] = {}  # the reasons
+        self._announced: set[str] = set()
+        self._stopped = threading.Event()
+
+    def name(self, sites: Collection[str]) -> str:
+        return "; ".join(f"{site} has gone: {self._gone.get(site, _BY_NVFLARE)}" for site in sorted(sites))
+
+    @on(SERVER, EventType.START_RUN)
+    def _start(self, fl_ctx: FLContext) -> None:
+        if presence.PRESENCE.is_available(fl_ctx) and not _sites_take_turns(fl_ctx):
+            presence.on_hearing(fl_ctx, self._hear)
+            engine = fl_ctx.get_engine()
+            in_thread(lambda: self._watch(engine.new_context()))
+
+    @on(SERVER, EventType.START_WORKFLOW)
+    def _tell_the_next_workflow(self, fl_ctx: FLContext) -> None:
+        for site in list(self._gone) if self._sites else ():
+            presence.report_dead(running.starting(fl_ctx), site)
+
+    @on(SERVER, EventType.CLIENT_DISCONNECTED)
+    def _note_gone(self, fl_ctx: FLContext) -> None:
+        """NVFlare would stop a job that has too few sites left, without naming any."""
+        site = fl_ctx.get_prop(FLContextKey.DISCONNECTED_CLIENT_NAME)
+        if site in self._announced:
+            return
+        self._announced.add(site)
+        self._add(Gone(time.time(), site, self._gone.setdefault(site, _BY_NVFLARE)))
+        log.warning(self.name([site]))
+        job, gone = job_from_meta(fl_ctx.get_prop(FLContextKey.JOB_META) or {}), list(self._gone)
+        least = max(job.min_sites or 1, 1)
+        if site in (job.required_sites or ()):
+            self._panic(f"{self.name([site])}. It is one of the job's mandatory_clients", fl_ctx)
+        elif len(fl_ctx.get_engine().get_clients()) - len(gone) < least:
+            self._panic(f"{self.name(gone)}. The job needs {least} of its sites", fl_ctx)
+
+    @on(SERVER, EventType.ABOUT_TO_END_RUN, EventType.END_RUN)
+    def _end(self, fl_ctx: FLContext) -> None:
+        self._stopped.set()
+
+    def _hear(self, site: str) -> None:
+        self._presence(site).hear(time.monotonic())
+        self._announced.discard(site)
+        if self._gone.pop(site, None):
+            log.info(f"{site} is back")
+
+    def _presence(self, site: str) -> Presence:
+        return self._sites.setdefault(site, Presence(time.monotonic()))
+
+    def _watch(self, fl_ctx: FLContext) -> None:
+        while not self._stopped.wait(_PAUSE_SECONDS):
+            sites = (each for each in fl_ctx.get_engine().get_clients() if each.name not in self._gone)
+            quiet = [each for each in sites if self._presence(each.name).is_quiet(time.monotonic())]
+            for site, answer in _ask_after(quiet, fl_ctx):
+                reason = self._sites[site].judge(answer, time.monotonic(), self._timeout)
+                if reason and (workflow := running.controller(fl_ctx)):
+                    self._gone[site] = reason
+                    presence.report_dead(workflow, site)
+
+
+def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, Answer | None]]:
+    """A job's process is connected to its site's main process, or in the simulator to the server's."""
+    if not sites:
+        return
+    simulated = resume.is_simulated(fl_ctx)
+    addresses = {site.name: site.get_fqcn() or site.name for site in sites}
+    asked = [SERVER_SITE_NAME] if simulated else list(addresses.values())
+    replies = presence.ask_for_peers(fl_ctx.get_engine().get_cell(), asked, _ANSWER_SECONDS)
+    for site in sites:
+        reply: Any = replies.get(SERVER_SITE_NAME if simulated else addresses[site.name])
+        if reply is None or not isinstance(reply.payload, list):
+            yield site.name, None
+        else:
+            # A site gets a new token whenever it logs in.
+            restarted = not simulated and reply.get_header(CellMessageAuthHeaderKey.TOKEN, site.token) != site.token
+            yield site.name, Answer(f"{addresses[site.name]}.{fl_ctx.get_job_id()}" in reply.payload, restarted)
+
+
+def _sites_take_turns(fl_ctx: FLContext) -> bool:
+    """A simulator with fewer threads than sites ends their processes, and starts them again."""
+    if not resume.is_simulated(fl_ctx):
+        return False
+    given = presence.command_line(fl_ctx)
+    return bool(given.gpu) or (given.threads or 1) < len(fl_ctx.get_engine().get_clients())

@@ -1,0 +1,60 @@
+"""Hearing from sites, asking after them, and telling NVFlare that one has gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nvflare.apis.fl_context import FLContext
+from nvflare.fuel.f3.message import Message
+
+from .feature import Feature, Part, module
+from .running import COMMUNICATOR, CONTROLLER, SERVER_ENGINE, workflows
+from .streaming import CELL
+
+PRESENCE = Feature("noticing that a site has gone")
+
+_COMMUNICATORS = module("nvflare.apis.impl.wf_comm_server")
+_STATUS = Part("status of a dead client", lambda _: [each._DeadClientStatus() for each in _COMMUNICATORS.find(_)])
+
+
+@PRESENCE.uses(COMMUNICATOR, "client_is_active")
+@PRESENCE.uses(CONTROLLER, "communicator")
+def on_hearing(fl_ctx: FLContext, heard: Callable[[str], None]) -> None:
+    """`heard` gets a site's name with each of its requests, results and heartbeats."""
+
+    def listening(is_active: Callable[..., None]) -> Callable[..., None]:
+        def note(client_name: str, reason: str, fl_ctx: FLContext) -> None:
+            heard(client_name)
+            is_active(client_name, reason, fl_ctx)
+
+        return note
+
+    for workflow in workflows(fl_ctx):
+        workflow.communicator.client_is_active = listening(workflow.communicator.client_is_active)
+
+
+@PRESENCE.uses(module("nvflare.fuel.f3.cellnet.net_agent"), "_CHANNEL", "_TOPIC_PEERS")
+@PRESENCE.uses(CELL, "core_cell.broadcast_request")
+def ask_for_peers(cell: Any, addresses: Sequence[str], timeout: float) -> Any:
+    """Each cell's reply, by its address. It lists the cells that are connected to that one."""
+    from nvflare.fuel.f3.cellnet.net_agent import _CHANNEL, _TOPIC_PEERS
+
+    return cell.core_cell.broadcast_request(_CHANNEL, _TOPIC_PEERS, list(addresses), Message(), timeout, optional=True)
+
+
+@PRESENCE.uses(_STATUS, "report_time")
+@PRESENCE.uses(_COMMUNICATORS, "_DeadClientStatus")
+@PRESENCE.uses(COMMUNICATOR, "_dead_clients", "_dead_clients_lock")
+@PRESENCE.uses(CONTROLLER, "communicator")
+def report_dead(workflow: Any, site: str) -> None:
+    """As NVFlare's own report, but with its period of grace already over. Any word from the site takes it back."""
+    from nvflare.apis.impl.wf_comm_server import _DeadClientStatus
+
+    with workflow.communicator._dead_clients_lock:
+        workflow.communicator._dead_clients.setdefault(site, _DeadClientStatus()).report_time = 0.0
+
+
+@PRESENCE.uses(SERVER_ENGINE, "args")
+def command_line(fl_ctx: FLContext) -> Any:
+    return fl_ctx.get_engine().args

@@ -1,0 +1,28 @@
+"""What the command `submit` and a job's server say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+# The name of the note in a job's meta, of the command that reads the journal, and of the job's group of statistics.
+NAME = "nvflare_tensor_stream"
+_PROPERTIES = "custom_props"
+
+
+class Note(NamedTuple):
+    """It is empty in a job that was submitted in any other way."""
+
+    fingerprint: str = ""  # of the job's files
+    why: str = ""  # the job before this one ended
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any]) -> Note:
+        properties = meta.get(_PROPERTIES)
+        match properties.get(NAME) if isinstance(properties, dict) else None:
+            case {"fingerprint": str(fingerprint), "why": str(why)}:
+                return cls(fingerprint, why)
+        return cls()
+
+    def added_to(self, meta: Mapping[str, Any]) -> dict[str, Any]:
+        return {**meta, _PROPERTIES: {**(meta.get(_PROPERTIES) or {}), NAME: self._asdict()}}
