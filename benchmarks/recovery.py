@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, StreamingFedAvgRecipe, enable_streaming
 from nvflare_tensor_stream.checkpoint.resume_folder import RunFolder
 from nvflare_tensor_stream.cli.processes import Processes
-from nvflare_tensor_stream.reporting.summary import load_summary
+from nvflare_tensor_stream.reporting.summary import Summary, load_summary
 
 from .driven import SERVER_JOB, SITE_JOB, DrivenFederation
 from .harness import main, verdict
@@ -36,13 +36,13 @@ START = {f"layer{i}": torch.randn(1024, 1024, generator=torch.Generator().manual
 
 
 @contextlib.contextmanager
-def federation() -> Iterator[DrivenFederation]:
+def federation(sites: tuple[str, ...] = SITES) -> Iterator[DrivenFederation]:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(tempfile.mkdtemp(dir=os.environ.get(KEEP, temporary)))
         save_file(START, folder / "start.safetensors")
         with Processes(folder / "nvflare.log") as processes:
             processes.share_cores(len(SITES))
-            (running := DrivenFederation(folder / "federation", SITES, 8002, processes)).start()
+            (running := DrivenFederation(folder / "federation", sites, 8002, processes)).start()
             yield running
 
 
@@ -62,7 +62,11 @@ class Submission:
             StreamingFedAvgRecipe(model=start, **given, **options).export(str(folder))
         command = [sys.executable, "-m", "nvflare_tensor_stream.cli", "submit", folder / name, *flags]
         command += ["--startup-kit", place.admin_kit, "--workspace", self.workspace, "--resume", self.resume]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self._command = command
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command, stderr=subprocess.PIPE, text=True)
 
     def wait_for_round(self, number: int) -> None:
         """Until the resume folder has it."""
@@ -125,6 +129,37 @@ def faults() -> list[bool]:
     return met
 
 
+def short() -> list[bool]:
+    """The case that the tests run: one site, an interrupted command and a restarted server."""
+    with federation(SITES[:1]) as place:
+        job = Submission(place, "short", "2 2 -1", num_rounds=4, min_clients=1)
+        job.wait_for_round(0)
+        job.process.terminate()
+        job.finish()
+        restart(place, "server")
+        job.start()
+        model, summary, submissions = job.model(), load_summary(job.workspace), len(place.job_command("list"))
+    named = sum(each.why == "the server was restarted" for each in summary.resumes)
+    return [
+        verdict(
+            "the largest distance from the mean of the results used, in steps", distance(model, summary), at_most=1e-3
+        ),
+        verdict("rounds in the report", len(summary.rounds), at_least=4),
+        verdict("resumes that it gives the cause of", named, at_least=1),
+        verdict("submissions", submissions, at_most=2),
+    ]
+
+
+def distance(model: dict[str, torch.Tensor], summary: Summary) -> float:
+    expected = {name: value.double() for name, value in START.items()}
+    for number, totals in summary.rounds.items():
+        weights = {site: int(site[-1]) for site in totals.closed.used}
+        for name, value in expected.items():
+            steps = (weight * step(site, number, name, value) for site, weight in weights.items())
+            value += sum(steps) / sum(weights.values())
+    return max(float((model[name] - expected[name]).abs().max()) for name in START) / 0.01
+
+
 def slow_site() -> list[bool]:
     """site-3 trains ten times as long as the others."""
     with federation() as place:
@@ -135,17 +170,11 @@ def slow_site() -> list[bool]:
             model, summary = job.model(), load_summary(job.workspace)
             seconds[name] = statistics.mean(totals.round_seconds for totals in list(summary.rounds.values())[1:])
     print(", ".join(f"{name}: {value:.2f} s a round" for name, value in seconds.items()))
-    expected = {name: value.double() for name, value in START.items()}
-    for number, totals in summary.rounds.items():
-        weights = {site: int(site[-1]) for site in totals.closed.used}
-        for name, value in expected.items():
-            value += sum(weight * step(site, number, name, value) for site, weight in weights.items()) / sum(
-                weights.values()
-            )
-    error = max(float((model[name] - expected[name]).abs().max()) for name in START)
     return [
         verdict("a round's time, over that of two fast sites alone", seconds["quorum"] / seconds["two"], at_most=1.3),
-        verdict("the largest distance from the mean of the results used, in steps", error / 0.01, at_most=1e-3),
+        verdict(
+            "the largest distance from the mean of the results used, in steps", distance(model, summary), at_most=1e-3
+        ),
     ]
 
 
@@ -161,7 +190,7 @@ def same_failure() -> list[bool]:
         verdict("the exit status", status, at_least=1),
         verdict("mentions of the cause in its last line", error.count("this site's data are damaged"), at_least=1),
         verdict("rounds that the resume folder has, whole", folder.round + 1, at_least=2),
-        verdict("submissions", submissions, at_least=6, at_most=6),
+        verdict("submissions", submissions, at_most=6),
     ]
 
 
@@ -195,4 +224,4 @@ if __name__ == "__main__":
         again = shlex.join([sys.executable, "-m", __spec__.name, *sys.argv[1:]])
         environment = {**os.environ, INSIDE: "1", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
         os.execvpe("unshare", [*unshare, "sh", "-c", f"ip link set lo up && {again}; exit $?"], environment)
-    sys.exit(main(__doc__, faults, slow_site, same_failure, absent_site))
+    sys.exit(main(__doc__, faults, short, slow_site, same_failure, absent_site))

@@ -42,6 +42,7 @@ class Display:
         self.stage = "starting"
         self._round: _Round | None = None
         self._rounds_done = 0
+        self._last_failure = ""
         self._sites: dict[str, str | Progress] = {}
         self._progress_printed: dict[str, float] = {}
         self._began = time.monotonic()
@@ -100,7 +101,9 @@ class Display:
                 self.say(f"  {record.site} {_verb(record)} {_figures(record)}")
         elif isinstance(record, Failure):
             self._sites[record.site] = "failed"
-            self.say(f"{record.site}: {record.message}", "red")
+            if record.message != self._last_failure:  # the server stops the job in the site's words
+                self._last_failure = f"{record.site}: {record.message}"
+                self.say(self._last_failure, "red")
         elif isinstance(record, Gone):
             self._sites[record.site] = "gone"
             self.say(f"{record.site} has gone: {record.reason}", "yellow")

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from ..checks.files import find_config
 from ..errors import ConfigError
+from ..system.tracebacks import TRACEBACK
 from .bundled import bundled_jobs
 from .changes import Changes
-from .logs import TRACEBACK, last_output
+from .logs import last_output
 from .processes import Processes
 from .workspace import Workspace
 

@@ -9,12 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import BinaryIO
 
+from ..system.tracebacks import TRACEBACK
+
 _HEAD = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}) - (\S+) - ([A-Z]+) - (?:\[(identity=[^\]]*)\] - )?")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _JOB_FRAME = re.compile(r'  File "[^"\n]*/app_([^/"\n]+)/custom/')
 _RUNNER_FRAME = re.compile(r'  File "(?:<frozen runpy>|[^"\n]*/(?:runpy|task_script_runner)\.py)".*\n(?:    .*\n)*')
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Exit)\b")
-TRACEBACK = "Traceback (most recent call last):"
 
 
 class Tail:
@@ -90,12 +91,6 @@ def printed_traceback(output: str) -> tuple[str, str] | None:
         if line.startswith("  ") and line not in kept[-3:] and (frame is None or frame[1] == first[1]):
             kept.append(line)
     return None
-
-
-def exception_line(traceback: str) -> str:
-    """`ValueError: ...`: the first line after the last frame."""
-    lines = traceback[traceback.rfind('  File "') + 1 :].splitlines()
-    return next((line for line in lines[1:] if line and not line[0].isspace()), traceback.strip().rpartition("\n")[2])
 
 
 def last_output(path: Path, limit: int = 1 << 20) -> str:

@@ -59,5 +59,7 @@ class _LocalSupervisor(Supervisor):
         if remote and len(remote.postponements) > 1:  # the server would go on trying for an hour
             raise TensorStreamError(f"the server cannot schedule the job: {printable(remote.postponements[-1])}")
 
-    def read_logs(self, remote: RemoteJob, watch: Watch) -> None:
+    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
         watch.poll()
+
+    read_logs = read_progress

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .watch import SERVER
 COMPLETED, ABORTED = "FINISHED:COMPLETED", "FINISHED:ABORTED"
 # Not one of NVFlare's: it lists a job as running for ever if the server was restarted under it.
 LOST = "LOST"
+_HEAD_START_SECONDS = 3.0
 _ERROR_LOG = "ERRORLOG_"
 
 
@@ -28,8 +30,10 @@ class RemoteJob:
     def __init__(self, admin: Admin, id: str) -> None:
         self.id = id
         self.meta: dict[str, Any] = {}
-        self.has_process = False  # on the server
+        self.is_answering = False
+        self.is_closing = False  # its process on the server has ended
         self._admin = admin
+        self._started_at: float | None = None  # at a site
         self._download: Path | None = None
         self._journal_offset = 0
         self._rest = ""
@@ -50,17 +54,37 @@ class RemoteJob:
         reasons = (str(each).partition(": ")[2] for each in self.meta.get("schedule_history") or ())
         return [reason for reason in reasons if reason != "scheduled"]
 
+    @property
+    def problems(self) -> list[str]:
+        """What kept it from being scheduled or deployed."""
+        details = map(str, self.meta.get("job_deploy_detail") or self.postponements[-1:])
+        return [each for each in details if not each.endswith(": OK")]
+
     def status(self) -> str:
         system, self.meta = self._admin.ask(lambda session: (session.get_system_info(), session.get_job_meta(self.id)))
         status = str(self.meta["status"])
-        self.has_process = any(job.job_id == self.id for job in system.job_info)
+        has_process = any(job.job_id == self.id for job in system.job_info)
+        # The server logs an error for each question that comes before the job's process is ready.
+        self.is_answering = has_process and (self.is_answering or self._is_ready())
+        self.is_closing = status == "RUNNING" and not has_process
         began = self.meta.get("last_schedule_time") or self.meta["submit_time"]
-        restarted = system.server_info.start_time > began and not self.has_process
+        restarted = system.server_info.start_time > began and not has_process
         return LOST if restarted and status in ("DISPATCHED", "RUNNING") else status
 
-    def round(self) -> int | None:
+    def _is_ready(self) -> bool:
+        if self._started_at is None:
+            rows = self._admin.try_asking(lambda session: session.get_client_job_status()) or ()
+            if any((row.get("job_id"), row["status"]) == (self.id, "started") for row in rows):
+                self._started_at = time.monotonic()
+            return False
+        return time.monotonic() - self._started_at > _HEAD_START_SECONDS and self._stats() is not None
+
+    def _stats(self) -> Any:
         stats = self._admin.try_asking(lambda session: session.show_stats(self.id, SERVER)) or {}
-        number = stats.get(SERVER, stats).get(NAME, {}).get("round")
+        return stats.get(SERVER, stats).get(NAME)
+
+    def round(self) -> int | None:
+        number = (self._stats() or {}).get("round")
         return number if isinstance(number, int) else None
 
     def lines(self) -> list[str]:
@@ -68,7 +92,7 @@ class RemoteJob:
         text = ""
         if self._download and (journal := self._download / "workspace" / JOURNAL_NAME).exists():
             text = journal.read_bytes()[self._journal_offset :].decode("ascii", errors="replace")
-        elif self.has_process:
+        elif self.is_answering:
             request = {"offset": self._journal_offset}
             reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
             text = (reply or {}).get("text", "")

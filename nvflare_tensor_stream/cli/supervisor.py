@@ -32,6 +32,7 @@ RECORD_VERSION = 1
 # How long a site that the job can do without gets to come back.
 _SPARE_SITE_SECONDS = 120.0
 _LONGEST_PAUSE_SECONDS = 5.0
+_CLOSING_SECONDS = 30.0
 
 
 class Supervisor:
@@ -70,6 +71,11 @@ class Supervisor:
 
     def check(self, remote: RemoteJob | None) -> None:
         """Called as long as anything is waited for. It may raise to give up."""
+
+    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+        watch.poll()
+        if remote.is_answering and not watch.has_journal:
+            watch.note_round(remote.round())
 
     def read_logs(self, remote: RemoteJob, watch: Watch) -> None:
         watch.poll(remote.logs())
@@ -124,16 +130,19 @@ class Supervisor:
         return RemoteJob(self._admin, id)
 
     def _follow(self, remote: RemoteJob) -> tuple[Outcome, str]:
-        began, result = time.monotonic(), self._workspace.result
+        began = alive = time.monotonic()
+        result = self._workspace.result
         self._display.stage = "deploying"
         with closing(self.watch(remote)) as watch:
             while not is_over(status := self._patiently(remote.status)):
-                watch.poll()
+                self.read_progress(remote, watch)
                 self.check(remote)
                 if status == "SUBMITTED" and remote.postponements:
                     self._display.announce(f"waiting to be scheduled: {remote.postponements[-1]}")
-                elif remote.has_process and not watch.has_journal:
-                    watch.note_round(remote.round())
+                elif not remote.is_closing:
+                    alive = time.monotonic()
+                elif time.monotonic() - alive > _CLOSING_SECONDS:
+                    self._display.announce("the server is storing the result, or waiting for a site that has gone")
                 # The server audits each question, and a job may take a week.
                 self._pause(min(max((time.monotonic() - began) / 60, 0.5), _LONGEST_PAUSE_SECONDS))
             if status == LOST:
@@ -143,13 +152,14 @@ class Supervisor:
             self._patiently(partial(remote.download, result, required=status == COMPLETED))
             self.read_logs(remote, watch)
         # NVFlare calls a job that finished without one of its sites abnormal.
-        finished = status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists())
-        known = "it was aborted" if status == ABORTED and not finished else None
-        reasons = [*remote.postponements[-1:], *(each for each in remote.meta.get("job_deploy_detail") or ())]
-        details = "".join(f"; {reason}" for reason in reasons if not str(reason).endswith(": OK"))
-        return Outcome(
-            watch, result / "workspace", None if finished else f"its status is {status}{details}", known
-        ), status
+        if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):
+            return Outcome(watch, result / "workspace", None), status
+        refusal = (
+            "a site's job process died"
+            if watch.was_aborted
+            else "; ".join([f"its status is {status}", *remote.problems])
+        )
+        return Outcome(watch, result / "workspace", refusal, "it was aborted" if status == ABORTED else None), status
 
     def _wait_for_sites(self, ended: RemoteJob) -> None:
         """Until each site of the last submission answers, and has let go of it."""

@@ -13,23 +13,21 @@ from pathlib import Path
 from typing import Protocol
 
 from ..journal import Ended, Failure, Gone, Kept, Record, Round, Started, Timing, Transfer, parse_record
+from ..system.tracebacks import TRACEBACK, exception_line
 from .display import Display
-from .logs import (
-    TRACEBACK,
-    LogEntry,
-    Tail,
-    exception_line,
-    job_traceback,
-    last_output,
-    parse_entries,
-    printed_traceback,
-)
+from .logs import LogEntry, Tail, job_traceback, last_output, parse_entries, printed_traceback
 
 SERVER = "server"
 _ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
 _SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
 _SERVER_LOST = re.compile(r"Job: \S+ child process exit with return code")
+_NO_FAULT = re.compile(
+    # A site was still at work when its round or the job ended.
+    r"no longer waits for this task|(request|ask) to abort|abort_signal_triggered|fire abort event|"
+    # A question from `submit` came as the job's process was starting or ending.
+    r"STP=(app_command|show_stats)|Failed to show_stats|sending app command|no attribute 'get_widget'"
+)
 _RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
 _DIED = "its process died, as it would if it crashed or ran out of memory"
 _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
@@ -48,7 +46,7 @@ class Watch:
         """Entries in the logs from before `since` are of other jobs."""
         self.display = display
         self.errors = 0
-        self.first_error: str | None = None
+        self._first_errors: dict[str, str] = {}  # by site
         self.kept_a_round = False
         # When the job became certain to fail, by the monotonic clock.
         self.doomed_at: float | None = None
@@ -68,6 +66,14 @@ class Watch:
         self._workflow_ended = False
         self._status: str | None = None  # by the journal, if there is one
         self._failing: dict[str, bool] = {}  # by the journal, whether each site's last task failed
+
+    @property
+    def first_error(self) -> str | None:
+        return next((f"{site}: {text}" for site, text in self._first_errors.items()), None)
+
+    @property
+    def was_aborted(self) -> bool:
+        return self._status == "aborted"
 
     @property
     def has_journal(self) -> bool:
@@ -114,7 +120,8 @@ class Watch:
             site, traceback = printed
             if not self._causes and "in <module>" in traceback:
                 self._show_traceback(site, traceback)
-        return next(iter(self._causes), None) or self._site_failure or self.first_error or self._site_lost
+        lost = self._site_lost and f"{self._site_lost}: {self._first_errors.get(self._site_lost, _DIED)}"
+        return next(iter(self._causes), None) or self._site_failure or lost or self.first_error
 
     def _doom(self) -> None:
         self.doomed_at = self.doomed_at or time.monotonic()
@@ -154,14 +161,14 @@ class Watch:
             self._read_server(entry)
         if entry.logger == "ExternalProcessBackend":
             self._read_relayed(entry)
-        if entry.level not in ("ERROR", "CRITICAL"):
+        if entry.level not in ("ERROR", "CRITICAL") or _NO_FAULT.search(entry.message):
             return
         self.errors += 1
         if traceback := job_traceback(entry):
             self._show_traceback(entry.site, traceback)
         text = exception_line(entry.message) if entry.message.startswith(TRACEBACK) else entry.message
         text = text.removeprefix(_PANIC).strip().partition("\n")[0]
-        self.first_error = self.first_error or f"{entry.site}: {text}"
+        self._first_errors.setdefault(entry.site, text)
 
     def _read_server(self, entry: LogEntry) -> None:
         if started := _ROUND.match(entry.message):
@@ -173,7 +180,7 @@ class Watch:
                 self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
                 self._doom()
         elif lost := _SITE_LOST.match(entry.message):
-            self._site_lost = f"{lost[1]}: {_DIED}"
+            self._site_lost = self._site_lost or lost[1]
             self._doom()
         elif _SERVER_LOST.match(entry.message):
             # It also exits so after any failure that it has reported.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.filter import Filter
-from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 from nvflare.security.logging import is_secure, secure_format_traceback
@@ -25,7 +25,7 @@ from ...wire.greeting import Greeting
 from ...wire.message import expect
 from ...wire.ticket import Ticket
 from ..patches import conversion, frameworks, streaming
-from . import job_facts, trainer_fit
+from . import job_facts, trainer_errors, trainer_fit
 from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
@@ -92,6 +92,7 @@ class ClientSite:
             conversion.keep_kinds()
         trainer_fit.install(frameworks.IN_PROCESS)
         self._gate = _Gate()
+        self._errors = trainer_errors.TrainerErrors()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
     @property
@@ -168,6 +169,14 @@ class ClientSite:
             self._client.buffers.start_keeping()
             self._handover.end(fl_ctx)
 
+    @on(CLIENT, EventType.BEFORE_SEND_TASK_RESULT)
+    def _explain_failure(self, fl_ctx: FLContext) -> None:
+        error, pulled = self._errors.take(), self.pulled(fl_ctx)
+        if error and pulled and not fl_ctx.get_prop(FAILURE_KEY) and trainer_errors.may_be_sent(fl_ctx):
+            result = fl_ctx.get_prop(FLContextKey.TASK_RESULT) if pulled.executed else None
+            if result is None or result.get_return_code() != ReturnCode.OK:
+                fl_ctx.set_prop(FAILURE_KEY, error, private=False, sticky=False)
+
     @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
     def _finish(self, fl_ctx: FLContext) -> None:
         if self.pulled(fl_ctx):
@@ -177,6 +186,7 @@ class ClientSite:
 
     @on(CLIENT, EventType.END_RUN)
     def _end(self, fl_ctx: FLContext) -> None:
+        self._errors.close()
         self._handover.close()
         self._client.close()
 

@@ -15,6 +15,7 @@ from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import CellMessageAuthHeaderKey, FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import SERVER_SITE_NAME, job_from_meta
+from nvflare.app_common.app_event_type import AppEventType
 
 from ...journal import Gone, Record
 from ...policy.presence import Answer, Presence
@@ -38,6 +39,7 @@ class RollCall:
         self._sites: dict[str, Presence] = {}
         self._gone: dict[str, str] = {}  # the reasons
         self._announced: set[str] = set()
+        self._has_no_result = False
         self._stopped = threading.Event()
 
     def name(self, sites: Collection[str]) -> str:
@@ -70,6 +72,20 @@ class RollCall:
             self._panic(f"{self.name([site])}. It is one of the job's mandatory_clients", fl_ctx)
         elif len(fl_ctx.get_engine().get_clients()) - len(gone) < least:
             self._panic(f"{self.name(gone)}. The job needs {least} of its sites", fl_ctx)
+
+    @on(SERVER, AppEventType.ROUND_STARTED)
+    def _start_round(self, fl_ctx: FLContext) -> None:
+        self._has_no_result = True
+
+    @on(SERVER, EventType.BEFORE_PROCESS_SUBMISSION)
+    def _note_result(self, fl_ctx: FLContext) -> None:
+        self._has_no_result = False
+
+    @on(SERVER, AppEventType.BEFORE_AGGREGATION)
+    def _check_round(self, fl_ctx: FLContext) -> None:
+        """FedAvg would go on with the mean of no results, which is a model with no tensors."""
+        if self._has_no_result and self._gone:
+            self._panic(f"no site has sent a result in this round. {self.name(list(self._gone))}", fl_ctx)
 
     @on(SERVER, EventType.ABOUT_TO_END_RUN, EventType.END_RUN)
     def _end(self, fl_ctx: FLContext) -> None:

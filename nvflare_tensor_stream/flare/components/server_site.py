@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Collection
 from functools import partial
@@ -41,6 +42,7 @@ from .workflow_facts import bounds_for, has_one_model, hub_model
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
 _LATE = "nvflare_tensor_stream_late"
+_BAD_RESULT = re.compile(r"Result from (\S+) is bad")  # NVFlare's words, which give only a code
 _GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
 
 
@@ -66,6 +68,7 @@ class ServerSite:
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
         self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
+        self._causes: dict[str, str] = {}  # of each site's last failure
         self.filter_turns = FilterTurns()
         self.roll_call = RollCall(options.timeout, self._monitor.add, panic)
         self._progress = ProgressService()
@@ -190,6 +193,7 @@ class ServerSite:
         cause = fl_ctx.get_prop(FAILURE_KEY) or peer.get_prop(FAILURE_KEY)
         message = f"{cause!s:.2000}" if cause else f"it returned {code!s:.100}; see its log"
         self._monitor.failure(task.client, task.task_name, task.round, message, fatal=False)
+        self._causes[task.client] = message
         if cause:
             log.error(f"task {task.task_name} of {task.client} failed: {message}")
 
@@ -216,7 +220,10 @@ class ServerSite:
     def _note_fatal(self, fl_ctx: FLContext) -> None:
         if not self._failed:
             self._failed = True
-            self._monitor.failure("server", "", None, str(fl_ctx.get_prop(FLContextKey.EVENT_DATA)), fatal=True)
+            message = str(fl_ctx.get_prop(FLContextKey.EVENT_DATA))
+            if (bad := _BAD_RESULT.match(message)) and bad[1] in self._causes:
+                message = f"{bad[1]}: {self._causes[bad[1]]}"
+            self._monitor.failure("server", "", None, message, fatal=True)
 
     @on(SERVER, EventType.ABOUT_TO_END_RUN)
     def _note_outcome(self, fl_ctx: FLContext) -> None:

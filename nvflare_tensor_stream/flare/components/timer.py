@@ -12,10 +12,11 @@ from nvflare.app_common.app_event_type import AppEventType
 
 from ...journal import Record, Round, Timing
 from .events import SERVER, on
+from .workflow_facts import is_aborted
 
 
 class RoundTimer:
-    """A round lasts until the next one starts, or its workflow ends."""
+    """A round lasts until the next one starts, or its workflow ends. One that was cut short is not recorded."""
 
     def __init__(self, add: Callable[[Record], None]) -> None:
         self._add = add
@@ -51,7 +52,7 @@ class RoundTimer:
     def _end(self, fl_ctx: FLContext) -> None:
         """A part that the workflow did not announce took no time."""
         number, self._round, now = self._round, None, time.time()
-        if number is not None:
+        if number is not None and not is_aborted(fl_ctx):
             aggregated = self._moments.get("aggregated", now)
             aggregating = self._moments.get("aggregating", aggregated)
             received = self._moments.get("received", aggregating)

@@ -1,0 +1,383 @@
+"""`QuorumFedAvg` and the roll call, in NVFlare's real server runner. The tests play the sites. No port is open."""
+
+import json
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from nvflare.apis.client import Client
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.wf_comm_server import WFCommServer
+from nvflare.apis.shareable import make_reply
+from nvflare.apis.workspace import Workspace
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.app_common.workflows.fedavg import FedAvg
+from nvflare.fuel.f3.cellnet.cell import Cell
+from nvflare.fuel.f3.cellnet.core_cell import CoreCell
+from nvflare.fuel.f3.message import Message
+from nvflare.fuel.f3.stats_pool import StatsPoolManager
+from nvflare.fuel.utils.config_service import ConfigService
+from nvflare.private.fed.server.client_manager import ClientManager
+from nvflare.private.fed.server.run_manager import RunManager
+from nvflare.private.fed.server.server_engine import ServerEngine
+from nvflare.private.fed.server.server_json_config import WorkFlow
+from nvflare.private.fed.server.server_runner import ServerRunner, ServerRunnerConfig
+from safetensors.numpy import load_file, save_file
+
+from nvflare_tensor_stream import (
+    DiskAggregator,
+    QuorumFedAvg,
+    SafetensorsPersistor,
+    StreamingFedAvgRecipe,
+    TensorReceiver,
+    TensorSender,
+    TensorStreamError,
+)
+from nvflare_tensor_stream.flare.components import roll_call
+from nvflare_tensor_stream.flare.components.base import server_site
+from nvflare_tensor_stream.flare.components.envelope import KEY
+from nvflare_tensor_stream.flare.components.workflow_facts import has_one_model
+from nvflare_tensor_stream.journal import Closed, Failure, Gone, Transfer, Unused
+from nvflare_tensor_stream.policy import presence
+from nvflare_tensor_stream.policy.presence import Answer, Presence
+from nvflare_tensor_stream.reporting.summary import load_summary
+from nvflare_tensor_stream.reporting.wording import conclusions
+
+from ..command import records, wait_until
+from ..simulation import SITE, Simulation, arithmetic
+
+SITES = ("site-1", "site-2", "site-3")
+
+
+class Job:
+    """The model starts at 0. Only its server has streaming components, and they stream no task."""
+
+    def __init__(self, folder, workflow, meta, options):
+        for part in ("startup", "local", "job/app_server"):
+            (folder / part).mkdir(parents=True)
+        (folder / "job/meta.json").write_text(json.dumps({"name": "job", "min_clients": 3, **meta}))
+        save_file({"w": np.zeros(2, np.float32)}, folder / "start.safetensors")
+        self.folder, self.workflow, self.tasks = folder / "job", workflow, {}
+        self.sites = {site: Client(site, f"token of {site}") for site in SITES}
+        (clients := ClientManager()).set_clients({site.token: site for site in self.sites.values()})
+        persistor = SafetensorsPersistor(folder / "start.safetensors", exchange_format="numpy")
+        workflow.set_communicator(WFCommServer())
+        self.engine = ServerEngine(None, SimpleNamespace(set=[]), clients, None)
+        config = ServerRunnerConfig(60, 2, [WorkFlow("0", workflow)], {}, {})
+        handlers = [workflow, persistor, TensorSender(tasks=["none"], eager=False, **options), TensorReceiver()]
+        handlers += filter(None, [workflow.aggregator])
+        workspace = Workspace(str(folder), "server")
+        manager = RunManager("server", self.engine, "job", workspace, {"persistor": persistor}, clients, handlers)
+        self.engine.set_run_manager(manager)
+        self.engine.set_cell(Cell("server", "tcp://127.0.0.1:1", secure=False, credentials={}))  # never started
+        self.engine.persist_components = self.engine.send_aux_request = lambda *_, **__: None
+        self.runner = ServerRunner(config, "job", self.engine)
+        manager.add_handler(self.runner)
+        with self.engine.new_context() as fl_ctx:
+            fl_ctx.set_prop(FLContextKey.RUNNER, self.runner, private=True, sticky=True)
+            fl_ctx.set_prop(FLContextKey.APP_ROOT, str(self.folder / "app_server"), private=True, sticky=True)
+        self.thread = threading.Thread(target=self.runner.run, daemon=True)
+        self.thread.start()
+        wait_until(lambda: self.runner.current_wf, 20)
+
+    def context(self, site):
+        fl_ctx, peer = self.engine.new_context(), FLContext()
+        peer.set_prop(ReservedKey.IDENTITY_NAME, site, private=False)
+        peer.set_prop(ReservedKey.RUN_NUM, "job", private=False)
+        peer.set_prop(KEY, server_site(fl_ctx)._greeting.fields, private=False)
+        fl_ctx.set_peer_context(peer)
+        return fl_ctx
+
+    def fetch(self, *sites):
+        """Returns the round of the last one's task."""
+
+        def got(site):
+            self.tasks[site] = self.runner.process_task_request(self.sites[site], self.context(site))
+            return self.tasks[site][0] == "train"
+
+        for site in sites:
+            wait_until(lambda: got(site), 20)  # noqa: B023
+        return FLModelUtils.from_shareable(self.tasks[sites[-1]][2]).current_round
+
+    def send(self, site, value=None):
+        """Adds `value` to the model. Without one, the site has failed."""
+        name, task_id, task = self.tasks[site]
+        result = make_reply(ReturnCode.EXECUTION_EXCEPTION)
+        if value is not None:
+            weights = FLModelUtils.from_shareable(task).params["w"] + np.asarray(value, np.float32)
+            result = FLModelUtils.to_shareable(FLModel(params={"w": weights}))
+        result.set_cookie_jar(task.get_cookie_jar())
+        self.runner.process_submission(self.sites[site], name, task_id, result, self.context(site))
+
+    def end(self):
+        """The saved model's first value, and why the job was stopped."""
+        self.thread.join(20)
+        assert not self.thread.is_alive()
+        saved = self.folder / "app_server/FL_global_model.safetensors"
+        fatal = [each.message for each in records(self.folder, Failure) if each.fatal]
+        return float(load_file(saved)["w"][0]) if saved.exists() else None, next(iter(fatal), None)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(CoreCell, "ALL_CELLS", {})
+    monkeypatch.setattr(StatsPoolManager, "pools", {})
+    jobs = []
+
+    def start(kind=QuorumFedAvg, meta=None, options=None, **arguments):
+        workflow = kind(**{"num_clients": 3, "num_rounds": 1, "task_check_period": 0.01, **arguments})
+        jobs.append(Job(tmp_path, workflow, meta or {}, options or {}))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.runner.abort_signal.trigger(True)
+        job.thread.join(20)
+
+
+AGGREGATORS = pytest.mark.parametrize("aggregator", [lambda: None, DiskAggregator], ids=["stock", "disk"])
+
+
+@AGGREGATORS
+def test_a_round_closes_on_its_quorum_and_a_late_result_is_never_added(start, aggregator):
+    job = start(min_responses=2, num_rounds=2, aggregator=aggregator())
+    job.fetch(*SITES)
+    job.send("site-1", 1)
+    job.send("site-2", 3)
+    assert job.fetch("site-1", "site-2") == 1
+    job.send("site-3", 1000)
+    assert job.fetch("site-3") == 1
+    job.send("site-3", 10)
+    job.send("site-1", 20)
+    assert job.end() == (2 + 15, None)
+    closed = [(each.round, each.used, each.left_out) for each in records(job.folder, Closed)]
+    assert closed == [(0, ["site-1", "site-2"], ["site-3"]), (1, ["site-1", "site-3"], ["site-2"])]
+
+
+@pytest.mark.parametrize("bad", [None, [[1], [2], [3]]], ids=["an error", "a wrong shape"])
+def test_only_a_result_that_is_used_counts_towards_the_quorum(start, bad):
+    job = start(min_responses=2, aggregator=DiskAggregator())
+    job.fetch(*SITES)
+    job.send("site-1", bad)
+    job.send("site-2", 2)
+    time.sleep(0.5)
+    job.send("site-3", 4)
+    assert job.end() == (3, None)
+
+
+def test_a_round_with_its_quorum_waits_for_the_others_as_long_as_it_is_told_to(start):
+    job = start(min_responses=1, wait_time_after_min_received=3)
+    job.fetch(*SITES)
+    job.send("site-1", 1)
+    time.sleep(0.5)
+    job.send("site-2", 2)
+    assert job.end() == (1.5, None)
+
+
+def test_by_default_a_round_waits_for_every_site(start):
+    job = start()
+    job.fetch(*SITES)
+    job.send("site-1", 1)
+    job.send("site-2", 2)
+    time.sleep(0.5)
+    job.send("site-3", 6)
+    assert job.end() == (3, None)
+
+
+@AGGREGATORS
+@pytest.mark.parametrize("quorum", [None, 2])
+def test_a_round_that_times_out_below_its_quorum_fails_the_job_and_saves_nothing(start, aggregator, quorum, tmp_path):
+    job = start(min_responses=quorum, round_timeout=1, aggregator=aggregator(), options={"resume": tmp_path / "kept"})
+    job.fetch("site-1")
+    job.send("site-1", 1)
+    model, cause = job.end()
+    assert model is None and not list((tmp_path / "kept").glob("round-*"))
+    assert "round_timeout" in cause and "none from site-2, site-3" in cause
+
+
+def test_a_round_that_times_out_with_its_quorum_is_used(start):
+    job = start(min_responses=1, wait_time_after_min_received=1000, round_timeout=1.5)
+    job.fetch("site-1")
+    job.send("site-1", 1)
+    assert job.end() == (1, None)
+
+
+def test_a_round_that_can_no_longer_reach_its_quorum_fails_at_once(start):
+    job = start(min_responses=2, ignore_result_error=True)
+    job.fetch(*SITES)
+    job.send("site-1")
+    job.send("site-2")
+    assert job.end() == (None, "round 0 has 0 of the 2 results that it needs, and none from site-1, site-2, site-3")
+
+
+def test_an_aborted_round_is_not_saved(start):
+    job = start(min_responses=1, wait_time_after_min_received=1000)
+    job.fetch("site-1")
+    job.send("site-1", 1)
+    job.runner.abort(job.context("site-1"))
+    assert job.end() == (None, None)
+
+
+@pytest.fixture
+def restarted(monkeypatch):
+    """The sites in this set have logged in anew, and do not have the job."""
+    names = set()
+
+    def ask(cell, addresses, timeout):
+        def reply(site):
+            headers = {"__token__": "new" if site in names else f"token of {site}"}
+            return Message(headers, ["server"] if site in names else ["server", f"{site}.job"])
+
+        return {site: reply(site) for site in addresses}
+
+    monkeypatch.setattr(roll_call.presence, "ask_for_peers", ask)
+    monkeypatch.setattr(roll_call, "_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(presence, "QUIET_SECONDS", 0.02)
+    monkeypatch.setitem(ConfigService._var_values, "dead_client_check_lead_time", 0.001)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("kind", "meta", "words"),
+    [
+        (FedAvg, {}, "needs 3 of its sites"),
+        (FedAvg, {"min_clients": 1, "mandatory_clients": ["site-2"]}, "mandatory_clients"),
+        (QuorumFedAvg, {"min_clients": 1}, "of the 3 results that it needs"),
+    ],
+)
+def test_a_job_that_needs_a_site_that_has_gone_fails_with_its_name(start, restarted, kind, meta, words):
+    job = start(kind, meta)
+    job.fetch(*SITES)
+    job.send("site-1", 1)
+    restarted.add("site-2")
+    model, cause = job.end()
+    assert model is None and "site-2 has gone: it was restarted" in cause and words in cause
+
+
+def test_a_job_with_a_quorum_goes_on_without_such_a_site_and_samples_it_only_once_it_is_back(start, restarted):
+    job = start(min_responses=2, wait_time_after_min_received=1000, num_rounds=3)
+    job.fetch(*SITES)
+    restarted.add("site-2")
+    for round in range(3):
+        sites = SITES if round == 2 else ("site-1", "site-3")
+        assert job.fetch(*sites) == round
+        if round == 1:
+            restarted.clear()
+            job.runner._handle_job_heartbeat("", None, job.context("site-2"))
+        for site in sites:
+            job.send(site, 1)
+    assert job.end() == (3, None)
+    assert [(len(each.used), each.left_out) for each in records(job.folder, Closed)] == [
+        (2, ["site-2"]),
+        (2, []),
+        (3, []),
+    ]
+    assert [(each.site, each.reason) for each in records(job.folder, Gone)] == [("site-2", "it was restarted")]
+
+
+def test_nvflares_fedavg_goes_on_if_the_job_allows_it(start, restarted):
+    job = start(FedAvg, {"min_clients": 2})
+    job.fetch(*SITES)
+    job.send("site-1", 1)
+    job.send("site-3", 3)
+    restarted.add("site-2")
+    assert job.end() == (2, None)
+
+
+@AGGREGATORS
+def test_nvflares_fedavg_saves_nothing_of_a_round_whose_only_site_has_gone(start, restarted, aggregator, monkeypatch):
+    monkeypatch.setattr(FedAvg, "sample_clients", lambda *_: ["site-2"])
+    job = start(FedAvg, {"min_clients": 1}, aggregator=aggregator())
+    restarted.add("site-2")
+    model, cause = job.end()
+    assert model is None and "site-2" in cause
+
+
+THERE, ABSENT, NEW = Answer(True, False), Answer(False, False), Answer(False, True)
+
+
+@pytest.mark.parametrize(
+    ("started", "answers", "reason"),
+    [
+        (True, [THERE] * 200, None),  # its trainer keeps the job's process too busy for a heartbeat
+        (False, [ABSENT] * 200, None),  # its job is waiting in a queue
+        (True, [None] * 33 + [THERE] + [None] * 33, None),  # two outages, each a little longer than the timeout
+        (True, [ABSENT, ABSENT, THERE] * 5, None),
+        (True, [None] * 35, "has not answered"),
+        (True, [ABSENT] * 3, "job process has ended"),
+        (False, [NEW] * 3, "restarted"),
+        (True, [None] * 10 + [NEW], "restarted"),
+    ],
+)
+def test_only_a_site_that_no_longer_runs_the_job_is_taken_for_gone(started, answers, reason):
+    site = Presence(0.0, started)
+    *earlier, last = (site.judge(answer, 10.0 * (number + 1), 300) for number, answer in enumerate(answers))
+    assert not any(earlier) and (reason in last if reason else last is None)
+
+
+def recipe(folder, **arguments):
+    save_file({"w": arithmetic.noise("start").numpy()}, folder / "start.safetensors")
+    arguments = {"min_clients": 3, "train_script": SITE / "late_trainer.py", **arguments}
+    return StreamingFedAvgRecipe(model=folder / "start.safetensors", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"min_responses": 4}, "only 3 sites"),
+        ({"min_responses": 0}, "at least 1"),
+        ({"min_responses": "2"}, "whole number"),
+        ({"min_responses": True}, "whole number"),
+        ({"round_timeout": 0}, "above 0"),
+        ({"round_timeout": float("nan")}, "above 0"),
+        ({"min_responses": 2, "wait_time_after_min_received": -1}, "from 0 up"),
+        ({"wait_time_after_min_received": 5}, "needs min_responses"),
+    ],
+)
+def test_a_bad_setting_is_refused_as_the_job_is_built(tmp_path, arguments, words):
+    with pytest.raises(TensorStreamError, match=words):
+        QuorumFedAvg(num_clients=3, **arguments)
+    with pytest.raises(TensorStreamError, match=words):
+        recipe(tmp_path, **arguments)
+
+
+def test_sites_that_sat_out_can_catch_up_unless_a_subclass_runs_rounds_of_its_own():
+    class Own(QuorumFedAvg):
+        def run(self):
+            pass
+
+    assert has_one_model(QuorumFedAvg()) and not has_one_model(Own())
+
+
+def test_the_mean_has_the_same_bits_in_whatever_order_results_come(tmp_path):
+    from nvflare_tensor_stream.fold.mean import Mean
+    from nvflare_tensor_stream.scratch.folder import Folder
+
+    def mean(sites):
+        total = Mean({"w": arithmetic.noise("start")}, Folder(tmp_path))
+        for site in sites:
+            total.add(total.check({"w": arithmetic.noise(site)}, bool, True, arithmetic.WEIGHTS[site]), site)
+        return total.result(None, None)["w"].clone()
+
+    assert torch.equal(mean(SITES), mean(SITES[::-1]))
+
+
+@pytest.mark.job
+def test_a_late_site_catches_up_under_a_lossy_codec_and_the_model_is_the_mean_of_what_was_used(tmp_path):
+    how = {"codec": "mxfp4", "min_responses": 2, "num_rounds": 6, "train_args": str(tmp_path), "round_timeout": 200}
+    run = Simulation(recipe(tmp_path, **how), tmp_path, clients=3)
+    used = [each.used for each in run.records(Closed)]
+    assert used == [["site-1", "site-2"]] * 3 + [["site-1", "site-3"]] * 3, run.output[-3000:]
+    steps = [arithmetic.mean_step(round, sites) for round, sites in enumerate(used)]
+    model = torch.from_numpy(load_file(run.saved("FL_global_model.safetensors"))["w"])
+    assert (model - arithmetic.noise("start") - sum(steps)).norm() < 0.15 * sum(steps).norm()
+    uploads = {(each.site, each.round) for each in run.records(Transfer) if each.direction == "up"}
+    unused = {(each.site, each.round) for each in run.records(Unused)}
+    assert uploads - unused == {(site, round) for round, sites in enumerate(used) for site in sites}
+    assert "3 of 6 rounds closed without a result from site-3." in conclusions(load_summary(run.workspace))
+    assert not run.records(Failure)
