@@ -42,6 +42,8 @@ bench: .venv/installed
 	$(BIN)/python -m pip install -q torch==2.13.0 -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install -q torch==2.13.0 -e '.[dev]'
-	touch $@
+# Most of the libraries' modules are never imported, so they are not compiled.
+.venv/installed-dev: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q --no-compile torch==2.13.0 -e '.[dev]'
+	touch .venv/installed $@

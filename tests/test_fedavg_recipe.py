@@ -83,6 +83,7 @@ def test_it_needs_no_decisions(tmp_path):
 def test_each_argument_reaches_its_part(tmp_path):
     optimizer = {"optimizer": "sgd", "optimizer_args": {"lr": 0.5}, "averaged": ["a"], "parameters": ["w"]}
     stock = {"num_rounds": 7, "exclude_vars": "x", "aggregation_weights": {"site-1": 2.0}}
+    stock |= {"min_responses": 1, "wait_time_after_min_received": 2.5, "round_timeout": 60}
     recipe = build(
         None, checkpoint="/on/server", dtype="bfloat16", exchange_format="numpy", **EVERY_OPTION, **optimizer, **stock
     )
@@ -94,7 +95,7 @@ def test_each_argument_reaches_its_part(tmp_path):
         "dtype": "bfloat16",
     }
     assert server["DiskAggregator"] == optimizer
-    assert server["FedAvg"].items() >= stock.items()
+    assert server["QuorumFedAvg"].items() >= stock.items()
 
 
 @pytest.mark.parametrize("kind", [FedAvgRecipe, DiskAggregator, SafetensorsPersistor])

@@ -19,6 +19,10 @@ class UnreachableError(TensorStreamError):
     """The server does not answer. It may do so later."""
 
 
+class RefusedError(TensorStreamError):
+    """The server answers with an error."""
+
+
 def find_kit(given: Path) -> Path:
     """An admin's kit, named by its folder or by the `startup` folder in that."""
     path = given.expanduser().resolve()
@@ -60,7 +64,7 @@ class Admin(contextlib.ExitStack):
             except TensorStreamError:
                 raise
             except Exception as error:
-                raise TensorStreamError(f"NVFlare reports: {error or type(error).__name__}") from None
+                raise RefusedError(f"NVFlare reports: {str(error) or type(error).__name__}") from None
 
     def try_asking(self, question: Callable[[Any], T]) -> T | None:
         """For what this admin may have no right to know, or the server may not have."""

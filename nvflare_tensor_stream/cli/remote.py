@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
 from ..submission import NAME, Note
-from .admin import Admin, UnreachableError
+from .admin import Admin, RefusedError
 from .logs import last_output
 from .watch import SERVER
 
@@ -107,8 +106,8 @@ class RemoteJob:
         """With the error logs of the sites that send theirs. A job that never started has nothing to download."""
         try:
             shutil.move(self._admin.ask(lambda session: session.download_job_result(self.id)), target)
-        except TensorStreamError as error:
-            if required or isinstance(error, UnreachableError):
+        except RefusedError:
+            if required:
                 raise
             return
         self._download = target

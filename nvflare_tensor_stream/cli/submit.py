@@ -30,9 +30,7 @@ def run(args: argparse.Namespace) -> int:
                 return Supervisor(admin, job, workspace, display, args.attempts).run()
             except (KeyboardInterrupt, SystemExit):
                 if workspace.submission.exists():
-                    display.say(
-                        "The job goes on. Run the same command to pick it up, or stop it with `nvflare job abort`."
-                    )
+                    display.say("The job was not aborted. Run the same command to pick it up.")
                 raise
 
     return launch(args, supervise)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import secrets
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from ..errors import ConfigError, TensorStreamError
 from ..reporting.wording import counted
 from ..submission import Note
 from ..system.documents import read_object
-from .admin import Admin, UnreachableError
+from .admin import Admin, RefusedError, UnreachableError
 from .changes import JobFolder, write_config
 from .display import Display
 from .launch import Outcome
@@ -33,6 +33,7 @@ RECORD_VERSION = 1
 _SPARE_SITE_SECONDS = 120.0
 _LONGEST_PAUSE_SECONDS = 5.0
 _CLOSING_SECONDS = 30.0
+_REFUSALS = 30
 
 
 class Supervisor:
@@ -51,10 +52,14 @@ class Supervisor:
     def run(self) -> Outcome:
         self._display.stage = "connecting"
         self._admin.ask(lambda session: session.get_system_info())  # only later is a silent server waited for
+        outcome = self._see_through()
+        self._workspace.submission.unlink(missing_ok=True)
+        return outcome
+
+    def _see_through(self) -> Outcome:
         remote, idle = self._patiently(self._recorded) or self._submit(None), 0
         while True:
             outcome, status = self._follow(remote)
-            self._workspace.submission.unlink(missing_ok=True)
             watch, cause = outcome.watch, outcome.cause()
             if cause is None or not self._job.resumes or status == ABORTED or watch.is_lasting():
                 return outcome
@@ -106,8 +111,9 @@ class Supervisor:
         """This job, if anyone has it running."""
         listed = self._admin.ask(lambda session: session.list_jobs())
         for remote in (RemoteJob(self._admin, each["job_id"]) for each in listed if not is_over(each["status"])):
-            if not is_over(remote.status()) and remote.note.fingerprint == self._fingerprint:
-                return remote
+            with contextlib.suppress(RefusedError):  # it is another's, or was deleted just now
+                if not is_over(remote.status()) and remote.note.fingerprint == self._fingerprint:
+                    return remote
         return None
 
     def _submit(self, why: str | None) -> RemoteJob:
@@ -133,8 +139,8 @@ class Supervisor:
         began = alive = time.monotonic()
         result = self._workspace.result
         self._display.stage = "deploying"
-        with closing(self.watch(remote)) as watch:
-            while not is_over(status := self._patiently(remote.status)):
+        with contextlib.closing(self.watch(remote)) as watch:
+            while not is_over(status := self._patiently(remote.status, _REFUSALS)):
                 self.read_progress(remote, watch)
                 self.check(remote)
                 if status == "SUBMITTED" and remote.postponements:
@@ -165,7 +171,7 @@ class Supervisor:
         """Until each site of the last submission answers, and has let go of it."""
         began = time.monotonic()
         while True:
-            rows = self._patiently(partial(self._admin.ask, _site_rows))
+            rows = self._patiently(partial(self._admin.ask, _site_rows), _REFUSALS)
             busy = {row["client_name"] for row in rows if row.get("job_id") == ended.id or row["status"] == "no_reply"}
             ready = {row["client_name"] for row in rows} - busy
             missing = sorted({*ended.sites} - ready)
@@ -178,14 +184,18 @@ class Supervisor:
             self.check(None)
             self._pause(min(max((time.monotonic() - began) / 60, 1.0), _LONGEST_PAUSE_SECONDS))
 
-    def _patiently(self, call: Callable[[], T]) -> T:
+    def _patiently(self, call: Callable[[], T], refusals: int = 0) -> T:
+        """A server that is starting or stopping may answer with an error, so that many of those are outlasted too."""
         while True:
             try:
                 return call()
             except UnreachableError:
                 self._display.announce("waiting for the server")
-                self.check(None)
-                self._pause(1.0)
+            except RefusedError:
+                if (refusals := refusals - 1) < 0:
+                    raise
+            self.check(None)
+            self._pause(1.0)
 
     def _pause(self, seconds: float) -> None:
         for _ in range(round(seconds / 0.1)):

@@ -120,6 +120,20 @@ MX = parts(codec="mxfp4")
 STOCK_STREAMER = {"id": "old", "path": "nvflare.app_opt.tensor_stream.client.TensorClientStreamer"}
 # The server's config, the client's, the side at fault, and words of the one error.
 FAULTS = {
+    "quorum too large": (server(workflows=[ours("QuorumFedAvg", min_responses=4)]), client(), "server", "only 3 sites"),
+    "misspelt quorum": (
+        server(workflows=[ours("QuorumFedAvg", min_response=2)]),
+        client(),
+        "server",
+        "'min_responses'",
+    ),
+    "quoted deadline": (server(workflows=[ours("QuorumFedAvg", round_timeout="9")]), client(), "server", "of seconds"),
+    "stock quorum": (
+        server(workflows=[{"path": FEDAVG, "args": {"min_responses": 2}}]),
+        client(),
+        "server",
+        "QuorumFedAvg",
+    ),
     "one side only": (server(), client([]), "client", "TensorClientStreamer"),
     "no receiver": (server(parts()[::2]), client(), "server", "has no TensorReceiver"),
     "disabled": (server(), client([*parts()[1:], {**parts()[0], "disabled": True}]), "client", "has no TensorSender"),

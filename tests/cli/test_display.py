@@ -12,6 +12,7 @@ from nvflare_tensor_stream.cli.display import Display
 from nvflare_tensor_stream.cli.logs import Tail
 from nvflare_tensor_stream.cli.watch import Watch
 from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Round, Started, Transfer
+from nvflare_tensor_stream.system.tracebacks import TRACEBACK
 
 MIB = 1 << 20
 START = 1_700_000_000.0
@@ -143,11 +144,13 @@ def test_failed_import_is_found_among_other_sites_output(scene):
     assert f"{frame}\n    import x\n" in scene.output.getvalue()
 
 
-def test_reasons_for_not_scheduling_are_kept(scene):
-    for result in ("missing required site north", "scheduled"):
-        scene.log(f"Try to schedule job 1-2, get result: ({result}).", 1, logger="DefaultJobScheduler")
-    scene.finish()
-    assert scene.watch.postponements == ["missing required site north"]
+def test_a_site_whose_process_died_is_blamed_and_not_the_trainers_that_were_stopped_for_it(scene):
+    stopped = f'{TRACEBACK}\n  File "a.py", line 1\nRuntimeError: request to abort the job for reason x'
+    scene.log("a message was lost", 1, level="ERROR")
+    scene.log("Failing job 1-2 due to reported failure from site-2: exception", 2, logger="FederatedServer")
+    scene.log(stopped, 3, site="site-1", logger="TaskScriptRunner", level="ERROR")
+    assert "raised" not in scene.finish()
+    assert scene.watch.cause().startswith("site-2: its process died")
 
 
 def test_tail_follows_a_log_through_half_lines_rotation_and_deletion(tmp_path):

@@ -177,6 +177,13 @@ def test_clients_changes_a_count_of_all_sites_and_keeps_a_sample(job, sampled, w
     assert server["workflows"][0]["args"]["num_clients"] == expected
 
 
+def test_the_flags_reach_a_workflow_with_a_quorum(job):
+    workflow = {"path": "nvflare_tensor_stream.QuorumFedAvg", "args": {"num_clients": 4, "min_responses": 3}}
+    edit_json(job / SERVER, lambda config: config["workflows"][0].update(workflow))
+    arguments = changed(job, clients=2, rounds=7)[1]["workflows"][0]["args"]
+    assert arguments == {"num_clients": 2, "min_responses": 2, "num_rounds": 7}
+
+
 def test_variables_are_followed_and_changed(job):
     set_workflow_args(job, num_clients="{num_clients}", num_rounds="{length}")
     edit_json(job / SERVER, lambda config: config.update(num_clients=3, length=7))

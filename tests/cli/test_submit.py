@@ -178,6 +178,31 @@ def test_a_job_with_a_quorum_is_submitted_again_without_a_site_that_stays_away(s
     assert [job["min_clients"] for job in server.jobs.values()] == [2, 1]
 
 
+def test_it_says_why_the_server_puts_a_job_off(server, submit):
+    def go_on():
+        server.jobs["job-0"]["schedule_history"] = ["2026-01-02 03:04:05: missing required site north"]
+        if server.pauses > 1:
+            server.end(("FINISHED:CAN_NOT_SCHEDULE", []))
+            del server.jobs["job-0"]["job_deploy_detail"]
+
+    server.endings, server.on_pause = [("SUBMITTED", [])], go_on
+    status, output = submit(resume=False)
+    assert status == 1 and "Waiting to be scheduled: missing required site north" in output
+    assert "its status is FINISHED:CAN_NOT_SCHEDULE; missing required site north" in output
+
+
+def test_it_outlasts_a_few_errors_from_the_server_but_not_a_job_that_was_deleted(server, submit):
+    def fail(id):
+        raise RuntimeError("no such job")
+
+    def go_on():
+        server.get_job_meta = server.jobs.get if server.pauses == 5 else fail
+
+    server.endings, server.on_pause = [RUNS_ON], go_on
+    status, output = submit()
+    assert (status, server.pauses) == (1, 6 + 30) and "no such job" in output
+
+
 def test_a_submission_whose_reply_is_lost_makes_one_job(server, submit):
     server.endings, server.loses_replies = [FINISHES], 3
     assert submit()[0] == 0 and len(server.jobs) == 1
@@ -187,7 +212,7 @@ def test_a_submission_whose_reply_is_lost_makes_one_job(server, submit):
 def test_the_same_command_picks_up_the_job_after_an_interruption(server, submit, workspace, ends_meanwhile):
     server.endings, server.on_pause = [RUNS_ON], interrupt
     status, output = submit(resume=False)
-    assert status == 130 and "The job goes on" in output
+    assert status == 130 and "was not aborted" in output
     server.on_pause = lambda: server.end(FINISHES)
     if ends_meanwhile:
         server.end(FINISHES)

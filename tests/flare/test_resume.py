@@ -18,6 +18,9 @@ from safetensors.torch import save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
 from nvflare_tensor_stream.checkpoint.resume_folder import RunFolder
+from nvflare_tensor_stream.journal import HISTORY_NAME, Ended, Failure
+from nvflare_tensor_stream.reporting.summary import load_summary
+from nvflare_tensor_stream.submission import Note
 
 from ..command import snapshot
 from ..ends import assert_same
@@ -283,3 +286,36 @@ def test_only_a_job_whose_state_is_known_is_built(tmp_path, monkeypatch):
     enable_streaming(recipe, resume="run").export("out")
     server, client = ((tmp_path / f"out/job/app/config/config_fed_{s}.json").read_text() for s in ("server", "client"))
     assert f'"resume": {json.dumps(str(tmp_path / "run"))}' in server and '"resume"' not in client
+
+
+def test_the_report_says_where_a_run_resumed_and_why(submit, tmp_path):
+    submit(trainer(crash_in=0))
+    submit(trainer(crash_in=2)).journal.add(Failure(1.0, "server", "", None, "site-2: out of memory", True))
+    submit(trainer(crash_in=3)).journal.add(Ended(1.0, "aborted"))
+    with (tmp_path / "run" / HISTORY_NAME).open("a") as history:
+        history.write('{"version": 1, "kind": "cut sh')
+    submit(trainer(crash_in=4))
+    (last := submit(meta=Note("files", "the server was restarted").added_to({}))).journal.add(Ended(1.0, "finished"))
+    summary = load_summary(last.app.parent)
+    assert (summary.status, summary.failures, [each.round for each in summary.resumes]) == (
+        "finished",
+        [],
+        [0, 2, 3, 4],
+    )
+    for resume, words in zip(summary.resumes, ("died", "out of memory", "aborted", "was restarted"), strict=True):
+        assert words in resume.why
+
+
+def test_another_job_learns_nothing_of_one_that_kept_no_round(submit):
+    submit(trainer(crash_in=0))
+    other = submit(meta={"name": "other"})
+    assert other.rounds == list(range(6)) and not (other.app.parent / HISTORY_NAME).exists()
+    assert submit(num_rounds=7, meta={"name": "other"}).app.with_name(HISTORY_NAME).read_text().count("started") == 1
+
+
+def test_submit_gets_the_models_of_a_finished_run_again_but_only_for_the_same_files(submit):
+    first = submit(meta=Note("files").added_to({}))
+    assert "finished with round 5" in submit(meta=Note("other files").added_to({})).panics[0]
+    again = submit(meta=Note("files").added_to({}))
+    assert (again.rounds, again.panics) == ([], [])
+    assert_ends_alike(again, first)

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from benchmarks.driven import DrivenFederation
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
 from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.journal import Transfer
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from ..command import free_port, kill_servers_job, wait_until
+from ..command import free_port, kill_servers_job, records, wait_until
 from ..simulation import SITE, arithmetic
 
 pytestmark = pytest.mark.job
@@ -87,6 +88,14 @@ def test_the_job_ends_with_the_model_of_a_run_that_never_stopped(resumed, codec)
 @pytest.mark.xdist_group("resume")
 @pytest.mark.parametrize("codec", CODECS)
 def test_it_runs_only_the_rounds_that_remain_and_sends_no_frozen_tensor(resumed, codec):
-    rounds = load_summary(resumed / codec / "result").rounds
-    assert list(rounds) == [3, 4, 5]
-    assert all(transfer.wire_bytes < 1.1 * START["trained"].nbytes for transfer in rounds[3].transfers)
+    transfers = records(resumed / codec / "result/workspace", Transfer)
+    assert {transfer.round for transfer in transfers} == {3, 4, 5}
+    assert all(transfer.wire_bytes < 1.1 * START["trained"].nbytes for transfer in transfers if transfer.round == 3)
+
+
+@pytest.mark.xdist_group("resume")
+def test_its_report_covers_the_whole_run(resumed):
+    summary = load_summary(resumed / "raw/result")
+    assert summary.status == "finished" and [len(each.timings) for each in summary.rounds.values()] == [1] * ROUNDS
+    (resume,) = summary.resumes
+    assert resume.round == KILLED_IN and "server's job process died" in resume.why
