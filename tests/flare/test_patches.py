@@ -19,7 +19,16 @@ PYTHONS = {*dir(dict), *dir(list), *dir(str), *dir(type), "parameters", "default
 # Methods that NVFlare documents, and arguments that its components keep under their own names.
 PUBLIC = {
     *(name for name in dir(FLContext) if not name.startswith("_")),
-    *("get_cell", "get_component", "set_app_packages", "meta", "stop_cond", "key_metric", "negate_key_metric"),
+    *(
+        "get_cell",
+        "get_clients",
+        "get_component",
+        "set_app_packages",
+        "meta",
+        "stop_cond",
+        "key_metric",
+        "negate_key_metric",
+    ),
 }
 
 

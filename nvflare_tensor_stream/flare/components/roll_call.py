@@ -8,13 +8,12 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 from nvflare.apis.client import Client
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import CellMessageAuthHeaderKey, FLContextKey
 from nvflare.apis.fl_context import FLContext
-from nvflare.apis.job_def import SERVER_SITE_NAME, job_from_meta
+from nvflare.apis.job_def import job_from_meta
 from nvflare.app_common.app_event_type import AppEventType
 
 from ...journal import Gone, Record
@@ -47,7 +46,7 @@ class RollCall:
 
     @on(SERVER, EventType.START_RUN)
     def _start(self, fl_ctx: FLContext) -> None:
-        if presence.PRESENCE.is_available(fl_ctx) and not _sites_take_turns(fl_ctx):
+        if presence.PRESENCE.is_available(fl_ctx) and not presence.sites_take_turns(fl_ctx):
             presence.on_hearing(fl_ctx, self._hear)
             engine = fl_ctx.get_engine()
             in_thread(lambda: self._watch(engine.new_context()))
@@ -112,26 +111,18 @@ class RollCall:
 
 
 def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, Answer | None]]:
-    """A job's process is connected to its site's main process, or in the simulator to the server's."""
-    if not sites:
+    """A job's process is connected to its site's main process, which lists its peers."""
+    job = fl_ctx.get_job_id()
+    if resume.is_simulated(fl_ctx):
+        peers = presence.simulated_peers(fl_ctx)
+        yield from ((site.name, Answer(f"{site.name}.{job}" in peers, restarted=False)) for site in sites)
         return
-    simulated = resume.is_simulated(fl_ctx)
-    addresses = {site.name: site.get_fqcn() or site.name for site in sites}
-    asked = [SERVER_SITE_NAME] if simulated else list(addresses.values())
-    replies = presence.ask_for_peers(fl_ctx.get_engine().get_cell(), asked, _ANSWER_SECONDS)
-    for site in sites:
-        reply: Any = replies.get(SERVER_SITE_NAME if simulated else addresses[site.name])
-        if reply is None or not isinstance(reply.payload, list):
+    asked = {site.get_fqcn() or site.name: site for site in sites}
+    replies = presence.ask_for_peers(fl_ctx.get_engine().get_cell(), list(asked), _ANSWER_SECONDS) if asked else {}
+    for address, site in asked.items():
+        if (reply := replies.get(address)) is None or not isinstance(reply.payload, list):
             yield site.name, None
         else:
             # A site gets a new token whenever it logs in.
-            restarted = not simulated and reply.get_header(CellMessageAuthHeaderKey.TOKEN, site.token) != site.token
-            yield site.name, Answer(f"{addresses[site.name]}.{fl_ctx.get_job_id()}" in reply.payload, restarted)
-
-
-def _sites_take_turns(fl_ctx: FLContext) -> bool:
-    """A simulator with fewer threads than sites ends their processes, and starts them again."""
-    if not resume.is_simulated(fl_ctx):
-        return False
-    given = presence.command_line(fl_ctx)
-    return bool(given.gpu) or (given.threads or 1) < len(fl_ctx.get_engine().get_clients())
+            restarted = reply.get_header(CellMessageAuthHeaderKey.TOKEN, site.token) != site.token
+            yield site.name, Answer(f"{address}.{job}" in reply.payload, restarted)

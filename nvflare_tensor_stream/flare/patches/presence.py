@@ -9,11 +9,13 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.f3.message import Message
 
 from .feature import Feature, Part, module
-from .running import COMMUNICATOR, CONTROLLER, SERVER_ENGINE, workflows
+from .resume import is_simulated
+from .running import COMMUNICATOR, CONTROLLER, workflows
 from .streaming import CELL
 
 PRESENCE = Feature("noticing that a site has gone")
 
+_SIMULATOR = Part("simulator", lambda fl_ctx: [fl_ctx.get_engine()] if is_simulated(fl_ctx) else [])
 _COMMUNICATORS = module("nvflare.apis.impl.wf_comm_server")
 _STATUS = Part("status of a dead client", lambda _: [each._DeadClientStatus() for each in _COMMUNICATORS.find(_)])
 
@@ -55,6 +57,14 @@ def report_dead(workflow: Any, site: str) -> None:
         workflow.communicator._dead_clients.setdefault(site, _DeadClientStatus()).report_time = 0.0
 
 
-@PRESENCE.uses(SERVER_ENGINE, "args")
-def command_line(fl_ctx: FLContext) -> Any:
-    return fl_ctx.get_engine().args
+@PRESENCE.uses(_SIMULATOR, "server.cell.core_cell.agents")
+def simulated_peers(fl_ctx: FLContext) -> list[str]:
+    """In the simulator, the sites' job processes are connected to the server's own cell."""
+    return list(fl_ctx.get_engine().server.cell.core_cell.agents)
+
+
+@PRESENCE.uses(_SIMULATOR, "args.gpu", "args.threads")
+def sites_take_turns(fl_ctx: FLContext) -> bool:
+    """A simulator with fewer threads than sites ends their processes, and starts them again."""
+    engine = fl_ctx.get_engine()
+    return is_simulated(fl_ctx) and bool(engine.args.gpu or engine.args.threads < len(engine.get_clients()))
