@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # NVFlare starts `python3` for sites and trainers, so the environment has to come first on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests start hundreds of processes, which would each compile all that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-lowest lint poc bench
 
@@ -11,9 +13,8 @@ demo: .venv/installed
 poc: .venv/installed
 	$(BIN)/nvflare-tensor-stream poc digits
 
-# Simulations mostly sleep, so more workers than cores finish sooner. Each of their processes imports the package.
+# Simulations mostly sleep, so more workers than cores finish sooner.
 test: lint
-	$(BIN)/python -m compileall -q nvflare_tensor_stream
 	$(BIN)/pytest -q -n 3 --dist loadgroup
 
 test-fast: .venv/installed-dev
@@ -42,7 +43,7 @@ bench: .venv/installed
 	$(BIN)/python -m pip install -q torch==2.13.0 -e .
 	touch $@
 
-# Most of the libraries' modules are never imported, so they are not compiled.
+# Most of the libraries' modules are never imported, so each is compiled on its first use.
 .venv/installed-dev: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q --no-compile torch==2.13.0 -e '.[dev]'

@@ -53,7 +53,7 @@ def test_lost_and_corrupt_chunks_are_mended(unlucky):
 @pytest.mark.parametrize(
     ("task", "code", "message"),
     [
-        ("raises", "EXECUTION_EXCEPTION", "it returned EXECUTION_EXCEPTION"),
+        ("raises", "EXECUTION_EXCEPTION", "ValueError: the trainer broke"),
         ("no_download", "TASK_DATA_FILTER_ERROR", "site-1 could not receive task no_download: no progress for 4 s"),
         ("no_upload", "EXECUTION_RESULT_ERROR", "site-1 could not send its result of task no_upload: no progress"),
         ("uncarriable", "EXECUTION_RESULT_ERROR", "cannot carry 'w': it is a sparse tensor"),
