@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .flare.provision import AllowListBuilder
     from .flare.recipe import enable_streaming
 
+__version__ = "0.2.0"
+
 PACKAGE = __name__
 _HOMES = {
     "AllowListBuilder": "flare.provision",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import threading
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
@@ -11,6 +12,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from .errors import TensorStreamError
 from .system.documents import parse_json
+
+log = logging.getLogger("nvflare_tensor_stream")
 
 JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
@@ -57,6 +60,12 @@ class Transfer:
     fallbacks: dict[str, int] = field(default_factory=dict, hash=False)
     # The bytes of its frames, by why they were sent. The rest of `wire_bytes` is framing. None in an older journal.
     frame_bytes: dict[str, int] | None = field(default=None, hash=False)
+    # The same for the tensors whose type and size a lossy codec can take, and the count of their values.
+    quantisable_bytes: dict[str, int] = field(default_factory=dict, hash=False)
+    values: dict[str, int] = field(default_factory=dict, hash=False)
+    training: bool | None = None  # the task is one of `train_tasks`
+    site_disk_bytes: int = 0  # the peak of its working files
+    server_disk_bytes: int = 0  # and of the server's, with the saved models
 
 
 @dataclass(frozen=True)
@@ -172,13 +181,22 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Unstreamed:
+    """The job's models, or some of them, go by NVFlare's own transfer."""
+
+    time: float
+    why: str
+
+
+@dataclass(frozen=True)
 class Ended:
     time: float
     status: str  # "finished", "aborted" or "failed"
+    server_disk_bytes: int = 0
 
 
 _OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone
-Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Ended | _OfSites
+Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Unstreamed | Ended | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -196,6 +214,13 @@ class Journal:
             for path in (self.path, *self._copies):
                 with path.open("a", encoding="utf-8") as file:
                     file.write(line + "\n")
+
+    def try_adding(self, record: Record) -> None:
+        """A journal that cannot be written stops no job."""
+        try:
+            self.add(record)
+        except OSError as error:
+            log.warning(f"cannot write {self.path}: {error}")
 
     def copy_to(self, path: Path) -> None:
         """Appends every record to that file too, the earlier ones and those to come."""

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from .codecs import COMPACT, LEAST_BITS, MOST_BITS, TABLE
 from .errors import ConfigError
 
+T = TypeVar("T")
 CODECS = tuple(TABLE)
 LOSSY_CODECS = tuple(name for name, row in TABLE.items() if row.lossy)
 
@@ -33,7 +35,28 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.
 
 @dataclass(frozen=True)
 class Options:
-    """One site's settings. docs/reference.md describes each."""
+    """One site's settings.
+
+    Streaming options (None stands for the default):
+        codec: How tensors are packed. "raw" (the default) and "zstd" are exact. "mxfp4" sends about 4 bits a value,
+            and "compact" about 1. The others are "mxint8", "mxfp6", "mxfp6_e3m2", "mxfp8" and "mxfp8_e5m2".
+        bits: The fewest bits a value that "compact" spends, from 0.25 to 4. By default it takes what it needs.
+        exact: Shell-style patterns of tensors that a lossy codec must send exactly, such as ["*.bias"].
+        resume: A folder on the server that keeps each finished round. A job that is run again goes on from it.
+        cache: True lets sites keep the first model for later jobs. False also forbids using their Hub cache.
+        cache_bytes: The most that one download may add to a site's cache. The default is 64 GiB.
+        tasks: Names or patterns of the tasks to stream. By default every task is streamed.
+        train_tasks: The tasks to which a lossy codec applies. The default is ["train"].
+        timeout: Seconds to wait for a transfer that makes no progress, or for a silent site. The default is 300.
+        folder: Where working files go. The default is the site's workspace.
+        max_disk_bytes: The most that a site's working files may take. By default there is no limit.
+        threads: How many threads encode, decode and aggregate. The default is one for each CPU, up to 16.
+        eager: False keeps NVFlare's sleeps between rounds, which are removed by default.
+        chunk_bytes: The largest message, from 16 KiB to the default of 3,600 KiB.
+        window: The most messages that a site keeps in flight, from 1 to the default of 64.
+        max_bytes: The largest task or result that a site accepts. The default is 4 TiB.
+        max_tensors: The most tensors that a site accepts in a task or result. The default is 1,000,000.
+    """
 
     codec: str = "raw"
     tasks: Sequence[str] | None = None
@@ -120,6 +143,13 @@ class Options:
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def lists_options(documented: T) -> T:
+    """Ends a docstring with the options, so that `help()` shows them wherever they are taken."""
+    options = inspect.cleandoc(Options.__doc__ or "").partition("\n\n")[2]
+    documented.__doc__ = f"{inspect.cleandoc(documented.__doc__ or '')}\n\n{options}"
+    return documented
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

@@ -61,9 +61,12 @@ def class_for(lora: Mapping[str, Any] | None) -> str | None:
     return _CLASSES.get(str(lora.get("task_type"))) if lora else None
 
 
-def try_on(empty_model: Any, lora: Mapping[str, Any]) -> None:
+def state_on(empty_model: Any, lora: Mapping[str, Any]) -> dict[str, Any]:
+    """The adapter's tensors, without values. It raises if the adapter does not fit the model."""
+    import peft
+
     with torch.device("meta"), _explaining(empty_model):
-        _adapted(empty_model, lora)
+        return dict(peft.get_peft_model_state_dict(_adapted(empty_model, lora)))
 
 
 def save_new(model: Any, lora: Mapping[str, Any], untrained: Iterable[str], folder: Path) -> None:

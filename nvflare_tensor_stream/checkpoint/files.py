@@ -225,10 +225,19 @@ def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> t
     return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
 
 
-def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
+def dtype_of_code(code: str) -> str:
+    """torch's name for what a safetensors header calls so. Empty if it has none."""
+    return _DTYPE_NAMES.get(code, "")
+
+
+def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(_HEADER_LENGTH.size + 1)
-    if start[_HEADER_LENGTH.size :] == b"{" or path.suffix.lower() == ".safetensors":
+    return start[_HEADER_LENGTH.size :] == b"{" or path.suffix.lower() == ".safetensors"
+
+
+def _read_file(path: Path, scratch: Path) -> dict[str, Place]:
+    if is_safetensors(path):
         return read_safetensors(path)
     state = read_state_dict(path)
     savable(state)
@@ -267,7 +276,7 @@ def read_safetensors(path: Path) -> dict[str, Place]:
     header = read_header(path)
     metadata, mapped, places = header.metadata, MappedFile(path, watch=True), {}
     for name, entry in header.tensors.items():
-        if not is_dtype(dtype := _DTYPE_NAMES.get(entry["dtype"], ""), TORCH):
+        if not is_dtype(dtype := dtype_of_code(entry["dtype"]), TORCH):
             raise ConfigError(f"{name!r} in {path} has the unsupported dtype {entry['dtype']}")
         shape = entry["shape"]
         if entry["dtype"] == "F4":

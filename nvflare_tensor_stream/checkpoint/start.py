@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,7 +79,7 @@ def check_start(path: Path, changes: Changes) -> None:
 
         model = without_weights(path, choice)
         if changes.lora:
-            adapters.try_on(model, changes.lora)
+            adapters.state_on(model, changes.lora)
 
 
 def download(name: str, *, weights: bool = True) -> Path:
@@ -88,13 +89,8 @@ def download(name: str, *, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(*patterns: str) -> Path:
-        try:
+        with asking_the_hub(name):
             return Path(snapshot_download(name, allow_patterns=list(patterns)))
-        except Exception as error:  # the library's, and those of whichever HTTP client it uses
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise ConfigError(
-                f"the checkpoint {name} does not exist on this machine, and cannot be fetched from the Hub ({cause})"
-            ) from None
 
     folder = fetch(*_SMALL_FILES)
     of_stages = [f"{stage.relative_to(folder).as_posix()}/*" for stage in stages(folder)]
@@ -104,6 +100,17 @@ def download(name: str, *, weights: bool = True) -> Path:
         if (folder / file).is_file() or (folder / (file + INDEX)).is_file():
             break
     return folder
+
+
+@contextlib.contextmanager
+def asking_the_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library's, and those of whichever HTTP client it uses
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise ConfigError(
+            f"the checkpoint {name} does not exist on this machine, and cannot be fetched from the Hub ({cause})"
+        ) from None
 
 
 def _config_of(path: Path, weights: Path) -> dict[str, Any] | None:

@@ -10,17 +10,19 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from .. import __version__
 from ..errors import TensorStreamError
 from ..system.text import printable
 
 PROGRAM = "nvflare-tensor-stream"
 _COMMANDS = {
+    "plan": "estimate a job's bytes, time, memory and disk, and choose a codec",
     "run": "run a job in NVFlare's simulator",
     "poc": "run a job on a real federation on this machine",
     "submit": "run a job on your federation, and submit it again after a crash",
     "copy": "copy a bundled job, or the federation's template, as a starting point",
     "check": "find what would make a job fail, before submitting it",
-    "report": "show what a job's transfers cost and saved",
+    "report": "show what a job saved, why it failed, and what to do next",
     "cache": "add a site's own model to its cache, list the cache, or clear it",
 }
 
@@ -54,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.version:
         from importlib.metadata import version
 
-        print(f"{PROGRAM} {version(PROGRAM)} (nvflare {version('nvflare')})")
+        print(f"{PROGRAM} {__version__} (nvflare {version('nvflare')})")
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot encode must not end a run.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from ..journal import Closed, Failure, Gone, Metrics, Progress, Record, Resumed, Transfer
 from ..reporting import wording
+from ..reporting.metrics import of_the_model
 from ..system.text import printable
 from ..system.units import duration, size
 
@@ -86,7 +88,7 @@ class Display:
         if done.raw_bytes:
             parts.append(f"sent {size(done.wire_bytes)} for {size(done.raw_bytes)}")
         parts += [
-            f"{printable(name)} {wording.number(sum(values) / len(values))}" for name, values in done.metrics.items()
+            f"{printable(name)} {wording.number(fmean(done.metrics[name]))}" for name in of_the_model(done.metrics)
         ]
         if done.left_out:
             parts.append(f"without {', '.join(done.left_out)}")

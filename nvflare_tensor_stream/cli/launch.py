@@ -18,6 +18,7 @@ from ..reporting.summary import find_journal, load_summary
 from ..reporting.table import print_summary
 from ..reporting.wording import counted
 from ..system.text import printable
+from .arguments import positive
 from .bundled import bundled_jobs
 from .changes import Changes, JobFolder, configure
 from .display import Display
@@ -41,12 +42,6 @@ class Outcome:
         return self.known_cause or self.watch.cause() or self.refusal or "it ended before its workflow did"
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
 def add_job_arguments(parser: argparse.ArgumentParser, suffix: str, *, remote: bool = False) -> None:
     jobs = ", ".join(bundled_jobs())
     parser.add_argument("job", metavar="JOB", help=f"a bundled job ({jobs}), a job folder, or a folder with a job.py")
@@ -60,7 +55,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str, *, remote: b
         choices=CODECS,
         help="one of %(choices)s; also adds streaming to a job that lacks it",
     )
-    parser.add_argument("--bits", metavar="BITS", type=float, help=f"the rate of {COMPACT}, which it implies")
+    parser.add_argument("--bits", metavar="BITS", type=float, help=f"use {COMPACT}, with at least BITS a value")
     keeps = f"keep each round in DIR{' on the server' if remote else ''}, and go on from the last one there"
     parser.add_argument("--resume", metavar="DIR", type=_path_on_server if remote else _local_path, help=keeps)
     if not remote:

@@ -9,10 +9,11 @@ from ..errors import TensorStreamError
 from ..journal import JOURNAL_NAME
 from ..system.text import printable
 from .admin import Admin
+from .arguments import positive
 from .changes import JobFolder
 from .display import Display
 from .federation import Federation, require_free_port
-from .launch import Outcome, add_attempts_argument, add_job_arguments, launch, positive
+from .launch import Outcome, add_attempts_argument, add_job_arguments, launch
 from .logs import Tail
 from .processes import Processes
 from .remote import RemoteJob

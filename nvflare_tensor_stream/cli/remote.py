@@ -32,6 +32,7 @@ class RemoteJob:
         self.is_answering = False
         self.is_closing = False  # its process on the server has ended
         self._admin = admin
+        self._has_process = False
         self._started_at: float | None = None  # at a site
         self._download: Path | None = None
         self._journal_offset = 0
@@ -62,13 +63,15 @@ class RemoteJob:
     def status(self) -> str:
         system, self.meta = self._admin.ask(lambda session: (session.get_system_info(), session.get_job_meta(self.id)))
         status = str(self.meta["status"])
-        has_process = any(job.job_id == self.id for job in system.job_info)
-        # The server logs an error for each question that comes before the job's process is ready.
-        self.is_answering = has_process and (self.is_answering or self._is_ready())
+        self._has_process = has_process = any(job.job_id == self.id for job in system.job_info)
         self.is_closing = status == "RUNNING" and not has_process
         began = self.meta.get("last_schedule_time") or self.meta["submit_time"]
         restarted = system.server_info.start_time > began and not has_process
         return LOST if restarted and status in ("DISPATCHED", "RUNNING") else status
+
+    def probe(self) -> None:
+        """Sets `is_answering`. The server logs an error for each question that comes before the job is ready."""
+        self.is_answering = self._has_process and (self.is_answering or self._is_ready())
 
     def _is_ready(self) -> bool:
         if self._started_at is None:
@@ -91,7 +94,7 @@ class RemoteJob:
         text = ""
         if self._download and (journal := self._download / "workspace" / JOURNAL_NAME).exists():
             text = journal.read_bytes()[self._journal_offset :].decode("ascii", errors="replace")
-        elif self.is_answering:
+        elif self.is_answering and self._has_process:
             request = {"offset": self._journal_offset}
             reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
             text = (reply or {}).get("text", "")

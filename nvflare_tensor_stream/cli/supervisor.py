@@ -40,13 +40,11 @@ class Supervisor:
     """`workspace.submission` names the job that is under way, so that the same command can pick it up."""
 
     def __init__(self, admin: Admin, job: JobFolder, workspace: Workspace, display: Display, attempts: int) -> None:
-        self._admin, self._job, self._workspace, self._display, self._attempts = (
-            admin,
-            job,
-            workspace,
-            display,
-            attempts,
-        )
+        self._admin = admin
+        self._job = job
+        self._workspace = workspace
+        self._display = display
+        self._attempts = attempts
         self._fingerprint = fingerprint(job.folder)
 
     def run(self) -> Outcome:
@@ -78,6 +76,7 @@ class Supervisor:
         """Called as long as anything is waited for. It may raise to give up."""
 
     def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+        remote.probe()
         watch.poll()
         if remote.is_answering and not watch.has_journal:
             watch.note_round(remote.round())
@@ -149,8 +148,7 @@ class Supervisor:
                     alive = time.monotonic()
                 elif time.monotonic() - alive > _CLOSING_SECONDS:
                     self._display.announce("the server is storing the result, or waiting for a site that has gone")
-                # The server audits each question, and a job may take a week.
-                self._pause(min(max((time.monotonic() - began) / 60, 0.5), _LONGEST_PAUSE_SECONDS))
+                self._pause_since(began)
             if status == LOST:
                 return Outcome(watch, result / "workspace", None, "the server was restarted"), status
             self._display.stage = "downloading"
@@ -182,7 +180,7 @@ class Supervisor:
                 return
             self._display.announce(f"waiting for {', '.join(missing) or 'more sites'}")
             self.check(None)
-            self._pause(min(max((time.monotonic() - began) / 60, 1.0), _LONGEST_PAUSE_SECONDS))
+            self._pause_since(began)
 
     def _patiently(self, call: Callable[[], T], refusals: int = 0) -> T:
         """A server that is starting or stopping may answer with an error, so that many of those are outlasted too."""
@@ -196,6 +194,10 @@ class Supervisor:
                     raise
             self.check(None)
             self._pause(1.0)
+
+    def _pause_since(self, began: float) -> None:
+        """The pause grows with the wait: the server audits each question, and a job may take a week."""
+        self._pause(min(max((time.monotonic() - began) / 60, 0.5), _LONGEST_PAUSE_SECONDS))
 
     def _pause(self, seconds: float) -> None:
         for _ in range(round(seconds / 0.1)):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
 from ..journal import Ended, Failure, Gone, Kept, Record, Round, Started, Timing, Transfer, parse_record
-from ..system.tracebacks import TRACEBACK, exception_line
+from ..system.tracebacks import TRACEBACK, TracebackReader, exception_line
 from .display import Display
 from .logs import LogEntry, Tail, job_traceback, last_output, parse_entries, printed_traceback
 
@@ -58,7 +59,7 @@ class Watch:
         self._output = output
         self._causes: list[str] = []
         self._raised: set[tuple[str, str]] = set()
-        self._relayed: dict[str, list[str]] = {}
+        self._relayed: dict[str, TracebackReader] = defaultdict(TracebackReader)
         self._site_failure: str | None = None
         self._site_lost: str | None = None
         self._last_results: dict[str, str] = {}
@@ -159,8 +160,9 @@ class Watch:
     def _read_entry(self, entry: LogEntry) -> None:
         if entry.site == SERVER:
             self._read_server(entry)
-        if entry.logger == "ExternalProcessBackend":
-            self._read_relayed(entry)
+        # A trainer in a process of its own has its output logged a line at a time.
+        if entry.logger == "ExternalProcessBackend" and (printed := self._relayed[entry.site].read(entry.message)):
+            self._show_traceback(entry.site, printed)
         if entry.level not in ("ERROR", "CRITICAL") or _NO_FAULT.search(entry.message):
             return
         self.errors += 1
@@ -203,15 +205,6 @@ class Watch:
             self._doom()
         elif result := _RESULT.search(entry.context):
             self._last_results[result[1]] = result[2]
-
-    def _read_relayed(self, entry: LogEntry) -> None:
-        """A trainer in a process of its own has its output logged a line at a time."""
-        if entry.message == TRACEBACK:
-            self._relayed[entry.site] = [entry.message]
-        elif entry.site in self._relayed:
-            self._relayed[entry.site].append(entry.message)
-            if not entry.message.startswith(" "):
-                self._show_traceback(entry.site, "\n".join(self._relayed.pop(entry.site)))
 
     def _show_traceback(self, site: str, traceback: str) -> None:
         exception = exception_line(traceback)

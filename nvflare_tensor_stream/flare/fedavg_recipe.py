@@ -7,11 +7,13 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from nvflare.apis.dxo import DataKind
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
-from nvflare.client.config import ExchangeFormat
+from nvflare.client.config import ExchangeFormat, TransferType
 from nvflare.recipe import PocEnv, SimEnv
 from nvflare.recipe.run import Run
 from nvflare.recipe.spec import ExecEnv
@@ -19,7 +21,7 @@ from nvflare.recipe.spec import ExecEnv
 from .. import PACKAGE
 from ..errors import ConfigError, TensorStreamError
 from ..journal import JOURNAL_NAME, Ended, Failure, parse_record
-from ..options import OPTION_NAMES
+from ..options import OPTION_NAMES, lists_options
 from ..policy.quorum import Quorum
 from ..system.documents import lines
 from .aggregation.aggregator import DiskAggregator
@@ -34,25 +36,33 @@ _OF_THE_AGGREGATOR = tuple(
     name for name in inspect.signature(DiskAggregator).parameters if name not in (*_STOCK, *OPTION_NAMES)
 )
 _OF_THE_PERSISTOR = tuple(inspect.signature(SafetensorsPersistor).parameters)
+_NAMES = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR, *Quorum._fields)
 _LOSS = re.compile(r"((eval|val|valid|validation|test|train)[_/])?loss", re.I)
 _RESULTS = ("model", GLOBAL_MODEL, "FL_global_model.pt")
 
 
+@lists_options
 class StreamingFedAvgRecipe(FedAvgRecipe):
     """NVFlare's PyTorch FedAvg recipe, with streaming and with the server's model on disk.
 
-    It takes every argument of NVFlare's recipe, every option of `enable_streaming`, and the arguments of
-    `DiskAggregator` and `SafetensorsPersistor`. docs/recipe.md lists them.
+    The arguments that are not described here are those of NVFlare's `FedAvgRecipe`.
 
     Args:
         model: A name on the Hugging Face Hub, a folder, a checkpoint file, or what NVFlare's recipe takes.
         min_clients: How many sites train in each round.
         train_script: The script that each site runs.
-        codec: How tensors travel. The default is exact; "mxfp4" and "compact" send far fewer bytes.
         lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on `model`.
+        dtype: What the model's floats are converted to, such as "bfloat16". By default they stay as they are.
+        model_class: The transformers class that the sites train, or its name. By default the model's own.
+        model_args: Changes to the model's config, as `from_pretrained` takes them, such as `num_labels`.
         min_responses: How many sites' results a round needs. By default, those of all the sites that train in it.
         wait_time_after_min_received: Seconds for which a round that has that many still waits for the others.
         round_timeout: Seconds after which a round ends. With too few results, the job then fails.
+        optimizer: "sgd", "adam" or "adagrad", for the server to apply to the sites' mean update.
+        optimizer_args: Its arguments, as torch.optim names them.
+        parameters: Patterns of tensors that the optimizer steps, beside those that are known to be parameters.
+        averaged: Patterns of parameters that the optimizer leaves to plain averaging.
+        server_expected_format: "pytorch" (the default) or "numpy".
     """
 
     __module__ = PACKAGE
@@ -63,15 +73,67 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         model: Any = None,
         min_clients: int,
         train_script: str | os.PathLike[str],
+        name: str = "fedavg",
+        num_rounds: int = 2,
+        train_args: str = "",
         codec: str = "raw",
         lora: Any = None,
+        dtype: Any = None,
+        model_class: str | type | None = None,
+        model_args: Mapping[str, Any] | None = None,
         min_responses: int | None = None,
         wait_time_after_min_received: float = 0,
         round_timeout: float | None = None,
-        **arguments: Any,
+        optimizer: str | None = None,
+        optimizer_args: Mapping[str, Any] | None = None,
+        parameters: Sequence[str] | None = None,
+        averaged: Sequence[str] | None = None,
+        bits: float | None = None,
+        exact: Sequence[str] | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        cache: bool | str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        tasks: Sequence[str] | None = None,
+        train_tasks: Sequence[str] | None = None,
+        timeout: float | None = None,
+        folder: str | os.PathLike[str] | None = None,
+        max_disk_bytes: int | None = None,
+        threads: int | None = None,
+        eager: bool | None = None,
+        chunk_bytes: int | None = None,
+        window: int | None = None,
+        max_bytes: int | None = None,
+        max_tensors: int | None = None,
+        launch_external_process: bool = False,
+        command: str = "python3 -u",
+        launch_once: bool = True,
+        launch_timeout: float | None = 300.0,
+        shutdown_timeout: float = 0.0,
+        key_metric: str = "accuracy",
+        key_metric_mode: Literal["min", "max"] | None = None,
+        stop_cond: str | None = None,
+        patience: int | None = None,
+        best_model_filename: str | None = None,
+        save_filename: str | None = None,
+        exclude_vars: str | None = None,
+        aggregation_weights: dict[str, float] | None = None,
+        initial_ckpt: str | None = None,
+        aggregator: Any = None,
+        aggregator_data_kind: DataKind | None = DataKind.WEIGHTS,
+        server_expected_format: str | None = None,
+        params_transfer_type: str = TransferType.FULL,
+        model_persistor: Any = None,
+        model_locator: Any = None,
+        per_site_config: dict[str, dict[str, Any]] | None = None,
+        server_memory_gc_rounds: int = 0,
+        client_memory_gc_rounds: int = 0,
+        enable_tensor_disk_offload: bool = False,
+        cuda_empty_cache: bool = False,
+        **others: Any,
     ) -> None:
-        _check_names(arguments)
-        given = {name: value for name, value in {**arguments, "lora": lora}.items() if value is not None}
+        arguments = {key: value for key, value in locals().items() if key in _NAMES and key != "model"} | others
+        _check_names(others)
+        given = {name: value for name, value in arguments.items() if value is not None}
         stock = {name: value for name, value in arguments.items() if name in _STOCK}
         exchange = _one_of(given, "server_expected_format", "exchange_format") or ExchangeFormat.PYTORCH
         self._local: SafetensorsPersistor | None = None  # while the job may yet have to carry its checkpoint
@@ -81,13 +143,13 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         metric, condition = stock.get("key_metric") or "", stock.get("stop_cond") or ""
         if _LOSS.fullmatch(metric) and metric not in condition.split():
             stock["key_metric_mode"] = stock.get("key_metric_mode") or "min"
-        super().__init__(min_clients=min_clients, train_script=os.fspath(train_script), **stock)
+        super().__init__(**stock | {"train_script": os.fspath(train_script)})
 
         job, options = building.job_of(self), {name: given[name] for name in OPTION_NAMES if name in given}
         quorum = Quorum(min_responses, wait_time_after_min_received, round_timeout)
         QuorumFedAvg.convert(building.workflows_of(job)[0], quorum)
         # The clients get theirs last, since `set_per_site_config` refuses a recipe whose clients have a component.
-        server, self._client_streamer = streamers_for(self, job, {"codec": codec, **options})
+        server, self._client_streamer = streamers_for(self, job, options)
         job.to_server(server, id=COMPONENT_ID)
 
     def finalize(self) -> None:
@@ -166,9 +228,8 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
 
 
 def _check_names(arguments: dict[str, Any]) -> None:
-    known = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR, *Quorum._fields)
-    for name in (name for name in arguments if name not in known):
-        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+    for name in (name for name in arguments if name not in _NAMES):
+        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, _NAMES, 1))
         raise ConfigError(f"StreamingFedAvgRecipe has no argument {name!r}.{hint}")
 
 

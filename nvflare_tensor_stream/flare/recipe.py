@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ..errors import ConfigError
-from ..options import Options, lasting_path
+from ..options import OPTION_NAMES, Options, lasting_path, lists_options
 
 T = TypeVar("T")
 COMPONENT_ID = "tensor_stream"
@@ -15,12 +17,35 @@ ALREADY_STREAMED = (
 )
 
 
-def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
+@lists_options
+def enable_streaming(
+    recipe: T,
+    codec: str = "raw",
+    *,
+    bits: float | None = None,
+    exact: Sequence[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    cache: bool | str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
+    tasks: Sequence[str] | None = None,
+    train_tasks: Sequence[str] | None = None,
+    timeout: float | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    max_disk_bytes: int | None = None,
+    threads: int | None = None,
+    eager: bool | None = None,
+    chunk_bytes: int | None = None,
+    window: int | None = None,
+    max_bytes: int | None = None,
+    max_tensors: int | None = None,
+    **unknown: Any,
+) -> T:
     """Streams the tensors of a Recipe or FedJob, and returns it.
 
     Call it once the job has its clients: after `set_per_site_config` on a recipe, or after the last `to(..., site)`
-    on a FedJob. docs/reference.md lists the options.
+    on a FedJob.
     """
+    options = {name: value for name, value in locals().items() if name in OPTION_NAMES and value is not None}
     from nvflare.apis.job_def import ALL_SITES, SERVER_SITE_NAME
     from nvflare.job_config.api import FedJob
     from nvflare.recipe.spec import Recipe
@@ -31,7 +56,7 @@ def enable_streaming(recipe: T, codec: str = "raw", **options: Any) -> T:
     job = building.job_of(given) if isinstance(given, Recipe) else given
     if not isinstance(job, FedJob):
         raise TypeError(f"enable_streaming takes an NVFlare Recipe or FedJob, not {type(recipe).__name__}")
-    server, client = streamers_for(given, job, {"codec": codec, **options})
+    server, client = streamers_for(given, job, options | unknown)
     if given is job:
         for site in [site for site in building.components_by_site(job) if site != SERVER_SITE_NAME] or [ALL_SITES]:
             job.to(client, site, id=COMPONENT_ID)
@@ -51,6 +76,8 @@ def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, 
     from .patches import building, resume
 
     options = options | {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
+    if isinstance(options.get("folder"), os.PathLike):
+        options["folder"] = os.fspath(options["folder"])
     Options.merge([options])
     present = [component for each in building.components_by_site(job).values() for component in each.values()]
     if any(is_stock_streamer(component) for component in present):

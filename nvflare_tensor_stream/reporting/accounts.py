@@ -10,19 +10,21 @@ from ..journal import Handover, Record, Started, Timing, Transfer
 
 PARTS = ("waiting", "download", "handover", "training", "upload", "aggregation", "saving")
 FIRST_MODEL, CODED, CATCH_UP, FRAMING, UNRECORDED = "first_model", "coded", "catch_up", "framing", "unrecorded"
+LARGE = "large"
 _DESCRIPTIONS = {
     FIRST_MODEL: "First model",
-    CODED: "Coded",
-    CATCH_UP: "Catching up",
-    FRAMING: "Framing and repeats",
+    CODED: "Updates, in the codec",
+    LARGE: "Large updates, in mxint8",
+    CATCH_UP: "Updates that a site had missed",
+    FRAMING: "Headers and repeats",
     UNRECORDED: "Not in this journal",
     "exact_codec": "Exact: by the job's codec",
     "exact_small": "Exact: small tensors",
     "exact_ineligible": "Exact: by task, type, size or name",
     "exact_extreme": "Exact: extreme values",
-    "exact_no_base": "Exact: nothing to build on",
+    "exact_no_base": "Exact: no earlier copy",
     "exact_frozen": "Exact: frozen tensors",
-    "exact_jump": "Exact: large steps",
+    "exact_jump": "Exact: very large updates",
     "exact_sign": "Exact: no negative value",
     "exact_mask": "Exact: masks",
 }
@@ -41,7 +43,7 @@ def with_first_models(records: Iterable[Record]) -> Iterator[Record]:
         elif isinstance(record, Transfer) and record.direction == "down" and record.site not in seen:
             seen.add(record.site)
             nbytes = record.wire_bytes if record.frame_bytes is None else sum(record.frame_bytes.values())
-            record = replace(record, frame_bytes={FIRST_MODEL: nbytes})
+            record = replace(record, frame_bytes={FIRST_MODEL: nbytes}, quantisable_bytes={}, values={})
         yield record
 
 

@@ -1,50 +1,79 @@
-"""What a job's figures suggest changing."""
+"""What to do next. tests/reporting/test_advice.py follows each piece of advice, and sees that it helps."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator
 
-from .accounts import CATCH_UP, CODED, FIRST_MODEL, FRAMING
+from ..codecs import COMPACT, TABLE
+from ..system.units import seconds_on_link, size
+from .accounts import CODED, FIRST_MODEL
+from .savings import savings
+from .summary import Summary
 
-_MOST = 3
-# A share of the bytes or of the time below this is not worth acting on.
-_NOTABLE = 0.25
-_MOSTLY = 0.6
-
-
-def advise(
-    sent: Mapping[str, int], spent: Mapping[str, float] | None, codec: str, cache: bool, retries: int
-) -> list[str]:
-    """The largest share first. Each states the figure that it follows from."""
-    of_bytes, of_time = _shares(sent), _shares(spent or {})
-    link = of_time.get("download", 0) + of_time.get("upload", 0)
-    first = "add the model's folder with `cache add`, or run again" if cache else "set `cache`"
-    about_bytes = {
-        FIRST_MODEL: f"were first downloads; {first}",
-        "exact_codec": "travelled exactly, as the codec says; `mxfp4` sends about an eighth as much",
-        "exact_jump": "were steps too large to quantise, as after a new model, a rollback or a diverged update",
-        "exact_no_base": "had no earlier copy to build on; send the sites one model, under names that stay the same",
-        "exact_ineligible": "were not eligible for the codec; check `train_tasks` and `exact`",
-        CATCH_UP: "caught up sites that had sat out; sample more of them in each round",
-    }
-    if retries:
-        about_bytes[FRAMING] = f"were framing and {retries} repeated messages; check the link"
-    if link >= _MOSTLY and codec != "compact":
-        about_bytes[CODED] = f"were coded, and transfers took {link:.0%} of a round; `compact` sends less"
-    found = [(of_bytes.get(reason, 0), f"of the bytes {text}") for reason, text in about_bytes.items()]
-    server = of_time.get("aggregation", 0) + of_time.get("saving", 0)
-    found += [
-        (
-            of_time.get("waiting", 0),
-            "of a round was waiting; look for a site that is late or gone, and keep `eager` on",
-        ),
-        (server, "of a round was aggregating and saving; use DiskAggregator and SafetensorsPersistor on a fast disk"),
-    ]
-    if (training := of_time.get("training", 0)) >= _MOSTLY:
-        found.append((training, "of a round was the slowest site's training, which no codec shortens"))
-    return [f"{share:.0%} {text}" for share, text in sorted(found, reverse=True)[:_MOST] if share >= _NOTABLE]
+# Fewer bytes are worth a change only if the transfers take this share of a round, and this long.
+_NOTABLE, _NOTABLE_SECONDS = 0.25, 1.0
+_MXFP4_BITS = 4.25
+_EXACT = "codec"  # the journal's reason for the tensors of a job whose codec is exact
+# With fewer bits a value than this, compact might not take fewer.
+_LEAST_BITS_FOR_COMPACT = 3.5
 
 
-def _shares(amounts: Mapping[str, float]) -> dict[str, float]:
-    total = sum(amounts.values())
-    return {name: amount / total for name, amount in amounts.items()} if total else {}
+def advise(summary: Summary, link: float | None = None) -> list[str]:
+    """`link` is each site's in bits a second, if the job is to be judged for another than the one that it ran on."""
+    if summary.status in ("failed", "aborted"):
+        return list(_after_a_failure(summary))
+    return [*(_another_codec(summary) if _waits_for_the_link(summary, link) else ()), *_a_cache(summary, link)]
+
+
+def _after_a_failure(summary: Summary) -> Iterator[str]:
+    sites = ", ".join(sorted({failure.site for failure in summary.failures if not failure.fatal}))
+    if sites and summary.status == "failed":
+        yield f"Fix the error at {sites}. The log there has the whole message."
+    if summary.next_round is not None:
+        yield f"Run the job again with the same resume folder. It will go on with round {summary.next_round}."
+    elif any(totals.timings for totals in list(summary.rounds.values())[:-1]):
+        yield 'With resume="FOLDER", a FedAvg job that is run again keeps the rounds that it had finished.'
+
+
+def _waits_for_the_link(summary: Summary, link: float | None) -> bool:
+    """The first round is left out if there are others, since most of it is the sites' start."""
+    rounds = [totals for totals in summary.rounds.values() if totals.transfers]
+    if not (rounds := rounds[1:] or rounds):
+        return False
+    measured = sum(max(own.seconds for own in totals.by_site().values()) for totals in rounds)
+    rest = max(sum(totals.round_seconds or 0 for totals in rounds) - measured, 0)
+    seconds = savings((t for totals in rounds for t in totals.transfers), link).sent_seconds if link else measured
+    return seconds >= max(_NOTABLE * (seconds + rest), _NOTABLE_SECONDS * len(rounds))
+
+
+def _another_codec(summary: Summary) -> Iterator[str]:
+    total, codec = summary.total, summary.codec
+    lossy = codec in TABLE and TABLE[codec].lossy
+    # Only a training task can be quantised. A job that has none has given its own another name.
+    returned = {each.task for each in total.direction("up").transfers if each.round is not None and each.values}
+    misnamed = returned if all(each.training is False for each in total.transfers) else set()
+    tasks = f"train_tasks={json.dumps(sorted(misnamed))}" if misnamed else ""
+    updates = [each for each in total.transfers if each.training or each.task in misnamed]
+    saved = sum(t.quantisable_bytes.get(_EXACT, 0) - t.values.get(_EXACT, 0) * _MXFP4_BITS / 8 for t in updates)
+    coded = total.bytes_by_reason.get(CODED, 0) >= _NOTABLE * total.wire_bytes
+    if lossy and tasks:
+        yield f"Set {tasks}. The codec applies only to the tasks named there, so this job sent every tensor exactly."
+    elif not lossy and saved > _NOTABLE * total.wire_bytes:
+        also = f" and {tasks}" if tasks else ""
+        yield f'Set codec="mxfp4"{also} to send about {size(saved)} less, if the results need not be exact.'
+    elif codec != COMPACT and coded and (bits := total.bits or 0) >= _LEAST_BITS_FOR_COMPACT:
+        yield f'Set codec="compact" to send less. It usually takes under 2 bits a value, and this job took {bits:.1f}.'
+
+
+def _a_cache(summary: Summary, link: float | None) -> Iterator[str]:
+    """A resumed job starts from a model that no cache has."""
+    firsts = [each for each in summary.total.transfers if FIRST_MODEL in (each.frame_bytes or ())]
+    seconds = max((seconds_on_link(each.wire_bytes, link) if link else each.seconds for each in firsts), default=0)
+    nbytes = summary.total.bytes_by_reason.get(FIRST_MODEL, 0)
+    notable = nbytes >= _NOTABLE * summary.total.wire_bytes and seconds >= _NOTABLE_SECONDS
+    if notable and not (summary.cache or summary.resumes):
+        yield (
+            "Set cache=True if several jobs will start from this same model. All but the first of them then skip the "
+            f"first download, which was {size(nbytes)} here."
+        )

@@ -8,9 +8,11 @@ from itertools import takewhile
 
 from ..system.text import printable
 from ..system.units import duration, size
-from . import plots, wording
+from . import plots, verdict, wording
+from .advice import advise
+from .grid import Grid
+from .metrics import of_the_model, ranked
 from .summary import Summary
-from .wording import Grid
 
 _PLOTTED_METRICS = 4
 _OPEN_ROWS = 25
@@ -36,24 +38,30 @@ table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-nu
 th, td { padding: 4px 0 4px 14px; text-align: right; white-space: nowrap; border-bottom: 1px solid #e8eaee }
 th { color: #5b6472; font-weight: 600; border-color: #b8bec7 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
-p.advice { background: #eef5fb; border-left: 3px solid #0072b2; padding: 8px 12px; margin: 8px 0 }
+.verdict { background: #f4f7fa; border-left: 4px solid #0072b2; padding: 10px 16px; margin: 12px 0; font-size: 16px }
+.verdict.bad { border-color: #c0392b }
+p.advice { font-weight: 600; margin-top: 8px }
 details { margin-top: 16px }
-pre { white-space: pre-wrap; font-size: 13px; background: #fdf1ef; border-left: 3px solid #c0392b; padding: 8px 12px }
+pre { white-space: pre-wrap; font-size: 14px; background: #fde8e4; padding: 8px 12px; margin: 8px 0 }
 </style></head><body>
 <h1>Tensor stream report</h1>"""
 
 
-def render_page(summaries: Sequence[Summary]) -> str:
+def render_page(summaries: Sequence[Summary], wanted: Sequence[str] = (), link: float | None = None) -> str:
     jobs = dict(zip(_labels(summaries), summaries, strict=True))
-    metrics = wording.metric_names(summaries)
-    parts = [_HEAD, _table(_overview(jobs, metrics[:2]))]
+    metrics = list(wanted) or of_the_model(name for job in summaries for name in job.metric_names)
+    in_rounds = {name for job in summaries for totals in job.rounds.values() for name in totals.metrics}
+    plotted = [name for name in metrics if name in in_rounds][: len(wanted) or _PLOTTED_METRICS]
+    parts = [_HEAD]
     for label, job in jobs.items():
-        prefix = f"{label}: " if len(jobs) > 1 else ""
-        parts += [f"<pre>{escape(prefix + entry)}</pre>" for entry in wording.failures(job)]
+        parts += _verdict(label, job, metrics, link)
+    if len(jobs) > 1:
+        parts.append(_table(_overview(jobs, metrics[:2])))
     if any(job.rounds for job in summaries):
-        parts += ['<div class="pair">', *_comparisons(jobs, metrics), "</div>"]
+        quality = _by_site(summaries[0], plotted) if len(jobs) == 1 else _by_bytes(jobs, plotted)
+        parts += ['<div class="pair">', *quality, *_comparisons(jobs), "</div>"]
     for label, job in jobs.items():
-        parts += _section(label, job)
+        parts += _section(label if len(jobs) > 1 else "Details", job, plotted if len(jobs) > 1 else ())
     return "\n".join([*parts, "</body></html>\n"])
 
 
@@ -95,39 +103,55 @@ def _overview(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Grid:
     return Grid(headers + [f"Last {printable(name)}" for name in metrics], rows)
 
 
-def _comparisons(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterator[str]:
-    in_rounds = {name for job in jobs.values() for totals in job.rounds.values() for name in totals.metrics}
-    for name in [name for name in metrics if name in in_rounds][:_PLOTTED_METRICS]:
+def _verdict(label: str, job: Summary, metrics: Sequence[str], link: float | None) -> Iterator[str]:
+    yield f'<section class="verdict{" bad" if job.status in ("failed", "aborted") else ""}">'
+    yield f"<p><strong>{escape(label)}</strong>: {escape(wording.headline(job))}</p>"
+    yield from (f"<pre>{escape(entry)}</pre>" for entry in verdict.failures(job))
+    yield from (f"<p>{escape(line)}</p>" for line in verdict.findings(job, metrics, link))
+    yield from (f'<p class="advice">Next: {escape(printable(line))}</p>' for line in advise(job, link))
+    yield "</section>"
+
+
+def _by_site(job: Summary, metrics: Sequence[str]) -> Iterator[str]:
+    for name in (name for name in metrics if name in job.metric_names):
+        yield _figure(printable(name), "Each site's own figure, and their mean.", plots.metric_by_site(job, name))
+
+
+def _by_bytes(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterator[str]:
+    for name in metrics:
         title = f"{printable(name)} against bytes sent"
         yield _figure(title, "The mean over sites, one point a round.", plots.metric_by_bytes(jobs, name))
+
+
+def _comparisons(jobs: Mapping[str, Summary]) -> Iterator[str]:
     yield _figure("Bytes by round", "Summed over sites and both directions.", plots.bytes_by_round(jobs))
     if any(job.total.error for job in jobs.values()):
-        note = "The share of a difference left for later rounds, at the worst site."
+        note = "What the codec lost of an update, as a share of its norm, at the worst site."
         yield _figure("Quantisation error", note, plots.error_by_round(jobs))
-    else:
-        yield _figure("Quantisation error", "None: every tensor arrived exactly.", "")
+    if any(job.total.bits for job in jobs.values()):
+        yield _figure("Bits a value", "Of the updates that went in the job's codec.", plots.bits_by_round(jobs))
 
 
-def _section(label: str, job: Summary) -> Iterator[str]:
+def _section(label: str, job: Summary, plotted: Sequence[str]) -> Iterator[str]:
     yield f"<h2>{escape(label)}</h2>"
-    yield f'<p class="note">{escape(printable(job.workspace))}: {escape(wording.headline(job))}</p>'
-    yield from (f"<p>{escape(line)}</p>" for line in wording.conclusions(job))
+    yield f'<p class="note">{escape(printable(job.workspace))}</p>'
+    yield from (f"<p>{escape(line)}</p>" for line in wording.details(job))
     if job.total.transfers:
         yield '<div class="pair">'
+        yield from _by_site(job, plotted)
         if job.time_by_part:
             yield _figure("Where the time went", "Along the site whose result came last.", plots.time_by_part(job))
         yield _figure("Why the bytes were sent", "Both directions, all sites.", _table(wording.reasons_grid(job)))
         if job.rounds:
             yield _figure("Transfer time by site and round", "Training time is not included.", plots.time_by_site(job))
-        yield _figure("Sites", "Totals for the whole job. Memory is the peak.", _table(wording.sites_grid(job)))
+        yield _figure("Sites", "Totals for the whole job. Memory and disk are peaks.", _table(wording.sites_grid(job)))
         yield "</div>"
-    grid = wording.rounds_grid(job, wording.metric_names([job]))
+    grid = wording.rounds_grid(job, ranked(job.metric_names))
     if grid.rows:
         yield f"<details{' open' if len(grid.rows) <= _OPEN_ROWS else ''}><summary>Rounds</summary>"
         yield '<p class="note">Share is bytes sent over tensor bytes. Time is the slowest site\'s, down and up.</p>'
         times = wording.time_grid(job)
         yield f"{_table(grid)}{_table(times) if times.rows else ''}</details>"
-    yield from (f'<p class="advice">{escape(printable(line))}</p>' for line in job.advice)
 
 
 def _figure(title: str, note: str, markup: str) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from statistics import fmean
 from typing import Any
 
 from matplotlib import style
@@ -15,11 +16,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..system.text import printable
-from .summary import Summary
+from .summary import Summary, Totals
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_MUTED = "#c3c8cf"
+_MUTED, _INK = "#c3c8cf", "#1d2430"
 _MARKERS = "osD^vP"
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which can be searched and copied
@@ -56,7 +57,7 @@ def metric_by_bytes(jobs: Mapping[str, Summary], name: str) -> str:
         means = (totals.metrics.get(name) for totals in job.rounds.values())
         lines.append(_Line(label, colour(index), [(x, y) for x, y in zip(sent, means, strict=True) if y is not None]))
     with _axes(f"{unit} sent so far", printable(name)[:45]) as axes:
-        _draw(axes, lines, legend=len(jobs) > 1)
+        _draw(axes, lines)
         axes.set_xlim(left=0)
         return _svg(axes)
 
@@ -79,34 +80,49 @@ def bytes_by_round(jobs: Mapping[str, Summary]) -> str:
 
 
 def error_by_round(jobs: Mapping[str, Summary]) -> str:
-    lines = [
-        _Line(
-            f"{label}, {direction}" if len(jobs) > 1 else direction,
-            colour(index),
-            [(n, part.error) for n, totals in job.rounds.items() if (part := totals.direction(direction)).transfers],
-            linestyle,
-        )
-        for index, (label, job) in enumerate(jobs.items())
-        if job.total.error
-        for direction, linestyle in (("up", "-"), ("down", "--"))
-    ]
-    return _by_round(lines, "relative error", percent=True)
+    lossy = _by_direction(jobs, lambda part: part.error if part.transfers else None)
+    return _by_round([line for line in lossy if any(y for _, y in line.points)], "relative error", percent=True)
+
+
+def bits_by_round(jobs: Mapping[str, Summary]) -> str:
+    return _by_round(_by_direction(jobs, lambda part: part.bits), "bits")
+
+
+def metric_by_site(job: Summary, name: str) -> str:
+    points = job.by_site_and_round(name)
+    means = [(number, totals.metrics[name]) for number, totals in job.rounds.items() if name in totals.metrics]
+    lines = _of_sites(points, lambda site: abs(points[site][-1][1] - means[-1][1]))
+    return _by_round([*lines, _Line("mean", _INK, means, "--")], printable(name)[:45], from_zero=False)
 
 
 def time_by_site(job: Summary) -> str:
-    """With more sites than colours, the slowest few are named and the rest are grey."""
-    points: dict[str, list[tuple[float, float]]] = {}
+    points: dict[str, list[tuple[int, float]]] = {site: [] for site in job.total.by_site()}
     for number, totals in job.rounds.items():
         for site, own in totals.by_site().items():
             points.setdefault(site, []).append((number, own.seconds))
-    sites = {site: own for site, own in job.total.by_site().items() if site in points}
-    named = list(sites)
-    if len(sites) > len(COLOURS):
-        named = sorted(sites, key=lambda site: -sites[site].seconds_per_round)[:3]
-    others = [site for site in sites if site not in named]
+    points = {site: own for site, own in points.items() if own}
+    return _by_round(_of_sites(points, lambda site: fmean(y for _, y in points[site])), "seconds, down and up")
+
+
+def _by_direction(jobs: Mapping[str, Summary], figure: Callable[[Totals], float | None]) -> list[_Line]:
+    return [
+        _Line(
+            f"{label}, {direction}" if len(jobs) > 1 else direction,
+            colour(index),
+            [(n, y) for n, totals in job.rounds.items() if (y := figure(totals.direction(direction))) is not None],
+            linestyle,
+        )
+        for index, (label, job) in enumerate(jobs.items())
+        for direction, linestyle in (("up", "-"), ("down", "--"))
+    ]
+
+
+def _of_sites(points: Mapping[str, Sequence[tuple[int, float]]], standing_out: Callable[[str], float]) -> list[_Line]:
+    """With more sites than colours, the few that stand out most are named and the rest are grey."""
+    named = list(points) if len(points) <= len(COLOURS) else sorted(points, key=standing_out, reverse=True)[:3]
+    others = [site for site in points if site not in named]
     lines = [_Line(site, colour(index), points[site]) for index, site in enumerate(named)]
-    lines += [_Line("" if i else f"{len(others)} others", _MUTED, points[site]) for i, site in enumerate(others)]
-    return _by_round(lines, "seconds, down and up")
+    return lines + [_Line("" if i else f"{len(others)} others", _MUTED, points[site]) for i, site in enumerate(others)]
 
 
 def time_by_part(job: Summary) -> str:
@@ -122,11 +138,12 @@ def time_by_part(job: Summary) -> str:
         return _svg(axes)
 
 
-def _by_round(lines: Sequence[_Line], y_label: str, percent: bool = False) -> str:
+def _by_round(lines: Sequence[_Line], y_label: str, percent: bool = False, from_zero: bool = True) -> str:
     with _axes("round", y_label) as axes:
-        _draw(axes, lines, legend=True)
+        _draw(axes, lines)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.06)
+        if from_zero:
+            axes.set_ylim(0, axes.get_ylim()[1] * 1.06)
         if percent:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         return _svg(axes)
@@ -140,7 +157,7 @@ def _axes(x_label: str, y_label: str) -> Iterator[Any]:
         yield Figure(figsize=(5.6, 3.1)).add_subplot(xlabel=x_label, ylabel=y_label)
 
 
-def _draw(axes: Any, lines: Sequence[_Line], legend: bool) -> None:
+def _draw(axes: Any, lines: Sequence[_Line]) -> None:
     handles, labels = [], []
     for index, line in enumerate(line for line in lines if line.points):
         muted = line.colour == _MUTED
@@ -157,7 +174,7 @@ def _draw(axes: Any, lines: Sequence[_Line], legend: bool) -> None:
             label = printable(line.label)
             handles.append(handle)
             labels.append(label if len(label) <= 48 else f"{label[:22]}...{label[-23:]}")
-    if legend and labels:
+    if labels:
         columns = max(1, 58 // (max(map(len, labels)) + 7))
         box = axes.legend(handles, ["-"] * len(labels), ncols=columns, loc="upper center", bbox_to_anchor=(0.5, -0.18))
         # Set afterwards, because `legend` drops a label that begins with an underscore.

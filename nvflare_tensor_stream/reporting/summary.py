@@ -21,6 +21,7 @@ from ..journal import (
     Failure,
     Gone,
     Handover,
+    Kept,
     Metrics,
     Progress,
     Record,
@@ -28,12 +29,12 @@ from ..journal import (
     Started,
     Timing,
     Transfer,
+    Unstreamed,
     Unused,
     parse_record,
 )
 from ..system import documents
 from . import accounts
-from .advice import advise
 from .training import tensorboard_metrics
 
 # The search is bounded, so that naming a home folder by mistake is answered at once.
@@ -99,6 +100,16 @@ class Totals:
         return max((transfer.site_peak_bytes for transfer in self.transfers), default=0)
 
     @property
+    def site_disk_bytes(self) -> int:
+        return max((transfer.site_disk_bytes for transfer in self.transfers), default=0)
+
+    @property
+    def bits(self) -> float | None:
+        """For each value that travelled in the job's lossy codec."""
+        values = sum(transfer.values.get(accounts.CODED, 0) for transfer in self.transfers)
+        return 8 * self.bytes_by_reason.get(accounts.CODED, 0) / values if values > 0 else None
+
+    @property
     def trainer_peak_bytes(self) -> int:
         return max((handover.trainer_peak_bytes for handover in self.handovers), default=0)
 
@@ -130,8 +141,7 @@ class Totals:
             sites[handover.site].handovers.append(handover)
         for site, metrics in self.site_metrics.items():
             sites[site].site_metrics[site] = metrics
-        # Length first puts site-2 before site-10.
-        return {site: sites[site] for site in sorted(sites, key=lambda name: (len(name), name))}
+        return {site: sites[site] for site in _in_order(sites)}
 
     def to_json(self) -> dict[str, Any]:
         names = ("raw_bytes", "wire_bytes", "skipped_bytes", "retries", "error", "site_peak_bytes", "server_peak_bytes")
@@ -142,6 +152,8 @@ class Totals:
             "handover_seconds": sum(handover.seconds for handover in self.handovers),
             "handover_ways": self.handover_ways,
             "trainer_peak_bytes": self.trainer_peak_bytes,
+            "site_disk_bytes": self.site_disk_bytes,
+            "bits_per_value": self.bits,
             "bytes_by_reason": self.bytes_by_reason,
         }
 
@@ -163,6 +175,9 @@ class Summary:
     averaged: list[Averaged] = field(default_factory=list)
     gone: list[Gone] = field(default_factory=list)
     resumes: list[Resumed] = field(default_factory=list)
+    next_round: int | None = None  # the one that the resume folder would go on with
+    unstreamed: str | None = None  # why some or all of the models were not streamed
+    server_disk_bytes: int = 0
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
@@ -170,10 +185,26 @@ class Summary:
         return accounts.summed(totals.time_by_part for totals in self.rounds.values())
 
     @property
-    def advice(self) -> list[str]:
-        """The first round's time is left out: most of it is the sites starting."""
-        later = accounts.summed(totals.time_by_part for totals in list(self.rounds.values())[1:])
-        return advise(self.total.bytes_by_reason, later, self.codec, self.cache, self.total.retries)
+    def metric_names(self) -> set[str]:
+        return {name for totals in (*self.rounds.values(), *self.tasks.values()) for name in totals.metrics}
+
+    @property
+    def ending(self) -> str:
+        """Why the job ended, as far as its journal shows."""
+        if fatal := next((failure for failure in self.failures if failure.fatal), None):
+            return fatal.message
+        return {
+            "finished": "it had finished",
+            "aborted": "it was aborted, by a person or because a site's job process died",
+        }.get(self.status, "the server's job process died, or the server was restarted")
+
+    def by_site_and_round(self, metric: str) -> dict[str, list[tuple[int, float]]]:
+        points = defaultdict(list)
+        for number, totals in self.rounds.items():
+            for site, reported in totals.site_metrics.items():
+                if metric in reported:
+                    points[site].append((number, reported[metric]))
+        return {site: points[site] for site in _in_order(points)}
 
     @property
     def averaged_names(self) -> list[str]:
@@ -199,7 +230,11 @@ class Summary:
             "status": self.status,
             "codec": self.codec,
             "slowest_site": self.slowest_site,
-            "total": {**self.total.to_json(), "time_by_part": self.time_by_part},
+            "total": {
+                **self.total.to_json(),
+                "time_by_part": self.time_by_part,
+                "server_disk_bytes": self.server_disk_bytes,
+            },
             "sites": {site: totals.to_json() for site, totals in self.total.by_site().items()},
             "rounds": [
                 {
@@ -218,7 +253,7 @@ class Summary:
             "resumes": [vars(each) for each in self.resumes],
             "unused_results": self.unused_results,
             "averaged": {"count": sum(each.count for each in self.averaged), "names": self.averaged_names},
-            "advice": self.advice,
+            "unstreamed": self.unstreamed,
         }
 
 
@@ -268,13 +303,17 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
         summary.last_time = max(summary.last_time, record.time)
         if isinstance(record, Started):
             if summary.first_time != record.time:
-                ending = _ending(summary)
+                ending = summary.ending
                 summary.failures, summary.gone, progress = [], [], {}
             summary.codec, summary.cache, summary.status = record.codec, record.cache, "running"
         elif isinstance(record, Resumed):
             summary.resumes.append(replace(record, why=record.why or ending))
             for number in (number for number in summary.rounds if number >= record.round):
                 summary.rounds[number] = Totals(summary.rounds[number].transfers)  # only the lost round's bytes count
+        elif isinstance(record, Kept):
+            summary.next_round = record.round + 1
+        elif isinstance(record, Unstreamed):
+            summary.unstreamed = record.why
         elif isinstance(record, Gone):
             summary.gone.append(record)
         elif isinstance(record, Closed):
@@ -288,6 +327,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
                 totals.timings.append(record)
         elif isinstance(record, Ended):
             summary.status = record.status
+            summary.server_disk_bytes = max(summary.server_disk_bytes, record.server_disk_bytes)
         elif isinstance(record, Progress):
             progress[record.site] = record
         elif isinstance(record, Failure):
@@ -307,6 +347,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
                 progress.pop(record.site, None)
                 totals.transfers.append(record)
                 summary.total.transfers.append(record)
+                summary.server_disk_bytes = max(summary.server_disk_bytes, record.server_disk_bytes)
     summary.rounds = dict(sorted(summary.rounds.items()))
     summary.under_way = list(progress.values())
     if any(failure.fatal for failure in summary.failures):
@@ -314,14 +355,9 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     return summary
 
 
-def _ending(summary: Summary) -> str:
-    """Why the job that has been added up so far ended."""
-    if fatal := next((failure for failure in summary.failures if failure.fatal), None):
-        return fatal.message
-    return {
-        "running": "the server's job process died, or the server was restarted",
-        "finished": "it had finished",
-    }.get(summary.status, "it was aborted, by a person or because a site's job process died")
+def _in_order(sites: Iterable[str]) -> list[str]:
+    """Length first puts site-2 before site-10."""
+    return sorted(sites, key=lambda name: (len(name), name))
 
 
 def _records(journal: Path) -> Iterator[Record]:

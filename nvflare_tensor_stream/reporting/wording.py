@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import median
 
 from ..journal import FILES, NVFLARE
 from ..system.text import printable
 from ..system.units import duration, size
-from .accounts import describe
+from .accounts import PARTS, describe
+from .grid import Grid
 from .summary import Summary, Totals
 
 _QUIET_SECONDS = 600
+_PARTS = dict(zip(PARTS, ("Wait", "Down", "Handover", "Train", "Up", "Aggregate", "Save"), strict=True))
 _WAYS = {
     FILES: "through files",
     NVFLARE: "by NVFlare's own transfer, which takes more time and memory; the site's log says why",
 }
-
-
-@dataclass(frozen=True)
-class Grid:
-    headers: list[str]
-    rows: list[list[str]]
 
 
 def counted(number: int, noun: str) -> str:
@@ -41,12 +35,6 @@ def number(value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.3e}"
 
 
-def metric_names(summaries: Iterable[Summary]) -> list[str]:
-    """Accuracies first, then losses, then the rest."""
-    names = {name for s in summaries for totals in (*s.rounds.values(), *s.tasks.values()) for name in totals.metrics}
-    return sorted(names, key=lambda name: ("acc" not in name.lower(), "loss" not in name.lower(), len(name), name))
-
-
 def headline(summary: Summary) -> str:
     elapsed = duration(summary.last_time - summary.first_time)
     state = f"{summary.status} after {elapsed}"
@@ -58,70 +46,54 @@ def headline(summary: Summary) -> str:
     return printable(f"{state}; {sizes}, codec {summary.codec}")
 
 
-def conclusions(summary: Summary) -> list[str]:
+def details(summary: Summary) -> list[str]:
+    """What follows the tables."""
     total, lines = summary.total, []
     if slowest := summary.slowest_site:
-        lines.append(f"Sent {size(total.wire_bytes)} for {size(total.raw_bytes)} of tensors ({share(total)}).")
-        if total.skipped_bytes:
-            lines[0] += f" {size(total.skipped_bytes)} of them did not need sending."
         seconds = {site: own.seconds_per_round for site, own in total.by_site().items()}
         line = f"Slowest site: {slowest}, {duration(seconds.pop(slowest))} of transfers a "
         line += "round" if summary.rounds else "task"
         lines.append(line + (f" (the others: {duration(median(seconds.values()))})." if seconds else "."))
-        if total.server_peak_bytes:
-            lines.append(f"The server's memory peaked at {size(total.server_peak_bytes)}.")
-        for way, text in _WAYS.items():
-            if sites := [site for site, own in total.by_site().items() if way in own.handover_ways]:
-                lines.append(f"At {', '.join(sites)} the trainer's process got its tensors {text}.")
-        if summary.unused_results:
-            lines.append(f"The workflow did not use {counted(summary.unused_results, 'result')}; its log says why.")
-    else:
-        lines.append("No transfer has finished yet." if summary.status == "running" else "No transfer finished.")
-    lines += [f"Resumed at round {each.round}. The job before had ended: {each.why}" for each in summary.resumes]
-    lines += [f"{each.site} had gone: {each.reason}." for each in summary.gone]
-    closed = [totals.closed for totals in summary.rounds.values() if totals.closed]
-    for site, times in sorted(Counter(site for each in closed for site in each.left_out).items()):
-        lines.append(f"{times} of {counted(len(closed), 'round')} closed without a result from {site}.")
+    if total.skipped_bytes:
+        lines.append(f"{size(total.skipped_bytes)} of the tensors were already at the other end, tied or all zero.")
+    if total.server_peak_bytes:
+        disk = f", and its disk at {size(summary.server_disk_bytes)}" if summary.server_disk_bytes else ""
+        lines.append(f"The server's memory peaked at {size(total.server_peak_bytes)}{disk}.")
+    for way, text in _WAYS.items():
+        if sites := [site for site, own in total.by_site().items() if way in own.handover_ways]:
+            lines.append(f"At {', '.join(sites)} the trainer's process got its tensors {text}.")
     if count := sum(each.count for each in summary.averaged):
         names = ", ".join(summary.averaged_names[:5]) + (", ..." if count > 5 else "")
         lines.append(f"The server's optimiser left {counted(count, 'changed tensor')} to plain averaging: {names}.")
-    for progress in summary.under_way:
-        way = "to" if progress.direction == "down" else "from"
-        lines.append(f"Under way {way} {progress.site}: {size(progress.done_bytes)} of {size(progress.raw_bytes)}.")
     return [printable(line) for line in lines]
-
-
-def failures(summary: Summary) -> list[str]:
-    """One entry for each distinct failure. A traceback keeps its lines."""
-    places: dict[tuple[str, str, bool], list[str]] = {}
-    for failure in summary.failures:
-        place = f"task {failure.task}" if failure.round is None else f"round {failure.round}"
-        known = failure.task or failure.round is not None
-        places.setdefault((failure.site, failure.message, failure.fatal), []).append(f" in {place}" if known else "")
-    entries = []
-    for (site, message, fatal), where in places.items():
-        again = f" and {counted(len(where) - 1, 'more time')}" if len(where) > 1 else ""
-        text = f"{site} failed{where[0]}{again}{', which stopped the job' if fatal else ''}: "
-        if fatal and not where[0]:
-            text = "The job was stopped: "
-        entries.append(printable(text) + "\n".join(map(printable, message.expandtabs(4).splitlines())))
-    return entries
 
 
 def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
     """A row for each round, then one for each task outside the rounds. Columns that would be all zero are left out."""
     lossy = summary.total.error > 0
-    headers = ["Round", "Tensors", "Sent", "Share", "Time", *["Error"] * lossy, *map(printable, metrics)]
+    coded = summary.total.bits is not None
+    headers = ["Round", "Tensors", "Sent", "Share", *["Bits"] * coded, "Time", *["Error"] * lossy]
     rows = []
     for label, totals in (*summary.rounds.items(), *summary.tasks.items()):
         longest = max((own.seconds for own in totals.by_site().values()), default=0.0)
         means = totals.metrics
         rows.append(
-            [printable(label), size(totals.raw_bytes), size(totals.wire_bytes), share(totals), duration(longest)]
+            [printable(label), size(totals.raw_bytes), size(totals.wire_bytes), share(totals)]
+            + [f"{totals.bits:.2f}" if totals.bits else "-"] * coded
+            + [duration(longest)]
             + [f"{totals.error:.1%}" if totals.error else "exact"] * lossy
             + [number(means.get(name)) for name in metrics]
         )
-    return Grid(headers, rows)
+    return Grid([*headers, *map(printable, metrics)], rows)
+
+
+def metric_grid(summary: Summary, name: str) -> Grid:
+    """Each site's first and last value, with the rounds that they are from."""
+    rows = []
+    for site, points in summary.by_site_and_round(name).items():
+        ends = (f"{number(value)} in round {round}" for round, value in (points[0], points[-1]))
+        rows.append([printable(site), *ends])
+    return Grid([printable(name), "First", "Last"], rows)
 
 
 def sites_grid(summary: Summary) -> Grid:
@@ -132,14 +104,14 @@ def sites_grid(summary: Summary) -> Grid:
             size(own.direction("down").wire_bytes),
             size(own.direction("up").wire_bytes),
             duration(own.seconds),
-            f"{size(own.wire_bytes / own.seconds)}/s" if own.seconds else "-",
             str(own.retries),
             size(own.site_peak_bytes) if own.site_peak_bytes else "-",
             *[size(own.trainer_peak_bytes) if own.trainer_peak_bytes else "-"] * apart,
+            size(own.site_disk_bytes) if own.site_disk_bytes else "-",
         ]
         for site, own in summary.total.by_site().items()
     ]
-    return Grid(["Site", "Down", "Up", "Time", "Rate", "Retries", "Memory", *["Trainer"] * apart], rows)
+    return Grid(["Site", "Down", "Up", "Time", "Retries", "Memory", *["Trainer"] * apart, "Disk"], rows)
 
 
 def time_grid(summary: Summary) -> Grid:
@@ -152,7 +124,7 @@ def time_grid(summary: Summary) -> Grid:
     ]
     if seconds := sum(whole.values()):
         rows.append(["all", duration(seconds), *(f"{part / seconds:.0%}" for part in whole.values())])
-    return Grid(["Round", "Took", *map(str.capitalize, whole)], rows)
+    return Grid(["Round", "Took", *(_PARTS[part] for part in whole)], rows)
 
 
 def reasons_grid(summary: Summary) -> Grid:

@@ -15,11 +15,12 @@ from pathlib import Path
 
 from .folder import Folder
 from .quota import Quota
+from .usage import DiskUse
 
 
 class ClaimedFolder(Folder):
-    def __init__(self, path: Path, quota: Quota | None = None) -> None:
-        super().__init__(path, quota)
+    def __init__(self, path: Path, quota: Quota | None = None, usage: DiskUse | None = None) -> None:
+        super().__init__(path, quota, usage)
         self._claim: int | None = None
         self._claiming = threading.Lock()
 

@@ -21,6 +21,7 @@ from ..codecs.base import Bytes
 from ..errors import StorageError
 from ..system.units import size
 from .quota import Quota
+from .usage import DiskUse
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +115,10 @@ class Use(Enum):
 class Folder:
     """Made on first use. Files get random names: nothing that a peer says becomes a path."""
 
-    def __init__(self, path: Path, quota: Quota | None = None) -> None:
+    def __init__(self, path: Path, quota: Quota | None = None, usage: DiskUse | None = None) -> None:
         self.path = path
+        self.usage = usage or DiskUse()
+        self.usage.folders.add(path)
         self._quota = quota
         self._ready = False
         self._removed = False
@@ -129,6 +132,7 @@ class Folder:
         self.check_room(nbytes)
         with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
             name = self._reserve(nbytes, 0o666 if use == Use.PUBLISHED else 0o600)
+        self.usage.note_added(nbytes)
         file = DiskFile(self.path / name, nbytes)
         if use != Use.KEPT:
             self._temporary.add(name)
@@ -140,6 +144,7 @@ class Folder:
             with self._quota.adding(nbytes):
                 os.truncate(file.path, file.nbytes + nbytes)
         file.nbytes += nbytes
+        self.usage.note_added(nbytes)
 
     def sweep(self, keep: Collection[str]) -> None:
         """Lets go of the files that are not temporary, but for those named."""

@@ -1,4 +1,12 @@
-"""Sizes and durations as people read them."""
+"""Sizes, durations and links' rates as people read and write them."""
+
+import re
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)\s*"
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+# What is left of a link's rate beside the headers of Ethernet, IP and TCP.
+_PAYLOAD_SHARE = 0.95
 
 
 def size(nbytes: float) -> str:
@@ -15,3 +23,42 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def rate(bits_per_second: float) -> str:
+    power = sum(bits_per_second >= 1000**power for power in (1, 2, 3))
+    return f"{bits_per_second / 1000**power:.4g} {('', 'k', 'M', 'G')[power]}bit/s"
+
+
+def seconds_on_link(nbytes: float, bits_per_second: float) -> float:
+    return 8 * nbytes / (_PAYLOAD_SHARE * bits_per_second)
+
+
+def parse_rate(text: str) -> float:
+    """Bits a second. As usual, a capital B stands for bytes."""
+    found = re.fullmatch(rf"{_NUMBER}(?i:([kmgt]?)(i?))((?i:bits?|bytes?|b))(?i:/s|ps)?", text.strip())
+    if found:
+        bits = float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2].lower()]
+        bits *= 8 if found[4] == "B" or found[4].lower().startswith("byte") else 1
+        if 1 <= bits < 1e15:
+            return bits
+    raise ValueError(f"expected a rate with its unit, such as 200mbit, 1gbit or 25MB/s, not {text!r}")
+
+
+def parse_duration(text: str) -> float:
+    found = re.fullmatch(rf"{_NUMBER}([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _SECONDS or float(found[1]) > 1e9:
+        raise ValueError(f"expected a time such as 90s, 10min or 1.5h, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def parse_size(text: str) -> float | None:
+    """The bytes of a text such as 14GB or 512MiB. None if it is no such text."""
+    found = re.fullmatch(rf"{_NUMBER}([kmgt])(i?)b", text.strip().lower())
+    return float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]] if found else None
+
+
+def parse_count(text: str) -> float | None:
+    """The number in a text such as 7B or 350M. None if it is no such text."""
+    found = re.fullmatch(rf"{_NUMBER}([kmbt])", text.strip().lower())
+    return float(found[1]) * 1000 ** (1 + "kmbt".index(found[2])) if found else None

@@ -96,14 +96,14 @@ class Receiver:
         if self._open or entry.plan.method == Method.COPY or entry.position in self._unended:
             self.flush()  # it builds on an earlier tensor, or replaces one
         self._unended.add(entry.position)
+        self._meter.note_entry(entry)
         self._open = _Open(entry, begin(entry), entry.form.pieces(), [])
 
     def _take_frame(self, tensor: _Open, frame: Any) -> None:
         if tensor.entry.plan.method != Method.FRAMES or (piece := next(tensor.pieces, None)) is None:
             raise PeerError("a tensor has more frames than pieces")
         self._add(tensor, piece, frame)
-        self._meter.frame_bytes[tensor.entry.plan.purpose] += len(frame)
-        self._meter.advance(piece[1])
+        self._meter.note_frame(tensor.entry, piece[1], len(frame))
 
     def _take_checksum(self, tensor: _Open, checksum: bytes) -> None:
         if tensor.entry.plan.method != Method.FRAMES:

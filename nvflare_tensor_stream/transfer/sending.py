@@ -68,11 +68,11 @@ def _records(queue: deque[_Queued], meter: Meter, workers: Workers) -> Iterator[
 def _records_of(attempt: Attempt, meter: Meter) -> Iterator[Record]:
     entry = attempt.entry
     yield Kind.ENTRY, entry.pack()
-    pieces, purpose = entry.form.pieces(), entry.plan.purpose
+    meter.note_entry(entry)
+    pieces = entry.form.pieces()
     for frame in attempt.frames:
         yield Kind.FRAME, frame
-        meter.frame_bytes[purpose] += len(frame)
-        meter.advance(next(pieces)[1])
+        meter.note_frame(entry, next(pieces)[1], len(frame))
     if (checksum := attempt.checksum()) is not None:
         if entry.plan.method != Method.FRAMES:
             meter.advance(entry.form.nbytes, skipped=True)

@@ -58,6 +58,7 @@ class Finish:
     retries: int
     error: float
     peak_bytes: int
+    disk_bytes: int  # the peak of its working folder
     slow: bool  # as in `Pull`
 
 

@@ -85,9 +85,9 @@ class Plan(NamedTuple):
 
     @property
     def purpose(self) -> str:
-        """Why its frames are sent: "coded", "catch_up", or the reason for which they are exact."""
+        """Why its frames are sent: "coded", "large", "catch_up", or the reason for which they are exact."""
         if self.lossy:
-            return "catch_up" if self.reason == Reason.CATCH_UP else "coded"
+            return self.reason.name.lower() if self.reason in (Reason.CATCH_UP, Reason.LARGE) else "coded"
         return "codec" if self.reason == Reason.CODED else self.reason.name.lower()
 
 

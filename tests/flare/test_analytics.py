@@ -17,6 +17,7 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare_tensor_stream.flare.components.monitor import ServerMonitor
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.policy.bounds import AVERAGING
+from nvflare_tensor_stream.scratch.usage import DiskUse
 from nvflare_tensor_stream.transfer.link.meter import Meter
 from nvflare_tensor_stream.transfer.server.sources import Assignment
 
@@ -46,7 +47,7 @@ def monitored(make):  # noqa: F811
     def monitored(*receivers):
         site = make(Server, list(receivers))
         site.start()
-        return ServerMonitor(Options(), site.context()), site
+        return ServerMonitor(Options(), DiskUse(), site.context()), site
 
     return monitored
 

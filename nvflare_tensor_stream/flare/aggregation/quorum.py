@@ -32,7 +32,9 @@ class _StoppedError(Exception):
 
 
 class QuorumFedAvg(FedAvg):
-    """NVFlare's FedAvg, whose rounds need not wait for every site. It takes all of FedAvg's arguments.
+    """NVFlare's FedAvg, whose rounds need not wait for every site.
+
+    It also takes all of FedAvg's arguments, such as `num_clients`, `num_rounds`, `aggregator` and `stop_cond`.
 
     Args:
         min_responses: How many sites' results a round needs. By default, those of all the sites that it sampled.

@@ -20,7 +20,7 @@ from .server_site import ServerSite
 
 
 class StreamComponent(FLComponent):
-    """Takes the options of docs/reference.md. One that is set on any of a site's components holds for all."""
+    """Takes the streaming options. One that is set on any of a site's components holds for all of them."""
 
     role: ClassVar[str]  # set by each class that has handlers
 

@@ -12,6 +12,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_event_type import AppEventType
 
 from ... import PACKAGE
+from ...options import lists_options
 from ...system import collector, memory
 from ...transfer.server.results import PackedParams
 from ...utils import clean_task_data, clean_task_result
@@ -22,6 +23,7 @@ from .events import CLIENT, SERVER, on
 from .server_site import ServerSite
 
 
+@lists_options
 class ContextCleaner(StreamComponent):
     """Lets go of a task's tensors as soon as it is over, and hands the memory back to the system."""
 

@@ -14,11 +14,13 @@ from nvflare.apis.fl_context import FLContext
 from ...scratch.claim import ClaimedFolder, clear_abandoned
 from ...scratch.folder import Folder, is_in_memory
 from ...scratch.quota import Quota
+from ...scratch.usage import DiskUse
 
 log = logging.getLogger(__name__)
 
 STORE, SUMS = "tensor_stream_store", "tensor_stream_sums"
 _quotas: weakref.WeakValueDictionary[str, Quota] = weakref.WeakValueDictionary()
+_usages: weakref.WeakValueDictionary[str, DiskUse] = weakref.WeakValueDictionary()
 
 
 def run_folder(fl_ctx: FLContext) -> Path:
@@ -39,7 +41,7 @@ def working_folder(
     found = (path for kind in (STORE, SUMS) for path in parent.glob(f"{kind}-{site}-{'[0-9a-f]' * 12}"))
     clear_abandoned(path for path in found if first or not path.name.endswith(owner))
     quota = _quotas.setdefault(owner, Quota(most_bytes)) if most_bytes else None
-    return ClaimedFolder(parent / f"{purpose}-{owner}", quota)
+    return ClaimedFolder(parent / f"{purpose}-{owner}", quota, _usages.setdefault(owner, DiskUse()))
 
 
 def is_archived(path: Path, fl_ctx: FLContext) -> bool:

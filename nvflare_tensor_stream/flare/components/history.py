@@ -23,10 +23,10 @@ class History:
         if (folder / HISTORY_NAME).exists():
             shutil.copyfile(folder / HISTORY_NAME, self._journal.path.with_name(HISTORY_NAME))
         self._follow(folder / HISTORY_NAME)
-        self._journal.add(Resumed(time.time(), round, self._why))
+        self._journal.try_adding(Resumed(time.time(), round, self._why))
 
     def kept(self, round: int) -> None:
-        self._journal.add(Kept(time.time(), round))
+        self._journal.try_adding(Kept(time.time(), round))
 
     def _follow(self, file: Path) -> None:
         file.touch(0o600)

@@ -6,6 +6,7 @@ import logging
 import math
 import numbers
 import time
+from pathlib import Path
 from typing import Any
 
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
@@ -14,6 +15,7 @@ from nvflare.apis.shareable import Shareable
 
 from ... import journal
 from ...options import Options
+from ...scratch.usage import DiskUse
 from ...system import memory
 from ...system.units import duration, size
 from ...transfer.link.meter import Meter
@@ -50,8 +52,10 @@ def route(me: str, peer: str, sending: bool, task: str) -> str:
 class ServerMonitor:
     """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
 
-    def __init__(self, options: Options, fl_ctx: FLContext) -> None:
+    def __init__(self, options: Options, disk: DiskUse, fl_ctx: FLContext) -> None:
         self.transfers = 0
+        self._disk = disk
+        disk.folders.add(Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())))  # it has the saved models
         self._analytics = Analytics(fl_ctx)
         self.journal = journal.Journal(run_folder(fl_ctx) / journal.JOURNAL_NAME)
         self.timer = RoundTimer(self.add)
@@ -71,7 +75,9 @@ class ServerMonitor:
         }
         peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
         rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
-        rest["frame_bytes"] = dict(meter.frame_bytes)
+        rest |= {name: dict(getattr(meter, name)) for name in ("frame_bytes", "quantisable_bytes", "values")}
+        rest["training"] = task.training
+        rest |= {"site_disk_bytes": meter.site_disk_bytes, "server_disk_bytes": self._disk.peak_bytes()}
         self.add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
         prefix = tag_prefix(None if task.training else task.task_name)
@@ -110,15 +116,16 @@ class ServerMonitor:
     def failure(self, site: str, task: str, round: int | None, message: str, *, fatal: bool) -> None:
         self.add(journal.Failure(time.time(), site, task, round, message, fatal))
 
+    def unstreamed(self, why: str) -> None:
+        log.warning(why)
+        self.add(journal.Unstreamed(time.time(), why))
+
     def end(self, status: str) -> None:
-        self.add(journal.Ended(time.time(), status))
+        self.add(journal.Ended(time.time(), status, self._disk.peak_bytes()))
         self._analytics.close()
 
     def _route(self, task: Assignment, meter: Meter) -> str:
         return route("server", task.client, meter.direction == "down", task.task_name)
 
     def add(self, record: journal.Record) -> None:
-        try:
-            self.journal.add(record)
-        except OSError as error:
-            log.warning(f"cannot write {self.journal.path}: {error}")
+        self.journal.try_adding(record)

@@ -11,6 +11,7 @@ from nvflare.fuel.utils.fobs.decomposer import DictDecomposer
 
 from ... import PACKAGE
 from ...errors import TaskOver
+from ...options import lists_options
 from ...transfer.client.client import ClientTask
 from ...transfer.server.results import PackedParams
 from ...wire.calls import DOWN
@@ -26,6 +27,7 @@ from .payload import join, join_result
 from .server_site import ServerSite
 
 
+@lists_options
 class TensorReceiver(StreamComponent):
     """Rebuilds incoming tensors, all or nothing, before this site's filters run."""
 

@@ -39,6 +39,7 @@ class RollCall:
         self._gone: dict[str, str] = {}  # the reasons
         self._announced: set[str] = set()
         self._has_no_result = False
+        self._is_on = False
         self._stopped = threading.Event()
 
     def name(self, sites: Collection[str]) -> str:
@@ -47,13 +48,14 @@ class RollCall:
     @on(SERVER, EventType.START_RUN)
     def _start(self, fl_ctx: FLContext) -> None:
         if presence.PRESENCE.is_available(fl_ctx) and not presence.sites_take_turns(fl_ctx):
+            self._is_on = True
             presence.on_hearing(fl_ctx, self._hear)
             engine = fl_ctx.get_engine()
             in_thread(lambda: self._watch(engine.new_context()))
 
     @on(SERVER, EventType.START_WORKFLOW)
     def _tell_the_next_workflow(self, fl_ctx: FLContext) -> None:
-        for site in list(self._gone) if self._sites else ():
+        for site in list(self._gone) if self._is_on else ():
             presence.report_dead(running.starting(fl_ctx), site)
 
     @on(SERVER, EventType.CLIENT_DISCONNECTED)

@@ -14,6 +14,7 @@ from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 
 from ... import PACKAGE
 from ...errors import PayloadError, TaskOver
+from ...options import lists_options
 from ...policy.plan import WEIGHTS
 from ...tensors.spec import TensorBytes
 from ...transfer.client.upload import Outgoing
@@ -42,6 +43,7 @@ class _Unfiltered:
     turn: Turn | None = None
 
 
+@lists_options
 class TensorSender(StreamComponent):
     """Streams this site's outgoing tensors once its filters have run: task data on the server, results on a client."""
 

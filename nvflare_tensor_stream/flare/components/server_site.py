@@ -61,8 +61,8 @@ class ServerSite:
         self.options = options
         self._greeting = greeting
         self._panic = panic
-        self._monitor = ServerMonitor(options, fl_ctx)
         self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
+        self._monitor = ServerMonitor(options, folder.usage, fl_ctx)
         self.server = Server(folder, options, self._monitor.progress, self._note_transfer, discreet=is_secure())
         self._pacing = ServerPacing(fl_ctx) if options.eager else None
         self._latest: dict[str, Assignment] = {}
@@ -154,7 +154,7 @@ class ServerSite:
         if self._greeting.fields["problem"]:
             self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
         if warning := out_of_reach(running.workflows(fl_ctx)):
-            log.warning(warning)
+            self._monitor.unstreamed(warning)
         if self.options.resume:
             self._prepare_to_resume(self.options.resume, fl_ctx)
         for direction, topic in TOPICS.items():
@@ -233,7 +233,7 @@ class ServerSite:
         if self._resumption:
             self._resumption.end_job(status == "finished")
         if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
-            log.warning(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)
+            self._monitor.unstreamed(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)
         self._monitor.end(status)
 
     @on(SERVER, EventType.END_RUN)

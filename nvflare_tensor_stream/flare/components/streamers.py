@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ... import PACKAGE
 from ...errors import ConfigError
-from ...options import Options
+from ...options import Options, lists_options
 from .cleaner import ContextCleaner
 from .receiver import TensorReceiver
 from .sender import TensorSender
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+class _OtherOptions(TypedDict, total=False):
+    """What an editor offers for a streamer's further keywords."""
+
+    codec: str | None
+    bits: float | None
+    exact: Sequence[str] | None
+    resume: str | os.PathLike[str] | None
+    cache: bool | str | os.PathLike[str] | None
+    cache_bytes: int | None
+    train_tasks: Sequence[str] | None
+    timeout: float | None
+    folder: str | os.PathLike[str] | None
+    max_disk_bytes: int | None
+    threads: int | None
+    eager: bool | None
+    chunk_bytes: int | None
+    window: int | None
+    max_bytes: int | None
+    max_tensors: int | None
+
+
+@lists_options
 class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
     """A client's sender, receiver and cleaner.
 
@@ -29,7 +55,7 @@ class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
         tasks: Sequence[str] | None = None,
         tensor_send_timeout: float | None = None,
         *args: Any,
-        **kwargs: Any,
+        **kwargs: Unpack[_OtherOptions],
     ) -> None:
         super().__init__(*args, tasks=tasks, **kwargs)
         if not isinstance(format, str | None):
@@ -46,6 +72,7 @@ class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
         return given
 
 
+@lists_options
 class TensorServerStreamer(TensorClientStreamer):
     """The server's sender, receiver and cleaner. No client waits for another, so the last argument changes nothing."""
 
@@ -58,7 +85,7 @@ class TensorServerStreamer(TensorClientStreamer):
         tensor_send_timeout: float | None = None,
         wait_send_task_data_all_clients_timeout: float | None = None,
         *args: Any,
-        **kwargs: Any,
+        **kwargs: Unpack[_OtherOptions],
     ) -> None:
         super().__init__(format, tasks, tensor_send_timeout, *args, **kwargs)
         self.wait_send_task_data_all_clients_timeout = wait_send_task_data_all_clients_timeout

@@ -8,7 +8,7 @@ import re
 from nvflare.apis.fl_context import FLContext
 from nvflare.security.logging import is_secure
 
-from ...system.tracebacks import TRACEBACK, exception_line
+from ...system.tracebacks import TRACEBACK, TracebackReader, exception_line
 
 _PREFIX = re.compile(r"^(\[identity=[^\]]*\]: |\[rank\d+\]: )")
 _RUNNERS = ("ClientAPIExecutor", "ClientRunner", "TaskScriptRunner")
@@ -19,7 +19,7 @@ class TrainerErrors(logging.Handler):
         super().__init__()
         self._exception: str | None = None
         self._error: str | None = None
-        self._in_traceback = False
+        self._output = TracebackReader()
         logging.getLogger("nvflare").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -32,9 +32,8 @@ class TrainerErrors(logging.Handler):
             self._error = self._error or message.partition("\n")[0]
 
     def _read_output(self, line: str) -> None:
-        if self._in_traceback and not line.startswith(" ") and "ChildFailedError" not in line:  # that is torchrun's
+        if self._output.read(line) and "ChildFailedError" not in line:  # that is torchrun's
             self._exception = line
-        self._in_traceback = line.startswith(TRACEBACK) or (self._in_traceback and line.startswith(" "))
 
     def take(self) -> str | None:
         """The last line of what went wrong since the last call."""

@@ -175,7 +175,8 @@ class ClientTask:
 
     def _finish(self, caller: Caller, meter: Meter) -> Verdict:
         peak_bytes = memory.peak_bytes() + self._client.trainer_peak_bytes
-        caller.send(Finish(caller.retries, meter.error, peak_bytes, caller.is_slow()))
+        disk_bytes = self._client.folder.usage.peak_bytes()
+        caller.send(Finish(caller.retries, meter.error, peak_bytes, disk_bytes, caller.is_slow()))
         while caller.in_flight > 1:
             caller.receive()
         return expect(caller.receive(), Verdict, "the server's last answer")

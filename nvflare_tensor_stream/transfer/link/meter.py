@@ -8,6 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ...codecs.base import FLOATS
+from ...policy.plan import MIN_LOSSY_VALUES
+from ...wire.records import Entry
+
 PROGRESS_SECONDS = 5.0
 
 
@@ -22,8 +26,12 @@ class Meter:
     retries: int = 0
     error: float = 0.0
     site_peak_bytes: int = 0
+    site_disk_bytes: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)  # known only at the server
-    frame_bytes: Counter[str] = field(default_factory=Counter)  # by `Entry.purpose`
+    frame_bytes: Counter[str] = field(default_factory=Counter)  # by `Plan.purpose`
+    # The same for the tensors whose type and size a lossy codec can take, and the count of their values.
+    quantisable_bytes: Counter[str] = field(default_factory=Counter)
+    values: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self._start = self._reported = time.monotonic()
@@ -43,6 +51,18 @@ class Meter:
                 self._reported = time.monotonic()
         if due:
             self.on_progress(self)
+
+    def note_entry(self, entry: Entry) -> None:
+        if entry.preamble:
+            self.frame_bytes[entry.plan.purpose] += len(entry.preamble)
+
+    def note_frame(self, entry: Entry, piece_bytes: int, frame_bytes: int) -> None:
+        form, purpose = entry.form, entry.plan.purpose
+        self.frame_bytes[purpose] += frame_bytes
+        if form.element in FLOATS and form.count >= MIN_LOSSY_VALUES:
+            self.quantisable_bytes[purpose] += frame_bytes
+            self.values[purpose] += piece_bytes // form.width
+        self.advance(piece_bytes)
 
     def count(self, wire_bytes: int) -> None:
         with self._lock:

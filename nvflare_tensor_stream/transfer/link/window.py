@@ -15,7 +15,7 @@ _DECAY = 0.9
 _QUEUED_ROUND_TRIPS = 1.5
 _QUEUED_SECONDS = 0.3
 # In bytes a second. One core compresses several times as fast, so below this it pays.
-_SLOW_RATE = 40e6
+SLOW_RATE = 40e6
 # An end that is short of CPU makes any link look slow, and compression would make that worse.
 _SLOW_RATE_IF_BUSY, _CALM_SECONDS = 4e6, 0.5
 # A link that was slow has to carry this much at a higher rate. A router lets a short burst through at any rate.
@@ -65,9 +65,9 @@ class Window:
         self._link_rate = max(rate, _DECAY * self._link_rate)
         queued = seconds > _QUEUED_ROUND_TRIPS * self._round_trip
         self._queued_bytes = self._queued_bytes + chunk_bytes if queued else 0
-        self._fast_bytes = self._fast_bytes + chunk_bytes if rate > _SLOW_RATE else 0
+        self._fast_bytes = self._fast_bytes + chunk_bytes if rate > SLOW_RATE else 0
         self._calm_bytes = 0 if busy else self._calm_bytes + chunk_bytes
-        threshold = _SLOW_RATE if self._calm_bytes > self._link_rate * _CALM_SECONDS else _SLOW_RATE_IF_BUSY
+        threshold = SLOW_RATE if self._calm_bytes > self._link_rate * _CALM_SECONDS else _SLOW_RATE_IF_BUSY
         self.slow = self.limit < threshold or (self.slow and self._fast_bytes < _RECOVERY_BYTES)
 
     def note_loss(self) -> None:

@@ -146,7 +146,7 @@ class Session:
         return meter
 
     def _report(self, meter: Meter, call: Finish) -> Verdict:
-        meter.retries, meter.site_peak_bytes = call.retries, call.peak_bytes
+        meter.retries, meter.site_peak_bytes, meter.site_disk_bytes = call.retries, call.peak_bytes, call.disk_bytes
         meter.stop()
         self._shared.on_done(self.assignment, meter)
         if self.assignment.packed:  # no model is in memory, so messages are most of what the server uses

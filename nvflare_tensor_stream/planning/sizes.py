@@ -1,0 +1,89 @@
+"""How large a model is, in the terms that its costs depend on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..policy.plan import MIN_LOSSY_VALUES
+
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
+ALL_LINEAR = "all-linear"
+# A typical transformer has 12 d² parameters in a layer of width d, and a width of 128 times its depth.
+_LAYER_SQUARES, _WIDTH_OVER_DEPTH, _TENSORS_A_LAYER = 12, 128, 12
+_LARGEST_SHARE = 0.1
+
+
+class Tensor(NamedTuple):
+    values: int
+    dtype: str
+    nbytes: int
+    names: int = 1  # a tied tensor has several
+
+    def converted(self, dtype: str | None) -> Tensor:
+        if dtype is None or self.dtype not in WIDTHS:
+            return self
+        return self._replace(dtype=dtype, nbytes=self.values * WIDTHS[dtype])
+
+
+@dataclass(frozen=True)
+class Model:
+    """What travels: a whole model, or an adapter."""
+
+    tensors: Sequence[Tensor]
+    rewritten: bool = False  # the server cannot use its start where it lies, and writes it out once
+    guessed: bool = False  # it is an adapter, and its base was taken to be a typical transformer
+    of_transformers: bool = False  # the server has to import that
+
+    @property
+    def values(self) -> int:
+        return sum(tensor.values for tensor in self.tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def named_bytes(self) -> int:
+        """With a tied tensor under each of its names, as NVFlare sends it and as a checkpoint has it."""
+        return sum(tensor.nbytes * tensor.names for tensor in self.tensors)
+
+    @property
+    def largest_bytes(self) -> int:
+        return max(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def dtype(self) -> str:
+        counts: Counter[str] = Counter()
+        for tensor in self.tensors:
+            counts[tensor.dtype] += tensor.values
+        return counts.most_common(1)[0][0]
+
+    @property
+    def quantisable(self) -> Model:
+        """The part that a lossy codec can take."""
+        return Model([t for t in self.tensors if WIDTHS.get(t.dtype) in (2, 4) and t.values >= MIN_LOSSY_VALUES])
+
+    def converted(self, dtype: str | None) -> Model:
+        tensors = [tensor.converted(dtype) for tensor in self.tensors]
+        return replace(self, tensors=tensors, rewritten=self.rewritten or tensors != list(self.tensors))
+
+
+def typical_model(values: int, dtype: str) -> Model:
+    largest, count = round(_LARGEST_SHARE * values), _TENSORS_A_LAYER * _depth(values)
+    each, rest = divmod(values - largest, count)
+    return Model([Tensor(n, dtype, n * WIDTHS[dtype]) for n in (largest + rest, *[each] * count)])
+
+
+def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> Model:
+    """PEFT's default is the attention's query and value. All of a layer's matrices come to nine such."""
+    matrices = 9 if list(targets) == [ALL_LINEAR] else len(targets) or 2
+    values = rank * _WIDTH_OVER_DEPTH * _depth(base_values)
+    tensors = [Tensor(values, "float32", 4 * values)] * (2 * matrices * _depth(base_values))
+    return Model(tensors, rewritten=True, guessed=True)
+
+
+def _depth(values: int) -> int:
+    return max(round(float((values / (_LAYER_SQUARES * _WIDTH_OVER_DEPTH**2)) ** (1 / 3))), 1)
