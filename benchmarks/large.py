@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from nvflare_tensor_stream.planning.costs import Job, costs
+from nvflare_tensor_stream.planning.sizes import typical_model
 
 from .harness import MIB, Run, folder_bytes, main, measure, verdict
 from .workload import Case
@@ -15,11 +19,10 @@ MOST_SERVER_MIB = {"raw": 500, "mxfp4": 500}
 
 
 def most_disk(case: Case) -> tuple[float, float]:
-    """The formulas of docs/large-models.md in fp32 models: the server's and a client's. No best model is saved."""
-    q = 4.25 / 32
-    if case.variant == "raw":
-        return case.clients + 3, 1
-    return 4 + (case.clients + 1) * q, 1.05
+    """The server's and a client's, in models, as `plan` gives them."""
+    job = Job(typical_model(case.mib * MIB // 4, "float32"), case.clients, case.rounds, math.inf)
+    planned = costs(job, case.variant)
+    return planned.server_disk_bytes / MIB / case.mib, planned.site_disk_bytes / MIB / case.mib
 
 
 def footprint(case: Case) -> list[bool]:
@@ -32,9 +35,7 @@ def footprint(case: Case) -> list[bool]:
     result = measure(case, watch)
     verdicts = [verdict("server MiB", result.server_mib, at_most=MOST_SERVER_MIB[case.variant])]
     for (site, peak), most in zip(peaks.items(), most_disk(case), strict=True):
-        verdicts.append(
-            verdict(f"{site}'s disk of {peak:.0f} MiB over the formula", peak / case.mib / most, at_most=1.02)
-        )
+        verdicts.append(verdict(f"{site}'s disk of {peak:.0f} MiB over the plan's", peak / case.mib / most, at_most=1))
     return verdicts
 
 

@@ -24,14 +24,15 @@ from .workload import SITE, Case, Probe, export
 DISTILGPT2 = "distilbert/distilgpt2"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 ROUNDS = 4
+_BURST_BYTES = MIB  # what the shaped link lets through at once
 
 
 def exact() -> list[bool]:
-    return _of_noise(Case("raw", 256, mbit=700, disk=True))
+    return _of_noise(Case("raw", 192, mbit=1000, disk=True, own_model=True))
 
 
 def exact_and_slow() -> list[bool]:
-    return _of_noise(Case("raw", 64, clients=3, mbit=150, disk=True, frozen=0.5), "--trained 37.5%")
+    return _of_noise(Case("raw", 64, clients=3, mbit=150, disk=True, frozen=0.5, own_model=True), "--trained 37.5%")
 
 
 def mxfp4() -> list[bool]:
@@ -39,7 +40,7 @@ def mxfp4() -> list[bool]:
 
 
 def adam() -> list[bool]:
-    return _of_noise(Case("compact", 64, mbit=50, disk=True, optimizer="adam"), "--optimizer adam")
+    return _of_noise(Case("compact", 64, mbit=50, disk=True, optimizer="adam", own_model=True), "--optimizer adam")
 
 
 def plain() -> list[bool]:
@@ -47,18 +48,27 @@ def plain() -> list[bool]:
 
 
 def compact() -> list[bool]:
-    return _of_fine_tuning("compact", 30, "--no-best-model")
+    return _of_fine_tuning("compact", 15, "")
 
 
 def bf16() -> list[bool]:
     """The sites train in fp32. A higher loss counts as better, so the best model stays the first."""
     return _of_fine_tuning(
-        "mxfp4", 100, "--dtype bf16", dtype="bfloat16", key_metric="eval_loss", key_metric_mode="max"
+        "mxfp4",
+        100,
+        "--dtype bf16 --fp32-results --best-model",
+        dtype="bfloat16",
+        key_metric="eval_loss",
+        key_metric_mode="max",
     )
 
 
 def lora() -> list[bool]:
-    return _of_fine_tuning("mxint8", 2, "--lora 8 --no-best-model", lora={"task_type": "CAUSAL_LM", "r": 8})
+    return _of_fine_tuning("mxint8", 2, "--lora 8", lora={"task_type": "CAUSAL_LM", "r": 8})
+
+
+def external() -> list[bool]:
+    return _of_fine_tuning("raw", 2000, "--external", launch_external_process=True)
 
 
 def _of_noise(case: Case, flags: str = "") -> list[bool]:
@@ -67,7 +77,7 @@ def _of_noise(case: Case, flags: str = "") -> list[bool]:
         job = export(case, folder)
         model = folder / "initial.safetensors" if case.disk else f"{case.mib}MiB"
         codec = "nvflare" if case.variant == "plain" else case.variant
-        return _compare(job, codec, case.clients, case.mbit, f"{model} {flags} --no-best-model")
+        return _compare(job, codec, case.clients, case.mbit, f"{model} {flags}")
 
 
 def _of_fine_tuning(codec: str, mbit: int, flags: str, **arguments: object) -> list[bool]:
@@ -110,21 +120,24 @@ def _compare(job: Path, codec: str, sites: int, mbit: int, arguments: str) -> li
     plan = make_plan(parse_arguments(["plan", *shlex.split(arguments)])).to_json()["codecs"][codec]
     print(f"{codec}: plan {arguments}")
 
-    def judge(name: str, measured: float, tolerance: float, unit: float) -> bool:
+    def judge(name: str, measured: float, tolerance: float) -> bool:
         least, most = plan["ranges"][name]
-        text = (
-            f"{name} {measured / unit:.1f}, planned {plan[name] / unit:.1f} ({least / unit:.1f} to {most / unit:.1f})"
-        )
+        text = f"{name} {measured / MIB:.1f}, planned {plan[name] / MIB:.1f} ({least / MIB:.1f} to {most / MIB:.1f})"
         off = 0 if least <= measured <= most else abs(plan[name] / measured - 1)
         return verdict(f"  {text}, outside the range and off by", off, at_most=tolerance)
 
     verdicts = [
-        judge("first_round_bytes", sent[0], 0.1, MIB),
-        judge("round_bytes", statistics.mean(sent[2:]), 0.1, MIB),
-        judge("job_bytes", sum(sent), 0.1, MIB),
-        judge("round_seconds", statistics.mean(took[2:]), 0.3, 1),
-        judge("server_memory_bytes", run.peaks[run.server], 0.3, MIB),
+        judge("first_round_bytes", sent[0], 0.1),
+        judge("round_bytes", statistics.mean(sent[2:]), 0.1),
+        judge("job_bytes", sum(sent), 0.1),
+        judge("server_memory_bytes", run.peaks[run.server], 0.3),
     ]
+    seconds, on_link = statistics.mean(took[2:]), 8 * (statistics.mean(sent[2:]) - _BURST_BYTES) / (1e6 * mbit)
+    claim = f"  round_seconds {seconds:.1f}, planned {plan['round_seconds']:.1f}"
+    if on_link > seconds / 2:
+        verdicts.append(verdict(f"{claim}, off by", abs(plan["round_seconds"] / seconds - 1), at_most=0.3))
+    else:
+        print(f"      {claim}; the link did not set the pace")
     for end, measured in disk.items() if codec != "nvflare" else ():
         planned = plan[f"{end}_disk_bytes"]
         claim = f"  {end}_disk_bytes {measured / MIB:.1f}, planned {planned / MIB:.1f}, a ratio of"
@@ -134,19 +147,20 @@ def _compare(job: Path, codec: str, sites: int, mbit: int, arguments: str) -> li
 
 def _noting_disk(peaks: dict[str, int]) -> Callable[[Run], None]:
     def watch(run: Run) -> None:
-        for end, pid, name in (("server", run.server, "server"), ("site", None, "site-1")):
+        for end, pids, name in (("server", [run.server], "server"), ("site", run.clients, "site-1")):
             folder = run.folder / "workspace" / name
             files = [*folder.glob("tensor_stream_*/*"), *folder.glob("*/app_server/*.safetensors")]
-            peaks[end] = max(peaks[end], _blocks([*files, *_converted(pid)]))
+            peaks[end] = max(peaks[end], _blocks([*files, *(file for pid in pids for file in _deleted(pid, folder))]))
 
     return watch
 
 
-def _converted(pid: int | None) -> list[Path]:
-    """The server's converted start has no name, but it is mapped. Only root may look."""
+def _deleted(pid: int | None, folder: Path) -> list[Path]:
+    """A deleted file takes its room for as long as it is mapped. Only root may look."""
     with contextlib.suppress(OSError):
         lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-        return [Path(f"/proc/{pid}/map_files", line.split()[0]) for line in lines if "/.converted" in line]
+        spans = (line.split()[0] for line in lines if f"{folder}/" in line and line.endswith("(deleted)"))
+        return [Path(f"/proc/{pid}/map_files", span) for span in spans]
     return []
 
 
@@ -160,4 +174,4 @@ def _blocks(files: list[Path]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, exact, exact_and_slow, mxfp4, adam, plain, compact, bf16, lora))
+    sys.exit(main(__doc__, exact, exact_and_slow, mxfp4, adam, plain, compact, bf16, lora, external))

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from nvflare_tensor_stream import mx
+from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 from nvflare_tensor_stream.journal import Metrics
 
@@ -92,8 +93,11 @@ def test_wrong_data_is_named_by_its_file(tmp_path, spoilt, message):
         runpy.run_path(str(DIGITS_TASK))["read_samples"](tmp_path / "data", 20, 3)
 
 
-def test_both_digits_jobs_carry_the_same_task():
-    assert (JOBS / "digits_mx/app/custom/digits_task.py").read_text() == DIGITS_TASK.read_text()
+def test_the_digits_jobs_share_their_task_and_a_copy_has_its_own(tmp_path):
+    assert (JOBS / "digits_mx/app/custom/digits_task.py").samefile(DIGITS_TASK)
+    assert main(["copy", "digits_mx", str(tmp_path)]) == 0
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
+    assert len(runpy.run_path(str(tmp_path / "app/custom/digits_task.py"))["load_splits"]()[0]) > 1000
 
 
 def test_digits_mx_makes_up_in_later_updates_for_what_packing_lost(monkeypatch):

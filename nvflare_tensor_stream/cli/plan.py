@@ -36,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--training-time", metavar="TIME", type=duration, default=0.0, help="of a round, such as 90s or 10min")
     add("--optimizer", type=str.lower, choices=("sgd", "adam", "adagrad"), help="the server's; sgd has momentum")
     add("--external", action="store_true", help="each trainer is a process of its own, as under torchrun")
+    add("--fp32-results", action="store_true", help="the trainers return a 16-bit model in fp32")
     add("--cached", action=switch, help="whether the sites have the model already (default: only a Hub model)")
-    add("--best-model", action=switch, help="whether the server keeps a best model (default: it does)")
+    add("--best-model", action=switch, help="whether the server keeps a best model (default: show both)")
     add("--json", action="store_true", help="print JSON instead of the tables")
     parser.set_defaults(refuse=parser.error)
 
@@ -67,7 +68,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
         cached=not lora and (kind == HUB if args.cached is None else args.cached),
         external=args.external,
         optimizer=args.optimizer,
-        best_model=args.best_model is not False,
+        fp32_results=args.fp32_results,
+        best_model=args.best_model,
     )
     return Plan(job, args.model, kind, args.dtype, lora)
 

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codecs import COMPACT, FINE, RAW
+from ..scratch.blobs import OWN_FILE_BYTES
 from ..system.units import seconds_on_link
+from ..system.workers import BUDGET_BYTES
 from ..transfer.link.window import SLOW_RATE
 from .sizes import WIDTHS, Model
 
@@ -20,16 +22,19 @@ CODECS = (RAW, FINE, "mxfp4", COMPACT)
 LEAST, LIKELY, MOST = range(3)
 _MIB = 1 << 20
 
-# Bits for each value of an update. Few values of a 16-bit model change in a round, so that can take far fewer.
-_BITS = {FINE: (7.0, 7.9, 8.4), "mxfp4": (3.5, 4.1, 4.7), COMPACT: (0.4, 1.0, 1.8)}
-_LEAST_BITS_IF_NARROW = {FINE: 1.0, "mxfp4": 0.8, COMPACT: 0.3}
-_COMPACT_BITS_WITH = {"sgd": (1.4, 2.4, 4.5), "adam": (2.2, 3.0, 5.0), "adagrad": (2.2, 3.0, 5.0)}
+# Bits for each value of an update.
+_BITS = {FINE: (7.0, 7.9, 8.4), "mxfp4": (3.5, 4.1, 4.7), COMPACT: (0.4, 1.2, 1.8)}
+_COMPACT_BITS_WITH = {"sgd": (1.4, 2.4, 4.5), "adam": (2.2, 3.2, 5.0), "adagrad": (2.2, 3.2, 5.0)}
+_LIKELY_BITS_OF_FINE_TUNING = 0.7  # with compact
+# Many values of a 16-bit model do not change in a round, so its updates take this share of the bits.
+_IF_NARROW = (0.2, 0.8, 1.0)
 # A new adapter's steps are large at first, and travel in mxint8.
 _LARGE_ROUNDS = 2
 # What compression leaves of an exact update on a slow link, and of a whole model, by the bytes of a value.
 _OF_AN_UPDATE = {2: (0.05, 0.3, 0.85), 4: (0.5, 0.72, 0.9), 8: (0.5, 0.85, 1.0)}
 _OF_A_MODEL = {2: (0.65, 0.8, 1.0), 4: (0.8, 0.9, 1.0), 8: (0.5, 0.95, 1.0)}
-_JUDGED_SECONDS = 0.5
+# A link is judged once it has held a transfer this long. One that is near the threshold may be judged either way.
+_JUDGED_SECONDS, _THRESHOLD = 0.5, (1.3, 1.0, 0.8)
 # A guessed adapter's size, over the guess.
 _GUESS = (0.4, 1.0, 2.0)
 _BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 1000
@@ -38,11 +43,13 @@ _BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 1000
 _SITE_RATE, _RESULT_RATE, _SAVE_RATE = 0.5e9, 1.5e9, 0.5e9
 _PLAIN_RATE, _PLAIN_SLEEPS = 0.3e9, 2.5
 
-_PROCESS_BYTES, _BYTES_A_SITE, _TRANSFORMERS_BYTES = 280 * _MIB, 15 * _MIB, 150 * _MIB
+_SERVER_BYTES, _BYTES_A_SITE, _SITE_BYTES = 225 * _MIB, 10 * _MIB, 300 * _MIB
+_LOSSY_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # for their imports
 # Copies of the model in the server's memory with NVFlare's own aggregator: in all, and for each site.
-_STOCK_COPIES, _PLAIN_COPIES_A_SITE = 4, (0.5, 2.0, 3.2)
+_STOCK_COPIES, _PLAIN_COPIES_A_SITE = 4, (0.5, 2.5, 3.6)
 _PLAIN_SITE_COPIES = (0.6, 1.2, 2.4)
 _BUFFERS = {None: 0, "sgd": 1, "adagrad": 1, "adam": 2}
+_JOB_BYTES = 4 * _MIB  # what a thread decodes at a time
 # Indexes, the journal, and files that are kept in whole blocks.
 _DISK_MARGIN, _DISK_BYTES = 1.03, 64 << 10
 
@@ -60,16 +67,30 @@ class Job:
     cached: bool = False  # the sites have the first model
     external: bool = False  # each trainer is a process of its own
     optimizer: str | None = None  # the server's
-    best_model: bool = True  # the server keeps one
+    fp32_results: bool = False  # the trainers return a 16-bit model in fp32
+    best_model: bool | None = None  # the server keeps one. If that is not known, it is the top of a range
 
     @property
     def site_rate(self) -> float:
         return min(self.link, self.server_link / self.sites)
 
     @property
-    def is_slow(self) -> bool:
-        """Whether exact transfers are compressed. A short one ends before its link has been judged."""
-        return self.site_rate < 8 * SLOW_RATE and seconds_on_link(self.model.nbytes, self.site_rate) > _JUDGED_SECONDS
+    def width(self) -> int:
+        """The bytes of a value."""
+        return WIDTHS.get(self.model.dtype, 4)
+
+    @property
+    def widening(self) -> int:
+        """A result's size over its task's."""
+        return 2 if self.fp32_results and self.width == 2 else 1
+
+    def is_slow(self, case: int = LIKELY) -> bool:
+        """Whether exact transfers are compressed."""
+        lasts = seconds_on_link(self.model.nbytes, self.site_rate) > _JUDGED_SECONDS / _THRESHOLD[case]
+        return lasts and self.site_rate < 8 * SLOW_RATE * _THRESHOLD[case]
+
+    def saved_models(self, case: int) -> int:
+        return 1 + (case == MOST if self.best_model is None else self.best_model)
 
 
 class Costs(NamedTuple):
@@ -97,11 +118,11 @@ class _Round(NamedTuple):
 def costs(job: Job, codec: str, case: int = LIKELY) -> Costs:
     if codec == PLAIN:
         whole = _scale(job, case) * job.model.named_bytes
-        first = early = later = _Round(whole, whole)
+        first = early = later = _Round(whole, job.widening * whole)
     else:
-        step = _update_bytes(job, codec, case)
-        large = _update_bytes(job, FINE, case) if job.new_adapter and codec != RAW else step
-        first, early, later = _Round(_first_download(job, case), large), _Round(large, large), _Round(step, step)
+        later = _updates(job, codec, case)
+        early = _updates(job, FINE, case) if job.new_adapter and codec != RAW else later
+        first = _Round(_first_download(job, case), early.up)
     earlies = min(job.rounds, _LARGE_ROUNDS) - 1
     counts = (1, earlies, job.rounds - 1 - earlies)
     sent = [job.sites * sum(each) for each in (first, early, later)]
@@ -120,13 +141,12 @@ def recommended(job: Job) -> str:
 
 def stock_server_bytes(job: Job) -> float:
     """The memory of a server that streams, but has NVFlare's own aggregator and persistor."""
-    return _PROCESS_BYTES + _STOCK_COPIES * job.model.named_bytes
+    return _SERVER_BYTES + _STOCK_COPIES * job.model.named_bytes
 
 
 def resume_folder_bytes(job: Job) -> float:
     """It holds two rounds while one replaces the other."""
-    a_round = (1 + job.best_model) * job.model.named_bytes + _server_state(job)
-    return _on_disk(job, 2 * a_round)
+    return _on_disk(job, 2 * (job.saved_models(MOST) * job.model.named_bytes + _server_state(job)))
 
 
 def _on_disk(job: Job, nbytes: float) -> float:
@@ -137,28 +157,32 @@ def _scale(job: Job, case: int) -> float:
     return _GUESS[case] if job.model.guessed else 1.0
 
 
-def _width(job: Job) -> int:
-    return WIDTHS.get(job.model.dtype, 4)
-
-
-def _overhead(job: Job) -> float:
-    return _BYTES_A_TRANSFER + _BYTES_A_TENSOR * len(job.model.tensors)
+def _sent(job: Job, case: int, nbytes: float) -> float:
+    return _scale(job, case) * nbytes + _BYTES_A_TRANSFER + _BYTES_A_TENSOR * len(job.model.tensors)
 
 
 def _first_download(job: Job, case: int) -> float:
-    share = 0 if job.cached else _OF_A_MODEL[_width(job)][case] if job.is_slow else 1
-    return _scale(job, case) * share * job.model.nbytes + _overhead(job)
+    share = 0 if job.cached else _OF_A_MODEL[job.width][case] if job.is_slow(case) else 1
+    return _sent(job, case, share * sum(tensor.nbytes for tensor in job.model.tensors if not tensor.zero))
 
 
-def _update_bytes(job: Job, codec: str, case: int) -> float:
-    model, exact = job.model, _OF_AN_UPDATE[_width(job)][case] if job.is_slow else 1
-    nbytes = exact * model.nbytes
-    if codec != RAW:
-        bits = (_COMPACT_BITS_WITH[job.optimizer] if codec == COMPACT and job.optimizer else _BITS[codec])[case]
-        if case == LEAST and _width(job) == 2:
-            bits = _LEAST_BITS_IF_NARROW[codec]
-        nbytes += model.quantisable.values * bits / 8 - exact * model.quantisable.nbytes
-    return _scale(job, case) * job.trained * nbytes + _overhead(job)
+def _updates(job: Job, codec: str, case: int) -> _Round:
+    down, up = (_update_bytes(job, codec, case, widening) for widening in (1, job.widening))
+    return _Round(_sent(job, case, down), _sent(job, case, up))
+
+
+def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
+    model, width = job.model, widening * job.width
+    exact = widening * (_OF_AN_UPDATE[width][case] if job.is_slow(case) else 1)
+    if codec == RAW:
+        return job.trained * exact * model.nbytes
+    bits = _BITS[codec][case]
+    if codec == COMPACT and job.optimizer:
+        bits = _COMPACT_BITS_WITH[job.optimizer][case]
+    elif codec == COMPACT and case == LIKELY and model.of_transformers and not job.new_adapter:
+        bits = _LIKELY_BITS_OF_FINE_TUNING
+    packed = model.quantisable.values * bits / 8 * (_IF_NARROW[case] if width == 2 else 1)
+    return job.trained * (packed + exact * (model.nbytes - model.quantisable.nbytes))
 
 
 def _seconds(job: Job, codec: str, round: _Round) -> float:
@@ -174,31 +198,41 @@ def _seconds(job: Job, codec: str, round: _Round) -> float:
 
 def _server_state(job: Job) -> float:
     """The optimiser's buffers, in fp32, and what rounding to 16 bits has lost."""
-    return job.trained * job.model.values * (4 * _BUFFERS[job.optimizer] + 2 * (_width(job) == 2))
+    return job.trained * job.model.named_bytes / job.width * (4 * _BUFFERS[job.optimizer] + 2 * (job.width == 2))
 
 
 def _room(job: Job, codec: str, case: int) -> tuple[float, float, float, float]:
-    """Disk is never to fall short, so it always takes the most that the data can ask."""
-    model, trained, scale = job.model, job.trained * job.model.nbytes, _scale(job, MOST)
-    # The old and the new global model, the best one, and the start if it had to be converted.
-    server = (2 + job.best_model) * model.named_bytes + model.rewritten * model.nbytes + 2 * _server_state(job)
-    if codec == RAW:
-        # The sites' results. The copy that the sites hold is kept of what is frozen, and on a slow link of all.
-        server += job.sites * trained + model.nbytes - trained
-        server += trained + _update_bytes(job, RAW, MOST) / scale if job.is_slow else 0
-    else:
-        # The copy that the sites hold, the step to it, and the sites' results, which stay packed.
-        packed = _update_bytes(job, FINE if job.new_adapter else codec, MOST) / scale
-        server += model.nbytes + (job.sites + 1) * packed
-    # A site has its copy, and then either the result or one tensor that is being replaced.
-    replaced = model.largest_bytes if codec != RAW or job.is_slow else 0
-    site = model.nbytes + max(trained if job.external else 0, replaced)
-    memory = _PROCESS_BYTES + _BYTES_A_SITE * job.sites + _TRANSFORMERS_BYTES * model.of_transformers
-    return memory, _on_disk(job, server), _PROCESS_BYTES, _on_disk(job, site)
+    memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _LOSSY_BYTES * (codec != RAW)
+    memory += _TRANSFORMERS_BYTES * job.model.of_transformers
+    return memory, _on_disk(job, _server_disk(job, codec, case)), _SITE_BYTES, _on_disk(job, _site_disk(job, codec))
+
+
+def _server_disk(job: Job, codec: str, case: int) -> float:
+    """Disk must not fall short, so every update is taken to be as large as it can be."""
+    model, trained = job.model, job.trained * job.model.nbytes
+    # The saved models and the next one, the start if it had to be converted, and the old and the new state.
+    nbytes = (job.saved_models(case) + 1) * model.named_bytes + model.rewritten * model.nbytes + 2 * _server_state(job)
+    step = _update_bytes(job, FINE if job.new_adapter and codec != RAW else codec, MOST)
+    # The copy that the sites hold, with the step to it. On a fast link, raw needs it only for what is frozen.
+    nbytes += model.nbytes + step if codec != RAW or job.is_slow(LEAST) else model.nbytes - trained
+    result = job.widening * model.nbytes if job.widening > 1 else trained if codec == RAW else step
+    return nbytes + job.sites * result
+
+
+def _site_disk(job: Job, codec: str) -> float:
+    """Its copy of the model, and beside that either an external trainer's result or what a download is replacing."""
+    model, result = (
+        job.model,
+        job.external * job.widening * job.model.nbytes * (job.trained if job.widening == 1 else 1),
+    )
+    in_work = min(BUDGET_BYTES, max(model.nbytes / 8, 4 * min(model.largest_bytes, _JOB_BYTES)))
+    replaces = model.largest_bytes >= OWN_FILE_BYTES and (codec != RAW or job.is_slow(LEAST))
+    replaced = min(model.largest_bytes + in_work, job.trained * model.named_bytes) if replaces else 0
+    return model.named_bytes + max(result, replaced)
 
 
 def _plain_room(job: Job, case: int) -> tuple[float, float, float, float]:
     nbytes = _scale(job, case) * job.model.named_bytes
-    server = _PROCESS_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.sites) * nbytes
-    disk = _on_disk(job, (1 + job.best_model) * job.model.named_bytes)
-    return server, disk, _PROCESS_BYTES + _PLAIN_SITE_COPIES[case] * nbytes, 0
+    server = _SERVER_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.widening * job.sites) * nbytes
+    disk = _on_disk(job, job.saved_models(case) * job.model.named_bytes)
+    return server, disk, _SITE_BYTES + _PLAIN_SITE_COPIES[case] * nbytes, 0

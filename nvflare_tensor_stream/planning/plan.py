@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..codecs import RAW
@@ -16,7 +16,7 @@ from .reading import SIZE, Lora
 
 _WAYS = (PLAIN, *CODECS)
 # A range that is narrower than this is not shown.
-_NOTABLE = 1.3
+_NOTABLE = 1.25
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,14 @@ class Plan:
             yield "The times leave out training (--training-time) and the sites' start."
         if job.server_link == math.inf:
             yield "The server's link is fast enough for all the sites at once (--server-link)."
-        if job.is_slow:
+        if job.is_slow():
             yield "The link is slow enough for exact transfers to be compressed."
         if job.cached:
             yield "The sites have the model in a cache, and skip the first download (--no-cached)."
         else:
             yield "The sites download the first model whole" + ("." if self.lora else " (--cached).")
+        if job.width == 2 and not job.fp32_results:
+            yield f"The trainers return the model in {job.model.dtype}. In fp32 it takes more (--fp32-results)."
         if not job.external:
             yield "Each trainer runs in NVFlare's job process. A process of its own needs more disk (--external)."
         yield "A site's memory is what it needs beside its trainer's own model, optimiser and data."
@@ -111,12 +113,14 @@ class Plan:
             "The server uses StreamingFedAvgRecipe or DiskAggregator. With NVFlare's own aggregator it needs about "
             f"{size(costs.stock_server_bytes(job))} of memory."
         )
-        with_best, without = (costs.costs(replace(job, best_model=it), RAW).server_disk_bytes for it in (True, False))
-        best = "includes" if job.best_model else "leaves out"
+        if job.best_model is None:
+            yield (
+                "The server needs the larger amount of disk if it keeps a best model, as it does when the sites report "
+                "the job's key_metric (--best-model, --no-best-model)."
+            )
         yield (
-            f"The server's disk {best} {size(with_best - without)} for a best model "
-            f"({'--no-best-model' if job.best_model else '--best-model'}). It leaves out logs, the checkpoint that the job "
-            f"starts from, and {size(costs.resume_folder_bytes(job))} for a resume folder."
+            "The server's disk leaves out logs, the checkpoint that the job starts from, and "
+            f"{size(costs.resume_folder_bytes(job))} for a resume folder."
         )
 
     def _table(
@@ -125,13 +129,17 @@ class Plan:
         rows = []
         for codec in _WAYS:
             cases = [costs.costs(self.job, codec, case)._asdict() for case in (LEAST, LIKELY, MOST)]
-            cells = (_cell(*(each[name] for each in cases), show=show) for name in columns.values())
+            cells = (
+                _cell([each[name] for each in cases], show, 1 if "disk" in name else _NOTABLE)
+                for name in columns.values()
+            )
             rows.append(["NVFlare alone" if codec == PLAIN else codec, *cells])
         return [title, *columns], rows
 
 
-def _cell(least: float, likely: float, most: float, *, show: Callable[[float], str]) -> str:
-    if most <= _NOTABLE * least:
+def _cell(cases: list[float], show: Callable[[float], str], narrowest: float) -> str:
+    least, likely, most = cases
+    if most <= narrowest * least or show(least) == show(most):
         return show(likely)
     number, _, unit = show(least).partition(" ")
     return f"{number if show(most).endswith(f' {unit}') else show(least)} to {show(most)}"

@@ -53,7 +53,9 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
     if lora and module is not None and find_spec("peft"):
         from ..checkpoint.adapters import state_on
 
-        model = Model(_tensors_of(state_on(module, {"peft_type": "LORA", **lora.settings()})), rewritten=True)
+        state = state_on(module, {"peft_type": "LORA", **lora.settings()})
+        named = zip(state, _tensors_of(state), strict=True)
+        model = Model([tensor._replace(zero="lora_B" in name or "embedding_A" in name) for name, tensor in named], True)
     elif lora:
         model = typical_adapter(model.values, *lora)
     return replace(model, of_transformers=module is not None).converted(dtype)

@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
     dtype: str
     nbytes: int
     names: int = 1  # a tied tensor has several
+    zero: bool = False  # it starts so, as half of a LoRA adapter does
 
     def converted(self, dtype: str | None) -> Tensor:
         if dtype is None or self.dtype not in WIDTHS:
@@ -81,8 +82,8 @@ def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> Mode
     """PEFT's default is the attention's query and value. All of a layer's matrices come to nine such."""
     matrices = 9 if list(targets) == [ALL_LINEAR] else len(targets) or 2
     values = rank * _WIDTH_OVER_DEPTH * _depth(base_values)
-    tensors = [Tensor(values, "float32", 4 * values)] * (2 * matrices * _depth(base_values))
-    return Model(tensors, rewritten=True, guessed=True)
+    pair = [Tensor(values, "float32", 4 * values, zero=zero) for zero in (False, True)]
+    return Model(pair * matrices * _depth(base_values), rewritten=True, guessed=True)
 
 
 def _depth(values: int) -> int:

@@ -46,7 +46,7 @@ from nvflare_tensor_stream.journal import Closed, Failure, Gone, Transfer, Unuse
 from nvflare_tensor_stream.policy import presence
 from nvflare_tensor_stream.policy.presence import Answer, Presence
 from nvflare_tensor_stream.reporting.summary import load_summary
-from nvflare_tensor_stream.reporting.wording import conclusions
+from nvflare_tensor_stream.reporting.verdict import findings
 
 from ..command import records, wait_until
 from ..simulation import SITE, Simulation, arithmetic
@@ -379,5 +379,5 @@ def test_a_late_site_catches_up_under_a_lossy_codec_and_the_model_is_the_mean_of
     uploads = {(each.site, each.round) for each in run.records(Transfer) if each.direction == "up"}
     unused = {(each.site, each.round) for each in run.records(Unused)}
     assert uploads - unused == {(site, round) for round, sites in enumerate(used) for site in sites}
-    assert "3 of 6 rounds closed without a result from site-3." in conclusions(load_summary(run.workspace))
+    assert "3 of 6 rounds closed without a result from site-3." in findings(load_summary(run.workspace), [], None)
     assert not run.records(Failure)

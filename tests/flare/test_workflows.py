@@ -25,6 +25,8 @@ from nvflare.job_config.defs import FilterType
 from nvflare.job_config.script_runner import ScriptRunner
 
 from nvflare_tensor_stream import enable_streaming, journal
+from nvflare_tensor_stream.reporting import verdict
+from nvflare_tensor_stream.reporting.summary import load_summary
 
 from ..ends import Federation, assert_same
 from ..simulation import SITE, Simulation, arithmetic, parts
@@ -237,3 +239,5 @@ def test_swarm_keeps_working_and_stays_exact(tmp_path):
     for model in models:
         assert_trained(model["plain"], arithmetic.noise("plain"), changes[-1], "raw")
     assert not simulation.records(journal.Transfer)
+    (finding,) = verdict.findings(load_summary(simulation.workspace), [], None)
+    assert finding.startswith("The models of SwarmServerController are not streamed: in swarm learning")

@@ -79,7 +79,7 @@ def test_a_trainer_that_cannot_take_files_gets_nvflares_own_transfer(job):
     assert ways == {("site-1", "files"), ("site-2", "nvflare"), ("site-3", "files")}
     assert job.log("site-2").count("cannot hand tensors to its trainer through files: it did not load") == 1
     assert job.log("site-1").count("handed over task train through files") == parts.ROUNDS
-    lines = "\n".join(wording.conclusions(load_summary(job.workspace)))
+    lines = "\n".join(wording.details(load_summary(job.workspace)))
     assert "At site-1, site-3 the trainer's process got its tensors through files." in lines
     assert "At site-2 the trainer's process got its tensors by NVFlare's own transfer" in lines
 
@@ -101,7 +101,7 @@ def test_the_report_counts_the_trainers_memory_and_shows_the_handover_apart(job)
         assert 10 << 20 < site.trainer_peak_bytes < first
         assert site.site_peak_bytes >= first + 0.8 * site.trainer_peak_bytes
         assert min(record.seconds for record in site.handovers) > 0
-    assert wording.sites_grid(summary).headers[-2:] == ["Memory", "Trainer"]
+    assert wording.sites_grid(summary).headers[-3:] == ["Memory", "Trainer", "Disk"]
 
 
 def test_a_bf16_model_trains_in_a_recipes_default_exchange_format(tmp_path):

@@ -1,10 +1,8 @@
-"""Where a report says that the time and the bytes went, and what it advises."""
+"""Where a report says that the time and the bytes went."""
 
 import json
 import re
 from dataclasses import replace
-
-import pytest
 
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.journal import Ended, Handover, Started, Timing, Transfer, Unused
@@ -28,6 +26,10 @@ ROUND = [
     transfer("quick", "up", 110, 111, coded=500),
     transfer("slow", "up", 127, 132, coded=400, jump=1060),
 ]
+CACHE_ADVICE = (
+    "Set cache=True if several jobs will start from this same model. All but the first of them then skip the first "
+    "download, which was 7.8 KiB here."
+)
 TIMING = Timing(150, 0, 100, 133, 135, 143, False)
 
 
@@ -40,14 +42,14 @@ def test_a_round_follows_the_site_that_it_waited_for_in_the_table_the_page_and_t
     parts = {"waiting": 5, "download": 4, "training": 20, "upload": 5, "aggregation": 9, "saving": 7}
     assert (report["rounds"][0]["seconds"], report["rounds"][0]["time_by_part"]) == (50, parts)
     assert report["total"]["bytes_by_reason"] == {"first_model": 8000, "exact_jump": 1060, "coded": 900, "framing": 40}
-    assert (report["advice"], report["unused_results"]) == (["80% of the bytes were first downloads; set `cache`"], 1)
+    assert (report["advice"], report["unused_results"]) == ([CACHE_ADVICE], 1)
 
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
     table = capsys.readouterr().out
-    assert table.splitlines()[-2] == f"Advice: {report['advice'][0]}"
+    assert f"Next: {CACHE_ADVICE}" in table.partition("\n\n")[0]
     for text in (table, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
         assert re.search(r"all +50 s +10% +8% +40% +10% +18% +14%", text)
-        assert re.search(r"Exact: large steps +1.0 KiB +10.6%", text) and report["advice"][0] in text
+        assert re.search(r"Exact: very large updates +1.0 KiB +10.6%", text) and report["advice"][0] in text
 
 
 def test_the_handover_is_taken_out_of_the_training_of_the_site_that_the_round_waited_for(tmp_path, capsys):
@@ -63,7 +65,7 @@ def test_the_handover_is_taken_out_of_the_training_of_the_site_that_the_round_wa
     assert [report["total"][key] for key in keys] == [8, ["files", "nvflare"], 9]
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
     for text in (capsys.readouterr().out, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
-        assert re.search(r"Handover +Training.*all +50 s +10% +8% +4% +36% +10%", text, re.S)
+        assert re.search(r"Handover +Train.*all +50 s +10% +8% +4% +36% +10%", text, re.S)
 
 
 def test_saving_the_best_model_a_late_result_and_a_second_workflow(tmp_path):
@@ -86,7 +88,7 @@ def test_saving_the_best_model_a_late_result_and_a_second_workflow(tmp_path):
 
 def test_a_journal_of_the_first_release_says_what_it_does_not_know():
     summary = load_summary(FIXTURES / "journal-1.jsonl")
-    assert (summary.total.bytes_by_reason, summary.time_by_part, summary.advice) == ({"unrecorded": 140}, None, [])
+    assert (summary.total.bytes_by_reason, summary.time_by_part, advise(summary, 1)) == ({"unrecorded": 140}, None, [])
 
 
 def test_the_ends_count_each_frame_under_its_reason(tmp_path):
@@ -100,19 +102,3 @@ def test_the_ends_count_each_frame_under_its_reason(tmp_path):
     assert (set(down.frame_bytes), set(up.frame_bytes)) == ({"catch_up", "ineligible"}, {"coded", "ineligible", "jump"})
     assert down.frame_bytes["ineligible"] == up.frame_bytes["ineligible"] == model["w1"].nbytes
     assert all(0.95 * meter.wire_bytes < meter.frame_bytes.total() <= meter.wire_bytes for meter in (down, up))
-
-
-@pytest.mark.parametrize(
-    ("sent", "spent", "codec", "cache", "expected"),
-    [
-        ({"coded": 9, "framing": 1}, {"training": 5, "upload": 4, "saving": 1}, "mxfp4", False, []),
-        ({"coded": 1}, {"download": 4, "upload": 4, "training": 2}, "mxfp4", False, ["80% of a round; `compact`"]),
-        ({"coded": 1}, {"download": 1}, "compact", False, []),
-        ({"first_model": 1}, None, "raw", True, ["`cache add`"]),
-        ({"exact_codec": 1}, {"training": 9, "upload": 1}, "raw", False, ["`mxfp4`", "90% of a round was the slowest"]),
-        ({"first_model": 3, "catch_up": 7}, {"waiting": 4, "saving": 6}, "mxfp4", False, ["70%", "60%", "40%"]),
-    ],
-)
-def test_advice_follows_from_the_figures_and_is_at_most_three_lines(sent, spent, codec, cache, expected):
-    lines = advise(sent, spent, codec, cache, 0)
-    assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected))

@@ -72,3 +72,4 @@ def test_the_report_joins_the_journal_and_tensorboard(tmp_path):
     written = {tag for file in find_event_files(events) for tag, *_ in read_scalars(file) if "/" in tag}
     assert {re.sub("/(down|up)/", "/DIRECTION/", tag) for tag in written} == documented
     assert summary.status == "finished"
+    assert summary.server_disk_bytes > 0 and summary.total.site_disk_bytes > 0

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -158,7 +159,7 @@ def test_one_page_compares_workspaces_and_loads_nothing(tmp_path, report):
     result = report(*folders, "--json", "--html", tmp_path / "new" / "page.html")
     assert [job["codec"] for job in result["workspaces"]] == ["mxfp4", "raw"]
     page = Page(tmp_path / "new" / "page.html")
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 7
     assert {("text", "lossy"), ("text", "exact"), ("text", "9 others")} <= set(page.texts)
     assert all(link.startswith("#") for link in page.links)
 
@@ -168,6 +169,51 @@ def test_a_long_wide_job_fits_the_terminal(tmp_path, report):
     journal.add(Metrics(START, "site-1", "train", 0, {f"other_metric_{n}": n for n in range(9)}))
     lines = report(tmp_path).splitlines()
     header = next(line for line in lines if line.startswith("Round"))
-    assert len(lines) < 55 and "accuracy" in header and "other_metric_8" not in header
+    assert len(lines) < 60 and "accuracy" in header and "other_metric_8" not in header
     assert any(line.startswith("199 ") for line in lines)
-    assert any(line.startswith("Also in") and "other_metric_8" in line for line in lines)
+    assert any(line.startswith("Other metrics") and "other_metric_8" in line for line in lines)
+
+
+def of_a_trainer(folder):
+    journal = simulated(folder, metric="eval_loss")
+    logged = dict.fromkeys(["epoch", "eval_runtime", "eval_steps_per_second", "grad_norm", "learning_rate"], 1.0)
+    for number in range(3):
+        journal.add(Metrics(START, "site-1", "train", number, {**logged, "train_loss": 9.0, "reward": 2.0}))
+
+
+def captions(file):
+    return [text for tag, text in Page(file).texts if tag == "figcaption"]
+
+
+def test_a_trainers_loss_comes_first_for_each_site_and_its_bookkeeping_is_not_plotted(tmp_path, report):
+    of_a_trainer(tmp_path)
+    text = report(tmp_path, "--html", page := tmp_path / "page.html")
+    assert captions(page)[:4] == ["eval_loss", "train_loss", "reward", "Bytes by round"]
+    first_plot = page.read_text().split("</svg>")[0]
+    assert all(f">{label}</text>" in first_plot for label in ("site-1", "site-2", "mean"))
+    assert "mean eval_loss went from 0.0150 in round 0 to 0.2150 in round 2." in text
+    assert re.search(r"site-2 +0.0200 in round 0 +0.2200 in round 2", text)
+
+
+def test_metric_chooses_and_a_wrong_one_gets_the_list(tmp_path, report, capsys):
+    of_a_trainer(tmp_path)
+    text = report(tmp_path, "--metric", "epoch", "--metric", "reward", "--html", tmp_path / "page.html")
+    assert captions(tmp_path / "page.html")[:3] == ["epoch", "reward", "Bytes by round"]
+    assert re.search(r"Error +epoch +reward\n", text)
+    assert main(["report", str(tmp_path), "--metric", "los"]) == 1
+    assert "no metric 'los'; the metrics are eval_loss, train_loss, reward," in capsys.readouterr().err
+
+
+def test_the_report_opens_with_what_was_saved_on_a_given_link(tmp_path, report):
+    simulated(tmp_path).add(transfer("site-1", 2, "up", wire=3000))
+    # The busiest site of each round has 2,000, 2,000 and 5,000 bytes, for tensors of 8,000, 8,000 and 12,000.
+    saved = report(tmp_path, "--link", "1kbit", "--json")["saved"]
+    assert saved["bytes"] == 52_000 - 15_000
+    assert [saved[key] for key in ("sent_seconds", "seconds")] == pytest.approx([72 / 0.95, 152 / 0.95])
+    lines = report(tmp_path, "--link", "1kbit").splitlines()
+    assert lines[1].startswith("Saved 36.1 KiB") and lines[2].startswith("At 1 kbit/s a site, that takes 76 s instead")
+
+
+def test_a_job_that_died_without_a_word_says_what_is_known(tmp_path, report):
+    simulated(tmp_path, end="aborted")
+    assert "it was aborted, by a person or because" in report(tmp_path).splitlines()[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -108,6 +109,7 @@ class ClientTask:
             if (models := self._first_models()) or client.cache:
                 download.look_up(client.cache.open() if client.cache else None, models, caller)
             download.run(caller, options, meter)
+            client.pages.release(math.inf)  # the trainer's result may need their room
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
         self._received = download.received()

@@ -178,6 +178,8 @@ class Download:
             self._lookup.keep(index, spec, data)
         start, copy = first_bytes(data, spec.form), self._kept.get(spec.name)
         self._received[index] = Received(index, spec, checksum, start, entry.terms, copy, entry.keep)
+        if self._places.is_copy(index):  # one chunk may replace much of the model, so the old file goes at once
+            self._commit(everything=False)
 
     @keeping_files_open()
     def _commit(self, *, everything: bool) -> None:
