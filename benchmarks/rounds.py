@@ -50,8 +50,9 @@ def exact() -> list[bool]:
 
 
 def packed() -> list[bool]:
-    cases = [Case(variant, mbit=GIGABIT) for variant in ("plain", "tuned", "mxfp4")]
-    plain, tuned, stock, disk, dense = compare(*cases, *(Case(codec, mbit=GIGABIT, disk=True) for codec in LOSSY))
+    """NVFlare's rounds only wait for the link, so one run of each is enough."""
+    plain, tuned = (once(variant, mbit=GIGABIT) for variant in ("plain", "tuned"))
+    stock, disk, dense = compare(Case("mxfp4", mbit=GIGABIT), *(Case(c, mbit=GIGABIT, disk=True) for c in LOSSY))
     peer, raw = min(plain.seconds, tuned.seconds), once("raw")
     return [
         verdict("mxfp4, bytes over plain's", stock.mib / plain.mib, at_most=0.136),

@@ -129,7 +129,7 @@ class Options:
                     )
         options = cls(**merged)
         if options.bits is not None and not TABLE[options.codec].takes_target:
-            raise ConfigError(f"bits is the rate of the codec {COMPACT}, but the codec is {options.codec}")
+            raise ConfigError(f"bits applies only to the codec {COMPACT}, and the codec is {options.codec}")
         return options
 
     def at_this_site(self, environment: Mapping[str, str]) -> Options:

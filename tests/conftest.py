@@ -2,11 +2,14 @@ import gc
 import os
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 # The tests' processes outnumber the cores, and torch's idle threads would spin. It is set before torch is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # transformers would ask the Hub for kernels.
 os.environ["USE_HUB_KERNELS"] = "0"
+# Hypothesis also draws constants from whichever of our modules are loaded, so a seed alone would not fix its examples.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -144,7 +144,7 @@ def test_the_best_loss_is_the_lowest(arguments, mode):
         ({"num_round": 3}, "no argument 'num_round'. Did you mean 'num_rounds'"),
         ({"optimiser": "sgd"}, "Did you mean 'optimizer'"),
         ({"codec": "compat"}, "unknown codec 'compat'"),
-        ({"bits": 1}, "bits is the rate of the codec compact"),
+        ({"bits": 1}, "bits applies only to the codec compact"),
         ({"dtype": "bf16"}, "dtype must be one of"),
         ({"model": None}, "give the recipe a model"),
         ({"model": "absent.safetensors"}, "absent.safetensors does not exist here"),

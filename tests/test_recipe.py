@@ -147,7 +147,7 @@ def test_a_bad_option_fails_as_the_job_is_built_and_leaves_it_unchanged(tmp_path
 
 
 def test_what_enable_streaming_refuses():
-    with pytest.raises(ValueError, match="bits is the rate of the codec compact, but the codec is mxfp4"):
+    with pytest.raises(ValueError, match="bits applies only to the codec compact, and the codec is mxfp4"):
         enable_streaming(recipe(), "mxfp4", bits=1)
     with pytest.raises(TypeError, match="Recipe or FedJob, not str"):
         enable_streaming("job")

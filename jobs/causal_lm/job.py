@@ -35,7 +35,7 @@ def parse_args() -> argparse.Namespace:
     add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and a GPU's passes (fp32)")
     add("--data", type=absolute, metavar="DIR", help="text in DIR/SITE_NAME, or else DIR (Python's language reference)")
     add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
-    add("--bits", type=float, metavar="BITS", help="a value, with --codec compact")
+    add("--bits", type=float, metavar="BITS", help="the fewest bits a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
     add(
         "--lora",

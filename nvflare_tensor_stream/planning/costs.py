@@ -35,9 +35,11 @@ _OF_AN_UPDATE = {2: (0.05, 0.3, 0.85), 4: (0.5, 0.72, 0.9), 8: (0.5, 0.85, 1.0)}
 _OF_A_MODEL = {2: (0.65, 0.8, 1.0), 4: (0.8, 0.9, 1.0), 8: (0.5, 0.95, 1.0)}
 # A link is judged once it has held a transfer this long. One that is near the threshold may be judged either way.
 _JUDGED_SECONDS, _THRESHOLD = 0.5, (1.3, 1.0, 0.8)
+# Sites share a link unevenly, so one may seem slow for a moment at this many times the threshold.
+_UNEVEN = 1.7
 # A guessed adapter's size, over the guess.
 _GUESS = (0.4, 1.0, 2.0)
-_BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 1000
+_BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 10_000  # NVFlare's own messages too
 
 # Bytes of the model a second, on two cores: a site's coding, the server's handling of results, and its saving.
 _SITE_RATE, _RESULT_RATE, _SAVE_RATE = 0.5e9, 1.5e9, 0.5e9
@@ -214,7 +216,10 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
     nbytes = (job.saved_models(case) + 1) * model.named_bytes + model.rewritten * model.nbytes + 2 * _server_state(job)
     step = _update_bytes(job, FINE if job.new_adapter and codec != RAW else codec, MOST)
     # The copy that the sites hold, with the step to it. On a fast link, raw needs it only for what is frozen.
-    nbytes += model.nbytes + step if codec != RAW or job.is_slow(LEAST) else model.nbytes - trained
+    if codec != RAW or job.is_slow(LEAST):
+        nbytes += model.nbytes + step
+    else:
+        nbytes += model.nbytes - trained * (job.server_link / job.sites >= 8 * SLOW_RATE * _UNEVEN)
     result = job.widening * model.nbytes if job.widening > 1 else trained if codec == RAW else step
     return nbytes + job.sites * result
 

@@ -233,7 +233,7 @@ class Download:
         copy_of_damaged = entry.plan.method == Method.COPY and entry.plan.ref in self._asked_again
         if entry.position in self._asked_again or not (entry.plan.base or copy_of_damaged):
             raise PeerError(
-                f"{spec.key!r} arrived unlike the server's digest of it. Does a server "
+                f"{spec.key!r} does not match the server's checksum. Does a server "
                 "component or filter change the model in place while it is being sent?"
             )
         if entry.plan.base:

@@ -293,4 +293,6 @@ def _first_trend(source: Source) -> Trend | None:
 
 
 def _warn_of_damage(key: Key) -> None:
-    log.warning("the replica of %r is damaged, so it is sent exactly", key.name.removeprefix(WEIGHTS_PREFIX))
+    log.warning(
+        "the server's copy of %r is damaged, so the tensor is sent exactly", key.name.removeprefix(WEIGHTS_PREFIX)
+    )
