@@ -58,8 +58,7 @@ def _saved(summary: Summary, link: float | None) -> Iterator[str]:
     yield f"Saved {size(saved)}: {sent}" if saved > 0 else f"Saved no bytes: {sent}"
     if link:
         _, ours, whole = savings(total.transfers, link)
-        less = f", so {duration(whole - ours)} less" if whole > ours else ""
-        yield f"At {rate(link)} a site, that takes {duration(ours)} instead of {duration(whole)}{less}."
+        yield f"At {rate(link)} a site, that takes {duration(ours)} instead of {duration(whole)}."
     if summary.codec == COMPACT and (bits := total.bits):
         ways = (f"{own:.2f} {way}" for way in ("down", "up") if (own := total.direction(way).bits))
         yield f"compact spent {bits:.2f} bits a value ({', '.join(ways)})."
@@ -71,7 +70,7 @@ def _saved(summary: Summary, link: float | None) -> Iterator[str]:
 
 
 def _quality(summary: Summary, metrics: Sequence[str]) -> Iterator[str]:
-    for name in metrics[:1]:
+    for name in [name for name in metrics if name in summary.metric_names][:1]:
         points = [(round, totals.metrics[name]) for round, totals in summary.rounds.items() if name in totals.metrics]
         if len(points) > 1:
             first, last = (f"{number(value)} in round {round}" for round, value in (points[0], points[-1]))
