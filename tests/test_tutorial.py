@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nvflare_tensor_stream.journal import Metrics, Transfer
+from nvflare_tensor_stream.journal import Transfer
+from nvflare_tensor_stream.reporting.summary import load_summary
 
 from . import tiny_gpt2
 from .command import records
@@ -41,8 +42,10 @@ def test_the_tutorial_goes_from_nothing_to_better_models(tmp_path):
     models = map(AutoModelForCausalLM.from_pretrained, (start, full / "app_server/model", tmp_path / "merged"))
     before, *after = (model(input_ids=tokens.view(8, 32), labels=tokens.view(8, 32)).loss.item() for model in models)
     assert max(after) < before - 0.01
-    starts = ({m.site: m.values["eval_loss"] for m in records(job, Metrics) if m.round == 0} for job in (full, lora))
-    assert next(starts) == pytest.approx(next(starts)), "a new adapter changes nothing"
+    whole, adapted = (load_summary(job).by_site_and_round("eval_loss") for job in (full, lora))
+    assert all(adapted[site][0] == pytest.approx(whole[site][0]) for site in whole), "a new adapter changes nothing"
+    assert {each.round for each in records(lora, Transfer)} == {2} and "Resumed at round 2" in done.stdout
+    assert all([round for round, _ in points] == [0, 1, 2] and points[2][1] < points[1][1] for points in adapted.values())
 
     downloads = [each for each in records(full, Transfer) if (each.round, each.direction) == (0, "down")]
     assert len(downloads) == 2 and all(each.skipped_bytes > 0.99 * each.raw_bytes for each in downloads)

@@ -126,7 +126,7 @@ def _by_bytes(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterator[s
 def _comparisons(jobs: Mapping[str, Summary]) -> Iterator[str]:
     yield _figure("Bytes by round", "Summed over sites and both directions.", plots.bytes_by_round(jobs))
     if any(job.total.error for job in jobs.values()):
-        note = "The share of an update that was lost, at the worst site. Up to 60% is usual for compact, and 12% for mxfp4."
+        note = "The share of an update that the worst site lost. Up to 60% is usual for compact, and 12% for mxfp4."
         yield _figure("Quantisation error", note, plots.error_by_round(jobs))
     if any(job.total.bits for job in jobs.values()):
         yield _figure("Bits a value", "Of the updates that went in the job's codec.", plots.bits_by_round(jobs))

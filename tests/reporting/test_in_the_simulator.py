@@ -67,7 +67,7 @@ def test_the_report_joins_the_journal_and_tensorboard(tmp_path):
     sent = sum(frame.groupby("step")["value"].sum() for frame in frames.values())
     assert sent.to_dict() == pytest.approx({n: totals.wire_bytes for n, totals in summary.rounds.items()})
 
-    manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "journal.md").read_text()
     documented = set(re.findall(r"`(tensor_stream/(?:DIRECTION/)?\w+)`", manual))
     written = {tag for file in find_event_files(events) for tag, *_ in read_scalars(file) if "/" in tag}
     assert {re.sub("/(down|up)/", "/DIRECTION/", tag) for tag in written} == documented

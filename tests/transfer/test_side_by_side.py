@@ -15,7 +15,7 @@ from nvflare_tensor_stream.options import LOSSY_CODECS
 from ..ends import Federation
 from ..site.hazards import UPDATE, WEIGHT, noise, rms
 
-# In ordinary updates of one site, as docs/codecs.md states.
+# In ordinary updates of one site, as docs/lossy-codecs.md states.
 MOST_APART = {**dict.fromkeys(LOSSY_CODECS, 1.0), "compact": 3.0}
 seeds = st.integers(0, 2**16)
 

@@ -1,1 +1,1 @@
-"""The `compact` codec. docs/compact.md describes it and its frames."""
+"""The `compact` codec. docs/compact.md describes it, and docs/wire-format.md its frames."""
