@@ -203,6 +203,19 @@ def test_only_a_finished_job_has_a_trained_model(tmp_path):
     assert recipe.trained_model(run) == app / "FL_global_model.safetensors"
 
 
+def test_a_failed_simulation_raises_with_the_trainers_error(tmp_path, monkeypatch):
+    def deploy(env, job):
+        (folder := tmp_path / "runs/fedavg/server").mkdir(parents=True)
+        notes = journal.Journal(folder / journal.JOURNAL_NAME)
+        notes.add(journal.Failure(0, "site-2", "train", 1, "KeyError: 'x'", False))
+        notes.add(journal.Failure(1, "server", "", None, "site-2: KeyError: 'x'", True))
+        raise RuntimeError("Simulation failed with return code 2")
+
+    monkeypatch.setattr(SimEnv, "deploy", deploy)
+    with pytest.raises(TensorStreamError, match="did not finish: site-2: KeyError: 'x'"):
+        build().run(SimEnv(num_clients=2, workspace_root=str(tmp_path / "runs")))
+
+
 class TestWithTransformers:
     pytestmark = with_transformers
 

@@ -45,7 +45,9 @@ def test_the_tutorial_goes_from_nothing_to_better_models(tmp_path):
     whole, adapted = (load_summary(job).by_site_and_round("eval_loss") for job in (full, lora))
     assert all(adapted[site][0] == pytest.approx(whole[site][0]) for site in whole), "a new adapter changes nothing"
     assert {each.round for each in records(lora, Transfer)} == {2} and "Resumed at round 2" in done.stdout
-    assert all([round for round, _ in points] == [0, 1, 2] and points[2][1] < points[1][1] for points in adapted.values())
+    assert all(
+        [round for round, _ in points] == [0, 1, 2] and points[2][1] < points[1][1] for points in adapted.values()
+    )
 
     downloads = [each for each in records(full, Transfer) if (each.round, each.direction) == (0, "down")]
     assert len(downloads) == 2 and all(each.skipped_bytes > 0.99 * each.raw_bytes for each in downloads)

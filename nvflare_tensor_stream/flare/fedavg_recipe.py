@@ -20,7 +20,7 @@ from nvflare.recipe.spec import ExecEnv
 
 from .. import PACKAGE
 from ..errors import ConfigError, TensorStreamError
-from ..journal import JOURNAL_NAME, Ended, Failure, parse_record
+from ..journal import JOURNAL_NAME, Ended, Failure, Record, parse_record
 from ..options import OPTION_NAMES, lists_options
 from ..policy.quorum import Quorum
 from ..system.documents import lines
@@ -185,7 +185,13 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
             emptied = Path(env.workspace_root, self.name).resolve() if isinstance(env, SimEnv) else None
             if emptied and path.is_absolute() and path.resolve().is_relative_to(emptied):
                 raise ConfigError(f"the simulator would delete {path}; copy it elsewhere, or give the job another name")
-        return super().run(env, server_exec_params, client_exec_params)
+        try:
+            return super().run(env, server_exec_params, client_exec_params)
+        except RuntimeError as error:  # the simulator's gives only an exit status
+            workspace = Path(env.workspace_root, self.name) if isinstance(env, SimEnv) else None
+            if any(isinstance(each, Failure) for each in _read_journal(workspace)[1]):
+                raise _unfinished(workspace) from error
+            raise
 
     def enable_tensor_streaming(self, *_: Any, **__: Any) -> None:
         raise ConfigError(ALREADY_STREAMED)
@@ -196,14 +202,12 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         It raises unless the job has finished, which neither the simulator nor a download shows.
         """
         workspace = run.get_result(clean_up=False)
-        journal = next(Path(workspace).rglob(JOURNAL_NAME), None) if workspace else None
-        records = list(map(parse_record, lines(journal))) if journal else []
+        journal, records = _read_journal(workspace)
         if journal and any(isinstance(each, Ended) and each.status == "finished" for each in records):
             for path in (journal.parent / "app_server" / name for name in _RESULTS):
                 if path.is_file() or any(path.glob("*.safetensors")):
                     return path
-        cause = next((f": {each.message}" for each in records if isinstance(each, Failure)), "")
-        raise TensorStreamError(f"the job did not finish{cause}. Its logs are under {workspace}")
+        raise _unfinished(workspace)
 
     def _start_from(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments from which NVFlare's recipe gets its first model."""
@@ -225,6 +229,19 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         if self._local:
             self._local.pack_into(building.job_of(self))
             self._local = None
+
+
+def _read_journal(workspace: str | Path | None) -> tuple[Path | None, list[Record | None]]:
+    journal = next(Path(workspace).rglob(JOURNAL_NAME), None) if workspace else None
+    return journal, list(map(parse_record, lines(journal))) if journal else []
+
+
+def _unfinished(workspace: str | Path | None) -> TensorStreamError:
+    failures = [each for each in _read_journal(workspace)[1] if isinstance(each, Failure)]
+    cause = next((f": {each.message}" for each in sorted(failures, key=lambda each: not each.fatal)), "")
+    return TensorStreamError(
+        f"the job did not finish{cause}. Its logs are under {workspace}, and `nvflare-tensor-stream report` reads them"
+    )
 
 
 def _check_names(arguments: dict[str, Any]) -> None:

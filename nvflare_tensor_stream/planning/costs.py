@@ -239,5 +239,6 @@ def _site_disk(job: Job, codec: str) -> float:
 def _plain_room(job: Job, case: int) -> tuple[float, float, float, float]:
     nbytes = _scale(job, case) * job.model.named_bytes
     server = _SERVER_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.widening * job.sites) * nbytes
+    server += _TRANSFORMERS_BYTES * job.model.of_transformers
     disk = _on_disk(job, job.saved_models(case) * job.model.named_bytes)
     return server, disk, _SITE_BYTES + _PLAIN_SITE_COPIES[case] * nbytes, 0

@@ -29,7 +29,7 @@ def advise(summary: Summary, link: float | None = None) -> list[str]:
 def _after_a_failure(summary: Summary) -> Iterator[str]:
     sites = ", ".join(sorted({failure.site for failure in summary.failures if not failure.fatal}))
     if sites and summary.status == "failed":
-        yield f"Fix the error at {sites}. The log there has the whole message."
+        yield f"Fix the error at {sites}. The site's log.txt has the whole message."
     if summary.next_round is not None:
         yield f"Run the job again with the same resume folder. It will go on with round {summary.next_round}."
     elif any(totals.timings for totals in list(summary.rounds.values())[:-1]):

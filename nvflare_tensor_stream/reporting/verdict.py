@@ -54,11 +54,11 @@ def _saved(summary: Summary, link: float | None) -> Iterator[str]:
             yield "No transfer has finished yet." if summary.status == "running" else "No transfer finished."
         return
     saved = total.raw_bytes - total.wire_bytes
-    sent = f"sent {size(total.wire_bytes)} for {size(total.raw_bytes)} of tensors ({share(total)})."
-    yield f"Saved {size(saved)}: {sent}" if saved > 0 else f"Saved no bytes: {sent}"
+    sent = f"Sent {size(total.wire_bytes)} for {size(total.raw_bytes)} of tensors ({share(total)})"
+    yield f"{sent}, a saving of {size(saved)}." if saved > 0 else f"{sent}."
     if link:
         _, ours, whole = savings(total.transfers, link)
-        yield f"At {rate(link)} a site, that takes {duration(ours)} instead of {duration(whole)}."
+        yield f"At {rate(link)} a site, sending that takes {duration(ours)} instead of {duration(whole)}."
     if summary.codec == COMPACT and (bits := total.bits):
         ways = (f"{own:.2f} {way}" for way in ("down", "up") if (own := total.direction(way).bits))
         yield f"compact spent {bits:.2f} bits a value ({', '.join(ways)})."

@@ -42,7 +42,8 @@ def headline(summary: Summary) -> str:
         quiet = time.time() - summary.last_time
         stale = summary.last_time and quiet > _QUIET_SECONDS
         state = f"running or killed, with no record for {duration(quiet)}" if stale else "running"
-    sizes = f"{counted(len(summary.rounds), 'round')}, {counted(len(summary.total.by_site()), 'site')}"
+    begun = " begun" if summary.rounds and summary.status != "finished" else ""
+    sizes = f"{counted(len(summary.rounds), 'round')}{begun}, {counted(len(summary.total.by_site()), 'site')}"
     return printable(f"{state}; {sizes}, codec {summary.codec}")
 
 

@@ -211,7 +211,9 @@ def test_the_report_opens_with_what_was_saved_on_a_given_link(tmp_path, report):
     assert saved["bytes"] == 52_000 - 15_000
     assert [saved[key] for key in ("sent_seconds", "seconds")] == pytest.approx([72 / 0.95, 152 / 0.95])
     lines = report(tmp_path, "--link", "1kbit").splitlines()
-    assert lines[1].startswith("Saved 36.1 KiB") and lines[2].startswith("At 1 kbit/s a site, that takes 76 s instead")
+    assert lines[1].endswith("a saving of 36.1 KiB.") and lines[2].startswith(
+        "At 1 kbit/s a site, sending that takes 76 s instead"
+    )
 
 
 def test_a_job_that_died_without_a_word_says_what_is_known(tmp_path, report):
