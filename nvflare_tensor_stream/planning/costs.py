@@ -119,8 +119,7 @@ class _Round(NamedTuple):
 
 def costs(job: Job, codec: str, case: int = LIKELY) -> Costs:
     if codec == PLAIN:
-        whole = _scale(job, case) * job.model.named_bytes
-        first = early = later = _Round(whole, job.widening * whole)
+        first = early = later = _Round(*(_sent(job, case, n * job.model.named_bytes) for n in (1, job.widening)))
     else:
         later = _updates(job, codec, case)
         early = _updates(job, FINE, case) if job.new_adapter and codec != RAW else later
@@ -218,8 +217,10 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
     # The copy that the sites hold, with the step to it. On a fast link, raw needs it only for what is frozen.
     if codec != RAW or job.is_slow(LEAST):
         nbytes += model.nbytes + step
+    elif job.server_link / job.sites < 8 * SLOW_RATE * _UNEVEN:
+        nbytes += model.nbytes
     else:
-        nbytes += model.nbytes - trained * (job.server_link / job.sites >= 8 * SLOW_RATE * _UNEVEN)
+        nbytes += model.nbytes - trained
     result = job.widening * model.nbytes if job.widening > 1 else trained if codec == RAW else step
     return nbytes + job.sites * result
 

@@ -71,10 +71,10 @@ class Plan:
         )
 
     def lines(self) -> list[str]:
-        """To paste. The recipe needs a real model."""
+        """To paste. The recipe needs a real model, and for LoRA one that PEFT can adapt."""
         job, codec = self.job, costs.recommended(self.job)
         line = f'enable_streaming(recipe, codec="{codec}")'
-        if self.kind == SIZE:
+        if self.kind == SIZE or job.model.guessed:
             return [line]
         arguments = {"model": self.source, "min_clients": job.sites, "num_rounds": job.rounds}
         arguments |= {"train_script": "client.py", "codec": codec, "dtype": self.dtype, "optimizer": job.optimizer}
@@ -92,6 +92,7 @@ class Plan:
             yield "LoRA adapts the layers that PEFT chooses by default (--lora-targets)."
         if not self.lora:
             yield f"Training changes {100 * job.trained:.3g}% of the model (--trained, --lora)."
+            yield "The model is pretrained. From scratch, the first two rounds cost about what mxint8's do."
         if job.training_seconds:
             yield f"Training takes {duration(job.training_seconds)} a round, and the sites' start is not counted."
         else:
