@@ -141,7 +141,12 @@ FAULTS = {
     "quoted number": (server([ours("TensorServerStreamer", tensor_send_timeout="9")]), client(), "server", "a number"),
     "codecs differ": (server(MX), client(), "client", "codec is 'raw' here, but 'mxfp4'"),
     "bits differ": (server(parts(codec="compact", bits=2)), client(parts(codec="compact")), "client", "bits is unset"),
-    "bits with mxfp4": (server(MX), client(parts(codec="mxfp4", bits=2)), "client", "rate of the codec compact"),
+    "bits with mxfp4": (
+        server(MX),
+        client(parts(codec="mxfp4", bits=2)),
+        "client",
+        "applies only to the codec compact",
+    ),
     "tasks differ": (server(), client(parts(tasks=["train"])), "client", "tasks is ['train'] here"),
     "set twice": (server([*MX[::2], ours("TensorReceiver", codec="zstd")]), client(MX), "server", "set it once"),
     "misspelt option": (server(MX), client(parts(Codec="mxfp4")), "client", "write 'codec'"),

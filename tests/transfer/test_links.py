@@ -172,7 +172,7 @@ def test_part_of_a_result_is_never_handed_over(tmp_path, codec, lost_from):
 def test_a_tensor_changed_in_flight_is_an_error_that_names_it(tmp_path):
     federation, model = Federation(tmp_path, window=1), random_model()
     federation.faults = after(3, lambda deliver, request: (model["w2"].add_(1), deliver(request))[1])
-    with pytest.raises(TensorStreamError, match="'w2' arrived unlike"):
+    with pytest.raises(TensorStreamError, match="'w2' does not match"):
         federation.fetch("a", model)
     task = federation.fetch("a", random_model())
     with pytest.raises(TensorStreamError, match="'w2' changed while"):
