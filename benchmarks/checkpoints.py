@@ -18,7 +18,7 @@ from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_s
 from nvflare_tensor_stream.checkpoint.start import download
 from nvflare_tensor_stream.cli import main as command
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
-from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE, HUB_VARIABLE
+from nvflare_tensor_stream.site_settings import variable
 
 from .harness import MIB, Run, main, simulate, verdict
 from .workload import SITE, Probe, noise
@@ -88,7 +88,9 @@ def first_download() -> list[bool]:
         with tempfile.TemporaryDirectory() as name:
             start = SafetensorsPersistor(DISTILGPT2, dtype=dtype)
             recipe = _recipe(Path(name), "pretrained.py", f"{source} GPT2LMHeadModel", start, 1, 1)
-            run = _run(recipe, Path(name), 1, mbit, {CACHE_VARIABLE: cache, HUB_VARIABLE: hub}, codec="mxfp4")
+            run = _run(
+                recipe, Path(name), 1, mbit, {variable("cache"): cache, variable("hub_cache"): hub}, codec="mxfp4"
+            )
             (first,) = (each for each in run.transfers() if each.direction == "down")
         label = f"{label}, {first.wire_bytes / MIB:.2f} MiB in {first.seconds:.1f} s"
         return verdict(label, first.wire_bytes / (nbytes / 2 if dtype else nbytes), at_most=at_most)
@@ -157,7 +159,7 @@ def _run(
     recipe: FedAvgRecipe, folder: Path, clients: int, mbit: int = 0, site: dict | None = None, **options: object
 ) -> Run:
     enable_streaming(recipe, **options).export(str(folder))
-    run = simulate(folder / "job", folder, clients, mbit, {**OFFLINE, CACHE_VARIABLE: "off", **(site or {})})
+    run = simulate(folder / "job", folder, clients, mbit, {**OFFLINE, variable("cache"): "off", **(site or {})})
     if not run.marks("saved"):
         raise RuntimeError(f"the job saved no model:\n{(folder / 'log.txt').read_text()[-4000:]}")
     return run

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from .codecs import COMPACT, LEAST_BITS, MOST_BITS, TABLE
@@ -27,7 +27,6 @@ LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
-FOLDER_VARIABLE = "NVFLARE_TENSOR_STREAM_FOLDER"
 # Those that a model is trained in.
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)", re.I | re.A)
@@ -131,12 +130,6 @@ class Options:
         if options.bits is not None and not TABLE[options.codec].takes_target:
             raise ConfigError(f"bits applies only to the codec {COMPACT}, and the codec is {options.codec}")
         return options
-
-    def at_this_site(self, environment: Mapping[str, str]) -> Options:
-        """A site's own word on where its working files go wins over the job's."""
-        if folder := environment.get(FOLDER_VARIABLE, "").strip():
-            _check_lasting(FOLDER_VARIABLE, folder)
-        return replace(self, folder=folder or self.folder)
 
     def streams(self, task_name: str) -> bool:
         return self.tasks is None or matches(task_name, self.tasks)

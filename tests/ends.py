@@ -15,6 +15,7 @@ from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.policy.bounds import AVERAGING
 from nvflare_tensor_stream.scratch.cache_rules import CacheRules
 from nvflare_tensor_stream.scratch.folder import Folder
+from nvflare_tensor_stream.site_settings import SiteSettings
 from nvflare_tensor_stream.transfer.client.client import Client
 from nvflare_tensor_stream.transfer.client.upload import Outgoing
 from nvflare_tensor_stream.transfer.server.server import Server
@@ -107,7 +108,7 @@ class Federation:
     def client(self, site):
         """Each task has a new one, as if the site's process had been restarted, unless `lasting` has one."""
         client = self.lasting.get(site) or Client(Folder(self.root / site), self.options, self.clock)
-        rules = CacheRules.of(self.environment)
+        rules = CacheRules.of(SiteSettings.read(self.environment))
         client.cache = rules.for_job(self.options, self.study, self.root)
         client.hub_cache = cached_revisions if rules.allows_hub_cache(self.options) else None
         client.is_slow = lambda: self.is_slow(site)

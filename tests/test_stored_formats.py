@@ -16,7 +16,8 @@ from nvflare_tensor_stream.checkpoint.files import read_checkpoint
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
 from nvflare_tensor_stream.codecs.base import Memory
 from nvflare_tensor_stream.options import Options
-from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE, CacheRules
+from nvflare_tensor_stream.scratch.cache_rules import CacheRules
+from nvflare_tensor_stream.site_settings import SiteSettings, variable
 
 from .ends import assert_same
 from .flare.fedavg import Crash, Job
@@ -88,7 +89,8 @@ def stored_job(folder, resume, crash_in=None, start=FIXTURES / "checkpoint-1.saf
 def test_cache(tmp_path, monkeypatch, version, named_by):
     """One tensor that a job stored, and the index of checkpoint 1, which names it by a relative path."""
     folder = str(shutil.copytree(FIXTURES / f"cache-{version}", tmp_path / "cache"))
-    rules = CacheRules.of({CACHE_VARIABLE: folder} if named_by == "site" else {"XDG_CACHE_HOME": str(tmp_path)})
+    environment = {variable("cache"): folder} if named_by == "site" else {"XDG_CACHE_HOME": str(tmp_path)}
+    rules = CacheRules.of(SiteSettings.read(environment))
     cache = rules.for_job(Options(cache=folder), "default", tmp_path / "workspace").open()
     monkeypatch.chdir(FIXTURES)
     for tensor in (np.arange(100, dtype="<f4"), np.arange(12, dtype="<f4")):

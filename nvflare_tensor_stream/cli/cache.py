@@ -12,7 +12,8 @@ from ..errors import ConfigError
 from ..options import is_hub_name
 from ..reporting.wording import counted
 from ..scratch.cache import Cache
-from ..scratch.cache_rules import CACHE_VARIABLE, CacheRules
+from ..scratch.cache_rules import CacheRules
+from ..site_settings import SiteSettings, variable
 from ..system.text import printable
 from ..system.units import size
 
@@ -30,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument(
             "--cache",
             metavar="DIR",
-            help=f"the cache's folder (default: this site's, as ${CACHE_VARIABLE} or else in ~/.cache)",
+            help=f"the cache's folder (default: this site's, as ${variable('cache')} or else in ~/.cache)",
         )
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = args.cache or CacheRules.of(os.environ).folder
+    folder = args.cache or CacheRules.of(SiteSettings.read(os.environ)).folder
     if not folder:
-        raise ConfigError(f"{CACHE_VARIABLE} is off; name a cache's folder there, or with --cache DIR")
+        raise ConfigError(f"{variable('cache')} is off; name a cache's folder there, or with --cache DIR")
     cache = Cache(Path(folder).expanduser().absolute())
     if args.action == "add":
         _add(cache, [path.expanduser() for path in args.paths])

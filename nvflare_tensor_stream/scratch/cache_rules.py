@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from blake3 import blake3
 
-from ..errors import ConfigError
 from ..options import Options
+from ..site_settings import OFF, SiteSettings
 from .cache import Cache, View
 
-CACHE_VARIABLE = "NVFLARE_TENSOR_STREAM_CACHE"
-BYTES_VARIABLE, SCOPE_VARIABLE = f"{CACHE_VARIABLE}_BYTES", f"{CACHE_VARIABLE}_SCOPE"
-HUB_VARIABLE = "NVFLARE_TENSOR_STREAM_HUB_CACHE"
 DEFAULT_STUDY = "default"
-_DEFAULT_BYTES = 64 << 30
 
 
 class CacheRules(NamedTuple):
@@ -29,22 +24,11 @@ class CacheRules(NamedTuple):
     reads_hub_cache: bool
 
     @classmethod
-    def of(cls, environment: Mapping[str, str]) -> CacheRules:
-        folder, most, scope, hub = (
-            environment.get(name, "").strip() for name in (CACHE_VARIABLE, BYTES_VARIABLE, SCOPE_VARIABLE, HUB_VARIABLE)
-        )
-        if folder and folder.lower() != "off" and not os.path.isabs(os.path.expanduser(folder)):
-            raise ConfigError(f'{CACHE_VARIABLE} must be the absolute path of a folder, or "off", not {folder!r}')
-        if most and not most.isdecimal():
-            raise ConfigError(f"{BYTES_VARIABLE} must be a whole number of bytes, not {most!r}")
-        if scope.lower() not in ("", "study", "site"):
-            raise ConfigError(f'{SCOPE_VARIABLE} must be "study" or "site", not {scope!r}')
-        if hub.lower() not in ("", "on", "off"):
-            raise ConfigError(f'{HUB_VARIABLE} must be "on" or "off", not {hub!r}')
-        usual = os.path.join(environment.get("XDG_CACHE_HOME") or "~/.cache", "nvflare-tensor-stream")
-        path = None if folder.lower() == "off" else Path(os.path.expanduser(folder or usual)).absolute()
-        reads_hub_cache = hub.lower() == "on" if hub else path is not None
-        return cls(path, bool(folder), int(most or _DEFAULT_BYTES), scope.lower() != "site", reads_hub_cache)
+    def of(cls, site: SiteSettings) -> CacheRules:
+        folder = site.cache or os.path.join(site.user_cache, "nvflare-tensor-stream")
+        path = None if folder == OFF else Path(os.path.expanduser(folder)).absolute()
+        reads_hub_cache = path is not None if site.hub_cache is None else site.hub_cache
+        return cls(path, bool(site.cache), site.cache_bytes, site.cache_scope != "site", reads_hub_cache)
 
     def allows_hub_cache(self, options: Options) -> bool:
         return self.reads_hub_cache and options.cache is not False

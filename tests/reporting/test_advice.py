@@ -16,7 +16,7 @@ from nvflare_tensor_stream.options import matches
 from nvflare_tensor_stream.reporting import verdict
 from nvflare_tensor_stream.reporting.advice import advise
 from nvflare_tensor_stream.reporting.summary import load_summary
-from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE
+from nvflare_tensor_stream.site_settings import variable
 from nvflare_tensor_stream.transfer.server.sources import Assignment
 
 from ..ends import Federation, moved, random_model
@@ -33,7 +33,7 @@ def job(tmp_path, make):  # noqa: F811
 
     def job(model=None, task="train", rounds=6, sigma=0.001, **options):
         federation = Federation(tmp_path / f"job-{len(list(tmp_path.glob('job-*')))}", **options)
-        federation.environment = {CACHE_VARIABLE: str(tmp_path / "cache")} if options.get("cache") else {}
+        federation.environment = {variable("cache"): str(tmp_path / "cache")} if options.get("cache") else {}
         monitor = ServerMonitor(federation.options, federation.server._folder.usage, server.context())
         federation.root.mkdir(exist_ok=True)
         monitor.journal.path = monitor.journal.path.rename(federation.root / JOURNAL_NAME)

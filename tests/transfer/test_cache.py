@@ -10,9 +10,8 @@ from safetensors.torch import save_file
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.options import FOLDER_VARIABLE, Options
 from nvflare_tensor_stream.scratch.cache import Cache
-from nvflare_tensor_stream.scratch.cache_rules import BYTES_VARIABLE, CACHE_VARIABLE, SCOPE_VARIABLE, CacheRules
+from nvflare_tensor_stream.site_settings import SiteSettings, variable
 from nvflare_tensor_stream.transfer.server.download import ServedDownload
 from nvflare_tensor_stream.transfer.server.sources import Source
 from nvflare_tensor_stream.wire.calls import Hashes
@@ -43,7 +42,7 @@ def job(tmp_path, cache):
 
 
 def capped(tensors):
-    return {BYTES_VARIABLE: str(int(tensors * TENSOR))}
+    return {variable("cache_bytes"): str(int(tensors * TENSOR))}
 
 
 def tensors_sent(federation, model=MODEL, **how):
@@ -195,14 +194,13 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(job, cache, caplog):
 
 
 def test_a_site_chooses_or_forbids_the_cache(job, cache, tmp_path):
-    assert [tensors_sent(job(site={CACHE_VARIABLE: "OFF"})) for _ in range(2)] == [3, 3]
-    site = {CACHE_VARIABLE: str(tmp_path / "chosen")}
+    assert [tensors_sent(job(site={variable("cache"): "OFF"})) for _ in range(2)] == [3, 3]
+    site = {variable("cache"): str(tmp_path / "chosen")}
     assert [tensors_sent(job(site=site, cache=asked)) for asked in (None, str(tmp_path / "asked"))] == [3, 0]
     assert not cache.path.exists() and not (tmp_path / "asked").exists()
-    for name, value in ((CACHE_VARIABLE, "0"), (BYTES_VARIABLE, "10G"), (SCOPE_VARIABLE, "all")):
+    for name, value in ((variable("cache"), "0"), (variable("cache_bytes"), "10G"), (variable("cache_scope"), "all")):
         with pytest.raises(ValueError, match=f"{name} must be .*, not {value!r}"):
-            CacheRules.of({name: value})
-    assert Options(folder="/job").at_this_site({FOLDER_VARIABLE: "/site"}).folder == "/site"
+            SiteSettings.read({name: value})
 
 
 def test_a_job_that_names_a_folder_keeps_its_saving_and_writes_nothing_there(job, cache, tmp_path):
@@ -238,11 +236,11 @@ def test_a_job_may_ask_for_less_of_its_own_to_be_stored(job, cache):
 
 @pytest.mark.parametrize("chosen", [False, True])
 def test_a_job_learns_nothing_of_another_studys_tensors_unless_the_site_shares_them(job, cache, tmp_path, chosen):
-    site = {CACHE_VARIABLE: str(cache.path)} if chosen else {}
+    site = {variable("cache"): str(cache.path)} if chosen else {}
     assert [tensors_sent(job(study, site)) for study in ("a", "b", "default", "a")] == [3, 3, 3, 0]
     for folder in (cache.path, *cache.path.glob("*"), *cache.path.glob("*/*")):
         assert tensors_sent(job("c", site, cache=str(folder)), training=False) == 3
-    assert [tensors_sent(job(study, {**site, SCOPE_VARIABLE: "site"})) for study in "de"] == [3, 0]
+    assert [tensors_sent(job(study, {**site, variable("cache_scope"): "site"})) for study in "de"] == [3, 0]
     save_file(MODEL, tmp_path / "public.safetensors")
     command(cache, "add", tmp_path / "public.safetensors")
     assert tensors_sent(job("f", site)) == 0
@@ -289,7 +287,7 @@ def test_the_command_names_what_is_wrong_and_adds_nothing(cache, tmp_path, capsy
     ]:
         assert command(cache, *words) == 1
         assert message in capsys.readouterr().err
-    monkeypatch.setenv(CACHE_VARIABLE, "off")
+    monkeypatch.setenv(variable("cache"), "off")
     assert main(["cache", "list"]) == 1 and "--cache DIR" in capsys.readouterr().err
-    monkeypatch.setenv(CACHE_VARIABLE, str(cache.path))
+    monkeypatch.setenv(variable("cache"), str(cache.path))
     assert main(["cache", "add", str(tmp_path / "good.safetensors")]) == 0 and len(list(cache.added())) == 1

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.scratch.cache_rules import CACHE_VARIABLE, HUB_VARIABLE
+from nvflare_tensor_stream.site_settings import variable
 from nvflare_tensor_stream.transfer.server.download import ServedDownload
 
 from ..command import snapshot
@@ -104,8 +104,8 @@ def test_shards_and_torch_files_of_any_revision_serve(job, hub):
         {"name": ""},
         {"name": "lab/other"},
         {"name": "lab/other/../../models--lab--model"},
-        {"site": {HUB_VARIABLE: "OFF"}},
-        {"site": {CACHE_VARIABLE: "off"}},
+        {"site": {variable("hub_cache"): "OFF"}},
+        {"site": {variable("cache"): "off"}},
         {"cache": False},
     ],
     ids=str,
@@ -117,6 +117,6 @@ def test_the_site_looks_only_at_the_named_model_and_only_if_it_may(job, hub, how
 
 
 def test_a_site_may_allow_the_hubs_cache_alone(job):
-    assert tensors_sent(job(site={CACHE_VARIABLE: "off", HUB_VARIABLE: "on"})) == 0
-    with pytest.raises(TensorStreamError, match=f'{HUB_VARIABLE} must be "on" or "off", not \'0\''):
-        tensors_sent(job(site={HUB_VARIABLE: "0"}))
+    assert tensors_sent(job(site={variable("cache"): "off", variable("hub_cache"): "on"})) == 0
+    with pytest.raises(TensorStreamError, match='NVFLARE_TENSOR_STREAM_HUB_CACHE must be "on" or "off", not \'0\''):
+        tensors_sent(job(site={variable("hub_cache"): "0"}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from nvflare.apis.event_type import EventType
@@ -12,6 +13,7 @@ from nvflare.apis.fl_context import FLContext
 
 from ...errors import ConfigError
 from ...options import OPTION_NAMES, Options, lasting_path
+from ...site_settings import SiteSettings
 from ...wire.greeting import Greeting
 from ..patches import building, running, streaming
 from .client_site import Caches, ClientSite
@@ -105,11 +107,12 @@ class StreamComponent(FLComponent):
         everyone = running.handlers(fl_ctx)
         members = [handler for handler in everyone if isinstance(handler, StreamComponent)]
         members += [] if self in members else [self]
-        options, caches, problem = Options(), Caches(), None
+        options, settings, caches, problem = Options(), SiteSettings(), Caches(), None
         try:
             options = Options.merge(member._given() for member in members)
-            options = options.at_this_site(os.environ)
-            caches = caches if running.is_server(fl_ctx) else Caches.of(options, fl_ctx)
+            settings = SiteSettings.read(os.environ, fl_ctx.get_workspace().get_resources_file_path())
+            options = replace(options, folder=settings.folder or options.folder)
+            caches = caches if running.is_server(fl_ctx) else Caches.of(options, settings, fl_ctx)
         except (ConfigError, OSError) as error:
             problem = str(error)
         if any(is_stock_streamer(handler) for handler in everyone):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from ...checkpoint.hub_cache import cached_revisions
 from ...errors import ConfigError, TaskOver, TensorStreamError
 from ...options import Options
 from ...scratch.cache_rules import CacheRules, JobCache
+from ...site_settings import SiteSettings
 from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
@@ -61,8 +61,8 @@ class Caches(NamedTuple):
     hub: bool = False
 
     @classmethod
-    def of(cls, options: Options, fl_ctx: FLContext) -> Caches:
-        rules, own = CacheRules.of(os.environ), None
+    def of(cls, options: Options, settings: SiteSettings, fl_ctx: FLContext) -> Caches:
+        rules, own = CacheRules.of(settings), None
         if rules.applies_to(options):
             own = rules.for_job(options, job_facts.study_of(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir()))
         return cls(own, rules.allows_hub_cache(options))
