@@ -189,7 +189,7 @@ def same_failure() -> list[bool]:
         submissions = len(place.job_command("list"))
     return [
         verdict("the exit status", status, at_least=1),
-        verdict("mentions of the cause in its last line", error.count("this site's data are damaged"), at_least=1),
+        verdict("mentions of the cause in its last line", error.count("site-2: ValueError"), at_least=1),
         verdict("rounds that the resume folder has, whole", folder.round + 1, at_least=2),
         verdict("submissions", submissions, at_most=6),
     ]

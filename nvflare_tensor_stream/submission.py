@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 # The name of the note in a job's meta, of the command that reads the journal, and of the job's group of statistics.
 NAME = "nvflare_tensor_stream"
 _PROPERTIES = "custom_props"
+SERVER_RESTARTED, SITE_DIED = "the server was restarted", "a site's job process died"
 
 
 class Note(NamedTuple):
-    """It is empty in a job that was submitted in any other way."""
+    """What `submit` adds to a job's meta. It is empty in a job that was submitted in any other way.
+
+    Every site gets a job's meta, so the note holds nothing of any site's: no name, and no error.
+    """
 
     fingerprint: str = ""  # of the job's files
-    why: str = ""  # the job before this one ended
+    why: str = ""  # the job before this one ended, if its journal cannot say: one of the fixed phrases above
 
     @classmethod
     def of(cls, meta: Mapping[str, Any]) -> Note:

@@ -17,7 +17,7 @@ from blake3 import blake3
 from ..data.json_io import replace_file
 from ..errors import ConfigError, TensorStreamError
 from ..reporting.wording import counted
-from ..submission import Note
+from ..submission import SERVER_RESTARTED, SITE_DIED, Note
 from ..system.documents import read_object
 from .admin import Admin, RefusedError, UnreachableError
 from .changes import JobFolder, write_config
@@ -67,7 +67,7 @@ class Supervisor:
                 return outcome
             self._display.interrupt(f"Job {remote.id} ended: {cause}")
             self._wait_for_sites(remote)
-            remote = self._submit(cause)
+            remote = self._submit(SERVER_RESTARTED if status == LOST else SITE_DIED if watch.was_aborted else "")
 
     def watch(self, remote: RemoteJob) -> Watch:
         return Watch(self._display, [], remote, self._workspace.log)
@@ -124,7 +124,7 @@ class Supervisor:
         job, token = self._job, secrets.token_hex(16)
         replace_file(self._workspace.submission, json.dumps({"version": RECORD_VERSION, "token": token}).encode())
         meta = Note(self._fingerprint, why or "").added_to(job.meta)
-        if why and job.quorum:  # a run that is under way goes on with its quorum
+        if why is not None and job.quorum:  # a run that is under way goes on with its quorum
             meta["min_clients"] = job.least_sites
         write_config(job.meta_file, meta)
         try:
@@ -150,7 +150,7 @@ class Supervisor:
                     self._display.announce("the server is storing the result, or waiting for a site that has gone")
                 self._pause_since(began)
             if status == LOST:
-                return Outcome(watch, result / "workspace", None, "the server was restarted"), status
+                return Outcome(watch, result / "workspace", None, SERVER_RESTARTED), status
             self._display.stage = "downloading"
             shutil.rmtree(result, ignore_errors=True)
             self._patiently(partial(remote.download, result, required=status == COMPLETED))
@@ -158,11 +158,7 @@ class Supervisor:
         # NVFlare calls a job that finished without one of its sites abnormal.
         if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):
             return Outcome(watch, result / "workspace", None), status
-        refusal = (
-            "a site's job process died"
-            if watch.was_aborted
-            else "; ".join([f"its status is {status}", *remote.problems])
-        )
+        refusal = SITE_DIED if watch.was_aborted else "; ".join([f"its status is {status}", *remote.problems])
         return Outcome(watch, result / "workspace", refusal, "it was aborted" if status == ABORTED else None), status
 
     def _wait_for_sites(self, ended: RemoteJob) -> None:

@@ -123,11 +123,11 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def test_it_submits_again_until_the_job_finishes_and_tells_the_new_job_why(server, submit):
+def test_it_submits_again_until_the_job_finishes_and_puts_nothing_of_a_sites_in_the_meta(server, submit):
     server.endings = [FAILS, ADVANCES, FAILS, ADVANCES, FAILS, FINISHES]
     status, output = submit("--attempts", "2")
     assert (status, server.endings) == (0, []) and "finished after" in output
-    assert [Note.of(job).why for job in server.jobs.values()] == ["", *["site-2: bad"] * 5]
+    assert [Note.of(job).why for job in server.jobs.values()] == [""] * 6
 
 
 @pytest.mark.parametrize(

@@ -53,17 +53,31 @@ def test_lost_and_corrupt_chunks_are_mended(unlucky):
 @pytest.mark.parametrize(
     ("task", "code", "message"),
     [
-        ("raises", "EXECUTION_EXCEPTION", "ValueError: the trainer broke"),
+        ("raises", "EXECUTION_EXCEPTION", "ValueError; see its log"),
         ("no_download", "TASK_DATA_FILTER_ERROR", "site-1 could not receive task no_download: no progress for 4 s"),
         ("no_upload", "EXECUTION_RESULT_ERROR", "site-1 could not send its result of task no_upload: no progress"),
-        ("uncarriable", "EXECUTION_RESULT_ERROR", "cannot carry 'w': it is a sparse tensor"),
+        ("uncarriable", "EXECUTION_RESULT_ERROR", "could not send its result of task uncarriable: PayloadError"),
     ],
 )
 def test_a_failure_costs_only_that_sites_result(unlucky, task, code, message):
     assert unlucky.noted("outcomes")[task]["site-1"] == code
     assert message in failure(unlucky, task)
     assert_right(unlucky, task, ["site-2", "site-3"])
-    assert task == "raises" or (message in unlucky.log("server") and message in unlucky.log("site-1"))
+    assert message in unlucky.log("server")
+    assert {"raises": "the trainer broke", "uncarriable": "cannot carry 'w'"}.get(task, message) in unlucky.log(
+        "site-1"
+    )
+
+
+@in_unlucky
+@pytest.mark.parametrize("text", ["the trainer broke", "cannot carry 'w'"])
+def test_text_that_could_quote_what_a_trainer_made_stays_at_its_site(unlucky, text):
+    holders = {
+        path.relative_to(unlucky.workspace).parts[0]
+        for path in unlucky.workspace.rglob("*")
+        if path.is_file() and "custom" not in path.parts and text.encode() in path.read_bytes()
+    }
+    assert holders == {"site-1"}
 
 
 @in_unlucky

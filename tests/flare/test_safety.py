@@ -89,7 +89,7 @@ def test_with_a_result_filter_the_aggregator_gets_ordinary_tensors(ordeal):
 @in_ordeal
 def test_with_secure_logging_only_an_errors_type_leaves_the_site(ordeal):
     (failure,) = [record for record in ordeal.records(journal.Failure) if record.task != "train"]
-    assert failure.message == "site-1 could not send its result of task sparse: PayloadError"
+    assert failure.message == "site-1 could not send its result of task sparse: PayloadError; see its log"
     assert "secret_layer" not in ordeal.output + ordeal.log("server") + ordeal.log("site-1")
 
 

@@ -1,5 +1,6 @@
 """What a site tells the server of its trainer's error."""
 
+import json
 import logging
 
 import pytest
@@ -23,9 +24,11 @@ def printed(lines):
 
 
 @pytest.fixture
-def told(make, caplog):  # noqa: F811
-    def told(entries, code=ReturnCode.EXECUTION_EXCEPTION):
-        (site := make(Client, streaming(eager=False))).start()
+def told(make, caplog, tmp_path):  # noqa: F811
+    def told(entries, code=ReturnCode.EXECUTION_EXCEPTION, **settings):
+        site = make(Client, streaming(eager=False))
+        (tmp_path / "Client/local/resources.json").write_text(json.dumps({"nvflare_tensor_stream": settings}))
+        site.start()
         fl_ctx = site.context()
         site.engine.fire_event(EventType.BEFORE_PULL_TASK, fl_ctx)
         with caplog.at_level(logging.INFO):
@@ -50,19 +53,47 @@ def told(make, caplog):  # noqa: F811
     ],
     ids=["in process", "external", "torchrun", "killed"],
 )
-def test_the_server_is_told_the_last_line(told, entries, cause):
-    assert told(entries) == cause
+def test_the_server_is_told_the_last_line_by_a_site_that_has_said_so(told, entries, cause):
+    assert told(entries, send_error_text=True) == cause
+
+
+def raising(source, *last):
+    return [*TRACEBACK[:2], f"    {source}", *last]
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        (IN_PROCESS, "KeyError"),
+        ([*printed(TRACEBACK), EXITED], "KeyError"),
+        (printed(raising("float(row)", "ValueError: could not convert 'patient 7'", "patient 8")), "ValueError"),
+        (printed(raising("raise data.BadRow(row)", "hospital.data.BadRow: patient 7")), "hospital.data.BadRow"),
+        (printed(raising("read(row)", "pandas.errors.ParserError: patient 7")), "pandas.errors.ParserError"),
+        (printed(raising("read(row)", "Smith: patient 7", "KeyError: 'x'")), "an error"),
+        ([("TaskScriptRunner", logging.ERROR, "\n".join([*TRACEBACK, '  File "notes"', "patient 7"]))], "KeyError"),
+        ([("ClientAPIExecutor", logging.ERROR, "the trainer aborted: patient 7")], "an error"),
+        ([EXITED], "trainer process group exited (rc=-9)"),
+    ],
+    ids=["in process", "external", "two lines", "own type", "a library's", "mixed output", "a false frame", "no", "rc"],
+)
+def test_by_default_the_server_is_told_only_the_type(told, entries, cause):
+    assert told(entries).removesuffix("; see its log") == cause
+
+
+def test_our_own_refusal_of_a_trainers_set_up_is_told_whole(told):
+    refusal = "nvflare_tensor_stream.errors.ConfigError: the trainer's LoRA config has lora_alpha=8"
+    assert told(printed(raising("flare.receive()", refusal))) == refusal
 
 
 def test_an_error_that_the_trainer_outlived_stays_at_the_site(told):
-    assert told(printed(TRACEBACK), ReturnCode.OK) is None
+    assert told(printed(TRACEBACK), ReturnCode.OK, send_error_text=True) is None
 
 
-def test_nothing_leaves_a_site_that_keeps_its_logs(told, monkeypatch):
+def test_no_text_leaves_a_site_that_keeps_its_logs(told, monkeypatch):
     monkeypatch.setitem(ConfigService._var_values, "allow_log_streaming", False)
-    assert told(IN_PROCESS) is None
+    assert told(IN_PROCESS) == "KeyError; see its log"
 
 
-def test_nothing_leaves_a_site_with_secure_logging(told, monkeypatch):
+def test_no_text_leaves_a_site_with_secure_logging(told, monkeypatch):
     monkeypatch.setenv("NVFLARE_SECURE_LOGGING", "true")
-    assert told(IN_PROCESS) is None
+    assert told(IN_PROCESS, send_error_text=True) == "KeyError; see its log"

@@ -128,7 +128,7 @@ class StreamComponent(FLComponent):
         if running.is_server(fl_ctx):
             site = ServerSite(options, greeting, self.system_panic, fl_ctx)
         else:
-            site = ClientSite(options, greeting, caches, fl_ctx)
+            site = ClientSite(options, greeting, settings, caches, fl_ctx)
         for member in members:
             # The site's own handlers come after those of every component.
             member._site, member._started, member._runs_site = site, True, member is members[-1]

@@ -81,8 +81,11 @@ class _Gate(Filter):
 class ClientSite:
     side = CLIENT
 
-    def __init__(self, options: Options, greeting: Greeting, caches: Caches, fl_ctx: FLContext) -> None:
+    def __init__(
+        self, options: Options, greeting: Greeting, settings: SiteSettings, caches: Caches, fl_ctx: FLContext
+    ) -> None:
         self.options = options
+        self._send_error_text = settings.send_error_text
         self._greeting = greeting
         self._name = fl_ctx.get_identity_name()
         self._client = Client(working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes), options)
@@ -135,13 +138,16 @@ class ClientSite:
         streaming.prepend_data_filter(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), self._gate)
 
     def report(self, what: str, error: Exception, fl_ctx: FLContext) -> str:
-        """A public property goes to the server with the error reply, so that its log has the cause too."""
+        """Tells the server what it may know of an error, and returns the message for this site's own log."""
         failed = f"{self._name} {what} task {fl_ctx.get_prop(FLContextKey.TASK_NAME)}"
         if not isinstance(error, TensorStreamError):
             log.error(f"{failed}\n{secure_format_traceback()}")
-        message = f"{failed}: {explain(error)}"
-        fl_ctx.set_prop(FAILURE_KEY, message, private=False, sticky=False)
-        return message
+        self._tell_server(f"{failed}: ", trainer_errors.Cause.of(error), fl_ctx)
+        return f"{failed}: {explain(error)}"
+
+    def _tell_server(self, lead: str, cause: trainer_errors.Cause, fl_ctx: FLContext) -> None:
+        """Sets a public property, which goes to the server with the error reply."""
+        fl_ctx.set_prop(FAILURE_KEY, lead + cause.told(send_text=self._send_error_text), private=False, sticky=False)
 
     def link(self, direction: str, fl_ctx: FLContext) -> Send:
         address = fl_ctx.get_prop(_STATE).address
@@ -172,10 +178,10 @@ class ClientSite:
     @on(CLIENT, EventType.BEFORE_SEND_TASK_RESULT)
     def _explain_failure(self, fl_ctx: FLContext) -> None:
         error, pulled = self._errors.take(), self.pulled(fl_ctx)
-        if error and pulled and not fl_ctx.get_prop(FAILURE_KEY) and trainer_errors.may_be_sent(fl_ctx):
+        if error and pulled and not fl_ctx.get_prop(FAILURE_KEY):
             result = fl_ctx.get_prop(FLContextKey.TASK_RESULT) if pulled.executed else None
             if result is None or result.get_return_code() != ReturnCode.OK:
-                fl_ctx.set_prop(FAILURE_KEY, error, private=False, sticky=False)
+                self._tell_server("", error, fl_ctx)
 
     @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
     def _finish(self, fl_ctx: FLContext) -> None:

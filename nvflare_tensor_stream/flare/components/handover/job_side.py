@@ -21,7 +21,7 @@ from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor, ExecutionMode
 
 from .... import PACKAGE
-from ....errors import TensorStreamError
+from ....errors import PayloadError, StorageError, TensorStreamError
 from ....journal import FILES, NVFLARE
 from ....scratch.blobs import Extent
 from ....scratch.views import bytes_of, tensors_of
@@ -164,7 +164,7 @@ def take(result: Shareable, client: Client, transfers: ClientTask) -> float:
     said = result.get(ReservedHeaderKey.HEADERS, {}).pop(HANDOVER, {})
     client.folder.note_foreign_files()
     if said.get("problem"):
-        raise TensorStreamError(said["problem"])
+        raise (StorageError if said["of_the_disk"] else PayloadError)(said["problem"])
     if HANDOVER in result:
         with client.folder.needing(0):
             manifest, extents = resolve(result, client.folder)

@@ -14,7 +14,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ....errors import Retry, TensorStreamError
+from ....errors import Retry, StorageError, TensorStreamError
 from ....scratch.blobs import Extent
 from ....scratch.buffers import Buffers
 from ....scratch.folder import Folder
@@ -81,8 +81,9 @@ class TrainerSide:
                 extents = put_in_files(manifest, tensors, self._folder, self._workers, self._header["spare"])
                 result = with_content(result, references(manifest, extents))
         except TensorStreamError as error:
-            result, problem = with_content(result, {}), str(error)
-        result.set_header(HANDOVER, {"seconds": time.monotonic() - start, "problem": problem})
+            result, problem = with_content(result, {}), error
+        said = {"problem": problem and str(problem), "of_the_disk": isinstance(problem, StorageError)}
+        result.set_header(HANDOVER, {"seconds": time.monotonic() - start, **said})
         return result
 
     def _introduce(self, call: Callable[..., Any]) -> None:
