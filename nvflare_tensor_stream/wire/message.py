@@ -13,7 +13,7 @@ import xxhash
 
 from ..errors import PeerError, Retry
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 # Room that a message needs beside its body, or beside the list that a call carries.
 MESSAGE_OVERHEAD = 384
 

@@ -34,7 +34,7 @@ class Job:
     """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
 
     def __init__(self, folder, resume, persistor, train, kind="FULL", meta=None, **arguments):
-        self.kind, self.rejections = kind, []
+        self.kind, self.rejections, self.result_filters = kind, [], {}
         self.app = folder / "job/app_server"
         self.app.mkdir(parents=True)
         (meta_file := folder / "job/meta.json").write_text(json.dumps({"name": "job", **(meta or {})}))
@@ -43,7 +43,10 @@ class Job:
         parts = [persistor, IntimeModelSelector(key_metric="loss", negate_key_metric=True), self.fedavg.aggregator]
         self.run_manager = SimpleNamespace(handlers=[part for part in parts if part])
         flow = SimpleNamespace(id="fedavg", controller=self.fedavg)
-        runner = SimpleNamespace(current_wf=flow, config=SimpleNamespace(workflows=[flow]))
+        runner = SimpleNamespace(
+            current_wf=flow,
+            config=SimpleNamespace(workflows=[flow], task_data_filters={}, task_result_filters=self.result_filters),
+        )
         roots = dict.fromkeys(("get_run_dir", "get_result_root", "get_log_root", "get_audit_root"), self.run_folder)
         self.workspace = SimpleNamespace(
             **roots, get_root_dir=lambda: str(folder), get_job_meta_path=lambda _: meta_file

@@ -164,7 +164,7 @@ def test_a_misspelt_option_is_named_as_nvflare_builds_the_component(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 1}, "site-1 speaks wire version 1 and the server speaks 3. Install the same release"),
+        ({"version": 1}, "site-1 speaks wire version 1 and the server speaks 4. Install the same release"),
         ({"roles": ["sender"]}, "site-1 has no TensorReceiver"),
         ({"roles": ["receiver"]}, "site-1 has no TensorSender"),
         ({"codec": "zstd"}, "site-1 has codec 'zstd' and the server has"),

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from nvflare.app_common.filters import SVTPrivacy
 from nvflare.app_common.np.np_model_persistor import NPModelPersistor
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
@@ -221,6 +222,13 @@ def test_another_jobs_folder_is_refused_and_left_as_it_is(submit, tmp_path):
     (tmp_path / "run/round-2.optimizer.safetensors").write_bytes(b"")
     job = submit(disk=NESTEROV)
     assert "is damaged" in job.panics[0] and not job.rounds
+
+
+def test_a_filter_on_the_server_that_keeps_a_count_is_refused(submit, tmp_path):
+    submit(trainer(crash_in=3))
+    job = Job(tmp_path / "again", tmp_path / "run", SafetensorsPersistor(tmp_path / "start.safetensors"), trainer())
+    job.result_filters["train/in"] = [SVTPrivacy()]
+    assert "the filter SVTPrivacy adds to self._privacy_spent" in job.run().panics[0] and not job.rounds
 
 
 def test_a_second_job_on_the_folder_is_refused_and_the_first_goes_on(submit):

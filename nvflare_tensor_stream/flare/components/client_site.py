@@ -11,6 +11,7 @@ from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.app_common.app_constant import AppConstants
 from nvflare.security.logging import is_secure, secure_format_traceback
 
 from ...checkpoint.hub_cache import cached_revisions
@@ -22,10 +23,11 @@ from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
-from ...wire.message import expect
+from ...wire.message import build, expect
+from ...wire.past import Past
 from ...wire.ticket import Ticket
 from ..patches import conversion, frameworks, streaming
-from . import job_facts, trainer_errors, trainer_fit
+from . import job_facts, late_start, trainer_errors, trainer_fit
 from .cell import TOPICS, cell_link
 from .envelope import FAILURE_KEY, HANDOVER, KEY, explain
 from .events import CLIENT, on
@@ -95,6 +97,7 @@ class ClientSite:
             conversion.keep_kinds()
         trainer_fit.install(frameworks.IN_PROCESS)
         self._gate = _Gate()
+        self._may_train = False  # in a run whose first rounds it may have missed
         self._errors = trainer_errors.TrainerErrors()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
@@ -123,6 +126,10 @@ class ClientSite:
                 if is_secure():  # it is about the job's configs alone, and would otherwise be told nowhere
                     log.warning(problem)
                 raise ConfigError(str(problem))
+            if "past" in header and not self._may_train:
+                round = fl_ctx.get_prop(FLContextKey.TASK_DATA).get_header(AppConstants.CURRENT_ROUND)
+                late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
+                self._may_train = True
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
                 pulled.transfers = self._open(Ticket.parse(header["ticket"]), fl_ctx)

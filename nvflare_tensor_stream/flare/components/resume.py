@@ -23,8 +23,9 @@ from ...errors import ConfigError, TensorStreamError
 from ...journal import Journal
 from ...scratch.folder import Folder
 from ...tensors.facts import Hash, whole_hash
+from ...wire.past import Past
 from ..patches import resume, running
-from . import job_facts, persistors
+from . import job_facts, late_start, persistors
 from .envelope import explain
 from .events import SERVER, on
 from .folders import is_archived
@@ -97,6 +98,9 @@ class Resumption:
             self._keep(stopped=self._aggregated != self._rounds.stop - 1)
         self._model, self._initial = None, {}
 
+    def past(self, workflow: Any) -> Past | None:
+        return Past(self._rounds.start, True, 0) if self.resumed and workflow is self._fedavg else None
+
     def end_job(self, finished: bool) -> None:
         if self._folder:
             with contextlib.closing(self._folder), contextlib.suppress(TensorStreamError), self._stopping_the_job():
@@ -112,6 +116,8 @@ class Resumption:
             self._folder = folder = RunFolder(self._path)
             if folder.round is not None:
                 self._check_is_this_job(folder, folder.round)
+                if folder.round + 1 < self._rounds.stop:
+                    late_start.check_filters(self._fedavg.task_name, self._fedavg.fl_ctx)
                 folder.verify()
                 folder.make_private()
                 self._restore(folder, folder.round, model)

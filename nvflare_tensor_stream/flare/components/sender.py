@@ -59,7 +59,7 @@ class TensorSender(StreamComponent):
         unfiltered = _Unfiltered(_carriable(content_of(fl_ctx.get_prop(FLContextKey.TASK_DATA))))
         fl_ctx.set_prop(_UNFILTERED, unfiltered, private=True, sticky=False)
         task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
-        if task and unfiltered.tensors and streaming.has_filters(fl_ctx, name, results=False):
+        if task and unfiltered.tensors and streaming.filters(fl_ctx, name, results=False):
             unfiltered.turn = site.filter_turns.take(lambda: streaming.is_over(task))
             # Only the first site of a broadcast finds the values that the workflow gave.
             known = streaming.props_of(task).setdefault(_UNFILTERED, {}) if streaming.is_broadcast(task) else {}

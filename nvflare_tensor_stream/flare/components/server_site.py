@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Callable, Collection
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -86,6 +87,8 @@ class ServerSite:
         self._latest[task.client] = task
         self._answered.pop(task.client, None)
         header: dict[str, Any] = {"greeting": self._greeting.fields}
+        if self._resumption and (past := self._resumption.past(running.controller(fl_ctx))):
+            header["past"] = asdict(past)
         problem = self._greeting.mismatch("the server", task.client, theirs)
         if not problem and self.options.streams(task.task_name):
             try:
@@ -144,7 +147,7 @@ class ServerSite:
         workflow = running.controller(fl_ctx)
         aggregator = getattr(workflow, "aggregator", None)  # only some workflows have one
         ours = aggregator if isinstance(aggregator, TakesPackedResults) else None
-        packed = training and ours is not None and not streaming.has_filters(fl_ctx, name, results=True)
+        packed = training and ours is not None and not streaming.filters(fl_ctx, name, results=True)
         bounds = bounds_for((workflow, *running.handlers(fl_ctx)), ours.optimizer if ours else None)
         model = has_one_model(workflow), hub_model(running.handlers(fl_ctx))
         return Assignment(client, address or client, task_id, name, round, training, packed, bounds, *model)

@@ -15,7 +15,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.fuel.f3.message import Message
 
 from .feature import Feature, Part, module
-from .running import CLIENT_RUNNER, COMMUNICATOR, CONTROLLER, SERVER_RUNNER, controller, runner
+from .running import CLIENT_RUNNER, COMMUNICATOR, CONTROLLER, SERVER_RUNNER, controller, is_server, runner
 
 STREAMING = Feature("streaming")
 
@@ -79,15 +79,17 @@ def targets(task: Any) -> list[str]:
 
 @STREAMING.uses(module("nvflare.apis.utils.task_utils"), "get_filters")
 @STREAMING.uses(_SCOPE, "task_data_filters", "task_result_filters")
+@STREAMING.uses(CLIENT_RUNNER, "task_data_filters", "task_result_filters")
 @STREAMING.uses(SERVER_RUNNER, "config.task_data_filters", "config.task_result_filters")
-def has_filters(fl_ctx: FLContext, task_name: str, *, results: bool) -> bool:
-    """Whether the job or the site's privacy scope filters this task's data, or its results, on the server."""
+def filters(fl_ctx: FLContext, task_name: str, *, results: bool) -> list[Filter]:
+    """Returns the filters that the job and this site's privacy scope have for a task's data, or for its results."""
     from nvflare.apis.utils.task_utils import get_filters
 
-    config = runner(fl_ctx).config
+    tables = runner(fl_ctx).config if is_server(fl_ctx) else runner(fl_ctx)
+    direction = FilterKey.IN if results == is_server(fl_ctx) else FilterKey.OUT
     if results:
-        return bool(get_filters("task_result_filters", fl_ctx, config.task_result_filters, task_name, FilterKey.IN))
-    return bool(get_filters("task_data_filters", fl_ctx, config.task_data_filters, task_name, FilterKey.OUT))
+        return list(get_filters("task_result_filters", fl_ctx, tables.task_result_filters, task_name, direction))
+    return list(get_filters("task_data_filters", fl_ctx, tables.task_data_filters, task_name, direction))
 
 
 @STREAMING.uses(CLIENT_RUNNER, "parent_target")

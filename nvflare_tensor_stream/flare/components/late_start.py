@@ -1,0 +1,95 @@
+"""Refuses to let a site start in the middle of a run if it would then train otherwise than one that began with it."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+
+from nvflare.apis.filter import Filter
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+
+from ...errors import ConfigError
+from ...wire.past import Past
+from ..patches import streaming
+from .skipped_setup import HARMLESS, skipped_setup
+
+_SCRIPT = re.compile(r"""(?<=[\s"'=])/[^\s"',]+\.py\b""")
+_GROWS = ("append", "extend", "insert")
+
+
+def check_site(past: Past, round: int, fl_ctx: FLContext) -> None:
+    """Raises `ConfigError` unless this site's code and filters can start at `round`."""
+    if found := skipped_setup(dict(_sources(fl_ctx)), past.start_round, round):
+        raise ConfigError(
+            f"line {found.line} of {found.file} chooses code for round {found.round} alone, and this trainer starts at "
+            f"round {round}. Make it run on the trainer's first task, with a flag such as `is_first`. If later rounds "
+            f"need nothing that it does, end that line with `{HARMLESS}`"
+        )
+    if past.resumed:
+        check_filters(fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx)
+
+
+def check_filters(task_name: str, fl_ctx: FLContext) -> None:
+    """Raises `ConfigError` for a filter that adds something up from task to task, such as the privacy it has spent."""
+    for each in (each for results in (False, True) for each in streaming.filters(fl_ctx, task_name, results=results)):
+        for kind in (kind for kind in type(each).__mro__ if kind not in Filter.__mro__):
+            if total := next(_totals(kind), None):
+                advice = "" if kind.__module__.startswith("nvflare.") else f", or end that line with `{HARMLESS}`"
+                raise ConfigError(
+                    f"the filter {type(each).__name__} adds to {total} from round to round, and a resumed job would "
+                    "count only its own rounds. Start a new job from the resume folder's model, allowing for the "
+                    f"rounds that are done{advice}"
+                )
+
+
+def _sources(fl_ctx: FLContext) -> Iterator[tuple[str, str]]:
+    """Yields the name and text of the job's Python files, and of a script of the site's own that the job runs."""
+    custom = Path(fl_ctx.get_workspace().get_app_custom_dir(fl_ctx.get_job_id()))
+    files = {str(path.relative_to(custom)): path for path in sorted(custom.rglob("*.py"))}
+    for config in custom.with_name("config").glob("config_fed_client.*"):
+        files |= {path.name: path for path in map(Path, _SCRIPT.findall(config.read_text(errors="replace")))}
+    for name, path in files.items():
+        if path.is_file():
+            try:
+                with tokenize.open(path) as file:
+                    yield name, file.read()
+            except (SyntaxError, UnicodeError):  # no trainer can have imported it
+                continue
+
+
+def _totals(kind: type) -> Iterator[str]:
+    """Yields each attribute that a class's methods add to."""
+    try:
+        source = textwrap.dedent(inspect.getsource(kind))
+        tree = ast.parse(source)
+    except (OSError, TypeError, SyntaxError):  # it is built in, or compiled
+        return
+    methods = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) and each.name != "__init__")
+    for node in (node for method in methods for node in ast.walk(method)):
+        match node:
+            case ast.AugAssign(target=target):
+                pass
+            case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _GROWS:
+                pass
+            case ast.Assign(targets=[target], value=ast.BinOp() as sum) if _own(target) in map(_own, ast.walk(sum)):
+                pass
+            case _:
+                continue
+        if (name := _own(target)) and HARMLESS not in source.splitlines()[node.lineno - 1]:
+            yield name
+
+
+def _own(node: ast.AST) -> str | None:
+    """Returns "self.x" for `self.x` and for a part of it, such as `self.x[key]`."""
+    match node:
+        case ast.Attribute(value=ast.Name(id="self"), attr=name):
+            return f"self.{name}"
+        case ast.Attribute(value=inner) | ast.Subscript(value=inner):
+            return _own(inner)
+    return None
