@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from nvflare_tensor_stream.cli.federation import Federation
+from nvflare_tensor_stream.cli.federation.local import Federation
 
 # A word on the command line of each kind of process.
 SERVER_JOB, SITE_JOB = "runner_process", "worker_process"

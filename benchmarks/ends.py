@@ -26,8 +26,8 @@ from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.utils import fobs
 
 from nvflare_tensor_stream.checkpoint.files import write_checkpoint
-from nvflare_tensor_stream.flare.components.cell import cell_link, serve
-from nvflare_tensor_stream.flare.components.payload import join, join_result, split
+from nvflare_tensor_stream.flare.messages.cell import cell_link, serve
+from nvflare_tensor_stream.flare.messages.payload import join, join_result, split
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder

@@ -24,8 +24,8 @@ from nvflare.client.config import ExchangeFormat
 from nvflare.lighter.utils import update_storage_locations
 
 from nvflare_tensor_stream import enable_streaming
-from nvflare_tensor_stream.cli.logs import parse_entries
-from nvflare_tensor_stream.cli.processes import Processes, exit_on_signals
+from nvflare_tensor_stream.cli.following.logs import parse_entries
+from nvflare_tensor_stream.cli.processes.children import Processes, exit_on_signals
 from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.reporting.summary import load_summary
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from nvflare_tensor_stream.flare.components.folders import STORE
+from nvflare_tensor_stream.flare.job.folders import STORE
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
 
 from .workload import Case, distance_from_exact, export

@@ -15,7 +15,7 @@ import yaml
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import enable_streaming
-from nvflare_tensor_stream.cli.processes import Processes, exit_on_signals
+from nvflare_tensor_stream.cli.processes.children import Processes, exit_on_signals
 
 from .driven import DrivenFederation
 from .federation_trainer import Model, update

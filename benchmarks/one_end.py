@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 import torch
 
-from nvflare_tensor_stream.flare.components.payload import join, join_result, split
+from nvflare_tensor_stream.flare.messages.payload import join, join_result, split
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder

@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, StreamingFedAvgRecipe, enable_streaming
 from nvflare_tensor_stream.checkpoint.resume_folder import RunFolder
-from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.reporting.summary import Summary, load_summary
 
 from .driven import SERVER_JOB, SITE_JOB, DrivenFederation

@@ -13,7 +13,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import enable_streaming
 from nvflare_tensor_stream.checkpoint.start import download
-from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
 from .checkpoints import DISTILGPT2, OFFLINE

@@ -7,37 +7,39 @@ if TYPE_CHECKING:
     from .errors import TensorStreamError
     from .flare.aggregation.aggregator import DiskAggregator
     from .flare.aggregation.persistor import SafetensorsPersistor
-    from .flare.aggregation.quorum import QuorumFedAvg
-    from .flare.components.cleaner import ContextCleaner
-    from .flare.components.mx_filter import MXUnpackFilter
-    from .flare.components.receiver import TensorReceiver
-    from .flare.components.sender import TensorSender
-    from .flare.components.streamers import TensorClientStreamer, TensorServerStreamer
-    from .flare.fedavg_recipe import StreamingFedAvgRecipe
-    from .flare.provision import AllowListBuilder
-    from .flare.recipe import enable_streaming
+    from .flare.building.enable import enable_streaming
+    from .flare.building.provision import AllowListBuilder
+    from .flare.building.recipe import StreamingFedAvgRecipe
+    from .flare.rounds.workflow import QuorumFedAvg
+    from .flare.streaming.cleaner import ContextCleaner
+    from .flare.streaming.mx_filter import MXUnpackFilter
+    from .flare.streaming.receiver import TensorReceiver
+    from .flare.streaming.sender import TensorSender
+    from .flare.streaming.streamers import TensorClientStreamer, TensorServerStreamer
 
 __version__ = "0.2.0"
 
 PACKAGE = __name__
 _HOMES = {
-    "AllowListBuilder": "flare.provision",
-    "ContextCleaner": "flare.components.cleaner",
+    "AllowListBuilder": "flare.building.provision",
+    "ContextCleaner": "flare.streaming.cleaner",
     "DiskAggregator": "flare.aggregation.aggregator",
-    "MXUnpackFilter": "flare.components.mx_filter",
-    "QuorumFedAvg": "flare.aggregation.quorum",
+    "MXUnpackFilter": "flare.streaming.mx_filter",
+    "QuorumFedAvg": "flare.rounds.workflow",
     "SafetensorsPersistor": "flare.aggregation.persistor",
-    "StreamingFedAvgRecipe": "flare.fedavg_recipe",
-    "TensorClientStreamer": "flare.components.streamers",
-    "TensorReceiver": "flare.components.receiver",
-    "TensorSender": "flare.components.sender",
-    "TensorServerStreamer": "flare.components.streamers",
+    "StreamingFedAvgRecipe": "flare.building.recipe",
+    "TensorClientStreamer": "flare.streaming.streamers",
+    "TensorReceiver": "flare.streaming.receiver",
+    "TensorSender": "flare.streaming.sender",
+    "TensorServerStreamer": "flare.streaming.streamers",
     "TensorStreamError": "errors",
-    "enable_streaming": "flare.recipe",
+    "enable_streaming": "flare.building.enable",
 }
 # The classes that a job config can name.
 _JOB_CLASSES = tuple(
-    name for name, home in _HOMES.items() if home.startswith(("flare.aggregation.", "flare.components."))
+    name
+    for name, home in _HOMES.items()
+    if home.startswith(("flare.aggregation.", "flare.rounds.", "flare.streaming."))
 )
 
 __all__ = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import threading
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,8 @@ JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
 # The journals of a run's earlier jobs, one after another. A resumed job has it beside its own.
 HISTORY_NAME = "tensor_stream_history.jsonl"
+# That of a job which does not stream. It has no transfers, and serves only the command that runs the job.
+PLAIN_JOURNAL_NAME = "tensor_stream_plain.jsonl"
 FILES, NVFLARE = "files", "nvflare"
 
 
@@ -114,7 +117,7 @@ class Unused:
 
 @dataclass(frozen=True)
 class Closed:
-    """`QuorumFedAvg` takes no more results for this round. Its model is the mean of those of `used`."""
+    """Our loop takes no more results for this round. Its model is the mean of those of `used`."""
 
     time: float
     round: int
@@ -178,6 +181,8 @@ class Failure:
     round: int | None
     message: str
     fatal: bool
+    # Of a fatal one: sites failed or went, so another submission may get past it. None in an older journal.
+    passing: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +194,13 @@ class Unstreamed:
 
 
 @dataclass(frozen=True)
+class Aborting:
+    """The job has been told to stop. Its process may be killed before it can record its end."""
+
+    time: float
+
+
+@dataclass(frozen=True)
 class Ended:
     time: float
     status: str  # "finished", "aborted" or "failed"
@@ -196,7 +208,7 @@ class Ended:
 
 
 _OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone
-Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Unstreamed | Ended | _OfSites
+Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Unstreamed | Aborting | Ended | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -242,6 +254,12 @@ def parse_record(line: bytes | str) -> Record | None:
     except (ValueError, KeyError, TypeError):
         return None
     return record if all(_is_of(getattr(record, name), hint) for name, hint in _hints(kind).items()) else None
+
+
+def was_aborted(records: Collection[Record | None]) -> bool:
+    """Tells whether these records, of one job, show that it was told to stop before it had failed."""
+    told = (isinstance(each, Aborting) or (isinstance(each, Ended) and each.status == "aborted") for each in records)
+    return any(told) and not any(isinstance(each, Failure) and each.fatal for each in records)
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 NAME = "nvflare_tensor_stream"
 _PROPERTIES = "custom_props"
 SERVER_RESTARTED, SITE_DIED = "the server was restarted", "a site's job process died"
+SERVER_KILLED = "the server's job process was killed"
 
 
 class Note(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 
 from nvflare_tensor_stream.checkpoint.hub_cache import cached_revisions
 from nvflare_tensor_stream.errors import Retry
-from nvflare_tensor_stream.flare.components.payload import join, join_result, split
+from nvflare_tensor_stream.flare.messages.payload import join, join_result, split
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.policy.bounds import AVERAGING
 from nvflare_tensor_stream.scratch.cache_rules import CacheRules

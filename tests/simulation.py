@@ -27,7 +27,14 @@ class Simulation:
         self.run_folder = self.workspace / "server" / "simulate_job"
         if edit:
             edit(self.job)
-        command = [sys.executable, "-m", "nvflare_tensor_stream.cli.simulator", self.job, "-w", self.workspace]
+        command = [
+            sys.executable,
+            "-m",
+            "nvflare_tensor_stream.cli.processes.simulator",
+            self.job,
+            "-w",
+            self.workspace,
+        ]
         command += ["-n", str(clients), "-t", str(threads or clients)]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         with (folder / "output.txt").open("w") as output:

@@ -10,7 +10,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 import nvflare_tensor_stream as package
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.flare.components.streamers import _OtherOptions
+from nvflare_tensor_stream.flare.streaming.streamers import _OtherOptions
 from nvflare_tensor_stream.options import OPTION_NAMES
 
 ROOT = Path(__file__).parent.parent

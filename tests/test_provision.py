@@ -13,8 +13,8 @@ from nvflare.lighter.spec import Builder
 
 import nvflare_tensor_stream
 from nvflare_tensor_stream import AllowListBuilder, TensorStreamError
-from nvflare_tensor_stream.cli.bundled import TEMPLATE
-from nvflare_tensor_stream.flare.provision import ALLOWED_CLASSES
+from nvflare_tensor_stream.cli.staging.bundled import TEMPLATE
+from nvflare_tensor_stream.flare.building.provision import ALLOWED_CLASSES
 
 
 class Edit(Builder):

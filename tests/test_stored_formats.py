@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from blake3 import blake3
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from safetensors.torch import load_file, save_file
 from xxhash import xxh3_128
 
-from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, journal, mx
+from nvflare_tensor_stream import DiskAggregator, QuorumFedAvg, SafetensorsPersistor, journal, mx
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
 from nvflare_tensor_stream.codecs.base import Memory
@@ -64,6 +65,31 @@ def test_resume_1(tmp_path):
     assert not (tmp_path / "run").stat().st_mode & 0o77
 
 
+@pytest.mark.parametrize("kind", ["disk", "stock"])
+def test_resume_1_of_0_2_0(tmp_path, kind):
+    """Three rounds under a stop condition, of which the second was the best. That release saved only such rounds."""
+
+    def train(site, task, job):
+        moved = {name: each * 0.75 + 0.01 * int(site[-1]) for name, each in task.params.items()}
+        params = {name: moved[name] if each.is_floating_point() else each for name, each in task.params.items()}
+        return params, {"loss": [9, 3, 4, 5, 6][task.current_round]}
+
+    def run(name, resume):
+        (model := torch.nn.Linear(3, 2)).load_state_dict({"weight": torch.arange(6).view(2, 3), "bias": torch.ones(2)})
+        persistor, aggregator = PTFileModelPersistor(model=model, allow_numpy_conversion=False), None
+        if kind == "disk":
+            persistor = SafetensorsPersistor(FIXTURES / "checkpoint-1.safetensors")
+            aggregator = DiskAggregator(optimizer="sgd", optimizer_args={"momentum": 0.5})
+        how = {"aggregator": aggregator, "num_rounds": 5, "stop_cond": "loss < 0", "patience": 4}
+        return Job(tmp_path / name, resume, persistor, train, **how).run()
+
+    resumed = run("resumed", shutil.copytree(FIXTURES / f"resume-1-0.2.0-{kind}", tmp_path / "run"))
+    whole = run("whole", tmp_path / "another")
+    assert (resumed.rounds, resumed.panics, len(whole.saved())) == ([3, 4], [], 2)
+    assert_same(resumed.saved(), whole.saved())
+    assert resumed.resumption.trained_before("site-1") == 3
+
+
 def test_resume_1_knows_a_start_by_the_hash_of_each_whole_tensor(tmp_path):
     """The fixture's tensors have one piece each, so it cannot show this."""
     weight = torch.arange(300_000.0)
@@ -82,7 +108,7 @@ def stored_job(folder, resume, crash_in=None, start=FIXTURES / "checkpoint-1.saf
 
     persistor = SafetensorsPersistor(start)
     arguments = {"aggregator": DiskAggregator(optimizer="adam"), "stop_cond": "loss < 0", "patience": 2}
-    return Job(folder, resume, persistor, train, num_rounds=5, **arguments).run()
+    return Job(folder, resume, persistor, train, num_rounds=5, workflow=QuorumFedAvg, **arguments).run()
 
 
 @pytest.mark.parametrize(("version", "named_by"), [(1, "site"), (1, "job"), (2, "site")])

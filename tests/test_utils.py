@@ -16,7 +16,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_opt.tensor_stream import utils as original
 
 from nvflare_tensor_stream import utils
-from nvflare_tensor_stream.flare.components.cell import TOPICS
+from nvflare_tensor_stream.flare.messages.cell import TOPICS
 from nvflare_tensor_stream.wire.calls import DOWN, UP
 
 from .ends import assert_same

@@ -33,7 +33,7 @@ class Probe(FLComponent):
         self.timed = timed
         self._clients = []
         if timed:
-            from nvflare_tensor_stream.flare.components.monitor import ServerMonitor
+            from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
 
             for name in ("progress", "transfer", "metrics"):
                 setattr(ServerMonitor, name, self._timing(getattr(ServerMonitor, name)))

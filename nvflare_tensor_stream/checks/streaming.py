@@ -10,8 +10,9 @@ from typing import Any
 
 from .. import PACKAGE
 from ..errors import ConfigError
-from ..flare.components.resume_support import unresumable_workflows
+from ..flare.rounds.supported import unresumable_workflows
 from ..options import DTYPES, LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, is_hub_name, matches
+from ..policy.fedavg import check_settings
 from ..policy.quorum import Quorum
 from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
@@ -180,6 +181,7 @@ def _check_quorum(config: SiteConfig, component: Component, args: dict[str, Any]
         yield Finding("error", config.file, f"QuorumFedAvg is under {component.section}", 'move it to "workflows"')
     try:
         given = {name: args[name] for name in Quorum._fields if name in args}
+        check_settings(args)
         if all(name in args for name in Quorum._fields if name in component.args):  # no site has to fill one in
             Quorum(**given).check(component.args.get("num_clients", _STOCK_NUM_CLIENTS))
     except ConfigError as error:

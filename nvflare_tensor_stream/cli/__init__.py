@@ -1,4 +1,4 @@
-"""The `nvflare-tensor-stream` command. A subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+"""The `nvflare-tensor-stream` command."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         # Only the chosen command is imported, so none pays for another's libraries.
         if argv[:1] == [name]:
-            import_module(f"{__name__}.{name}").add_arguments(command)
+            import_module(f"{__name__}.commands.{name}").add_arguments(command)
             if command.get_default("job_arguments") is not None and "--" in argv:
                 argv, job_arguments = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
     args = parser.parse_args(argv)
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A name that the terminal cannot encode must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = import_module(f"{__name__}.{args.command}").run(args)
+        status: int = import_module(f"{__name__}.commands.{args.command}").run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python flushes once more as it exits.

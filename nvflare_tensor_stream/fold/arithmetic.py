@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..codecs.base import Bytes, Values
+from ..tensors.finite import check_values
 from ..tensors.spec import TORCH, Spec, numpy_dtype
 
 
@@ -30,6 +31,12 @@ def peak(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> float:
         values = numbers(spec, data, dtype)
         values = np.abs(values) if dtype.kind == "c" else values
         return max(float(values.max()), -float(values.min()))
+
+
+def check_finite(name: str, spec: Spec, old: Bytes, new: Bytes) -> None:
+    """Raises `PayloadError` if a piece has a NaN or an infinity that it had not."""
+    if not np.isfinite(values := numbers(spec, new, dtype := sum_dtype(spec))).all():
+        check_values(name, numbers(spec, old, dtype), values)
 
 
 def subtract(new_spec: Spec, new: Bytes, old_spec: Spec, old: Bytes, dtype: np.dtype[Any]) -> Values:

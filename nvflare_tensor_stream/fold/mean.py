@@ -167,17 +167,21 @@ class Mean:
         file = ModelFile(self._folder, specs, metadata)
         changed = {name for name, slot in self._slots.items() if slot.terms}
         rounding = Rounding(self.remainders, specs, changed, self._folder, {} if kept else None)
+        may_overflow = {name for name in changed if _may_overflow(self._slots[name])}
 
         def piece(name: str, slot: _Slot, first: int, count: int) -> Bytes:
             old = slot.current.read(first, count)
-            if step and name in step.trained:
+            if stepped := step and name in step.trained:
                 values = _optimized(name, slot, step, old, first, count)
             else:
                 values = (_settled if name in self._unsettled else _folded)(slot, old, first, count)
             if values is None:
                 rounding.unchanged(name, first, count)
                 return old
-            return rounding.rounded(name, first, slot.current.spec, values)
+            new = rounding.rounded(name, first, slot.current.spec, values)
+            if stepped or name in may_overflow:
+                arithmetic.check_finite(name, slot.current.spec, old, new)
+            return new
 
         @keeping_files_open()
         def work_out(batch: list[tuple[tuple[str, _Slot], Piece]]) -> list[tuple[str, int, Bytes]]:
@@ -326,6 +330,12 @@ def _settled(slot: _Slot, old: Bytes, first: int, count: int) -> Values | None:
 def _optimized(name: str, slot: _Slot, step: OptimizerStep, old: Bytes, first: int, count: int) -> Values | None:
     change = _mean_change(slot, old, first, count)[0]
     return step.apply(name, first, arithmetic.numbers(slot.current.spec, old, change.dtype), change)
+
+
+def _may_overflow(slot: _Slot) -> bool:
+    """Tells whether the mean could leave the dtype's range. That of finite values in that dtype cannot."""
+    dtype = slot.current.spec.dtype
+    return "float" in dtype and any(term.is_difference or term.tensor.spec.dtype != dtype for term in slot.terms)
 
 
 def _is_moved(slot: _Slot) -> bool:

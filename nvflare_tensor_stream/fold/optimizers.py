@@ -172,6 +172,8 @@ def _settings(name: str, given: Any) -> Settings:
         elif key == "betas":
             pair = isinstance(value, list | tuple) and len(value) == 2
             right, kind = pair and all(_is_below(beta, 1) for beta in value), "two numbers from 0 to below 1"
+        elif key == "eps":  # a weight that no site has moved is divided by it, in fp32
+            right, kind = _is_below(value, math.inf) and value >= 1e-37, "a number above 0, of at least 1e-37"
         else:
             right, kind = _is_below(value, math.inf), "a number from 0 up"
         if not right:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 
 from ..errors import TensorStreamError
+from ..policy.metrics import words_of
 
 # What the Hugging Face Trainer, Lightning and their like log about the run itself.
 _BOOKKEEPING = {
@@ -50,4 +50,4 @@ def _kind(name: str) -> int:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()))
+    return set(words_of(name))

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from ..codecs.base import Bytes
 from ..errors import StorageError
+from ..system import pulse
+from ..system.mounts import mount_of
 from ..system.units import size
 from .quota import Quota
 from .usage import DiskUse
@@ -101,7 +102,9 @@ class DiskFile:
             if len(kept) == _MOST_KEPT_OPEN:
                 os.close(kept.pop(next(iter(kept))))
             kept[key] = os.open(self._path, mode)
-        return function(kept[key], *arguments)
+        result = function(kept[key], *arguments)
+        pulse.beat()
+        return result
 
 
 class Use(Enum):
@@ -235,6 +238,4 @@ def _unlink(path: Path) -> None:
 
 
 def is_in_memory(path: Path) -> bool:
-    path = path.resolve()
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), "") in ("tmpfs", "ramfs")
+    return bool((mount := mount_of(path)) and mount.is_in_memory)

@@ -17,7 +17,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar, cast
 
-from . import cgroups
+from . import cgroups, pulse
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -68,6 +68,7 @@ class Job(Generic[T]):
         except BaseException as error:
             self._error = error
         del work
+        pulse.beat()
         self._finished.release()
 
     def wait(self) -> None:
@@ -119,6 +120,7 @@ class Workers:
             for item in items:
                 if not (self.takes(nbytes := size(item)) or waiting):
                     yield work(item)
+                    pulse.beat()
                     continue
                 waiting.append(self.submit(partial(work, item), nbytes))
                 while waiting and (

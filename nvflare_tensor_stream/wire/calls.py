@@ -96,7 +96,7 @@ class Verdict:
 class Pending:
     """The server has the call, but no reply to it yet."""
 
-    working: bool  # false if it waits for an earlier call that has not arrived
+    working: bool  # false if the server is stuck, or waits for an earlier call that has not arrived
 
 
 @dataclass(frozen=True)

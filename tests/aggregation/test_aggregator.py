@@ -161,6 +161,17 @@ def test_scatter_and_gather_cannot_add_an_old_result_or_one_twice(start):
     torch.testing.assert_close(aggregator.aggregate_model().params, moved(model, 1))
 
 
+@pytest.mark.parametrize("steps", [0, 0.0, np.int64(0)])
+def test_under_scatter_and_gather_a_result_of_no_steps_weighs_nothing(start, steps):
+    aggregator = start(model := random_model())
+    for seed, count in enumerate((steps, 2)):
+        (peer := FLContext()).set_prop(ReservedKey.IDENTITY_NAME, f"site-{seed}")
+        aggregator.fl_ctx.set_peer_context(peer)
+        trained = FLModel(params=moved(model, seed), meta={"NUM_STEPS_CURRENT_ROUND": count})
+        assert aggregator.accept(FLModelUtils.to_shareable(trained), aggregator.fl_ctx)
+    torch.testing.assert_close(aggregator.aggregate_model().params, moved(model, 1))
+
+
 def test_another_name_of_a_tied_tensor_is_passed_over_though_it_arrives_apart(start):
     trained = moved(model := random_model(), 1)
     got = aggregate(start(model), [result(0, {**trained, "head": trained["w1"].clone()})]).params

@@ -188,7 +188,7 @@ def test_each_fault_is_one_error_in_the_right_file(tmp_path, fault):
     assert finding.is_error and finding.file.name == f"config_fed_{side}.json" and words in str(finding)
 
 
-LONG_PATH = {"id": "s", "class_path": "nvflare_tensor_stream.flare.components.streamers.TensorClientStreamer"}
+LONG_PATH = {"id": "s", "class_path": "nvflare_tensor_stream.flare.streaming.streamers.TensorClientStreamer"}
 SOUND = {
     "bundles": (server([ours("TensorServerStreamer", format="pytorch", tensor_send_timeout=60)]), client([LONG_PATH])),
     "variables": (server(parts(codec="{c}"), c="mx{f}", f="fp4"), client(parts(codec="MXFP4", folder="{WORKSPACE}"))),

@@ -8,9 +8,9 @@ from datetime import datetime
 import pytest
 from rich.console import Console
 
-from nvflare_tensor_stream.cli.display import Display
-from nvflare_tensor_stream.cli.logs import Tail
-from nvflare_tensor_stream.cli.watch import Watch
+from nvflare_tensor_stream.cli.following.display import Display
+from nvflare_tensor_stream.cli.following.logs import Tail
+from nvflare_tensor_stream.cli.following.watch import Watch
 from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Round, Started, Transfer
 from nvflare_tensor_stream.system.tracebacks import TRACEBACK
 

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.driven import DrivenFederation
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.cli.bundled import bundled_jobs
-from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.processes.children import Processes
+from nvflare_tensor_stream.cli.staging.bundled import bundled_jobs
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 from nvflare_tensor_stream.journal import Metrics
 from nvflare_tensor_stream.reporting.summary import load_summary

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.cli.bundled import bundled_jobs
+from nvflare_tensor_stream.cli.staging.bundled import bundled_jobs
 
 from ..command import TRAINER, Command, own_data, snapshot, wait_until, write_job
 

@@ -16,12 +16,12 @@ import yaml
 
 import nvflare_tensor_stream
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.cli.bundled import TEMPLATE, bundled_jobs
-from nvflare_tensor_stream.cli.changes import Changes, configure
-from nvflare_tensor_stream.cli.job import find_job, stage_job
-from nvflare_tensor_stream.cli.processes import Processes
-from nvflare_tensor_stream.cli.simulator import PerThread
-from nvflare_tensor_stream.cli.workspace import claim_workspace, clear_results
+from nvflare_tensor_stream.cli.processes.children import Processes
+from nvflare_tensor_stream.cli.processes.simulator import PerThread
+from nvflare_tensor_stream.cli.staging.bundled import TEMPLATE, bundled_jobs
+from nvflare_tensor_stream.cli.staging.changes import Changes, configure
+from nvflare_tensor_stream.cli.staging.job import find_job, stage_job
+from nvflare_tensor_stream.cli.staging.workspace import claim_workspace, clear_results
 from nvflare_tensor_stream.errors import ConfigError
 
 from ..command import edit_json, snapshot, write_job

@@ -11,8 +11,8 @@ import pytest
 from nvflare.fuel.flare_api.api_spec import AuthorizationError, NoConnection
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.cli.admin import Admin
-from nvflare_tensor_stream.cli.supervisor import Supervisor, read_record
+from nvflare_tensor_stream.cli.federation.admin import Admin
+from nvflare_tensor_stream.cli.federation.supervisor import Supervisor, read_record
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Ended, Failure, Journal, Kept, Round, Started, Transfer
 from nvflare_tensor_stream.submission import Note
 
@@ -171,7 +171,7 @@ def test_a_job_with_a_quorum_is_submitted_again_without_a_site_that_stays_away(s
     def restart():
         server.start_time, server.sites = 100.0, ["site-1"]
 
-    monkeypatch.setattr("nvflare_tensor_stream.cli.supervisor._SPARE_SITE_SECONDS", 0)
+    monkeypatch.setattr("nvflare_tensor_stream.cli.federation.supervisor._SPARE_SITE_SECONDS", 0)
     edit_json(tmp_path / "job/app/config/config_fed_server.json", use_quorum)
     server.endings, server.on_pause = [RUNS_ON, FINISHES], restart
     assert submit()[0] == 0

@@ -6,20 +6,20 @@ import time
 from types import SimpleNamespace
 
 import torch
+from nvflare.apis.client import Client
+from nvflare.apis.controller_spec import ClientTask
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReservedKey
 from nvflare.apis.fl_context import FLContext, FLContextManager
 from nvflare.apis.server_engine_spec import ServerEngineSpec
 from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
-from nvflare.app_common.app_constant import AppConstants
-from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from nvflare.app_common.workflows.fedavg import FedAvg
 
-from nvflare_tensor_stream.flare.components.events import SERVER, handlers_of
-from nvflare_tensor_stream.flare.components.resume import Resumption
+from nvflare_tensor_stream.flare.rounds.loop import give_loop, loop_of
+from nvflare_tensor_stream.flare.rounds.resume import Resumption
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Journal, Started
 
 SITES = ("site-1", "site-2")
@@ -33,13 +33,15 @@ class Crash(BaseException):
 class Job:
     """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
 
-    def __init__(self, folder, resume, persistor, train, kind="FULL", meta=None, **arguments):
+    def __init__(
+        self, folder, resume, persistor, train, kind="FULL", meta=None, workflow=FedAvg, sites=SITES, **arguments
+    ):
         self.kind, self.rejections, self.result_filters = kind, [], {}
         self.app = folder / "job/app_server"
         self.app.mkdir(parents=True)
         (meta_file := folder / "job/meta.json").write_text(json.dumps({"name": "job", **(meta or {})}))
         self.train, self.persistor, self.tasks, self.panics, self.resumption = train, persistor, [], [], None
-        self.signal, self.fedavg = Signal(), FedAvg(num_clients=2, **arguments)
+        self.signal, self.fedavg = Signal(), workflow(num_clients=len(sites), **arguments)
         parts = [persistor, IntimeModelSelector(key_metric="loss", negate_key_metric=True), self.fedavg.aggregator]
         self.run_manager = SimpleNamespace(handlers=[part for part in parts if part])
         flow = SimpleNamespace(id="fedavg", controller=self.fedavg)
@@ -53,8 +55,9 @@ class Job:
         )
         private = {FLContextKey.APP_ROOT: str(self.app), ReservedKey.RUNNER: runner}
         self.contexts = FLContextManager(self, "server", "job", {}, private)
-        self.fedavg.send_model, self.fedavg.sample_clients = self.send, lambda _: SITES
-        self.fedavg.get_num_standing_tasks = lambda: 0
+        self.sites, self.fedavg.broadcast, self.fedavg.error = sites, self.broadcast, self.note_error
+        self.fedavg.get_num_standing_tasks = self.fedavg.cancel_all_tasks = lambda: 0
+        self.fedavg.get_client_disconnect_time = lambda _: None
         self.resume, self.journal = resume, Journal(folder / "job" / JOURNAL_NAME)
         self.journal.add(Started(time.time(), "raw"))
 
@@ -62,7 +65,8 @@ class Job:
         fl_ctx = self.contexts.new_context()
         self.fire_event(EventType.START_RUN, fl_ctx)
         if self.resume:
-            self.resumption = Resumption(str(self.resume), self.panic, self.journal, fl_ctx)
+            loop = loop_of(self.fedavg) or give_loop(self.fedavg)
+            self.resumption = loop.resumption = Resumption(str(self.resume), self.fedavg, self.journal, fl_ctx)
         self.fedavg.start_controller(fl_ctx)
         self.fire_event(EventType.START_WORKFLOW, fl_ctx)
         finished = False
@@ -76,39 +80,34 @@ class Job:
             self.resumption.end_job(finished)
         return self
 
-    def send(self, task_name, targets, data, callback):
+    def broadcast(self, task, fl_ctx, targets, *_, **__):
         if self.signal.triggered:
             raise Crash
+        data = FLModelUtils.from_shareable(task.data)
         self.tasks.append((data.current_round, data.start_round, data.total_rounds))
         for site in targets:
             if self.signal.triggered:
                 return
+            task.before_task_sent_cb(client_task := ClientTask(Client(site, site), task), self.new_context())
             params, metrics = self.train(site, copy.deepcopy(data), self)
-            meta = {"client_name": site, "NUM_STEPS_CURRENT_ROUND": int(site[-1])}
+            meta = {"NUM_STEPS_CURRENT_ROUND": int(site[-1])}
             result = FLModel(self.kind, params, metrics=metrics, meta=meta, current_round=data.current_round)
-            fl_ctx, peer, shareable = self.contexts.new_context(), FLContext(), FLModelUtils.to_shareable(result)
-            shareable.add_cookie(AppConstants.CONTRIBUTION_ROUND, data.current_round)
+            fl_ctx, peer, shareable = self.new_context(), FLContext(), FLModelUtils.to_shareable(result)
+            shareable.set_cookie_jar(task.data.get_cookie_jar())
             peer.set_prop(FLContextKey.SHAREABLE, shareable)
             peer.set_prop(ReservedKey.IDENTITY_NAME, site)
             fl_ctx.set_peer_context(peer)
-            fl_ctx.set_prop(AppConstants.CURRENT_ROUND, data.current_round, private=True, sticky=False)
-            self.fire_event(AppEventType.BEFORE_CONTRIBUTION_ACCEPT, fl_ctx)
-            fl_ctx.set_prop(AppConstants.TRAINING_RESULT, shareable, private=True, sticky=False)
-            try:
-                accepted = callback(result)
-            except Exception as error:  # as NVFlare does
-                self.rejections.append(str(error))
-                accepted = False
-            fl_ctx.set_prop(AppConstants.AGGREGATION_ACCEPTED, accepted, private=True, sticky=False)
-            self.fire_event(AppEventType.AFTER_CONTRIBUTION_ACCEPT, fl_ctx)
+            client_task.result = shareable
+            task.result_received_cb(client_task, fl_ctx)
 
     def fire_event(self, event, fl_ctx):
         if event == EventType.FATAL_SYSTEM_ERROR:
             self.panic(fl_ctx.get_prop(FLContextKey.EVENT_DATA), fl_ctx)
         for handler in self.run_manager.handlers:
             handler.handle_event(event, fl_ctx)
-        if self.resumption and (handler := handlers_of(Resumption).get((SERVER, event))):
-            handler(self.resumption, fl_ctx)
+
+    def note_error(self, message):
+        self.rejections.append(message.rpartition("for task train: ")[2])
 
     def panic(self, message, fl_ctx):
         self.panics.append(message)
@@ -116,6 +115,9 @@ class Job:
 
     def abort(self):
         self.signal.trigger(True)
+
+    def get_clients(self):
+        return [Client(site, site) for site in self.sites]
 
     def get_component(self, _):
         return self.persistor

@@ -14,7 +14,7 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.widgets.streaming import AnalyticsReceiver
 from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 
-from nvflare_tensor_stream.flare.components.monitor import ServerMonitor
+from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.policy.bounds import AVERAGING
 from nvflare_tensor_stream.scratch.usage import DiskUse
@@ -62,7 +62,7 @@ def transfer(monitor, round, task="train"):
 def test_a_receiver_that_blocks_holds_up_no_transfer_and_later_gets_what_there_was_room_for(
     monitored, monkeypatch, transfers
 ):
-    monkeypatch.setattr("nvflare_tensor_stream.flare.components.analytics._MOST_WAITING", 10, raising=False)
+    monkeypatch.setattr("nvflare_tensor_stream.flare.monitoring.analytics._MOST_WAITING", 10, raising=False)
     (receiver := Noting()).open.clear()
     monitor, _ = monitored(receiver)
     for round in range(transfers):

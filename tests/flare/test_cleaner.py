@@ -13,7 +13,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_event_type import AppEventType
 
 from nvflare_tensor_stream import ContextCleaner
-from nvflare_tensor_stream.flare.components.events import CLIENT, SERVER, handlers_of
+from nvflare_tensor_stream.flare.job.events import CLIENT, SERVER, handlers_of
 
 from ..ends import Federation, moved, random_model
 

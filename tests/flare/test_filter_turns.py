@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.components.filter_turns import FilterTurns
-from nvflare_tensor_stream.flare.components.payload import split
+from nvflare_tensor_stream.flare.messages.payload import split
+from nvflare_tensor_stream.flare.streaming.filter_turns import FilterTurns
 from nvflare_tensor_stream.transfer.server.sources import digests_of
 
 from ..ends import Federation, assert_same, dxo, random_model

@@ -12,7 +12,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import SafetensorsPersistor, enable_streaming, journal
-from nvflare_tensor_stream.flare.components.pacing import CHECK_SECONDS
+from nvflare_tensor_stream.flare.streaming.pacing import CHECK_SECONDS
 
 from ..simulation import SITE, Simulation, arithmetic, config, parts, streamer_in
 

@@ -13,7 +13,7 @@ from nvflare.app_common.filters import ExcludeVars, PercentilePrivacy, SVTPrivac
 from nvflare.app_common.filters.convert_weights import ConvertWeights
 from nvflare.private.privacy_manager import Scope
 
-from nvflare_tensor_stream.flare.components.envelope import FAILURE_KEY, KEY
+from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY, KEY
 
 from .test_missing_names import Client, make, streaming  # noqa: F401
 

@@ -43,7 +43,7 @@ from nvflare_tensor_stream import (
     enable_streaming,
 )
 from nvflare_tensor_stream.checks.layout import load_configs
-from nvflare_tensor_stream.flare.components.pacing import CHECK_SECONDS
+from nvflare_tensor_stream.flare.streaming.pacing import CHECK_SECONDS
 
 
 class Site(FLComponent):

@@ -14,8 +14,8 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
 from nvflare.fuel.utils.config_service import ConfigService
 
-from nvflare_tensor_stream.flare.components.pacing import ClientPacing
 from nvflare_tensor_stream.flare.patches import pacing
+from nvflare_tensor_stream.flare.streaming.pacing import ClientPacing
 
 
 def context(runner, **props):

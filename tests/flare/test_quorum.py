@@ -38,10 +38,10 @@ from nvflare_tensor_stream import (
     TensorSender,
     TensorStreamError,
 )
-from nvflare_tensor_stream.flare.components import roll_call
-from nvflare_tensor_stream.flare.components.base import server_site
-from nvflare_tensor_stream.flare.components.envelope import KEY
-from nvflare_tensor_stream.flare.components.workflow_facts import has_one_model
+from nvflare_tensor_stream.flare.job.workflow_facts import has_one_model
+from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY, KEY
+from nvflare_tensor_stream.flare.streaming import roll_call
+from nvflare_tensor_stream.flare.streaming.base import server_site
 from nvflare_tensor_stream.journal import Closed, Failure, Gone, Transfer, Unused
 from nvflare_tensor_stream.policy import presence
 from nvflare_tensor_stream.policy.presence import Answer, Presence
@@ -104,15 +104,16 @@ class Job:
             wait_until(lambda: got(site), 20)  # noqa: B023
         return FLModelUtils.from_shareable(self.tasks[sites[-1]][2]).current_round
 
-    def send(self, site, value=None):
+    def send(self, site, value=None, told=None, **metrics):
         """Adds `value` to the model. Without one, the site has failed."""
         name, task_id, task = self.tasks[site]
         result = make_reply(ReturnCode.EXECUTION_EXCEPTION)
         if value is not None:
             weights = FLModelUtils.from_shareable(task).params["w"] + np.asarray(value, np.float32)
-            result = FLModelUtils.to_shareable(FLModel(params={"w": weights}))
+            result = FLModelUtils.to_shareable(FLModel(params={"w": weights}, metrics=metrics or None))
         result.set_cookie_jar(task.get_cookie_jar())
-        self.runner.process_submission(self.sites[site], name, task_id, result, self.context(site))
+        (fl_ctx := self.context(site)).get_peer_context().set_prop(FAILURE_KEY, told, private=False)
+        self.runner.process_submission(self.sites[site], name, task_id, result, fl_ctx)
 
     def end(self):
         """The saved model's first value, and why the job was stopped."""
@@ -212,7 +213,79 @@ def test_a_round_that_can_no_longer_reach_its_quorum_fails_at_once(start):
     job.fetch(*SITES)
     job.send("site-1")
     job.send("site-2")
-    assert job.end() == (None, "round 0 has 0 of the 2 results that it needs, and none from site-1, site-2, site-3")
+    lack = "round 0 has 0 of the 2 results that it needs, and none from site-1, site-2, site-3"
+    causes = (f"{site}: it returned EXECUTION_EXCEPTION; see its log" for site in SITES[:2])
+    assert job.end() == (None, ". ".join([lack, *causes]))
+
+
+@AGGREGATORS
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", [QuorumFedAvg, FedAvg])
+def test_by_default_a_round_fails_on_rejected_results_and_names_their_sites(start, aggregator, bad, kind, tmp_path):
+    job = start(kind, aggregator=aggregator(), options={"resume": tmp_path / "kept"} if kind is FedAvg else {})
+    job.fetch(*SITES)
+    job.send("site-1", bad)
+    time.sleep(0.1)
+    job.send("site-2", 1)
+    job.send("site-3", bad)
+    model, cause = job.end()
+    assert model is None and "1 of the 3 results that it needs, and none from site-1, site-3" in cause
+    assert cause.count("its result was rejected: 'w' has a value that is not finite") == 2
+
+
+@AGGREGATORS
+@pytest.mark.parametrize("how", [{"min_responses": 2}, {"ignore_result_error": True}], ids=["quorum", "ignoring"])
+@pytest.mark.parametrize("bad", [np.nan, None], ids=["NaN", "an error"])
+def test_a_job_that_may_go_on_without_a_site_has_none_of_its_result(start, aggregator, how, bad):
+    job = start(aggregator=aggregator(), **how)
+    job.fetch(*SITES)
+    for site, value in zip(SITES, (bad, 1, 3), strict=True):
+        job.send(site, value)
+    assert job.end() == (2, None)
+    assert [(each.site, each.fatal) for each in records(job.folder, Failure)] == [("site-1", False)]
+
+
+def test_a_job_that_allows_no_error_fails_on_one_despite_its_quorum(start):
+    job = start(min_responses=2, ignore_result_error=False)
+    job.fetch(*SITES)
+    job.send("site-1")
+    model, cause = job.end()
+    assert model is None and "site-1: it returned EXECUTION_EXCEPTION" in cause
+
+
+@pytest.mark.parametrize(
+    ("metrics", "rounds", "words"),
+    [({"eval_loss": 1.0, "acc": 0.5}, 1, "report only 'acc', 'eval_loss'"), ({}, 2, "do not all report metrics")],
+)
+def test_a_stop_condition_on_a_metric_that_no_site_reports_stops_the_job_with_its_model(start, metrics, rounds, words):
+    job = start(stop_cond="loss < 0.1", num_rounds=2)
+    for _ in range(rounds):
+        job.fetch(*SITES)
+        for site in SITES:
+            job.send(site, 1, **metrics)
+    model, cause = job.end()
+    assert model == rounds and f"stop_cond needs the metric 'loss', and the sites {words}" in cause
+
+
+def test_with_a_stop_condition_the_last_model_is_saved_in_every_round_and_the_best_beside_it(start):
+    job = start(stop_cond="loss < 0.1", num_rounds=4)
+    for metrics in ({}, {"loss": 1.0}, {"loss": 5.0}, {"other": 0.0}):
+        job.fetch(*SITES)
+        for site in SITES:
+            job.send(site, 1, **metrics)
+    assert job.end() == (4, None)
+    assert load_file(job.folder / "app_server/best_FL_global_model.safetensors")["w"][0] == 1
+
+
+@pytest.mark.parametrize(("full", "passing"), [(False, True), (True, False)], ids=["a site's error", "a full disk"])
+def test_the_journal_says_whether_another_submission_could_get_past_a_failure(start, full, passing):
+    job = start()
+    job.fetch(*SITES)
+    if full:
+        server_site(job.context("site-1")).server.disk_failures["site-1"] = job.tasks["site-1"][1], "No space left"
+    job.send("site-1", told="could not send its result")
+    assert ("No space left" in job.end()[1]) == full
+    assert [each.passing for each in records(job.folder, Failure) if each.fatal] == [passing]
 
 
 def test_an_aborted_round_is_not_saved(start):
@@ -337,6 +410,16 @@ def recipe(folder, **arguments):
         ({"round_timeout": float("nan")}, "above 0"),
         ({"min_responses": 2, "wait_time_after_min_received": -1}, "from 0 up"),
         ({"wait_time_after_min_received": 5}, "needs min_responses"),
+        ({"aggregation_weights": {"site-1": -2}}, "numbers from 0 up"),
+        ({"aggregation_weights": {"site-1": float("nan")}}, "numbers from 0 up"),
+        ({"aggregation_weights": {"site-1": float("inf")}}, "numbers from 0 up"),
+        ({"exclude_vars": "("}, "not a regular expression"),
+        ({"num_rounds": 0}, "num_rounds must be a whole number of at least 1"),
+        ({"num_rounds": -1}, "num_rounds must be a whole number of at least 1"),
+        ({"num_rounds": 10**30}, "num_rounds must be a whole number of at most"),
+        ({"num_rounds": True}, "num_rounds must be a whole number"),
+        ({"stop_cond": "loss < 1", "patience": -1}, "patience must be"),
+        ({"stop_cond": "loss < nan"}, "compares with NaN"),
     ],
 )
 def test_a_bad_setting_is_refused_as_the_job_is_built(tmp_path, arguments, words):
@@ -344,6 +427,32 @@ def test_a_bad_setting_is_refused_as_the_job_is_built(tmp_path, arguments, words
         QuorumFedAvg(num_clients=3, **arguments)
     with pytest.raises(TensorStreamError, match=words):
         recipe(tmp_path, **arguments)
+
+
+@pytest.mark.parametrize(("optimizer", "eps"), [("adam", 0), ("adagrad", 0), ("adam", 1e-60)])
+def test_an_optimizer_that_would_divide_by_zero_is_refused_as_the_job_is_built(tmp_path, optimizer, eps):
+    with pytest.raises(TensorStreamError, match="eps in optimizer_args must be a number above 0"):
+        recipe(tmp_path, optimizer=optimizer, optimizer_args={"eps": eps})
+
+
+@pytest.mark.parametrize(
+    ("metric", "lowest"),
+    [
+        *((name, True) for name in ("eval_notes_loss", "perplexity", "error_rate", "val/WER", "dice_loss", "hd95")),
+        *((name, False) for name in ("accuracy", "val_mAP", "top5_acc", "eval_f1", "neg_mean_squared_error")),
+        ("neg_log_likelihood", True),
+    ],
+)
+def test_the_recipe_knows_which_way_a_metric_is_better(tmp_path, metric, lowest):
+    assert recipe(tmp_path, key_metric=metric).key_metric_mode == ("min" if lowest else "max")
+
+
+@pytest.mark.parametrize("metric", ["score", "val_metric", "loss_reduction", "accuracy_gap", "recall_negative"])
+def test_where_it_cannot_know_it_asks(tmp_path, metric):
+    with pytest.raises(TensorStreamError, match=r'Add key_metric_mode="min" or "max"'):
+        recipe(tmp_path, key_metric=metric)
+    assert recipe(tmp_path, key_metric=metric, key_metric_mode="min").key_metric_mode == "min"
+    assert recipe(tmp_path, key_metric=metric, stop_cond=f"{metric} < 1").key_metric_mode == "min"
 
 
 def test_sites_that_sat_out_can_catch_up_unless_a_subclass_runs_rounds_of_its_own():

@@ -17,11 +17,12 @@ from nvflare.private.fed.simulator.simulator_server import SimulatorServerEngine
 from nvflare.recipe.utils import add_cross_site_evaluation
 from safetensors.torch import save_file
 
-from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream import DiskAggregator, QuorumFedAvg, SafetensorsPersistor, enable_streaming
 from nvflare_tensor_stream.checkpoint.resume_folder import RunFolder
-from nvflare_tensor_stream.journal import HISTORY_NAME, Ended, Failure
+from nvflare_tensor_stream.journal import HISTORY_NAME, Aborting, Ended, Failure
 from nvflare_tensor_stream.reporting.summary import load_summary
-from nvflare_tensor_stream.submission import Note
+from nvflare_tensor_stream.submission import SERVER_KILLED, Note
+from nvflare_tensor_stream.system import mounts
 
 from ..command import snapshot
 from ..ends import assert_same
@@ -71,6 +72,8 @@ def submit(tmp_path):
     def submit(train=None, persistor="ours", disk=None, resume=tmp_path / "run", num_rounds=6, **arguments):
         persistor = persistors[persistor]() if isinstance(persistor, str) else persistor
         arguments |= {"num_rounds": num_rounds, "aggregator": None if disk is None else DiskAggregator(**disk)}
+        if arguments.get("stop_cond") and not resume:  # NVFlare's own FedAvg would save only on an improvement
+            arguments["workflow"] = QuorumFedAvg
         return Job(tmp_path / str(next(numbers)), resume, persistor, train or trainer(), **arguments).run()
 
     return submit
@@ -268,6 +271,37 @@ def test_a_folder_that_the_next_simulation_would_delete_is_refused(tmp_path):
     job = Simulated(tmp_path / "workspace/server", resume, persistor, trainer(), num_rounds=1).run()
     assert f"NVFlare would delete {resume}" in job.panics[0]
     assert not job.rounds and not resume.exists()
+
+
+@pytest.mark.parametrize(
+    ("root", "volume", "words"),
+    [
+        ("overlay", None, "on the container's own disk"),
+        ("ext4", ("tmpfs", "/"), "in memory"),
+        ("overlay", ("ext4", "/var/lib/kubelet/pods/7/volumes/kubernetes.io~empty-dir/work"), "container's own disk"),
+        ("overlay", ("nfs4", "/"), None),
+    ],
+)
+def test_a_folder_that_would_go_with_the_jobs_container_is_refused(submit, tmp_path, monkeypatch, root, volume, words):
+    listed = [
+        ("/", root, "/"),
+        (f"{tmp_path}/0", "ext4", "/jobs"),
+        *([(f"{tmp_path}/a\\040run", *volume)] if volume else []),
+    ]
+    lines = (f"1 0 8:1 {source} {point} rw shared:1 - {kind} /dev/sda rw" for point, kind, source in listed)
+    (tmp_path / "mountinfo").write_text("\n".join(lines))
+    monkeypatch.setattr(mounts, "MOUNTS", tmp_path / "mountinfo")
+    job = submit(resume=tmp_path / "a run", num_rounds=1)
+    assert (words in job.panics[0] and not job.rounds) if words else (job.rounds, job.panics) == ([0], [])
+
+
+@pytest.mark.parametrize("ending", [[Aborting(1.0)], [Ended(1.0, "aborted")], []])
+def test_a_job_that_submit_took_for_killed_does_not_go_on_if_it_was_aborted(submit, ending):
+    killed = submit(trainer(crash_in=2))
+    for record in ending:
+        killed.journal.add(record)
+    again = submit(meta=Note("files", SERVER_KILLED).added_to({}))
+    assert ("was aborted" in again.panics[0] and submit().rounds[0] == 2) if ending else again.rounds[0] == 2
 
 
 def test_a_model_that_no_checkpoint_can_hold_is_refused_before_any_round(submit):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.driven import DrivenFederation
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
-from nvflare_tensor_stream.cli.processes import Processes
+from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.journal import Transfer
 from nvflare_tensor_stream.reporting.summary import load_summary
 

@@ -12,7 +12,7 @@ from nvflare.job_config.defs import FilterType
 from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import SafetensorsPersistor, enable_streaming, journal
-from nvflare_tensor_stream.flare.components.pacing import CHECK_SECONDS
+from nvflare_tensor_stream.flare.streaming.pacing import CHECK_SECONDS
 
 from ..ends import assert_same
 from ..simulation import SITE, Simulation, arithmetic

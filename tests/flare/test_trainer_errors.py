@@ -9,7 +9,7 @@ from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.shareable import make_reply
 from nvflare.fuel.utils.config_service import ConfigService
 
-from nvflare_tensor_stream.flare.components.envelope import FAILURE_KEY
+from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY
 
 from .test_missing_names import Client, make, streaming  # noqa: F401
 

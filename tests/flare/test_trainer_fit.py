@@ -9,7 +9,7 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from safetensors.torch import load_file
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.components.trainer_fit import TrainerFit
+from nvflare_tensor_stream.flare.trainer.fit import TrainerFit
 from nvflare_tensor_stream.tensors.prefixes import renaming
 
 from .. import tiny_gpt2

@@ -8,7 +8,7 @@ from nvflare.app_common.workflows.scatter_and_gather import ScatterAndGather
 from nvflare.app_opt.pt.fedopt import PTFedOptModelShareableGenerator
 from nvflare.app_opt.pt.fedopt_ctl import FedOpt
 
-from nvflare_tensor_stream.flare.components.workflow_facts import bounds_for, has_one_model
+from nvflare_tensor_stream.flare.job.workflow_facts import bounds_for, has_one_model, is_fedopt
 from nvflare_tensor_stream.policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM
 
 
@@ -43,3 +43,9 @@ def test_only_nvflares_own_rounds_or_a_workflows_word_show_that_it_has_one_model
 )
 def test_a_server_optimiser_tightens_the_bounds(components, ours, bounds):
     assert bounds_for(components(), ours) == bounds
+
+
+@pytest.mark.parametrize("name", ["FedOpt", "PTFedOptModelShareableGenerator", "ScatterAndGather"])
+def test_a_class_of_the_users_own_is_not_taken_for_nvflares_of_that_name(name):
+    own = type(name, (), {})()
+    assert bounds_for([own], None) == AVERAGING and not is_fedopt(own) and not has_one_model(own)

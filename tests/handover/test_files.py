@@ -18,9 +18,9 @@ from nvflare.app_common.decomposers import common_decomposers
 from nvflare.fuel.utils import fobs
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.components.envelope import HANDOVER, content_of
-from nvflare_tensor_stream.flare.components.handover.job_side import give, take
-from nvflare_tensor_stream.flare.components.handover.trainer_side import TrainerSide
+from nvflare_tensor_stream.flare.messages.envelope import HANDOVER, content_of
+from nvflare_tensor_stream.flare.trainer.handover.job_side import give, take
+from nvflare_tensor_stream.flare.trainer.handover.trainer_side import TrainerSide
 from nvflare_tensor_stream.scratch import pages
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.quota import Quota

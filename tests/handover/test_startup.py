@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nvflare_tensor_stream.flare.components.handover.job_side import _STARTUP
+from nvflare_tensor_stream.flare.trainer.handover.job_side import _STARTUP
 from nvflare_tensor_stream.system.memory import tree_bytes
 
 

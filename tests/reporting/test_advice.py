@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from nvflare_tensor_stream import SafetensorsPersistor
-from nvflare_tensor_stream.flare.components.monitor import ServerMonitor
+from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Ended, Failure, Timing
 from nvflare_tensor_stream.options import matches
 from nvflare_tensor_stream.reporting import verdict
@@ -36,7 +36,7 @@ def job(tmp_path, make):  # noqa: F811
         federation.environment = {variable("cache"): str(tmp_path / "cache")} if options.get("cache") else {}
         monitor = ServerMonitor(federation.options, federation.server._folder.usage, server.context())
         federation.root.mkdir(exist_ok=True)
-        monitor.journal.path = monitor.journal.path.rename(federation.root / JOURNAL_NAME)
+        monitor.recorder.journal.path = monitor.recorder.journal.path.rename(federation.root / JOURNAL_NAME)
         model, training = model or random_model(), matches(task, federation.options.train_tasks)
         for round in range(rounds):
             fetched = federation.fetch("a", model, audience="a", training=training, round=round)

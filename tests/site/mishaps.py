@@ -16,7 +16,7 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.app_common.workflows.model_controller import ModelController
 from parts import is_noted, note
 
-from nvflare_tensor_stream.flare.components.cell import CHANNEL
+from nvflare_tensor_stream.flare.messages.cell import CHANNEL
 
 VICTIM = "site-1"
 # It is small enough to be quantised, and irregular enough that its upload lasts until the faults begin.

@@ -8,7 +8,7 @@ from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from parts import note
 
 from nvflare_tensor_stream import DiskAggregator
-from nvflare_tensor_stream.flare.components.payload import find_tensors
+from nvflare_tensor_stream.flare.messages.payload import find_tensors
 from nvflare_tensor_stream.flare.patches import pacing, running
 
 

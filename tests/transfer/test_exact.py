@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nvflare.apis.dxo import DXO
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.components.payload import split
+from nvflare_tensor_stream.flare.messages.payload import split
 from nvflare_tensor_stream.scratch.buffers import Buffers
 from nvflare_tensor_stream.tensors.spec import TensorBytes
 

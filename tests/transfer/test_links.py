@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import stat
 import threading
 import time
@@ -14,7 +15,7 @@ import pytest
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.errors import Retry, TaskOver
-from nvflare_tensor_stream.flare.components.payload import split
+from nvflare_tensor_stream.flare.messages.payload import split
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.transfer.client.upload import Outgoing
 from nvflare_tensor_stream.transfer.link import meter
@@ -125,6 +126,30 @@ def test_slow_work_on_the_server_is_not_a_stall(tmp_path, monkeypatch):
     assert_same(link.federation.fetch("a", random_model()).model, random_model())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["pwrite", "posix_fallocate"])
+def test_a_disk_that_hangs_on_the_server_is_a_stall(tmp_path, monkeypatch, call):
+    federation, freed = Federation(tmp_path, timeout=1), threading.Event()
+    task, stock = federation.fetch("a", random_model()), {name: getattr(os, name) for name in (call, "pwritev")}
+
+    def hanging(name):
+        def hang(descriptor, *arguments):
+            if Path(os.readlink(f"/proc/self/fd/{descriptor}")).parent.name == "server":
+                freed.wait(20)
+            return stock[name](descriptor, *arguments)
+
+        return hang
+
+    for name in stock:
+        monkeypatch.setattr(os, name, hanging(name))
+    try:
+        with pytest.raises(TensorStreamError, match=r"no progress for 1 s \(last: .* its work has stopped"):
+            task.submit(moved(task.model, 1))
+        federation.server.release("a")
+    finally:
+        freed.set()
+
+
 @both_codecs
 def test_a_hung_client_delays_nobody_and_stops_on_abort(tmp_path, codec):
     federation, hung, release = Federation(tmp_path, codec=codec, timeout=300), threading.Event(), threading.Event()
@@ -222,6 +247,17 @@ def test_a_bad_disk_names_the_folder_and_the_space(tmp_path, monkeypatch, codec,
         monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(TensorStreamError, match=rf"cannot use the folder {tmp_path / site} .*: 703\.1 KiB is needed"):
         two_rounds(Federation(tmp_path, codec=codec))
+
+
+def test_the_server_notes_that_its_own_disk_failed_an_upload(tmp_path):
+    federation = Federation(tmp_path)
+    task = federation.fetch("a", random_model())
+    shutil.rmtree(tmp_path / "server", ignore_errors=True)
+    (tmp_path / "server").touch()
+    with pytest.raises(TensorStreamError):
+        task.submit(moved(task.model, 1))
+    task_id, cause = federation.server.disk_failures["a"]
+    assert task_id == "1" and f"cannot use the folder {tmp_path}/server" in cause
 
 
 def test_the_folder_is_private_and_warns_when_it_is_in_memory(tmp_path, caplog):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.components.payload import split
+from nvflare_tensor_stream.flare.messages.payload import split
 from nvflare_tensor_stream.options import CODECS
 from nvflare_tensor_stream.tensors import devices, spec
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.codecs import codec_for
 from nvflare_tensor_stream.codecs.base import Form
-from nvflare_tensor_stream.flare.components.payload import join, split
+from nvflare_tensor_stream.flare.messages.payload import join, split
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.wire import calls
 from nvflare_tensor_stream.wire.manifest import Manifest

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import threading
@@ -16,10 +15,6 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.abstract.model import ModelLearnableKey
 from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
-from nvflare.app_common.aggregators.weighted_aggregation_helper import (
-    WeightedAggregationHelper,
-    filter_aggregatable_metrics,
-)
 from nvflare.app_common.app_constant import AppConstants
 from nvflare.app_common.app_event_type import AppEventType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
@@ -34,15 +29,17 @@ from ...fold.mean import Mean
 from ...fold.optimizers import Optimizer
 from ...fold.parameters import parameters_of
 from ...options import Options, matcher, patterns
+from ...policy.fedavg import check_settings
 from ...scratch.folder import Folder
-from ..components.base import server_site
-from ..components.folders import SUMS, working_folder
-from ..components.resume import KeepsOptimizer
-from ..components.resume_support import USE_OUR_OPTIMIZER
-from ..components.sender import is_streamed
-from ..components.server_site import TakesPackedResults
-from ..components.workflow_facts import is_aborted, is_fedopt, known_parameters
+from ..job.folders import SUMS, working_folder
+from ..job.workflow_facts import is_aborted, is_fedopt, known_parameters
 from ..patches import building, running
+from ..rounds.contributions import Contributions, steps_of
+from ..rounds.resume import KeepsOptimizer
+from ..rounds.supported import USE_OUR_OPTIMIZER
+from ..streaming.base import server_site
+from ..streaming.sender import is_streamed
+from ..streaming.server_site import TakesPackedResults
 from .persistor import SafetensorsPersistor
 
 _NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
@@ -74,15 +71,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         parameters: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(aggregation_weights, dict | None) or not all(
-            isinstance(weight, int | float) and 0 <= weight < math.inf
-            for weight in (aggregation_weights or {}).values()
-        ):
-            raise ConfigError(f"aggregation_weights must map sites to numbers from 0 up, not {aggregation_weights!r}")
-        try:
-            re.compile(exclude_vars or "")
-        except (re.error, TypeError) as error:
-            raise ConfigError(f"exclude_vars is not a regular expression: {error}") from None
+        check_settings({"aggregation_weights": aggregation_weights, "exclude_vars": exclude_vars})
         if optimizer is None and (optimizer_args or averaged or parameters):
             raise ConfigError('optimizer_args, averaged and parameters need an optimizer, such as optimizer="sgd"')
         self._is_averaged = matcher(patterns("averaged", averaged or ()))
@@ -134,8 +123,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def reset_stats(self) -> None:
         self._mean: Mean | None = None
-        self._metrics: WeightedAggregationHelper | None = WeightedAggregationHelper()
-        self._sites: list[dict[str, Any]] = []
+        self._taken = Contributions()
         self._broken: StorageError | None = None
 
     def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
@@ -147,11 +135,12 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         if (round := shareable.get_cookie(AppConstants.CONTRIBUTION_ROUND)) not in (None, current):
             self.warning(f"rejected the result of {site}: it is of round {round}, and this is round {current}")
             return False
-        if any(accepted["name"] == site for accepted in self._sites):
+        if site in self._taken.weights:
             self.warning(f"rejected the result of {site}: this round already has one")
             return False
         try:
-            self.accept_model(model)
+            # Unlike FedAvg, ScatterAndGather's own aggregator gives no weight to a result of no steps.
+            self._take(model, 0 if model.meta.get(FLMetaKey.NUM_STEPS_CURRENT_ROUND) == 0 else steps_of(model))
         except TensorStreamError as error:
             self.error(str(error))
             return False
@@ -162,8 +151,11 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
         NVFlare calls this under its workflow lock, so the arithmetic is left for `aggregate_model`.
         """
+        self._take(model, steps_of(model))
+
+    def _take(self, model: FLModel, steps: float) -> None:
         site = (model.meta or {}).get("client_name", "an unnamed site")
-        weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * _steps(model)
+        weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * steps
         excluded, differences = self._setting("exclude_vars"), model.params_type == ParamsType.DIFF
 
         def wanted(name: Any) -> bool:
@@ -188,11 +180,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             except StorageError as error:  # a good result must not be left out in silence, so the round is lost
                 self._broken = error
                 raise
-            self._sites.append({"name": site, "weight": weight, "weight_key": "effective_fedavg_metric_weight"})
-            if model.metrics is None:
-                self._metrics = None
-            elif self._metrics is not None:
-                self._metrics.add(filter_aggregatable_metrics(model.metrics), weight, site, model.current_round)
+            self._taken.add(site, weight, model)
 
     def aggregate_model(self) -> FLModel:
         with self._lock:
@@ -201,22 +189,21 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
                 return FLModel(params=self._global_model(), params_type=ParamsType.FULL)
             if self._broken:
                 raise self._broken
-            if self._mean is None or not self._sites:
-                raise TensorStreamError("no site's result was accepted in this round; the log says why for each")
-            weights = self._fold(self._mean)
-            metrics = (self._metrics and self._metrics.get_result()) or None
-            info = {"metric_source": "client_reported_flmodel_metrics", "site_weights": self._sites}
+            self._taken.check_any()
+            weights = self._fold(self._mean or self._new_mean())
+            mean = self._taken.mean(weights if is_streamed(self.fl_ctx) else dict(weights), ParamsType.FULL)
             self.reset_stats()
-        return FLModel(
-            params=weights if is_streamed(self.fl_ctx) else dict(weights),
-            params_type=ParamsType.FULL,
-            metrics=metrics,
-            meta={AppConstants.METRICS_AGGREGATION_INFO: {**info, "use_contribution_sites": True}},
-        )
+        return mean
 
     def _setting(self, name: str) -> Any:
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
-        return getattr(self, name) or getattr(running.controller(self._context()), name, None)
+        value = getattr(self, name) or getattr(running.controller(self._context()), name, None)
+        try:
+            check_settings({name: value})
+        except ConfigError as error:  # FedAvg would only leave the result out
+            self.system_panic(str(error), self._context())
+            raise
+        return value
 
     def _is_in_use(self, fl_ctx: FLContext) -> bool:
         return getattr(running.controller(fl_ctx), "aggregator", None) is self
@@ -288,12 +275,3 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         if self.fl_ctx is None:
             raise ConfigError("DiskAggregator has had no START_RUN event; it works only inside a job")
         return self.fl_ctx
-
-
-def _steps(model: FLModel) -> float:
-    """As in stock FedAvg, a result without a usable count of steps weighs 1."""
-    steps = (model.meta or {}).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND, 1)
-    try:
-        return float(steps) if 0 < float(steps) < math.inf else 1.0
-    except (TypeError, ValueError, OverflowError):
-        return 1.0

@@ -27,9 +27,9 @@ from ...codecs.base import spans
 from ...scratch.folder import Folder
 from ...scratch.snapshots import MappedFile
 from ...tensors.spec import TORCH, TensorBytes, is_tensor
-from ..components.base import server_site
-from ..components.sender import is_streamed
 from ..patches import evaluation, running
+from ..streaming.base import server_site
+from ..streaming.sender import is_streamed
 
 _EVALUATIONS = (CrossSiteModelEval, GlobalModelEval, CrossSiteEval)
 _COPIED_BYTES = 1 << 20

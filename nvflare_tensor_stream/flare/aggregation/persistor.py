@@ -25,7 +25,7 @@ from ... import PACKAGE
 from ...checkpoint import adapters
 from ...checkpoint.contents import shards_of, side_files, weights_file
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
-from ...checkpoint.names import OtherNames, check_not_renamed
+from ...checkpoint.names import check_not_renamed
 from ...checkpoint.start import Changes, Start, check_start, download, read_start
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights, Place, check_unchanged
@@ -33,11 +33,12 @@ from ...errors import ConfigError, PayloadError
 from ...options import DTYPES, is_hub_name
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
-from ..components.envelope import ADAPTER_KEY, explain
-from ..components.persistors import SavesCheckpoints
-from ..components.sender import is_streamed
-from ..components.workflow_facts import is_aborted
+from ...tensors.finite import check_finite
+from ..job.persistors import SavesCheckpoints
+from ..job.workflow_facts import folds_on_disk, is_aborted
+from ..messages.envelope import ADAPTER_KEY, explain
 from ..patches import best_model, building, running
+from ..streaming.sender import is_streamed
 from . import evaluation, stock
 
 GLOBAL_MODEL = "FL_global_model.safetensors"
@@ -155,7 +156,6 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             check_unchanged(self._latest.values())
         elif event == AppEventType.AFTER_AGGREGATION:
             check_unchanged(self._latest.values())
-            stock.drop_unusable_stop_metric(fl_ctx)
             stock.complete_ties(self._ties, self._latest, fl_ctx)
             if stock.is_best_by_stop_condition(fl_ctx):
                 self._save_best(fl_ctx)
@@ -255,7 +255,9 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         given = model[ModelLearnableKey.WEIGHTS] if model else {}
         try:
             check_not_renamed(self._latest, given)
-        except OtherNames as error:
+            if not folds_on_disk(running.controller(fl_ctx)):  # that fold checks as it goes
+                check_finite(self._latest, given)
+        except PayloadError as error:
             self._stop(f"the workflow's model cannot be saved: {error}", fl_ctx)
         if self._stopped or is_aborted(fl_ctx):
             return self._latest

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +11,15 @@ from nvflare.apis.dxo import DataKind
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.app_constant import AppConstants
-from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 
 from ...checkpoint.names import is_placeholder, joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
 from ...errors import PayloadError
 from ...tensors.spec import TensorBytes, describe, is_tensor
-from ..components.workflow_facts import is_stock
+from ..job.workflow_facts import is_stock
 from ..patches import best_model, running
+from ..rounds.loop import loop_of
+from ..rounds.stopping import drop_unusable_metric, is_selected
 
 
 def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[int, ...]], fl_ctx: FLContext) -> None:
@@ -57,21 +57,13 @@ def complete_ties(ties: Ties, latest: Mapping[str, Any], fl_ctx: FLContext) -> N
         mean.update({name: copy.deepcopy(mean[given]) for name, given in left_out(still_tied(ties, latest), mean)})
 
 
-def drop_unusable_stop_metric(fl_ctx: FLContext) -> None:
-    """FedAvg would take a NaN or an infinity for the best value, which no later round beats, and save nothing more."""
-    workflow, mean = running.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
-    if isinstance(mean, FLModel) and mean.metrics and best_model.is_best_so_far(workflow, mean.metrics):
-        name = best_model.stop_metric(workflow)
-        if not math.isfinite(mean.metrics[name]):
-            mean.metrics = {key: value for key, value in mean.metrics.items() if key != name}
-
-
 def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:
-    """Where no selector follows a metric of this round, FedAvg's `stop_cond` says which model is best."""
+    """Tells whether this round's metrics make the global model the best, under NVFlare's FedAvg. Our loop says so."""
     workflow, mean = running.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
-    metrics = mean.metrics or {} if isinstance(mean, FLModel) else {}
-    selectors = (each for each in running.handlers(fl_ctx) if isinstance(each, IntimeModelSelector))
-    return not any(each.key_metric in metrics for each in selectors) and best_model.is_best_so_far(workflow, metrics)
+    if not isinstance(mean, FLModel) or ((loop := loop_of(workflow)) and loop.is_running):
+        return False
+    drop_unusable_metric(workflow, mean)
+    return not is_selected(mean, fl_ctx) and best_model.is_best_so_far(workflow, mean.metrics or {})
 
 
 def _weights(result: Any) -> dict[str, Any]:

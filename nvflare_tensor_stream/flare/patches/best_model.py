@@ -1,4 +1,4 @@
-"""FedAvg's `stop_cond`, by which `SafetensorsPersistor` saves the best model where no selector does."""
+"""FedAvg's `stop_cond`, by which the best model is saved where no selector chooses it."""
 
 from __future__ import annotations
 
@@ -30,3 +30,8 @@ def is_best_so_far(workflow: Any, metrics: Mapping[str, Any]) -> bool:
 @BEST_MODEL.uses(_STOPPING, "stop_condition")
 def stop_metric(workflow: Any) -> str:
     return str(workflow.stop_condition[0])
+
+
+@BEST_MODEL.uses(_STOPPING, "best_target_metric_value")
+def has_best(workflow: Any) -> bool:
+    return workflow.best_target_metric_value is not None

@@ -5,6 +5,8 @@ Nothing starts here that could check first, so each function does, and raises `C
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nvflare.apis.job_def import SERVER_SITE_NAME
@@ -13,6 +15,7 @@ from ... import PACKAGE
 from .feature import Feature, Part
 
 _RECIPES, _LISTING, _EXPORT = Feature("enable_streaming"), Feature("building a job"), Feature("exporting a job")
+_WORKFLOW = Feature("StreamingFedAvgRecipe")
 
 _RECIPE = Part("recipe", lambda recipe: [recipe])
 _JOB = Part("FedJob", lambda job: [job])
@@ -31,6 +34,16 @@ def job_of(recipe: Any) -> Any:
 def add_to_clients(recipe: Any, component: Any, id: str) -> None:
     _RECIPES.require(recipe)
     recipe._add_to_client_apps(component, id=id)
+
+
+@_WORKFLOW.uses(_RECIPE, "_create_controller")
+@contextlib.contextmanager
+def making_the_workflow(recipe: Any, make: Callable[..., Any]) -> Iterator[None]:
+    """Within it, a FedAvg recipe that is being built gets its workflow from `make`."""
+    _WORKFLOW.require(recipe)
+    recipe._create_controller = make
+    yield
+    del recipe._create_controller
 
 
 @_LISTING.uses(_APP, "app_config.components")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from nvflare.apis.fl_context import FLContext
@@ -39,19 +39,6 @@ def is_simulated(fl_ctx: FLContext) -> bool:
     from nvflare.private.fed.simulator.simulator_server import SimulatorServerEngine
 
     return isinstance(fl_ctx.get_engine(), SimulatorServerEngine)
-
-
-@RESUME.uses(_FEDAVG, "load_model")
-def after_loading(fedavg: Any, amend: Callable[[Any], None]) -> None:
-    """`amend` gets FedAvg's first model before the rounds are counted out. If it raises, none is run."""
-    load = fedavg.load_model
-
-    def load_and_amend() -> Any:
-        if (model := load()) is not None:
-            amend(model)
-        return model
-
-    fedavg.load_model = load_and_amend
 
 
 @RESUME.uses(_FEDAVG, "best_target_metric_value", "num_fl_rounds_without_improvement")

@@ -164,6 +164,8 @@ class Caller:
             # A call that overtook an earlier one has still crossed the link. Asking after it again is no progress.
             if not isinstance(reply, Pending) or reply.working or not isinstance(call, Poll):
                 self._last_progress = clock()
+            elif number == self._oldest:
+                self._last_failure = "the server answers, but its work has stopped, as it would if its disk hung"
             self._delivered_bytes += moved
             on_link = seconds - max(response.held, 0) / 1e6
             self._link.window.note_round_trip(on_link)

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 
 from ...errors import PeerError, Retry, TaskOver
 from ...options import MAX_WINDOW
+from ...system.pulse import Pulse
 from ...wire.calls import Call, Pending, Poll, Reply, Request
 from .threads import in_thread
 
 _IDLE_SECONDS = 1.0
+# After this many waits for a reply with no sign of work, the client's timeout starts to count.
+_STILL_WAITS = 8
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Host:
         self._patience = patience
         self._slots: dict[int, _Answer] = {}
         self._next = 0
+        self._pulse = Pulse()
         self._oldest = 0
         self._failure: Exception | None = None
         self._has_thread = False
@@ -46,7 +50,8 @@ class Host:
             return slot.reply
         if self._failure:
             raise self._failure.with_traceback(None)
-        return Pending(working=self._next in self._slots or self._next > request.number)
+        is_stuck = self._pulse.still_seconds() > _STILL_WAITS * self._patience
+        return Pending(working=self._next > request.number or (self._next in self._slots and not is_stuck))
 
     def close(self) -> None:
         with self._arrived:

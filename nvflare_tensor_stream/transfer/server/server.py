@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import PeerError, Retry, TaskOver, TensorStreamError
+from ...errors import PeerError, Retry, StorageError, TaskOver, TensorStreamError
 from ...options import LEAN_CHUNK_BYTES, Options
 from ...scratch.folder import Folder
 from ...system import collector, load
@@ -44,6 +44,8 @@ class Server:
         *,
         discreet: bool = False,  # of an error, only the type is told or logged
     ) -> None:
+        # By site, its last task that the server's own disk failed, and the cause.
+        self.disk_failures: dict[str, tuple[str, str]] = {}
         self._discreet = discreet
         self._folder = folder
         self._options = options
@@ -84,6 +86,8 @@ class Server:
         except TensorStreamError as error:
             cause = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
             reply = Refusal(cause, type(error).__name__ if self._discreet else str(error)[:2000])
+            if session and isinstance(error, StorageError):
+                self.disk_failures[session.assignment.client] = session.assignment.task_id, reply.text
         except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
             log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
             reply = Refusal("error", f"{type(error).__name__}; see the server's log")

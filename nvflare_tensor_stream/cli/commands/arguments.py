@@ -1,0 +1,30 @@
+"""The types of arguments that several commands take."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+from ...system import units
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 1 << 31:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _keeping_the_message(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """argparse shows the message of no other exception."""
+
+    def checked(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+rate = _keeping_the_message(units.parse_rate)
+duration = _keeping_the_message(units.parse_duration)

@@ -1,0 +1,1 @@
+"""Sees a job through on a real federation."""

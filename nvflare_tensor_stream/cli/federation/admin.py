@@ -1,0 +1,87 @@
+"""A connection to a federation's server through NVFlare's admin API, which outlasts the server's restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...errors import ConfigError, TensorStreamError
+from ...system.documents import read_object
+
+T = TypeVar("T")
+_CONNECT_SECONDS = 10.0
+
+
+class UnreachableError(TensorStreamError):
+    """The server does not answer. It may do so later."""
+
+
+class RefusedError(TensorStreamError):
+    """The server answers with an error."""
+
+
+def find_kit(given: Path) -> Path:
+    """An admin's kit, named by its folder or by the `startup` folder in that."""
+    path = given.expanduser().resolve()
+    for kit in (path, path.parent):
+        if (kit / "startup" / "fed_admin.json").is_file():
+            return kit
+    problem = "is not an admin's startup kit" if path.exists() else "does not exist"
+    raise ConfigError(f"{given} {problem}; expected a folder that holds startup/fed_admin.json")
+
+
+class Admin(contextlib.ExitStack):
+    """What NVFlare prints and logs goes to `log`."""
+
+    def __init__(self, kit: Path, study: str, log: Path) -> None:
+        super().__init__()
+        self._kit, self._study = kit, study
+        self._session: Any = None
+        self._output = self.enter_context(log.open("a", buffering=1, encoding="utf-8"))
+        handler = logging.StreamHandler(self._output)
+        logging.getLogger().addHandler(handler)
+        self.callback(logging.getLogger().removeHandler, handler)
+        self.callback(self._disconnect)
+
+    def ask(self, question: Callable[[Any], T]) -> T:
+        """Calls `question(session)`. A session that has ended can fail in any way, so it is tried on a new one too."""
+        from nvflare.fuel.flare_api.api_spec import SessionClosed
+
+        with contextlib.redirect_stdout(self._output):
+            if self._session:
+                with contextlib.suppress(Exception):
+                    return question(self._session)
+                self._disconnect()
+            try:
+                self._session = self._connect()
+                return question(self._session)
+            except (ConnectionError, TimeoutError, SessionClosed) as error:
+                self._disconnect()
+                raise UnreachableError(f"the server of {self._kit} does not answer: {error}") from None
+            except TensorStreamError:
+                raise
+            except Exception as error:
+                raise RefusedError(f"NVFlare reports: {str(error) or type(error).__name__}") from None
+
+    def try_asking(self, question: Callable[[Any], T]) -> T | None:
+        """For what this admin may have no right to know, or the server may not have."""
+        with contextlib.redirect_stdout(self._output), contextlib.suppress(Exception):
+            return question(self._session)
+        return None
+
+    def _connect(self) -> Any:
+        from nvflare.fuel.flare_api.flare_api import new_secure_session
+
+        user = read_object(self._kit / "startup" / "fed_admin.json").get("admin", {}).get("username") or self._kit.name
+        return new_secure_session(
+            user, str(self._kit), timeout=_CONNECT_SECONDS, study=self._study, auto_login_max_tries=1
+        )
+
+    def _disconnect(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            with contextlib.redirect_stdout(self._output), contextlib.suppress(Exception):
+                session.close()

@@ -1,0 +1,129 @@
+"""One submission of a job, as the admin API shows it."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...journal import JOURNAL_NAME
+from ...submission import NAME, Note
+from ..following.logs import last_output
+from ..following.watch import SERVER
+from .admin import Admin, RefusedError
+
+COMPLETED, ABORTED = "FINISHED:COMPLETED", "FINISHED:ABORTED"
+# Not one of NVFlare's: it lists a job as running for ever if the server was restarted under it.
+LOST = "LOST"
+_HEAD_START_SECONDS = 3.0
+_ERROR_LOG = "ERRORLOG_"
+
+
+def is_over(status: str) -> bool:
+    return status == LOST or status.startswith("FINISHED:")
+
+
+class RemoteJob:
+    def __init__(self, admin: Admin, id: str) -> None:
+        self.id = id
+        self.meta: dict[str, Any] = {}
+        self.is_answering = False
+        self.is_closing = False  # its process on the server has ended
+        self._admin = admin
+        self._has_process = False
+        self._started_at: float | None = None  # at a site
+        self._download: Path | None = None
+        self._journal_offset = 0
+        self._rest = ""
+
+    @property
+    def note(self) -> Note:
+        return Note.of(self.meta)
+
+    @property
+    def sites(self) -> list[str]:
+        """Those that it was deployed to."""
+        details = (str(each).partition(": ")[0] for each in self.meta.get("job_deploy_detail") or ())
+        return [site for site in details if site != SERVER]
+
+    @property
+    def postponements(self) -> list[str]:
+        """Why the server put off starting it, each time that it did."""
+        reasons = (str(each).partition(": ")[2] for each in self.meta.get("schedule_history") or ())
+        return [reason for reason in reasons if reason != "scheduled"]
+
+    @property
+    def problems(self) -> list[str]:
+        """What kept it from being scheduled or deployed."""
+        details = map(str, self.meta.get("job_deploy_detail") or self.postponements[-1:])
+        return [each for each in details if not each.endswith(": OK")]
+
+    def status(self) -> str:
+        system, self.meta = self._admin.ask(lambda session: (session.get_system_info(), session.get_job_meta(self.id)))
+        status = str(self.meta["status"])
+        self._has_process = has_process = any(job.job_id == self.id for job in system.job_info)
+        self.is_closing = status == "RUNNING" and not has_process
+        began = self.meta.get("last_schedule_time") or self.meta["submit_time"]
+        restarted = system.server_info.start_time > began and not has_process
+        return LOST if restarted and status in ("DISPATCHED", "RUNNING") else status
+
+    def probe(self) -> None:
+        """Sets `is_answering`. The server logs an error for each question that comes before the job is ready."""
+        self.is_answering = self._has_process and (self.is_answering or self._is_ready())
+
+    def _is_ready(self) -> bool:
+        if self._started_at is None:
+            rows = self._admin.try_asking(lambda session: session.get_client_job_status()) or ()
+            if any((row.get("job_id"), row["status"]) == (self.id, "started") for row in rows):
+                self._started_at = time.monotonic()
+            return False
+        return time.monotonic() - self._started_at > _HEAD_START_SECONDS and self._stats() is not None
+
+    def _stats(self) -> Any:
+        stats = self._admin.try_asking(lambda session: session.show_stats(self.id, SERVER)) or {}
+        return stats.get(SERVER, stats).get(NAME)
+
+    def round(self) -> int | None:
+        number = (self._stats() or {}).get("round")
+        return number if isinstance(number, int) else None
+
+    def lines(self) -> list[str]:
+        """The journal's new lines: from the job while it runs, and then from its download."""
+        text = ""
+        if self._download and (journal := self._download / "workspace" / JOURNAL_NAME).exists():
+            text = journal.read_bytes()[self._journal_offset :].decode("ascii", errors="replace")
+        elif self.is_answering and self._has_process:
+            request = {"offset": self._journal_offset}
+            reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
+            text = (reply or {}).get("text", "")
+        self._journal_offset += len(text)
+        *whole, self._rest = (self._rest + text).split("\n")
+        return whole
+
+    def close(self) -> None:
+        pass
+
+    def download(self, target: Path, *, required: bool) -> None:
+        """With the error logs of the sites that send theirs. A job that never started has nothing to download."""
+        try:
+            shutil.move(self._admin.ask(lambda session: session.download_job_result(self.id)), target)
+        except RefusedError:
+            if required:
+                raise
+            return
+        self._download = target
+        parts = self._admin.try_asking(lambda session: session.list_job_components(self.id))
+        if parts and (logs := self._admin.try_asking(lambda session: session.download_job_components(self.id))):
+            shutil.move(logs, target / "site_logs")
+
+    def logs(self) -> Iterator[tuple[str, str]]:
+        """Each site's name with a text, once the job is over. Only the server's main log says whose process died."""
+        if main := self._admin.try_asking(lambda session: session.grep_target(SERVER, None, self.id, "log.txt")):
+            yield SERVER, main
+        if self._download:
+            if (log := self._download / "workspace" / "log.txt").exists():
+                yield SERVER, last_output(log)
+            for log in sorted(self._download.glob(f"site_logs/{_ERROR_LOG}*")):
+                yield log.name.removeprefix(_ERROR_LOG), last_output(log)

@@ -1,0 +1,1 @@
+"""Shows a running job, and judges it."""

@@ -1,0 +1,238 @@
+"""Follows a running job, and judges it.
+
+The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing. A job
+that streams is judged by its journal. The logs then only give the cause of a failure, and tell that a process has died.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ...journal import Ended, Failure, Gone, Kept, Record, Round, Started, Timing, Transfer, parse_record
+from ...system.tracebacks import TRACEBACK, TracebackReader, exception_line
+from .display import Display
+from .logs import LogEntry, Tail, job_traceback, last_output, parse_entries, printed_traceback
+
+SERVER = "server"
+_ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
+_WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
+_SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
+_SERVER_LOST = re.compile(r"Job: \S+ child process exit with return code")
+_NO_FAULT = re.compile(
+    # A site was still at work when its round or the job ended.
+    r"no longer waits for this task|(request|ask) to abort|abort_signal_triggered|fire abort event|"
+    # A question from `submit` came as the job's process was starting or ending.
+    r"STP=(app_command|show_stats)|Failed to show_stats|sending app command|no attribute 'get_widget'"
+)
+_RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
+_DIED = "its process died, as it would if it crashed or ran out of memory"
+_PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
+
+
+class Lines(Protocol):
+    def lines(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+class Watch:
+    def __init__(
+        self, display: Display, logs: Iterable[tuple[str, Path]], journal: Lines, output: Path, since: float = 0.0
+    ) -> None:
+        """Entries in the logs from before `since` are of other jobs."""
+        self.display = display
+        self.errors = 0
+        self._first_errors: dict[str, str] = {}  # by site
+        self.kept_a_round = False
+        # When the job became certain to fail, by the monotonic clock.
+        self.doomed_at: float | None = None
+        self._logs = [(site, Tail(path)) for site, path in logs]
+        self._journal = journal
+        self._since = since
+        self._first_round: int | None = None
+        self._fatal = self._lost_a_site = False
+        self._output = output
+        self._causes: list[str] = []
+        self._raised: set[tuple[str, str]] = set()
+        self._relayed: dict[str, TracebackReader] = defaultdict(TracebackReader)
+        self._site_failure: str | None = None
+        self._site_lost: str | None = None
+        self._last_results: dict[str, str] = {}
+        self._workflow_running = False
+        self._workflow_ended = False
+        self._status: str | None = None  # by the journal, if there is one
+        self._failing: dict[str, bool] = {}  # by the journal, whether each site's last task failed
+
+    @property
+    def first_error(self) -> str | None:
+        return next((f"{site}: {text}" for site, text in self._first_errors.items()), None)
+
+    @property
+    def was_aborted(self) -> bool:
+        return self._status == "aborted"
+
+    @property
+    def has_journal(self) -> bool:
+        return self._status is not None
+
+    def poll(self, texts: Iterable[tuple[str, str]] = ()) -> None:
+        """`texts` are logs from another machine, each with its site's name. Their times are in its time zone."""
+        # Logs first: once they show a new round, the journal holds all of the last one.
+        entries = [entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())]
+        events: list[LogEntry | Record] = [entry for entry in entries if entry.time >= self._since]
+        events += filter(None, map(parse_record, self._journal.lines()))
+        fetched = [entry for site, text in texts for entry in parse_entries(site, text.splitlines())]
+        for event in (*sorted(events, key=_time), *sorted(fetched, key=_time)):
+            if isinstance(event, LogEntry):
+                self._read_entry(event)
+            else:
+                self._read_record(event)
+
+    def close(self) -> None:
+        self._journal.close()
+        for _, tail in self._logs:
+            tail.close()
+
+    def failed(self) -> bool:
+        """For a job that is over. One that outlived some sites' errors has not failed, unless it lost them all."""
+        if self._status is not None:
+            return self._status != "finished" or (bool(self._failing) and all(self._failing.values()))
+        all_lost = bool(self._last_results) and "OK" not in self._last_results.values()
+        return self.doomed_at is not None or not self._workflow_ended or all_lost
+
+    def note_round(self, number: int | None) -> None:
+        """All that an admin who may not read the journal learns of a running job."""
+        if number is not None:
+            self._first_round = number if self._first_round is None else self._first_round
+            self.kept_a_round |= number > self._first_round
+            self.display.announce(f"round {number} is under way")
+
+    def is_lasting(self) -> bool:
+        """Whether the server stopped the job for a cause of its own, such as a setting or a full disk."""
+        return self._fatal and not self._lost_a_site
+
+    def cause(self) -> str | None:
+        if not self._raised and (printed := printed_traceback(last_output(self._output))):
+            site, traceback = printed
+            if not self._causes and "in <module>" in traceback:
+                self._show_traceback(site, traceback)
+        lost = self._site_lost and f"{self._site_lost}: {self._first_errors.get(self._site_lost, _DIED)}"
+        return next(iter(self._causes), None) or self._site_failure or lost or self.first_error
+
+    def _doom(self) -> None:
+        self.doomed_at = self.doomed_at or time.monotonic()
+
+    def _read_record(self, record: Record) -> None:
+        if isinstance(record, Failure):
+            self._site_failure = self._site_failure or f"{record.site}: {record.message}"
+            if record.fatal:
+                self._causes.append(record.message)
+                self._status, self._fatal = "failed", True
+                self._doom()
+            else:
+                self._failing[record.site] = self._lost_a_site = True
+        elif isinstance(record, Gone):
+            self._lost_a_site = True
+        elif isinstance(record, Kept):
+            self.kept_a_round = True
+        elif isinstance(record, Started):
+            self._status = "running"
+        elif isinstance(record, Transfer):
+            self._failing[record.site] = False
+        elif isinstance(record, Round) and self.doomed_at is None:
+            self.display.begin_round(record.round, record.time)
+        elif isinstance(record, Timing) and self.doomed_at is None and not all(self._failing.values()):
+            self.display.end_round(record.time)
+        elif isinstance(record, Ended):
+            self._status = "failed" if self._status == "failed" else record.status
+            if self.failed():
+                self._doom()
+            else:
+                self.display.end_round(record.time)
+                self.display.stage = "finishing"
+        self.display.add(record)
+
+    def _read_entry(self, entry: LogEntry) -> None:
+        if entry.site == SERVER:
+            self._read_server(entry)
+        # A trainer in a process of its own has its output logged a line at a time.
+        if entry.logger == "ExternalProcessBackend" and (printed := self._relayed[entry.site].read(entry.message)):
+            self._show_traceback(entry.site, printed)
+        if entry.level not in ("ERROR", "CRITICAL") or _NO_FAULT.search(entry.message):
+            return
+        self.errors += 1
+        if traceback := job_traceback(entry):
+            self._show_traceback(entry.site, traceback)
+        text = exception_line(entry.message) if entry.message.startswith(TRACEBACK) else entry.message
+        text = text.removeprefix(_PANIC).strip().partition("\n")[0]
+        self._first_errors.setdefault(entry.site, text)
+
+    def _read_server(self, entry: LogEntry) -> None:
+        if started := _ROUND.match(entry.message):
+            if self.doomed_at is None and self._status is None:
+                self.display.begin_round(int(started[1]), entry.time)
+        elif entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
+            if not (self._workflow_ended or self._status == "finished"):
+                lost = _WORKER_LOST.match(entry.message)
+                self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
+                self._doom()
+        elif lost := _SITE_LOST.match(entry.message):
+            self._site_lost = self._site_lost or lost[1]
+            self._doom()
+        elif _SERVER_LOST.match(entry.message):
+            # It also exits so after any failure that it has reported.
+            running = self._workflow_running if self._status is None else self._status == "running"
+            if self.doomed_at is None and (running or self.first_error is None):
+                self._causes.append(f"{SERVER}: {_DIED}")
+                self._doom()
+        elif entry.logger != "ServerRunner":
+            return
+        elif entry.message.startswith("starting workflow"):
+            self._workflow_running, self._workflow_ended = True, False
+        elif entry.message.startswith("Workflow: ") and entry.message.endswith("finalizing ..."):
+            self._workflow_running, self._workflow_ended = False, True
+            if self._status is None and not self.failed():
+                self.display.end_round(entry.time)
+                self.display.stage = "finishing"
+        elif entry.message.startswith(_PANIC) or (
+            entry.message.startswith("asked to abort") and self._workflow_running
+        ):
+            self._doom()
+        elif result := _RESULT.search(entry.context):
+            self._last_results[result[1]] = result[2]
+
+    def _show_traceback(self, site: str, traceback: str) -> None:
+        exception = exception_line(traceback)
+        if (site, exception) in self._raised:
+            return
+        if any(exception == earlier for _, earlier in self._raised):
+            self.display.say(f"{site} raised the same error", "bold red")
+        else:
+            self.display.say(f"{site} raised an error:", "bold red")
+            self.display.say(traceback)
+        self._raised.add((site, exception))
+        self._causes.append(f"{site}: {exception}")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    watch: Watch
+    results: Path  # the server's job folder
+    refusal: str | None  # NVFlare's own word that the job failed
+    known_cause: str | None = None  # it is surer than any in the logs
+
+    def cause(self) -> str | None:
+        """None if the job finished."""
+        if not (self.known_cause or self.refusal or self.watch.failed()):
+            return None
+        return self.known_cause or self.watch.cause() or self.refusal or "it ended before its workflow did"
+
+
+def _time(event: LogEntry | Record) -> float:
+    return event.time

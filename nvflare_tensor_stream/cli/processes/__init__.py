@@ -1,0 +1,1 @@
+"""Starts and ends NVFlare's processes."""

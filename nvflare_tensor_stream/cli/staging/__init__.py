@@ -1,0 +1,1 @@
+"""Makes the copy of a job that a command runs, in its workspace."""

@@ -1,0 +1,236 @@
+"""Applies the flags of `run`, `poc` and `submit` to the configs in a copy of a job."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ... import PACKAGE
+from ...checks.config import Component, SiteConfig, site_config
+from ...checks.files import find_config, quietly, read_config
+from ...checks.finding import Finding
+from ...checks.streaming import BUNDLES, streaming_components
+from ...codecs import COMPACT
+from ...errors import ConfigError
+
+_SITE_COUNTS = ("num_clients", "min_clients")
+Config = dict[str, Any]
+Workflow = tuple[SiteConfig, Component]
+
+
+@dataclass(frozen=True)
+class Changes:
+    clients: int | None = None
+    rounds: int | None = None
+    codec: str | None = None
+    bits: float | None = None
+    resume: str | None = None
+    data: str | None = None
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    folder: Path
+    sites: list[str]
+    rounds: int | None
+    stops_early: bool
+    best_model: str  # its file's name or stem
+    meta_file: Path
+    meta: Config
+    resumes: bool
+    quorum: int  # its min_responses, or 0
+
+    @property
+    def least_sites(self) -> int:
+        """How many it needs to go on."""
+        return self.quorum or _number(self.meta.get("min_clients")) or 1
+
+
+def configure(
+    folder: Path, changes: Changes, source: Path, warn: Callable[[str], None], variables: Sequence[str] = ()
+) -> JobFolder:
+    """`variables` are pairs such as `--classes 3`. Messages name the files under `source`, the ones to correct."""
+    meta_file, meta, configs = _read(folder, source, warn)
+    files = {meta_file: meta, **{config.file: config.written for config in configs}}
+    before = copy.deepcopy(files)
+    workflows = [(config, each) for config in configs for each in config.listed("workflows")]
+    if not workflows:
+        raise ConfigError(f"{source} has no workflow; expected one in APP/config/config_fed_server.json")
+    _set_variables([*variables, *([] if changes.data is None else ["--data", changes.data])], configs)
+    sites = _choose_sites(meta, workflows, configs, changes.clients)
+    rounds = sum(_number(each.args.get("num_rounds")) for _, each in workflows)
+    if changes.rounds is not None:
+        rounds = changes.rounds * _set_rounds(changes.rounds, workflows, configs, source)
+    for config in configs:
+        _set_options(config, changes)
+
+    for path, content in files.items():
+        if content != before[path] or path.name != path.name.lower():
+            write_config(path, content)
+    stops_early = any(each.args.get("stop_cond") for _, each in workflows)
+    ours = (each for config in configs if config.side == "server" for each in streaming_components(config))
+    resumes = bool(changes.resume) or any(each.args.get("resume") for each in ours)
+    quorum = min(_number(workflows[0][1].args.get("min_responses")), changes.clients or sys.maxsize)
+    return JobFolder(folder, sites, rounds or None, stops_early, _best_model(configs), meta_file, meta, resumes, quorum)
+
+
+def write_config(path: Path, content: Config) -> None:
+    """As JSON, in place of a file of any format."""
+    path.unlink(missing_ok=True)
+    text = json.dumps(content, indent=2, default=str) + "\n"
+    path.with_name(f"{path.name.lower().partition('.')[0]}.json").write_text(text)
+
+
+def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path, Config, list[SiteConfig]]:
+    """The meta file, its content, and each app's configs. What NVFlare could not read is an error."""
+    findings: list[Finding] = []
+
+    def message(finding: Finding) -> str:
+        return f"{source / finding.file.relative_to(folder)}: {finding.problem}; {finding.fix}"
+
+    def required(value: Any) -> Any:
+        if value is None:
+            raise ConfigError(message(findings[-1]))
+        return value
+
+    with quietly():
+        meta_file = required(find_config(folder, "meta", findings))
+        meta, configs = required(read_config(meta_file, findings)), []
+        for parent in sorted(folder.glob("*/config")):
+            for side in BUNDLES:
+                if file := find_config(parent, f"config_fed_{side}", findings):
+                    configs.append(required(site_config(file, side, required(read_config(file, findings)), findings)))
+    for finding in findings:
+        warn(message(finding))
+    return meta_file, meta, configs
+
+
+def _set_variables(words: Sequence[str], configs: Sequence[SiteConfig]) -> None:
+    """A variable is a plain value at the top of a config, which the rest of it names as {variable}."""
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    known = {name: value for config in configs for name, value in _variables(config).items()}
+    for flag, text in zip(words[::2], [*words[1::2], None], strict=False):
+        if not flag.startswith("--") or (name := flag[2:].replace("-", "_")) not in known:
+            has = f"has {', '.join(known)}" if known else "has none"
+            raise ConfigError(
+                f"{flag} does not apply: flags are for a job.py, or for a config's variables, and it {has}"
+            )
+        if text is None:
+            raise ConfigError(f"{flag} needs a value")
+        for config in configs:
+            if name in _variables(config):
+                config.written[name] = _value(flag, text, known[name])
+
+
+def _variables(config: SiteConfig) -> Mapping[str, Any]:
+    text = repr(config.written)
+    return {k: v for k, v in config.written.items() if type(v) in (str, int, float) and f"{{{k}}}" in text}
+
+
+def _value(flag: str, text: str, old: Any) -> Any:
+    if flag == "--data":
+        if not os.path.isdir(path := os.path.abspath(os.path.expanduser(text))):
+            raise ConfigError(f"--data {text} is not a folder")
+        return quote(path)  # NVFlare splits a script's arguments at every space
+    try:
+        return type(old)(text)
+    except ValueError:
+        raise ConfigError(f"{flag} takes a number such as {old}, not {text!r}") from None
+
+
+def _choose_sites(
+    meta: Config, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], wanted: int | None
+) -> list[str]:
+    if named := _named_sites(meta):
+        if wanted not in (None, len(named)):
+            raise ConfigError(f"--clients {wanted} does not apply: the job's deploy_map names {', '.join(named)}")
+        return named
+    # The values, and the dict in which they are changed.
+    holders = [(each.args, config.written_args(each) if wanted else {}) for config, each in workflows]
+    holders += [(top, top) for top in (meta, *(config.written for config in configs))]
+    counts = [(place, key, _number(values[key])) for values, place in holders for key in _SITE_COUNTS if key in values]
+    usual = max((count for _, _, count in counts), default=0)
+    if usual < 2 and not any(key == "num_clients" for _, key, _ in counts):
+        usual = 2
+    if wanted is not None:
+        # A count that meant every site still does; a smaller one is a sample or a quorum, and stays if it can.
+        for place, key, count in counts:
+            if count:
+                place[key] = wanted if count == usual else min(count, wanted)
+        for values, place in holders:
+            if _number(values.get("min_responses")) > wanted:
+                place["min_responses"] = wanted
+    return [f"site-{index + 1}" for index in range(wanted or usual or 2)]
+
+
+def _named_sites(meta: Config) -> list[str]:
+    deploy_map = meta.get("deploy_map")
+    if not isinstance(deploy_map, dict) or not all(isinstance(sites, list) for sites in deploy_map.values()):
+        raise ConfigError('the job\'s meta file needs a deploy_map such as {"app": ["@ALL"]}')
+    names: list[Any] = []
+    for entry in (entry for sites in deploy_map.values() for entry in sites):
+        names += (entry.get("sites") or entry.get("targets") or []) if isinstance(entry, dict) else [entry]
+    for name in names:
+        if not (isinstance(name, str) and re.fullmatch(r"@?\w[\w.-]*", name)):
+            raise ConfigError(f"{name!r} in the job's deploy_map is not a site's name")
+    return [name for name in dict.fromkeys(names) if name.upper() != "@ALL" and name != "server"]
+
+
+def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], source: Path) -> int:
+    """Returns how many workflows now have that many."""
+    # An export leaves out an argument that has its default value, so the classes have to be asked.
+    counted = [pair for pair in workflows if "num_rounds" in pair[1].args]
+    counted = counted or [pair for pair in workflows if _takes_rounds(pair[1])]
+    if not counted:
+        raise ConfigError(f"--rounds does not apply: no workflow of {source.name} takes num_rounds")
+    tops = [config.written for config in configs if "num_rounds" in config.written]
+    for holder in (*(config.written_args(each) for config, each in counted), *tops):
+        holder["num_rounds"] = rounds
+    return len(counted)
+
+
+def _takes_rounds(workflow: Component) -> bool:
+    from inspect import signature
+    from pydoc import locate
+
+    found = locate(workflow.class_path) if workflow.class_path.startswith(("nvflare.", f"{PACKAGE}.")) else None
+    bases = [base for base in found.__mro__ if "__init__" in vars(base)] if isinstance(found, type) else []
+    return any("num_rounds" in signature(vars(base)["__init__"]).parameters for base in bases)
+
+
+def _set_options(config: SiteConfig, changes: Changes) -> None:
+    """A job with none of our components gets them. Its own `bits` stays only if it still applies."""
+    codec = changes.codec or (None if changes.bits is None else COMPACT)
+    if codec is None and changes.resume is None:
+        return
+    given = {"codec": codec, "bits": changes.bits, "resume": changes.resume if config.side == "server" else None}
+    options = {name: value for name, value in given.items() if value is not None}
+    for args in map(config.written_args, ours := streaming_components(config)):
+        args.update(options)
+        if codec not in (None, COMPACT):
+            args.pop("bits", None)
+    if not ours:
+        if not isinstance(others := config.written.get("components") or [], list):
+            raise ConfigError(f'"components" in {config.file.name} must be a list of objects')
+        streamer = {"id": "tensor_stream", "path": f"{PACKAGE}.{BUNDLES[config.side]}"}
+        config.written["components"] = [*others, {**streamer, "args": options} if options else streamer]
+
+
+def _best_model(configs: Sequence[SiteConfig]) -> str:
+    """A recipe gives its best_model_filename to its own persistor, and to the workflow."""
+    components = [each for config in configs if config.side == "server" for each in config.components]
+    names = (each.args.get(key) for key in ("best_global_model_file_name", "save_filename") for each in components)
+    return str(next((name for name in names if name and name != "FL_global_model.pt"), "best_FL_global_model"))
+
+
+def _number(value: Any) -> int:
+    """0 for anything but a whole number."""
+    return int(value) if str(value).isdecimal() else 0

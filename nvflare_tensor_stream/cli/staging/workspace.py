@@ -1,0 +1,141 @@
+"""The folder that `run`, `poc` and `submit` work in. Only what an earlier run made there is ever deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import ConfigError
+
+_MARKER = ".nvflare-tensor-stream"
+_MODEL_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".h5", ".keras", ".joblib"}
+_TEXT_SUFFIXES = {".json", ".conf", ".yml", ".yaml", ".py", ".sh"}
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @property
+    def job(self) -> Path:
+        return self.root / "job"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "nvflare.log"
+
+    @property
+    def simulator(self) -> Path:
+        return self.root / "simulator"
+
+    @property
+    def federation(self) -> Path:
+        return self.root / "federation"
+
+    @property
+    def result(self) -> Path:
+        return self.root / "result"
+
+    @property
+    def submission(self) -> Path:
+        return self.root / "submission.json"
+
+    def check_spares(self, path: Path) -> None:
+        """Raises for a folder that the next run would delete, or that this one would fill."""
+        replaced = self.job, self.simulator, self.federation, self.result
+        if self.root.is_relative_to(path.resolve()) or any(path.resolve().is_relative_to(each) for each in replaced):
+            raise ConfigError(
+                f"each run replaces the files of the workspace {self.root}; give --resume a folder of its own"
+            )
+
+
+def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
+    """Never inside the job, which would change the user's folder and be submitted with it, keys and all."""
+    if given is None:
+        here = Path.cwd()
+        given = (job.parent if here.is_relative_to(job) else here) / "workspace" / f"{job.name}{suffix}"
+    root = given.expanduser().resolve()
+    if root.is_relative_to(job) or job.is_relative_to(root):
+        raise ConfigError(
+            f"the job {job} and the workspace {root} lie one inside the other; choose another --workspace"
+        )
+    return root
+
+
+@contextlib.contextmanager
+def claim_workspace(root: Path) -> Iterator[Workspace]:
+    """Locks the folder, and clears the last run's job and log from it."""
+    if root.exists() and not (root / _MARKER).is_file() and (not root.is_dir() or any(root.iterdir())):
+        raise ConfigError(f"{root} is not empty and was not made by this command; choose another --workspace")
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / _MARKER).open("a") as marker:
+        try:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another run is using {root}; wait for it or choose another --workspace") from None
+        # A federation's private keys stay out of git, whichever repository this lies in.
+        (root / ".gitignore").write_text("*\n")
+        workspace = Workspace(root)
+        _delete(workspace.job, workspace.log)
+        yield workspace
+
+
+def clear_results(workspace: Workspace) -> None:
+    """Deletes what the last run made, unless the job that is now staged names a part of it."""
+    results = workspace.simulator, workspace.federation, workspace.result
+    for path in _paths_named_in(workspace.job):
+        if any(path.is_relative_to(folder) for folder in results):
+            raise ConfigError(
+                f"the job uses {shown(path)}, which a new run in this workspace would delete. Copy it elsewhere, or "
+                "choose another --workspace"
+            )
+    _delete(*results)
+
+
+def _paths_named_in(job: Path) -> Iterator[Path]:
+    for file in job.rglob("*"):
+        if file.suffix in _TEXT_SUFFIXES and file.is_file():
+            for word in _words(file.read_text(encoding="utf-8", errors="replace")):
+                if "/" in word and os.path.exists(path := os.path.expanduser(word)):
+                    yield Path(path).resolve()
+
+
+def _words(text: str) -> set[str]:
+    """Each quoted string, and each word, since a script's arguments share one string."""
+    quoted = re.findall(r'"[^"\n]*"', text) + re.findall(r"'[^'\n]*'", text)
+    quoted = [each for each in quoted if "/" in each]
+    strings = [text, *(each[1:-1] for each in quoted)]
+    for each in quoted:
+        with contextlib.suppress(ValueError):
+            strings.append(json.loads(each))
+    return {*strings[1:], *(word for string in strings for word in re.split(r"""[\s"',=]+""", string))}
+
+
+def _delete(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def find_model(results: Path, name: str | None = None) -> Path | None:
+    """The last global model in a server's job folder, or the one with this name or stem."""
+    saved = [
+        path
+        for path in results.rglob("*")
+        if (path.name == name or (path.suffix in _MODEL_SUFFIXES and name in (None, path.stem)))
+        and not {"custom", "config", "cross_site_val"} & {*path.relative_to(results).parts}
+    ]
+    return max(saved, key=lambda path: (path.stem == "FL_global_model", path.stat().st_mtime), default=None)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

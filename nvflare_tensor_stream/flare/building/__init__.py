@@ -1,0 +1,1 @@
+"""What users call to build a job or a federation."""

@@ -1,1 +1,0 @@
-"""The sender, receiver and cleaner, and what they share at a site."""

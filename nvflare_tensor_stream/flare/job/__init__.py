@@ -1,0 +1,1 @@
+"""Facts about the running job: its events, folders, workflow and persistor."""

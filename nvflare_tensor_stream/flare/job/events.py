@@ -1,0 +1,42 @@
+"""Marks a method as the handler of an NVFlare event, and sets what handlers read in an event's context."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.app_constant import AppConstants
+
+SERVER, CLIENT = "server", "client"
+PASSING = "nvflare_tensor_stream_passing"
+
+F = TypeVar("F", bound=Callable[..., Any])
+_tables: dict[type, dict[tuple[str, str], Callable[..., Any]]] = {}
+
+
+def on(side: str, *events: str) -> Callable[[F], F]:
+    def mark(method: F) -> F:
+        method.__dict__.setdefault("events", []).extend((side, event) for event in events)
+        return method
+
+    return mark
+
+
+def handlers_of(kind: type) -> dict[tuple[str, str], Callable[..., Any]]:
+    """Those that the class itself defines, by side and event."""
+    if kind not in _tables:
+        _tables[kind] = {key: method for method in vars(kind).values() for key in getattr(method, "events", ())}
+    return _tables[kind]
+
+
+def stop_job(panic: Callable[[str, FLContext], None], reason: str, fl_ctx: FLContext, *, passing: bool) -> None:
+    """Calls `panic`, and tells its handlers whether the cause is `passing`: another submission may get past it."""
+    fl_ctx.set_prop(PASSING, passing, private=True, sticky=False)
+    panic(reason, fl_ctx)
+
+
+def set_round(number: int, fl_ctx: FLContext) -> None:
+    """Puts the round's number into a context. NVFlare would ignore it if an earlier workflow had set it otherwise."""
+    how = fl_ctx.get_prop_detail(AppConstants.CURRENT_ROUND) or {"private": True, "sticky": False}
+    fl_ctx.set_prop(AppConstants.CURRENT_ROUND, number, private=how["private"], sticky=how["sticky"])

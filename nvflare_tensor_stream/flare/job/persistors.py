@@ -1,0 +1,93 @@
+"""What our loop, and resuming it, need to know of each kind of persistor."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.model_persistor import ModelPersistor
+from nvflare.app_common.np.np_model_persistor import NPModelPersistor
+from nvflare.security.logging import is_secure
+
+from ...errors import StorageError
+from ...tensors.facts import Hash
+from ..patches import resume, running
+
+SAVED, BEST = "saved", "best"
+
+
+class SavesCheckpoints:
+    """A persistor of this kind starts from a checkpoint, and saves files that `read_checkpoint` reads."""
+
+    def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
+        raise NotImplementedError
+
+    def parameter_names(self) -> Collection[str] | None:
+        """Once it has loaded the model, and only if it knows the model's class."""
+        raise NotImplementedError
+
+    def hub_model(self) -> str | None:
+        """Once it has loaded the model: its name, if its tensors came from the Hub."""
+        raise NotImplementedError
+
+    def base_model(self) -> str | None:
+        """Once it has made a new adapter: what tells that one's base and scale from another's."""
+        raise NotImplementedError
+
+
+def check_handled(fl_ctx: FLContext) -> None:
+    """Raises if a persistor failed in an event. They save the best model in one, and NVFlare only logs its failure."""
+    failed = fl_ctx.get_prop(FLContextKey.EXCEPTIONS) or {}
+    for persistor in (each for each in running.handlers(fl_ctx) if isinstance(each, ModelPersistor)):
+        if error := failed.get(persistor.name):
+            cause = type(error).__name__ if is_secure() else f"{type(error).__name__}: {error}"
+            raise StorageError(f"{persistor.name} could not save the best model: {cause}")
+
+
+def plain_files(fedavg: Any) -> dict[str, Path]:
+    """Returns where the global model goes, and a copy of the best one, if the workflow's persistor saves no best."""
+    persistor, workspace, job = fedavg.persistor, fedavg.fl_ctx.get_workspace(), fedavg.fl_ctx.get_job_id()
+    if isinstance(persistor, NPModelPersistor):
+        saved = Path(workspace.get_result_root(job), persistor.model_dir, persistor.model_name)
+    elif persistor is None and fedavg.save_filename:
+        saved = Path(workspace.get_run_dir(job), fedavg.save_filename)
+    else:
+        return {}
+    return {SAVED: saved, BEST: saved.with_name(f"best_{saved.name}")}
+
+
+def output_files(fedavg: Any) -> dict[str, Path]:
+    """Returns where the workflow's global model and its best one are saved. They may not exist yet."""
+    persistor, fl_ctx = fedavg.persistor, fedavg.fl_ctx
+    if files := plain_files(fedavg):
+        return files
+    folder = Path(resume.output_folder(persistor) or fl_ctx.get_prop(FLContextKey.APP_ROOT))
+    names = {SAVED: persistor.global_model_file_name, BEST: persistor.best_global_model_file_name}
+    return {role: folder / name for role, name in names.items()}
+
+
+def starts_from_a_file(persistor: Any) -> bool:
+    """Otherwise the first model may be drawn at random, and differ each time the job is submitted."""
+    return isinstance(persistor, SavesCheckpoints) or bool(persistor.source_ckpt_file_full_name)
+
+
+def describe_model(persistor: Any) -> str | None:
+    """What tells the first model from another of the same shapes, where its values cannot."""
+    if isinstance(persistor, SavesCheckpoints):
+        return persistor.base_model()
+    if starts_from_a_file(persistor):
+        return None
+    if isinstance(persistor, NPModelPersistor):
+        return Hash(repr(persistor.model).encode()).hexdigest()
+    return type(persistor.model).__qualname__
+
+
+def continue_from(persistor: Any, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
+    """A persistor fills in what a partial update lacks from the last model that it saw."""
+    if isinstance(persistor, SavesCheckpoints):
+        persistor.continue_from(weights, round, fl_ctx)
+    elif not isinstance(persistor, NPModelPersistor):
+        resume.set_last_model(persistor, weights)

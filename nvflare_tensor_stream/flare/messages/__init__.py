@@ -1,0 +1,1 @@
+"""How tensors and calls travel in NVFlare's messages."""

@@ -1,0 +1,1 @@
+"""The server's loop over rounds, and resuming it."""

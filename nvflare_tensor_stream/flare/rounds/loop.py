@@ -1,0 +1,182 @@
+"""FedAvg's rounds, written as one loop. It takes its settings from a FedAvg workflow, and fires that one's events."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.app_common.utils.fedprox_utils import set_fedprox_metadata
+from nvflare.app_common.utils.tensor_disk_offload_context import cleanup_tensor_disk_offload, setup_tensor_disk_offload
+from nvflare.fuel.utils.memory_utils import cleanup_memory
+
+from ...errors import PayloadError, TaskOver, TensorStreamError
+from ...policy.fedavg import check_settings
+from ...policy.quorum import Quorum
+from ...tensors.finite import check_finite
+from ...wire.past import Past
+from ..job.events import set_round, stop_job
+from ..job.workflow_facts import folds_on_disk, is_aborted
+from ..messages.envelope import explain
+from ..patches import rounds
+from .collecting import Collection, RoundFailed, Sites
+from .contributions import MemoryAggregator, describe_mean
+from .resume import Resumption
+from .stopping import Stopping
+
+
+class Loop:
+    """Runs a workflow's rounds. A job that streams sets `sites`, and one that can resume sets `resumption`."""
+
+    def __init__(self, fedavg: Any, quorum: Quorum) -> None:
+        self.sites = Sites()
+        self.resumption: Resumption | None = None
+        self.is_running = False
+        self._fedavg = fedavg
+        self._quorum = quorum
+
+    def run(self) -> None:
+        fedavg = self._fedavg
+        with self._running():
+            model, numbers = self._start()
+            aggregator, stopping = fedavg.aggregator or MemoryAggregator(fedavg, model), Stopping(fedavg)
+            for number in numbers:
+                self._announce(model, number)
+                sites = fedavg.sample_clients(fedavg.num_clients)
+                used = self._collect(model, sites, aggregator)
+                mean = self._fold(aggregator, len(used))
+                is_last = stopping.judge(mean)  # the metrics are of the model that was sent, so it may be the best
+                model = self._update(model, mean)
+                self._save(model)
+                if self.resumption:
+                    self.resumption.keep(number, model, used, stopped=is_last and number != numbers[-1])
+                stopping.check_is_reported(mean)
+                if is_last:
+                    break
+                if fedavg.memory_gc_rounds and (number + 1) % fedavg.memory_gc_rounds == 0:
+                    cleanup_memory()
+            fedavg.info("Finished FedAvg.")
+
+    def sample(self, count: int | None = None) -> list[str]:
+        """Returns `count` of the sites that have not gone. If they are too few, it returns all, and the round fails."""
+        sites = [client.name for client in self._fedavg.engine.get_clients()]
+        present = [site for site in sites if not self._fedavg.get_client_disconnect_time(site)]
+        count = min(count or len(sites), len(sites))
+        if len(present) < self._quorum.needs(count):
+            return sites
+        return random.sample(present, count) if count < len(present) else present
+
+    def past(self, site: str) -> Past | None:
+        """Returns what a site is told with its task, if this loop may have let it miss the first rounds."""
+        if self.resumption and self.resumption.resumed:
+            return Past(self._fedavg.start_round, True, self.resumption.trained_before(site))
+        return Past(self._fedavg.start_round, False, 0) if self._quorum.min_responses else None
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Turns whatever ends the rounds early into the job's failure, unless the job has been stopped already."""
+        fedavg, self.is_running = self._fedavg, True
+        offload = setup_tensor_disk_offload(fedavg.engine, fedavg.enable_tensor_disk_offload, self._fl_ctx.get_job_id())
+        try:
+            yield
+        except TensorStreamError as error:
+            if not self._is_aborted():
+                failed = error if isinstance(error, RoundFailed) else RoundFailed(explain(error), passing=False)
+                stop_job(fedavg.system_panic, str(failed), self._fl_ctx, passing=failed.passing)
+        finally:
+            self.is_running = False
+            cleanup_tensor_disk_offload(fedavg.engine, offload)
+
+    def _start(self) -> tuple[FLModel, range]:
+        """Returns the model to send first, and the rounds that are left."""
+        fedavg = self._fedavg
+        check_settings(vars(fedavg))
+        rounds.ROUNDS.require(fedavg)
+        self._fl_ctx.set_prop(AppConstants.NUM_ROUNDS, fedavg.num_rounds, private=True, sticky=False)
+        given = fedavg.load_model() if fedavg.model is None else fedavg.model
+        self._check_goes_on()
+        model = given if isinstance(given, FLModel) else FLModel(params=given)
+        # A trainer may set its learning rate by these, so they are the whole run's.
+        model.start_round, model.total_rounds = fedavg.start_round, fedavg.num_rounds
+        numbers = range(fedavg.start_round, fedavg.start_round + fedavg.num_rounds)
+        return model, self.resumption.start(model, numbers) if self.resumption else numbers
+
+    def _announce(self, model: FLModel, number: int) -> None:
+        fedavg = self._fedavg
+        self._check_goes_on()
+        fedavg.info(f"Round {number} started.")
+        fedavg.current_round = model.current_round = number
+        for fl_ctx in filter(None, (self._fl_ctx, fedavg.aggregator and fedavg.aggregator.fl_ctx)):
+            set_round(number, fl_ctx)
+        set_fedprox_metadata(model, fedavg.fedprox_mu)
+        fedavg.event(AppEventType.ROUND_STARTED)
+
+    def _collect(self, model: FLModel, sites: list[str], aggregator: Any) -> set[str]:
+        """Sends the model, and gives the aggregator each result. Returns the sites whose results it accepted."""
+        self._check_goes_on()
+        aggregator.reset_stats()
+        collection = Collection(self._fedavg, self._quorum, sites, self.sites, aggregator.accept_model)
+        collection.send(model)
+        return collection.close(self._check_goes_on)
+
+    def _fold(self, aggregator: Any, count: int) -> FLModel:
+        fedavg = self._fedavg
+        fedavg.event(AppEventType.BEFORE_AGGREGATION)
+        self._check_goes_on()
+        with self._naming_the_round():
+            mean: FLModel = aggregator.aggregate_model()
+        describe_mean(mean, count, fedavg)
+        fedavg.fire_event_with_data(AppEventType.AFTER_AGGREGATION, self._fl_ctx, AppConstants.AGGREGATION_RESULT, mean)
+        self._check_goes_on()
+        return mean
+
+    def _update(self, model: FLModel, mean: FLModel) -> FLModel:
+        """Returns the new global model. Raises if it has a NaN or an infinity that the old one had not."""
+        before = {} if folds_on_disk(self._fedavg) else dict(model.params or {})  # that fold checks as it goes
+        model = self._fedavg.update_model(model, mean)
+        if not folds_on_disk(self._fedavg):
+            with self._naming_the_round():
+                check_finite(before, model.params or {})
+        return model
+
+    @contextlib.contextmanager
+    def _naming_the_round(self) -> Iterator[None]:
+        try:
+            yield
+        except PayloadError as error:
+            raise PayloadError(f"the model of round {self._fedavg.current_round} is not saved: {error}") from None
+
+    def _save(self, model: FLModel) -> None:
+        """Returns only if the model is saved. A persistor may skip the save in a job that has been stopped."""
+        self._check_goes_on()
+        self._fedavg.save_model(model)
+        self._check_goes_on()
+
+    def _check_goes_on(self) -> None:
+        if self._is_aborted():
+            raise TaskOver("the job has been stopped")
+
+    def _is_aborted(self) -> bool:
+        return bool(self._fedavg.abort_signal.triggered) or is_aborted(self._fl_ctx)
+
+    @property
+    def _fl_ctx(self) -> FLContext:
+        return self._fedavg.fl_ctx
+
+
+def loop_of(workflow: Any) -> Loop | None:
+    """Returns the loop that a workflow has, if any."""
+    loop = getattr(workflow, "loop", None)
+    return loop if isinstance(loop, Loop) else None
+
+
+def give_loop(fedavg: Any) -> Loop:
+    """Makes NVFlare's FedAvg run its rounds through a `Loop`."""
+    fedavg.loop = loop = Loop(fedavg, Quorum())
+    fedavg.run, fedavg.sample_clients = loop.run, loop.sample
+    return loop

@@ -1,0 +1,225 @@
+"""Keeps each of FedAvg's rounds as it finishes, and starts a job that is submitted again after the last one kept."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.abstract.model import make_model_learnable
+from nvflare.app_common.app_constant import AppConstants
+
+from ...checkpoint.files import read_checkpoint, savable
+from ...checkpoint.resume_folder import MODEL, Part, RunFolder
+from ...checkpoint.ties import Ties, ties_of
+from ...checkpoint.weights import MappedWeights
+from ...errors import ConfigError
+from ...journal import Journal
+from ...scratch.folder import Folder
+from ...tensors.facts import Hash, whole_hash
+from ..job import job_facts, persistors
+from ..monitoring.monitor import log
+from ..patches import resume
+from ..trainer import late_start
+from .history import History
+from .place import check_place
+
+_OPTIMIZER, _REMAINDERS = "optimizer", "remainders"
+_ADVICE = "Free some space there, or give resume a folder that the server can write to"
+
+
+class KeepsOptimizer:
+    """An aggregator of this kind has no other state between rounds."""
+
+    ties: Ties | None  # of the workflow's first model
+    remainders: Mapping[str, Any]  # what rounding the model to its dtype lost
+
+    def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        """What kind of state it has, if any, and its tensors."""
+        raise NotImplementedError
+
+    def restore_optimizer(self, state: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class Resumption:
+    """A job's use of its resume folder. Each method raises if it cannot do its work, and the job must then stop."""
+
+    def __init__(self, folder: str, fedavg: Any, journal: Journal, fl_ctx: FLContext) -> None:
+        self.resumed = False
+        self._note = job_facts.note_of(fl_ctx)
+        self._history = History(journal, self._note.why)
+        self._path = Path(folder).expanduser()
+        self._fedavg = fedavg
+        self._rounds = range(0)  # of the whole run
+        self._selectors = resume.selectors(fl_ctx)
+        self._folder: RunFolder | None = None
+        self._initial: Mapping[str, Any] = {}  # the first model, until a round is kept
+        self._origin: dict[str, Any] = {}
+        self._names: set[str] = set()
+        self._as_numpy = False
+        self._trained: Counter[str] = Counter()  # how many of the kept rounds used each site's result
+        self._trained_before: Counter[str] = Counter()  # the same, as this job found it
+
+    def start(self, model: FLModel, rounds: range) -> range:
+        """Gives `model` the weights of the last round that was kept, if any, and returns the rounds that are left."""
+        with self._using_the_disk(model):
+            check_place(self._path, self._fedavg.fl_ctx)
+            self._rounds, self._origin = rounds, self._identify(model.params)
+            self._names, self._initial = set(model.params), dict(model.params)
+            self._as_numpy = any(isinstance(value, np.ndarray) for value in model.params.values())
+            self._folder = folder = RunFolder(self._path)
+            self._history.watch(lambda: self._fedavg.abort_signal.triggered)
+            if folder.round is None and folder.state.get("origin") != self._origin:
+                self._history.start(self._path)
+                folder.note(origin=self._origin)
+                return rounds
+            self._history.check_was_not_aborted(self._path)
+            if folder.round is None:  # an earlier job ended in its first round
+                self._history.resume(self._path, rounds.start)
+                return rounds
+            self._check_is_this_job(folder, folder.round)
+            left = range(0) if self._stays_stopped(folder.state) else range(folder.round + 1, rounds.stop)
+            if left:
+                late_start.check_filters(self._fedavg.task_name, self._fedavg.fl_ctx)
+            folder.verify()
+            folder.make_private()
+            self._restore(folder, folder.round, model)
+            self._history.resume(self._path, folder.round + 1)
+            log.info(f"resumed from {self._path} after round {folder.round}; rounds left: {len(left)}")
+            return left
+
+    def keep(self, round: int, model: FLModel, used: Collection[str], *, stopped: bool) -> None:
+        """Keeps a round whose model has just been saved. `stopped` says that it met the stop condition."""
+        fedavg, folder = self._fedavg, cast(RunFolder, self._folder)
+        with self._using_the_disk(model):
+            live = weights = model.params
+            if not live.keys() >= self._names:  # a mean in memory has only what the sites sent
+                weights = {**(self._initial or self._read(folder, MODEL, self._as_numpy)), **live}
+            outputs = persistors.output_files(fedavg)
+            is_checkpoint = isinstance(fedavg.persistor, persistors.SavesCheckpoints)
+            kind, optimizer = self._optimizer_state()
+            remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
+            parts: dict[str, Part] = {
+                MODEL: outputs[persistors.SAVED] if is_checkpoint else weights,
+                **{role: saved for role, saved in outputs.items() if saved.exists()},
+                **({_OPTIMIZER: optimizer} if optimizer else {}),
+                **({_REMAINDERS: remainders} if remainders else {}),
+            }
+            self._trained.update(used)
+            state = {
+                "origin": self._origin,
+                "live": None if weights is live else list(live),
+                "optimizer": kind,
+                "stop": resume.stop_state(fedavg),
+                "selected": resume.best_metrics(self._selectors),
+                "trained": self._trained,
+                "stopped": stopped,
+                "finished": False,
+            }
+            folder.keep(round, parts, state)
+        self._history.kept(round)
+        self._names, self._initial = set(weights), {}
+        log.info(f"kept round {round} in {self._path}")
+
+    def trained_before(self, site: str) -> int:
+        """Returns how many rounds a site trained in the run's earlier jobs."""
+        return self._trained_before[site]
+
+    def end_job(self, finished: bool) -> None:
+        self._initial = {}
+        self._history.close()
+        if self._folder:
+            with contextlib.closing(self._folder), Folder(self._path).needing(0, _ADVICE):
+                if finished and self._folder.round is not None:
+                    self._folder.note(finished=True, fingerprint=self._note.fingerprint)
+
+    def _identify(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = savable(weights)
+        layout = Hash(repr(sorted((name, tensor.spec.shape) for name, tensor in tensors.items())).encode())
+        values = None
+        if persistors.starts_from_a_file(self._fedavg.persistor):
+            digests = (whole_hash(tensors[name], tensors[name].spec.form) for name in sorted(tensors))
+            values = Hash(b"".join(digests)).hexdigest()
+        fl_ctx, persistor = self._fedavg.fl_ctx, self._fedavg.persistor
+        job = f"{job_facts.name_of(fl_ctx)!r} of the study {job_facts.study_of(fl_ctx)!r}"
+        model = {"layout": layout.hexdigest(), "values": values, "model": persistors.describe_model(persistor)}
+        return {**model, "persistor": type(persistor).__name__, "job": job}
+
+    def _check_is_this_job(self, folder: RunFolder, last: int) -> None:
+        state, origin = folder.state, {**self._origin, **folder.state["origin"]}  # an older record names no job
+        stopped = self._stays_stopped(state)
+        # `submit` asks again for the models of a run whose end it did not see.
+        asked_again = self._note.fingerprint and self._note.fingerprint == state.get("fingerprint")
+        if origin["job"] != self._origin["job"]:
+            problem = f"belongs to the job {origin['job']}, and this is {self._origin['job']}"
+        elif origin["layout"] != self._origin["layout"]:
+            problem = "is of another model: its tensors have other names or shapes"
+        elif origin["values"] != self._origin["values"]:
+            problem = "is of another model: it started from other weights than this job's checkpoint"
+        elif origin["persistor"] != self._origin["persistor"]:
+            problem = f"was saved by {origin['persistor']}, and this job has {self._origin['persistor']}"
+        elif origin["model"] != self._origin["model"]:
+            problem = "is of another model: it started from another class, or from other values"
+        elif state["optimizer"] not in (None, kind := self._optimizer_state()[0]):
+            problem = f"has the state of the optimizer {state['optimizer']}, and this job has {kind or 'none'}"
+        elif not self._rounds.start - 1 <= last < self._rounds.stop:
+            problem = (
+                f"has finished round {last}, and this job has rounds {self._rounds.start} to {self._rounds.stop - 1}"
+            )
+        elif state["finished"] and not asked_again and (stopped or last == self._rounds.stop - 1):
+            how = "met its stop condition in" if stopped else "finished with"
+            more = "raise patience or change stop_cond" if stopped else "raise the job's number of rounds"
+            model = folder.file(MODEL)
+            raise ConfigError(
+                f"the run in {self._path} {how} round {last}, and its last model is {model}. To train it further, "
+                f"{more}. To start again, give resume another folder"
+            )
+        else:
+            return
+        raise ConfigError(
+            f"the run in {self._path} {problem}. Submit the job that made it, or give resume another folder"
+        )
+
+    def _stays_stopped(self, state: Mapping[str, Any]) -> bool:
+        return bool(state["stopped"]) and resume.would_stop(self._fedavg, state["stop"])
+
+    def _restore(self, folder: RunFolder, last: int, model: FLModel) -> None:
+        fedavg, state, weights = self._fedavg, folder.state, self._read(folder, MODEL, self._as_numpy)
+        live = {name: weights[name] for name in state["live"] or weights}
+        model.params = MappedWeights(live) if isinstance(model.params, MappedWeights) else live
+        learnable = make_model_learnable(model.params, model.meta)
+        fedavg.fl_ctx.set_prop(AppConstants.GLOBAL_MODEL, learnable, private=True, sticky=True)
+        roles, trained = {role: role for role in (persistors.SAVED, persistors.BEST)}, state.get("trained")
+        if trained is None:  # the job that wrote it counted no sites, and under a stop condition saved only its best
+            sites = (client.name for client in fedavg.engine.get_clients())
+            trained = dict.fromkeys(sites, last + 1 - self._rounds.start)
+            roles |= {persistors.BEST: persistors.SAVED} if state["stop"] and persistors.BEST not in folder else {}
+        self._trained, self._trained_before = Counter(trained), Counter(trained)
+        for role, target in persistors.output_files(fedavg).items():
+            if roles[role] in folder:
+                folder.restore(roles[role], target)
+        persistors.continue_from(fedavg.persistor, weights, last, fedavg.fl_ctx)
+        if isinstance(fedavg.aggregator, KeepsOptimizer):
+            fedavg.aggregator.ties = ties_of(self._initial)
+            fedavg.aggregator.remainders = self._read(folder, _REMAINDERS, True) if _REMAINDERS in folder else {}
+        if _OPTIMIZER in folder:
+            fedavg.aggregator.restore_optimizer(self._read(folder, _OPTIMIZER, True))
+        resume.restore_stop_state(fedavg, state["stop"])
+        resume.restore_best_metrics(self._selectors, state["selected"])
+        self._names, self._initial, self.resumed = set(weights), {}, True
+
+    def _optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
+        aggregator = self._fedavg.aggregator
+        return aggregator.optimizer_state() if isinstance(aggregator, KeepsOptimizer) else (None, {})
+
+    def _read(self, folder: RunFolder, role: str, as_numpy: bool) -> MappedWeights:
+        return MappedWeights.of(read_checkpoint(folder.file(role), self._path / ".unused", as_numpy=as_numpy))
+
+    def _using_the_disk(self, model: FLModel) -> contextlib.AbstractContextManager[None]:
+        return Folder(self._path).needing(sum(getattr(each, "nbytes", 0) for each in model.params.values()), _ADVICE)

@@ -1,0 +1,1 @@
+"""The sender, the receiver and the cleaner, and what they share at a site."""

@@ -1,0 +1,253 @@
+"""What the server's components share, and the work that is done once whichever of them the job has."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.app_event_type import AppEventType
+from nvflare.security.logging import is_secure
+
+from ...errors import ConfigError, StorageError
+from ...journal import Closed
+from ...options import Options, matches
+from ...transfer.link.meter import Meter
+from ...transfer.server.server import Server
+from ...transfer.server.sources import Assignment, TaskData
+from ...wire.calls import UP
+from ...wire.greeting import Greeting
+from ..job import persistors
+from ..job.events import SERVER, on
+from ..job.folders import STORE, working_folder
+from ..job.workflow_facts import bounds_for, has_one_model, hub_model
+from ..messages.cell import TOPICS, serve
+from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, explain, replace_content
+from ..monitoring.monitor import ServerMonitor, log
+from ..monitoring.progress import ProgressService
+from ..monitoring.recorder import GOOD_CODES, unexplained
+from ..patches import resume, running, streaming
+from ..rounds.collecting import Miss, Sites
+from ..rounds.loop import give_loop, loop_of
+from ..rounds.resume import Resumption
+from ..rounds.supported import unresumable
+from .filter_turns import FilterTurns
+from .pacing import ServerPacing
+from .reach import NOTHING_STREAMED, out_of_reach
+from .roll_call import RollCall
+
+_ASSIGNED = "nvflare_tensor_stream_assigned"
+_LATE = "nvflare_tensor_stream_late"
+
+
+class TakesPackedResults:
+    """An aggregator of this kind is given `PackedParams`."""
+
+    optimizer: str | None
+
+
+class ServerSite(Sites):
+    side = SERVER
+
+    def __init__(
+        self, options: Options, greeting: Greeting, panic: Callable[[str, FLContext], None], fl_ctx: FLContext
+    ) -> None:
+        self.options = options
+        self._greeting = greeting
+        self._panic = panic
+        self.folder = folder = working_folder(fl_ctx, STORE, options.folder, options.max_disk_bytes, first=True)
+        self._monitor = ServerMonitor(options, folder.usage, fl_ctx)
+        self._recorder = self._monitor.recorder
+        self.server = Server(folder, options, self._monitor.progress, self._note_transfer, discreet=is_secure())
+        self._pacing = ServerPacing(fl_ctx) if options.eager else None
+        self._latest: dict[str, Assignment] = {}
+        self._answered: dict[str, str] = {}
+        self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
+        self._failures: dict[str, Miss | None] = {}  # of each site's last task
+        self.filter_turns = FilterTurns()
+        self.roll_call = RollCall(options.timeout, self._monitor.add, panic)
+        self._progress = ProgressService()
+        self._resumption: Resumption | None = None
+
+    @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
+    def assign(self, fl_ctx: FLContext, take_tensors: Callable[[], TaskData | None] = lambda: None) -> None:
+        """Checks the client's greeting and gives it a ticket, the first time that it is called for a task."""
+        if fl_ctx.get_prop(_ASSIGNED):
+            return
+        fl_ctx.set_prop(_ASSIGNED, True, private=True, sticky=False)
+        shareable: Shareable = fl_ctx.get_prop(FLContextKey.TASK_DATA)
+        task, theirs = self._assignment(shareable, fl_ctx), fl_ctx.get_peer_context().get_prop(KEY)
+        self._latest[task.client] = task
+        self._answered.pop(task.client, None)
+        header: dict[str, Any] = {"greeting": self._greeting.fields}
+        if (loop := loop_of(running.controller(fl_ctx))) and (past := loop.past(task.client)):
+            header["past"] = asdict(past)
+        problem = self._greeting.mismatch("the server", task.client, theirs)
+        if not problem and self.options.streams(task.task_name):
+            try:
+                message_bytes = self._greeting.message_bytes(theirs or {})
+                header["ticket"] = self.server.assign(task, take_tensors(), message_bytes).pack()
+                header["address"] = fl_ctx.get_engine().get_cell().get_fqcn()
+            except Exception as error:  # NVFlare would log it and send the task anyway
+                problem = f"cannot send task {task.task_name} to {task.client}: {explain(error)}"
+        if problem:
+            header["refusal"] = problem
+            replace_content(shareable, {KEY: problem})
+            self._panic(problem, fl_ctx)
+        shareable.set_header(KEY, header)
+
+    @property
+    def followers(self) -> list[Any]:
+        """What gets this site's events, after the components."""
+        return [self, self._recorder, self._recorder.timer, self.roll_call, self._progress]
+
+    def ignore(self, client: str, task_id: str) -> None:
+        """This result came late or twice, so it is not a failure to report."""
+        self._answered[client] = task_id
+
+    def _note_transfer(self, task: Assignment, meter: Meter) -> None:
+        self._monitor.transfer(task, meter)
+        if task.training and meter.direction == UP:
+            self._uploaded[task.client] = task
+
+    def note_unused(self, client: str, task_id: str | None = None) -> None:
+        """The client's last training result is known not to have been used."""
+        if (task := self._uploaded.get(client)) and task_id in (None, task.task_id):
+            self._monitor.unused(self._uploaded.pop(client, task))
+
+    def failure_of(self, site: str) -> Miss | None:
+        return self._failures.get(site)
+
+    def name_gone(self, sites: Iterable[str]) -> str:
+        return self.roll_call.name(sites)
+
+    def note_rejected(self, site: str, task: str, round: int, cause: str) -> None:
+        self._recorder.note_result(site, task, round, cause)
+
+    def note_too_late(self, site: str, task: str, round: int) -> None:
+        self._recorder.note_result(site, task, round, "it sent no result within round_timeout")
+
+    def close_round(self, round: int, used: set[str], left_out: set[str]) -> None:
+        """Ends the transfers of the sites that are late."""
+        for site in sorted(left_out):
+            self.server.release(site)
+            if (task := self._uploaded.get(site)) and task.round == round:
+                self.note_unused(site)
+        self._monitor.add(Closed(time.time(), round, sorted(used), sorted(left_out)))
+
+    def note_only_averaged(self, names: list[str]) -> None:
+        self._monitor.averaged(names)
+
+    def _assignment(self, shareable: Shareable, fl_ctx: FLContext) -> Assignment:
+        client = fl_ctx.get_peer_context().get_identity_name()
+        address = next((c.get_fqcn() for c in fl_ctx.get_engine().get_clients() if c.name == client), None)
+        name, round = fl_ctx.get_prop(FLContextKey.TASK_NAME), shareable.get_header(AppConstants.CURRENT_ROUND)
+        task_id, training = fl_ctx.get_prop(FLContextKey.TASK_ID), matches(name, self.options.train_tasks)
+        round = round if isinstance(round, int) and round >= 0 else None
+        workflow = running.controller(fl_ctx)
+        aggregator = getattr(workflow, "aggregator", None)  # only some workflows have one
+        ours = aggregator if isinstance(aggregator, TakesPackedResults) else None
+        packed = training and ours is not None and not streaming.filters(fl_ctx, name, results=True)
+        bounds = bounds_for((workflow, *running.handlers(fl_ctx)), ours.optimizer if ours else None)
+        model = has_one_model(workflow), hub_model(running.handlers(fl_ctx))
+        return Assignment(client, address or client, task_id, name, round, training, packed, bounds, *model)
+
+    @on(SERVER, EventType.START_RUN)
+    def _start(self, fl_ctx: FLContext) -> None:
+        if self._greeting.fields["problem"]:
+            self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
+        if warning := out_of_reach(running.workflows(fl_ctx)):
+            self._monitor.unstreamed(warning)
+        if self.options.resume:
+            self._prepare_to_resume(self.options.resume, fl_ctx)
+        for loop in filter(None, map(loop_of, running.workflows(fl_ctx))):
+            loop.sites = self
+        for direction, topic in TOPICS.items():
+            serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
+
+    def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
+        component = fl_ctx.get_engine().get_component
+        try:
+            problem = unresumable(running.workflows(fl_ctx), lambda fedavg: component(resume.persistor_id(fedavg)))
+        except ConfigError as error:
+            problem = str(error)
+        if problem := problem or resume.RESUME.missing(fl_ctx):
+            self._panic(problem, fl_ctx)
+        else:
+            loop = loop_of(fedavg := running.workflows(fl_ctx)[0]) or give_loop(fedavg)
+            self._resumption = loop.resumption = Resumption(folder, fedavg, self._recorder.journal, fl_ctx)
+
+    @on(SERVER, EventType.START_WORKFLOW)
+    def _start_workflow(self, fl_ctx: FLContext) -> None:
+        self.server.start_over()
+
+    @on(SERVER, EventType.AFTER_TASK_RESULT_FILTER)
+    def _note_result(self, fl_ctx: FLContext) -> None:
+        peer, result = fl_ctx.get_peer_context(), fl_ctx.get_prop(FLContextKey.TASK_RESULT)
+        task, task_id = self._latest.get(peer.get_identity_name()), fl_ctx.get_prop(FLContextKey.TASK_ID)
+        if self._pacing:
+            self._pacing.note_result(peer.get_identity_name())
+        if task is None or task.task_id != task_id or self._answered.get(task.client) == task_id:
+            return
+        self._answered[task.client] = task_id
+        self.server.release(task.client, task_id)
+        self._monitor.handover(task, peer.get_prop(HANDOVER))
+        code = result.get_return_code()
+        miss = self._failures[task.client] = None if code in GOOD_CODES else self._why_failed(task, code, fl_ctx)
+        self._recorder.note_result(task.client, task.task_name, task.round, miss.cause if miss else None)
+        if miss is None:
+            self._monitor.metrics(task, result)
+
+    def _why_failed(self, task: Assignment, code: Any, fl_ctx: FLContext) -> Miss:
+        peer = fl_ctx.get_peer_context()
+        if not (cause := fl_ctx.get_prop(FAILURE_KEY) or peer.get_prop(FAILURE_KEY)):
+            return Miss(unexplained(code))
+        lasting = peer.get_prop(LASTING_KEY) is True or fl_ctx.get_prop(LASTING_KEY)
+        failed_task, of_the_disk = self.server.disk_failures.pop(task.client, ("", ""))
+        if failed_task == task.task_id:
+            cause, lasting = f"the server could not store or read its tensors: {of_the_disk}", True
+        log.error(f"task {task.task_name} of {task.client} failed: {cause!s:.2000}")
+        return Miss(f"{cause!s:.2000}", bool(lasting))
+
+    @on(SERVER, EventType.BEFORE_PROCESS_SUBMISSION)
+    def _note_lateness(self, fl_ctx: FLContext) -> None:
+        task = streaming.standing_task(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_ID))
+        fl_ctx.set_prop(_LATE, streaming.is_over(task), private=True, sticky=False)
+
+    @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
+    def _note_verdict(self, fl_ctx: FLContext) -> None:
+        accepted = fl_ctx.get_prop(AppConstants.AGGREGATION_ACCEPTED, not fl_ctx.get_prop(_LATE))
+        if not accepted or fl_ctx.get_prop(FLContextKey.TASK_RESULT).get_return_code() not in GOOD_CODES:
+            self.note_unused(fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID))
+
+    @on(SERVER, AppEventType.AFTER_AGGREGATION)
+    def _check_saves(self, fl_ctx: FLContext) -> None:
+        try:
+            persistors.check_handled(fl_ctx)
+        except StorageError as error:
+            self._panic(str(error), fl_ctx)
+
+    @on(SERVER, EventType.ABOUT_TO_END_RUN)
+    def _note_outcome(self, fl_ctx: FLContext) -> None:
+        if self._resumption:
+            try:
+                self._resumption.end_job(self._recorder.verdict(fl_ctx) == "finished")
+            except StorageError as error:
+                self._panic(explain(error), fl_ctx)
+        status = self._recorder.verdict(fl_ctx)
+        if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
+            self._monitor.unstreamed(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)
+        self._monitor.end(status)
+
+    @on(SERVER, EventType.END_RUN)
+    def _end(self, fl_ctx: FLContext) -> None:
+        if self._pacing:
+            self._pacing.stop()
+        self.server.close()

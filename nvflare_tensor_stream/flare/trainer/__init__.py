@@ -1,0 +1,1 @@
+"""What happens around a site's trainer."""

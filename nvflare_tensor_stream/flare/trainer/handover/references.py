@@ -1,0 +1,114 @@
+"""Swaps a task's or a result's tensors for their places in the site's working folder, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import msgpack
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+
+from ....codecs.base import spans
+from ....errors import PeerError
+from ....options import Options
+from ....scratch.blobs import Extent, Space
+from ....scratch.folder import DiskFile, Folder, Use, keeping_files_open
+from ....scratch.snapshots import may_be_viewed
+from ....scratch.views import extents_behind
+from ....system.workers import Workers
+from ....tensors.spec import TensorBytes
+from ....wire.manifest import Manifest
+from ....wire.message import expect, expect_row, unpack
+from ...messages.envelope import HANDOVER, replace_content
+
+_WRITE_BYTES = 4 << 20
+# The job process holds a payload to the site's limits where it crosses the network.
+_NO_LIMITS = Options(max_bytes=1 << 60, max_tensors=1 << 30)
+
+
+def put_in_files(
+    manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers, spare: Sequence[str] = ()
+) -> dict[int, Extent]:
+    """The place of each distinct tensor. Only those are written that are not already in the folder as they are.
+
+    The files named in `spare` are written over, which is faster than making new ones, or else deleted.
+    """
+    distinct, space = list(manifest.distinct), Space(folder, Use.KEPT)
+    found = extents_behind([tensors[index].flat for index in distinct], folder)
+    extents = {index: extent for index, extent in zip(distinct, found, strict=True) if extent}
+    unwritten = [index for index in distinct if index not in extents]
+
+    def write(index: int) -> None:
+        with keeping_files_open():
+            for offset, length in spans(tensors[index].nbytes, _WRITE_BYTES):
+                extents[index].write(offset, tensors[index].read(offset, length))
+
+    with folder.needing(sum(tensors[index].nbytes for index in unwritten)):
+        in_use = {extent.file.name for extent in extents.values()}
+        spare = [name for name in spare if name not in in_use]
+        extents.update(_reused({index: tensors[index].nbytes for index in unwritten}, spare, folder))
+        homeless = {index: tensors[index].nbytes for index in unwritten if index not in extents}
+        folder.check_room(sum(homeless.values()))
+        extents.update((index, space.take_aligned(nbytes)) for index, nbytes in homeless.items())
+        for _ in workers.map(write, unwritten, lambda index: tensors[index].nbytes):
+            pass
+    return extents
+
+
+def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict[int, Extent]:
+    wanting, extents = defaultdict(list), {}
+    for index, nbytes in sizes.items():
+        wanting[nbytes].append(index)
+    for name in spare:
+        with contextlib.suppress(FileNotFoundError):
+            file = _file(name, folder)
+            if wanting[file.nbytes] and not may_be_viewed(file):
+                extents[wanting[file.nbytes].pop()] = Extent(file, 0, file.nbytes)
+            else:
+                folder.delete(file)
+    return extents
+
+
+def references(manifest: Manifest, extents: dict[int, Extent]) -> dict[str, Any]:
+    """The content that travels in place of the payload. It is not a DXO, so nothing can take it for an empty model."""
+    places = [(extents[index].file.name, extents[index].start) for index in manifest.distinct]
+    return {HANDOVER: {"manifest": manifest.pack(), "places": msgpack.packb(places)}}
+
+
+def resolve(shareable: Shareable, folder: Folder) -> tuple[Manifest, dict[int, Extent]]:
+    packed = expect(shareable[HANDOVER], dict, "the hand-over")
+    manifest = Manifest.parse(packed.get("manifest"), _NO_LIMITS)
+    places, distinct = expect(unpack(packed.get("places")), list, "the hand-over's places"), list(manifest.distinct)
+    if len(places) != len(distinct):
+        raise PeerError("the hand-over does not have one place for each tensor")
+
+    file_named, extents = cache(partial(_file, folder=folder)), {}
+    for index, place in zip(distinct, places, strict=True):
+        name, start = expect_row(place, (str, int), "a place in the hand-over")
+        if start < 0:
+            raise PeerError("the hand-over has a place before the start of its file")
+        extents[index] = Extent(file_named(name), start, manifest.specs[index].nbytes)
+    return manifest, extents
+
+
+def _file(name: str, folder: Folder) -> DiskFile:
+    if not is_file_name(name):
+        raise PeerError("the hand-over names a file outside the working folder")
+    return DiskFile(folder.path / name, (folder.path / name).stat().st_size)
+
+
+def is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and name.isascii() and name.isalnum()
+
+
+def with_content(shareable: Shareable, content: dict[Any, Any] | None = None) -> Shareable:
+    """A copy with headers of its own. The original may be kept by whoever made it."""
+    twin = copy.copy(shareable)
+    twin[ReservedHeaderKey.HEADERS] = dict(shareable.get(ReservedHeaderKey.HEADERS) or {})
+    if content is not None:
+        replace_content(twin, content)
+    return twin

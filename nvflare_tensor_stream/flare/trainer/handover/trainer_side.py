@@ -1,0 +1,114 @@
+"""What runs in a trainer's process. It imports torch only if the model has torch tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+
+from ....errors import Retry, StorageError, TensorStreamError
+from ....scratch.blobs import Extent
+from ....scratch.buffers import Buffers
+from ....scratch.folder import Folder
+from ....scratch.quota import Quota
+from ....scratch.views import bytes_of, tensors_of
+from ....system.workers import Workers, workers
+from ....wire.manifest import Manifest
+from ....wire.message import unpack
+from ...messages.cell import cell_link
+from ...messages.envelope import HANDOVER, content_of
+from ...messages.payload import join, split
+from ...patches import conversion, frameworks, trainer
+from .. import fit
+from .references import put_in_files, references, resolve, with_content
+
+_REPLY_SECONDS = 10.0
+
+
+def install() -> None:
+    fit.install(frameworks.EXTERNAL)
+    if trainer.IN_TRAINER.is_available(None):
+        side = TrainerSide()
+        trainer.intercept(side, side.introduce)
+
+
+class _JobsFolder(Folder):
+    def _make(self) -> None:
+        """Only the job process makes it. Here it may be another container's, or have gone with the job."""
+
+
+class TrainerSide:
+    """Stands in for `FLModelUtils`, which turns each task into a model, and each model into a result."""
+
+    _folder: Folder
+    _workers: Workers
+
+    def __init__(self) -> None:
+        self._buffers = Buffers()
+        self._header: dict[str, Any] | None = None  # of the current task, if its result is to go through files
+
+    def introduce(self, cell: Any, address: str) -> None:
+        """Shows the job process that both see one folder, by making a file in it. Until then no task comes by file."""
+        send = cell_link(cell, address, HANDOVER)
+        with contextlib.suppress(Retry):
+            self._introduce(lambda **fields: unpack(send(bytearray(msgpack.packb(fields)), _REPLY_SECONDS)))
+
+    def from_shareable(self, shareable: Shareable) -> FLModel:
+        self._header = shareable.get_header(HANDOVER)
+        if HANDOVER in shareable:
+            shareable = with_content(shareable, self._task(*resolve(shareable, self._folder)))
+        return FLModelUtils.from_shareable(shareable)
+
+    def to_shareable(self, model: FLModel) -> Shareable:
+        """A failure goes to the job process as the result, so the trainer lives on and the server learns the cause."""
+        result, start, problem = FLModelUtils.to_shareable(model), time.monotonic(), None
+        if self._header is None:
+            return result
+        try:
+            manifest, tensors = split(content_of(result))
+            self._buffers.note_returned(tensors)
+            self._buffers.start_keeping()
+            if tensors:
+                self._folder.note_foreign_files()
+                extents = put_in_files(manifest, tensors, self._folder, self._workers, self._header["spare"])
+                result = with_content(result, references(manifest, extents))
+        except TensorStreamError as error:
+            result, problem = with_content(result, {}), error
+        said = {"problem": problem and str(problem), "of_the_disk": isinstance(problem, StorageError)}
+        result.set_header(HANDOVER, {"seconds": time.monotonic() - start, **said})
+        return result
+
+    def _introduce(self, call: Callable[..., Any]) -> None:
+        site = call()
+        self._folder = _JobsFolder(
+            Path(os.fsdecode(site["folder"])), site["max_disk_bytes"] and Quota(site["max_disk_bytes"])
+        )
+        self._workers = workers(site["threads"])
+        try:
+            proof = self._folder.create(0)
+        except (OSError, TensorStreamError) as error:
+            call(problem=getattr(error, "strerror", None) or str(error))
+        else:
+            call(proof=proof.name)
+            if conversion.CONVERSION.is_available(None):
+                conversion.keep_kinds()
+
+    def _task(self, manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
+        specs, ties = manifest.specs, manifest.ties
+        written = {index for index in extents if specs[index].name in self._buffers.written}
+        memory = self._buffers.take(
+            [spec.nbytes * (ties.get(i, i) in written and i not in manifest.aliases) for i, spec in enumerate(specs)]
+        )
+        for _ in self._workers.map(lambda i: extents.pop(i).read_into(memory[i]), written, lambda i: len(memory[i])):
+            pass
+        data = bytes_of(manifest, extents, memory)
+        self._buffers.note_given(specs, data)
+        return join(manifest, enumerate(tensors_of(manifest, data)))
