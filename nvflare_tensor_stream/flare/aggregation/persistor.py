@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,7 +11,6 @@ import torch
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
-from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.model import ModelLearnable, ModelLearnableKey, make_model_learnable
 from nvflare.app_common.app_constant import AppConstants, DefaultCheckpointFileName, ModelFormat
 from nvflare.app_common.app_event_type import AppEventType
@@ -36,7 +34,7 @@ from ...system.atomic import link_or_copy, replacing
 from ...tensors.finite import check_finite
 from ..job.persistors import SavesCheckpoints
 from ..job.workflow_facts import folds_on_disk, is_aborted
-from ..messages.envelope import ADAPTER_KEY, explain
+from ..messages.envelope import ADAPTER_KEY, add_to_meta, explain
 from ..patches import best_model, building, running
 from ..streaming.sender import is_streamed
 from . import evaluation, stock
@@ -145,7 +143,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 evaluation.keep_models_on_disk(fl_ctx)
         elif event == EventType.BEFORE_TASK_DATA_FILTER and self._first.adapter:
             config = {**self._first.adapter, "inference_mode": False}  # PEFT saves it so that it would not train
-            _add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: config})
+            add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: config})
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
                 stock.check_result(self._latest, self._ties, self._shapes, fl_ctx)
@@ -284,12 +282,6 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                         torch.save({"model": dict(weights)}, file)
                 else:
                     link_or_copy(path, partial)
-
-
-def _add_to_meta(task: Shareable, facts: Mapping[str, Any]) -> None:
-    """The sites of a broadcast share one DXO, so it is replaced and not changed."""
-    if isinstance(dxo := task.get("DXO"), dict):
-        task["DXO"] = {**dxo, "meta": {**(dxo.get("meta") or {}), **copy.deepcopy(facts)}}
 
 
 def _to_pack(path: Path) -> dict[Path, str | None]:

@@ -6,6 +6,8 @@ Shareable's own entries are replaced: what they refer to may be shared with othe
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
@@ -23,6 +25,8 @@ LASTING_KEY = "nvflare_tensor_stream_lasting"
 HANDOVER = "nvflare_tensor_stream_handover"
 # In the meta of a task whose model is an adapter: its PEFT config.
 ADAPTER_KEY = "adapter_config"
+# In the meta of a trainer's first task in a resumed job: how many rounds its site had trained in the earlier jobs.
+TRAINED_KEY = "nvflare_tensor_stream_trained"
 
 
 def content_of(shareable: dict[Any, Any]) -> dict[Any, Any]:
@@ -33,6 +37,12 @@ def replace_content(shareable: Shareable, content: dict[Any, Any]) -> None:
     for key in content_of(shareable):
         del shareable[key]
     shareable.update(content_of(content))
+
+
+def add_to_meta(task: Shareable, facts: Mapping[str, Any]) -> None:
+    """Adds to the meta of a task's DXO. The sites of a broadcast share one DXO, so it is replaced and not changed."""
+    if isinstance(dxo := task.get("DXO"), dict):
+        task["DXO"] = {**dxo, "meta": {**(dxo.get("meta") or {}), **copy.deepcopy(facts)}}
 
 
 def model_kind(shareable: Shareable) -> str | None:

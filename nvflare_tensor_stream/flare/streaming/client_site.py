@@ -30,7 +30,7 @@ from ..job import job_facts
 from ..job.events import CLIENT, on
 from ..job.folders import STORE, working_folder
 from ..messages.cell import TOPICS, cell_link
-from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, explain
+from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, TRAINED_KEY, add_to_meta, explain
 from ..monitoring.monitor import log, log_progress, log_transfer, route
 from ..patches import conversion, frameworks, streaming
 from ..trainer import causes, fit, late_start
@@ -99,6 +99,7 @@ class ClientSite:
         fit.install(frameworks.IN_PROCESS)
         self._gate = _Gate()
         self._may_train = False  # in a run whose first rounds it may have missed
+        self._catching = late_start.Catching()
         self._errors = causes.TrainerErrors()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
@@ -129,7 +130,7 @@ class ClientSite:
                 raise ConfigError(str(problem))
             if "past" in header and not self._may_train:
                 round = fl_ctx.get_prop(FLContextKey.TASK_DATA).get_header(AppConstants.CURRENT_ROUND)
-                late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
+                self._catching = late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
                 self._may_train = True
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
@@ -173,9 +174,12 @@ class ClientSite:
 
     @on(CLIENT, EventType.BEFORE_TASK_EXECUTION)
     def _hand_over(self, fl_ctx: FLContext) -> None:
+        catching, self._catching = self._catching, late_start.Catching()
+        if catching.rounds:
+            add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {TRAINED_KEY: catching.rounds})
         if (pulled := self.pulled(fl_ctx)) and pulled.transfers and not pulled.started:
             pulled.started = True
-            self._handover.begin(pulled.transfers, fl_ctx)
+            self._handover.begin(pulled.transfers, fl_ctx, needs_package=catching.has_schedule)
 
     @on(CLIENT, EventType.AFTER_TASK_EXECUTION)
     def _note_executed(self, fl_ctx: FLContext) -> None:

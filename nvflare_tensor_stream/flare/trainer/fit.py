@@ -21,6 +21,7 @@ from ...errors import ConfigError
 from ...tensors.prefixes import Renaming, renaming
 from ..messages.envelope import ADAPTER_KEY
 from ..patches import frameworks
+from . import catching_up
 
 T = TypeVar("T")
 log = logging.getLogger(PACKAGE)
@@ -33,6 +34,7 @@ _SCALE = {"lora_alpha": 8, "use_rslora": False, "alpha_pattern": {}}
 def install(api: str) -> None:
     """`api` is `frameworks.IN_PROCESS` or `frameworks.EXTERNAL`."""
     if frameworks.CLIENT_API.is_available(api):
+        catching_up.install()
         fit = TrainerFit()
         frameworks.surround(api, fit.received, fit.returned)
 
@@ -46,6 +48,7 @@ class TrainerFit:
         self._adapter_is_settled = False
 
     def received(self, task: FLModel) -> FLModel:
+        catching_up.note_received(task)
         self._adapter = (task.meta or {}).get(ADAPTER_KEY)
         self._check_adapter()
         names = task.params.keys() if isinstance(task.params, dict) else None

@@ -9,6 +9,7 @@ import textwrap
 import tokenize
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FLContextKey
@@ -16,16 +17,25 @@ from nvflare.apis.fl_context import FLContext
 
 from ...errors import ConfigError
 from ...wire.past import Past
-from ..patches import streaming
+from ..patches import running, schedules, streaming
 from .skipped_setup import HARMLESS, skipped_setup
 
 _SCRIPT = re.compile(r"""(?<=[\s"'=])/[^\s"',]+\.py\b""")
+_FRAMEWORK = re.compile(r"\bnvflare\.(client|app_opt)(\.| import )(hf|lightning)\b")
 _GROWS = ("append", "extend", "insert")
 
 
-def check_site(past: Past, round: int, fl_ctx: FLContext) -> None:
+class Catching(NamedTuple):
+    """What a trainer has to catch up on with its first task."""
+
+    rounds: int = 0
+    has_schedule: bool = False  # the script uses a framework whose schedule this package moves on
+
+
+def check_site(past: Past, round: int, fl_ctx: FLContext) -> Catching:
     """Raises `ConfigError` unless this site's code and filters can start at `round`."""
-    if found := skipped_setup(dict(_sources(fl_ctx)), past.start_round, round):
+    sources = dict(_sources(fl_ctx)) if round > past.start_round else {}
+    if found := skipped_setup(sources, past.start_round, round):
         raise ConfigError(
             f"line {found.line} of {found.file} chooses code for round {found.round} alone, and this trainer starts at "
             f"round {round}. Make it run on the trainer's first task, with a flag such as `is_first`. If later rounds "
@@ -33,6 +43,9 @@ def check_site(past: Past, round: int, fl_ctx: FLContext) -> None:
         )
     if past.resumed:
         check_filters(fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx)
+    if not (past.trained and schedules.keeps_its_trainer(running.executor(fl_ctx))):
+        return Catching()
+    return Catching(past.trained, any(map(_FRAMEWORK.search, sources.values())))
 
 
 def check_filters(task_name: str, fl_ctx: FLContext) -> None:

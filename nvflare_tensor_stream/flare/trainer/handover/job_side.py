@@ -21,7 +21,7 @@ from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor, ExecutionMode
 
 from .... import PACKAGE
-from ....errors import PayloadError, StorageError, TensorStreamError
+from ....errors import ConfigError, PayloadError, StorageError, TensorStreamError
 from ....journal import FILES, NVFLARE
 from ....scratch.blobs import Extent
 from ....scratch.views import bytes_of, tensors_of
@@ -67,6 +67,7 @@ class JobSide:
         self._obstacles: dict[str, str | None] = {}  # of each trainer that has introduced itself, by its address
         self._task: _Task | None = None
         self._warned: set[str] = set()
+        self._needs_package = False
         modes = set(map(_mode, running.handlers(fl_ctx))).intersection(_APART)
         self._on = bool(modes) and handover.HANDOVER.is_available(fl_ctx)
         if self._on and ExecutionMode.EXTERNAL_PROCESS in modes:
@@ -74,8 +75,9 @@ class JobSide:
             serve(cell, HANDOVER, partial(self._answer, cell.get_fqcn()))
             sys.path.insert(0, _STARTUP)  # NVFlare gives a trainer this process's path
 
-    def begin(self, transfers: ClientTask, fl_ctx: FLContext) -> None:
-        """Just before a streamed task is executed."""
+    def begin(self, transfers: ClientTask, fl_ctx: FLContext, *, needs_package: bool = False) -> None:
+        """Just before a streamed task is executed. With `needs_package`, a trainer without this package is refused."""
+        self._needs_package |= needs_package
         executor, self._task = running.executor(fl_ctx), None
         if _mode(executor) == ExecutionMode.ATTACH:
             self._task = _Task("it was started outside the job, in attach mode", transfers)
@@ -128,6 +130,8 @@ class JobSide:
         address, pid, run = call
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
+            if self._needs_package and address not in self._obstacles:
+                raise ConfigError(f"the trainer cannot go on with its schedule in a resumed job, since {_NOT_LOADED}")
             if task.obstacle:
                 _to_arrays(shareable, task.converted, fl_ctx)
             outgoing = shareable if task.obstacle else give(shareable, self._client, task.transfers)

@@ -1,0 +1,65 @@
+"""Moves a new trainer on to where the run's earlier jobs had brought it: in its schedule, and in its data.
+
+This runs beside the trainer. It imports a framework only once the trainer has.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from typing import Any
+
+from nvflare.app_common.abstract.fl_model import FLModel
+from wrapt import register_post_import_hook
+
+from ...messages.envelope import TRAINED_KEY
+from ...patches import schedules
+
+_HUGGING_FACE, _LIGHTNING = "nvflare.app_opt.hf.api", "nvflare.app_opt.lightning.api"
+# In a task's meta, which every rank gets: a Lightning trainer had been patched before the first task came.
+_PATCHED_KEY = "nvflare_tensor_stream_patched"
+_patched: list[bool] = []
+
+
+@cache
+def install() -> None:
+    register_post_import_hook(_hook_hugging_face, _HUGGING_FACE)
+    register_post_import_hook(_hook_lightning, _LIGHTNING)
+
+
+def note_received(task: FLModel) -> None:
+    """Raises if the task needs its trainer moved on, and this release of NVFlare lacks what that takes."""
+    if _trained(task):
+        task.meta.setdefault(_PATCHED_KEY, bool(_patched))
+        for name, feature in ((_HUGGING_FACE, schedules.HUGGING_FACE), (_LIGHTNING, schedules.LIGHTNING)):
+            if name in sys.modules:
+                feature.require(sys.modules[name])
+
+
+def _trained(task: FLModel | None) -> int:
+    return int(task.meta.get(TRAINED_KEY, 0)) if task and task.meta else 0
+
+
+def _hook_hugging_face(api: Any) -> None:
+    def catch_up(state: Any) -> None:
+        trainer, task = schedules.fresh_task(state)
+        if rounds := _trained(task):
+            from .hugging_face import write_checkpoint
+
+            steps = schedules.steps_per_round(state)
+            checkpoint = write_checkpoint(trainer, rounds * steps, task.total_rounds * steps)
+            schedules.go_on_from(state, checkpoint, rounds * steps)
+
+    if not schedules.HUGGING_FACE.missing(api):
+        schedules.before_training(api, catch_up)
+
+
+def _hook_lightning(api: Any) -> None:
+    def catch_up(callback: Any, module: Any, task: FLModel) -> None:
+        if (rounds := _trained(task)) and module.trainer.training and not module.trainer.current_epoch:
+            from .lightning import replay
+
+            replay(module, callback, rounds, outlives_rounds=task.meta.get(_PATCHED_KEY, False))
+
+    if not schedules.LIGHTNING.missing(api):
+        schedules.around_lightning(api, lambda: _patched.append(True), catch_up)
