@@ -71,6 +71,7 @@ class Job:
     optimizer: str | None = None  # the server's
     fp32_results: bool = False  # the trainers return a 16-bit model in fp32
     best_model: bool | None = None  # the server keeps one. If that is not known, it is the top of a range
+    carries_its_start: bool = False  # the job may have its checkpoint packed into it
 
     @property
     def site_rate(self) -> float:
@@ -148,6 +149,17 @@ def stock_server_bytes(job: Job) -> float:
 def resume_folder_bytes(job: Job) -> float:
     """It holds two rounds while one replaces the other."""
     return _on_disk(job, 2 * (job.saved_models(MOST) * job.model.named_bytes + _server_state(job)))
+
+
+def server_pod_bytes(job: Job, codec: str) -> float:
+    """Returns the disk that the server's job needs in a pod, which also holds its start and a zip of its result.
+
+    NVFlare makes the zip once the working files have gone. It has each saved model twice, as a file and in a folder,
+    and a start that came with the job.
+    """
+    saved, start = job.saved_models(MOST) * job.model.named_bytes, job.model.start_bytes
+    packed = _on_disk(job, 3 * saved) + job.carries_its_start * start
+    return _DISK_MARGIN * start + max(_on_disk(job, _server_disk(job, codec, MOST)), packed)
 
 
 def _on_disk(job: Job, nbytes: float) -> float:

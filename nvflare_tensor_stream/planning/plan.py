@@ -39,6 +39,7 @@ class Plan:
             "recommended": costs.recommended(self.job),
             "lines": self.lines(),
             "resume_folder_bytes": round(costs.resume_folder_bytes(self.job)),
+            "server_pod_bytes": {codec: round(costs.server_pod_bytes(self.job, codec)) for codec in CODECS},
             "assumptions": list(self.assumptions()),
         }
 
@@ -58,6 +59,7 @@ class Plan:
         yield self._table("Time", {label: f"{name}_seconds" for label, name in periods.items()}, duration)
         room = ("Server memory", "Server disk", "Site memory", "Site disk")
         yield self._table("Room", {label: f"{label.lower().replace(' ', '_')}_bytes" for label in room}, size)
+        yield ["In a pod", "Server disk"], [[each, size(costs.server_pod_bytes(self.job, each))] for each in CODECS]
 
     def recommendation(self) -> str:
         codec = costs.recommended(self.job)
@@ -121,7 +123,8 @@ class Plan:
             )
         yield (
             "The server's disk leaves out logs, the checkpoint that the job starts from, and "
-            f"{size(costs.resume_folder_bytes(job))} for a resume folder."
+            f"{size(costs.resume_folder_bytes(job))} for a resume folder. In a pod it includes that checkpoint, and "
+            "NVFlare's zip of the result."
         )
 
     def _table(

@@ -50,6 +50,7 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
         model, module = _on_hub(source) if kind == HUB else _at_path(Path(source).expanduser())
     if not model.values:
         raise ConfigError(f"{source} holds no tensors")
+    start_bytes = model.named_bytes
     if lora and module is not None and find_spec("peft"):
         from ..checkpoint.adapters import state_on
 
@@ -58,7 +59,7 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
         model = Model([tensor._replace(zero="lora_B" in name or "embedding_A" in name) for name, tensor in named], True)
     elif lora:
         model = typical_adapter(model.values, *lora)
-    return replace(model, of_transformers=module is not None).converted(dtype)
+    return replace(model, of_transformers=module is not None, start_bytes=start_bytes).converted(dtype)
 
 
 def _of_size(text: str, dtype: str) -> Model:

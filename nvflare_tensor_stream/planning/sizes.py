@@ -37,6 +37,7 @@ class Model:
     rewritten: bool = False  # the server cannot use its start where it lies, and writes it out once
     guessed: bool = False  # it is an adapter, and its base was taken to be a typical transformer
     of_transformers: bool = False  # the server has to import that
+    start_bytes: int = 0  # of the checkpoint that the server starts from; for an adapter, of its base
 
     @property
     def values(self) -> int:

@@ -28,18 +28,13 @@ class Scene:
         (folder / "output").touch()
         logs = [(site, folder / site) for site in ("server", "site-1", "site-2")]
         self.watch = Watch(self.display, logs, Tail(self.journal.path), folder / "output")
-        self.log("starting workflow controller", 0)
 
     def log(self, message, second, site="server", logger="ServerRunner", level="INFO", context=""):
         when = datetime.fromtimestamp(START + second).strftime("%Y-%m-%d %H:%M:%S,000")
         with (self.folder / site).open("a") as file:
             file.write(f"{when} - {logger} - {level} - [identity={site}{context}] - {message}\n")
 
-    def result(self, site, code):
-        self.log("finished processing client result", 5, context=f", peer={site}, peer_run=a, peer_rc={code}")
-
     def finish(self):
-        self.log("Workflow: controller finalizing ...", 9)
         self.watch.poll()
         self.watch.close()
         return self.output.getvalue()
@@ -51,13 +46,14 @@ def scene(tmp_path):
 
 
 def test_a_line_a_round_with_bytes_summed_and_metrics_averaged(scene):
-    scene.log("\n-----\n   Round 0 started.   \n-----", 1, logger="FedAvg")
+    scene.journal.add(Round(START + 1, 0))
     for site, accuracy in (("site-1", 0.5), ("site-2", 0.7)):
         scene.journal.add(replace(DOWN, time=START + 2, site=site))
         scene.journal.add(Metrics(START + 3, site, "train", 0, {"[bold]acc\n\x1b": accuracy}))
-    # This workflow's log does not announce round 1, and a result of round 0 comes late.
+    # This workflow does not announce round 1, and a result of round 0 comes late.
     scene.journal.add(replace(DOWN, time=START + 5, round=1))
     scene.journal.add(replace(DOWN, time=START + 6, direction="up"))
+    scene.journal.add(Ended(START + 9, "finished"))
     assert scene.finish().splitlines() == [
         r"round 0  3.00 s  sent 2.0 MiB for 16.0 MiB  [bold]acc\n\x1b 0.6000",
         "round 1  5.00 s  sent 1.0 MiB for 8.0 MiB",
@@ -88,15 +84,6 @@ def test_terminal_shows_what_each_site_is_doing(tmp_path):
     assert re.search(r"\[red\]b +receiving .* 25% of 100.0 MiB, 5.0 MiB/s, 15 s left", screen)
 
 
-@pytest.mark.parametrize(("other", "failed"), [("OK", False), ("EXECUTION_EXCEPTION", True)])
-def test_job_that_outlived_errors_failed_only_if_every_site_did(scene, other, failed):
-    scene.journal.add(Failure(START + 4, "site-2", "train", 0, "its disk is full", False))
-    scene.result("site-2", "EXECUTION_EXCEPTION")
-    scene.result("site-1", other)
-    assert "site-2: its disk is full" in scene.finish()
-    assert (scene.watch.failed(), scene.watch.cause()) == (failed, "site-2: its disk is full")
-
-
 @pytest.mark.parametrize("record", [Ended(START + 5, "failed"), Failure(START + 5, "site-1", "train", 0, "no", True)])
 def test_journal_can_fail_a_job_whose_logs_are_clean(scene, record):
     scene.journal.add(DOWN)
@@ -111,16 +98,17 @@ def test_journal_can_fail_a_job_whose_logs_are_clean(scene, record):
         ([Ended(START + 8, "finished")], False),
         ([Ended(START + 8, "aborted")], True),
         ([], True),
-        ([Failure(START + 7, "site-1", "train", 0, "no", False), Ended(START + 8, "finished")], True),
+        ([Failure(START + 7, "site-1", "train", 0, "no", False), Ended(START + 8, "finished")], False),
     ],
 )
 @pytest.mark.parametrize("logged", [True, False])
-def test_a_streamed_job_is_judged_by_its_journal_whatever_its_logs_say(scene, last, failed, logged):
+def test_a_job_is_judged_by_its_journal_whatever_its_logs_say(scene, last, failed, logged):
     for record in (Started(START - 1, "raw"), Round(START + 1, 0), replace(DOWN, time=START + 2), *last):
         scene.journal.add(record)
-    if not logged:
-        (scene.folder / "server").unlink()
-    scene.finish() if logged else (scene.watch.poll(), scene.watch.close())
+    if logged:
+        scene.log("Workflow: controller finalizing ...", 9)
+        scene.log("asked to abort - triggered abort_signal to stop the RUN", 9)
+    scene.finish()
     assert scene.watch.failed() == failed
     assert ("round 0  7.00 s" in scene.output.getvalue()) != failed
 

@@ -1,6 +1,7 @@
 """`plan`: what it reads, what it says, and its figures against real ends. benchmarks/plan.py has whole jobs."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.system.units import parse_duration, parse_rate
 
 from .. import tiny_gpt2
+from ..aggregation import jobs
 from ..ends import Federation, moved, random_model
 from ..hub import revision
 
@@ -124,6 +126,32 @@ def test_a_config_alone_gives_the_model_and_its_adapter(tmp_path, plan, monkeypa
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=True))
     adapter = plan("some/model", "--lora", 4, "--lora-targets", "all-linear")
     assert adapter["model"]["parameters"] == adapted.get_nb_trainable_parameters()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("transformers")
+@pytest.mark.parametrize("source", ["the Hub", "a folder in the job"])
+def test_a_pod_has_room_for_the_start_and_for_nvflares_zip_of_the_result(tmp_path, plan, monkeypatch, source):
+    import huggingface_hub.constants
+    from nvflare.app_opt.job_launcher.workspace_cell_transfer import _zip_results_to_file
+
+    folder = tiny_gpt2.build(revision(tmp_path, "some/model"), width=256)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def train(params, *_):
+        return {name: each + torch.randn_like(each) for name, each in params.items()}
+
+    job = jobs.run(tmp_path, folder, train, num_rounds=3, losses=[3, 2, 1])
+    job.fire_event("_end_run", job.new_context())
+    if source != "the Hub":
+        shutil.copytree(folder, job.app / "config/start")
+    _zip_results_to_file(str(job.app.parents[1]), "job", str(job.app.parents[1] / "result.zip"))
+    files = [*job.app.parents[1].rglob("*"), *(folder.iterdir() if source == "the Hub" else ())]
+    used = sum({path.stat().st_ino: path.stat().st_size for path in files if path.is_file()}.values())
+    planned = plan("some/model" if source == "the Hub" else folder, "--link", "10gbit")
+    assert planned["codecs"]["raw"]["ranges"]["server_disk_bytes"][1] < used
+    assert used <= planned["server_pod_bytes"]["raw"] < 1.25 * used
 
 
 def test_an_adapter_on_a_size_is_near_that_of_a_real_model(plan):

@@ -19,7 +19,7 @@ from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.cli.processes.simulator import PerThread
 from nvflare_tensor_stream.cli.staging.bundled import TEMPLATE, bundled_jobs
-from nvflare_tensor_stream.cli.staging.changes import Changes, configure
+from nvflare_tensor_stream.cli.staging.changes import Changes, configure, recording
 from nvflare_tensor_stream.cli.staging.job import find_job, stage_job
 from nvflare_tensor_stream.cli.staging.workspace import claim_workspace, clear_results
 from nvflare_tensor_stream.errors import ConfigError
@@ -48,6 +48,43 @@ def test_resume_is_set_on_the_server_and_adds_streaming(job):
     _, server, client = changed(job, resume="/data/run 7")
     assert (server["components"][-1]["args"], "args" in client["components"][-1]) == ({"resume": "/data/run 7"}, False)
     assert client["components"][-1]["path"] == "nvflare_tensor_stream.TensorClientStreamer"
+
+
+@pytest.mark.parametrize(
+    "path", ["nvflare_tensor_stream.QuorumFedAvg", "nvflare.app_common.workflows.scaffold.Scaffold"]
+)
+@pytest.mark.parametrize(("needed", "wanted", "expected"), [(3, 5, 5), (3, 2, 2), (4, 5, 3)])
+def test_clients_counts_an_argument_that_an_export_left_out_for_being_the_default(job, path, needed, wanted, expected):
+    edit_json(job / "meta.json", lambda meta: meta.update(min_clients=needed))
+    edit_json(job / SERVER, lambda config: config["workflows"][0].update(path=path, args={}))
+    result, server, _ = changed(job, clients=wanted)
+    assert (server["workflows"][0]["args"]["num_clients"], result.rounds) == (expected, 5)
+
+
+def test_a_job_that_does_not_stream_has_a_recorder_only_while_it_runs(job):
+    before = snapshot(job)
+    with recording(changed(job)[0]):
+        assert json.loads((job / SERVER).read_text())["components"][-1]["path"].endswith("JobRecorder")
+    assert snapshot(job) == before
+    streaming, server, _ = changed(job, codec="raw")
+    with recording(streaming):
+        assert json.loads((job / SERVER).read_text()) == server
+
+
+@pytest.mark.parametrize("ending", ["os._exit(0)", "os.kill(os.getpid(), 9)"])
+def test_the_keeper_collects_an_orphan_so_that_its_process_group_ends(tmp_path, ending):
+    """NVFlare waits for that after it has lost a trainer, whose data loader's workers are then orphans."""
+    trainer = f"import os, time\nif os.fork() == 0:\n    time.sleep(0.2)\n    {ending}"
+    waiting = (
+        "import os, subprocess, sys, time\n"
+        f"(trainer := subprocess.Popen([sys.executable, '-c', {trainer!r}], start_new_session=True)).wait()\n"
+        "for _ in range(200):\n"
+        "    try: os.killpg(trainer.pid, 0)\n"
+        "    except ProcessLookupError: sys.exit(7)\n"
+        "    time.sleep(0.05)"
+    )
+    with Processes(tmp_path / "log") as processes:
+        assert processes.wait(processes.start([sys.executable, "-c", waiting], tmp_path)) == 7
 
 
 def test_help_imports_no_heavy_library():
@@ -333,7 +370,7 @@ def test_wheel_carries_the_jobs_and_the_template(tmp_path):
     assert all(name.startswith("nvflare_tensor_stream") and not name.endswith(".pyc") for name in names)
     # The working folder comes first on the path, so this is the wheel's code and not the checkout's.
     code = (
-        "from nvflare_tensor_stream.cli import bundled, main\n"
+        "from nvflare_tensor_stream.cli import main\nfrom nvflare_tensor_stream.cli.staging import bundled\n"
         "assert 'installed' in bundled.TEMPLATE.parts\n"
         "for name in (*bundled.bundled_jobs(), 'poc_workspace'):\n"
         "    assert main(['copy', name, '../copies/' + name]) == 0\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from nvflare.fuel.flare_api.api_spec import AuthorizationError, NoConnection
+from nvflare.fuel.flare_api.api_spec import AuthorizationError, NoConnection, SubmitTokenJobDeleted
 
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.federation.admin import Admin
@@ -28,8 +28,11 @@ FAILED = "FINISHED:EXECUTION_EXCEPTION"
 FINISHES = "FINISHED:COMPLETED", [*BEGUN, Kept(4.0, 0), Ended(6.0, "finished")]
 FAILS = FAILED, [*BEGUN, *RAISED, Ended(6.0, "failed")]
 ADVANCES = FAILED, [*BEGUN, Kept(3.5, 0), *RAISED, Ended(6.0, "failed")]
+ADVANCES_AGAIN = FAILED, [BEGUN[0], Round(2.0, 1), Kept(3.5, 1), *RAISED, Ended(6.0, "failed")]
+STARTS_OVER = FAILED, [*BEGUN, Kept(3.5, 0), Kept(3.6, 1), *RAISED, Ended(6.0, "failed")]
 IS_ABORTED = "FINISHED:ABORTED", [*BEGUN, Ended(6.0, "aborted")]
 IS_REFUSED = FAILED, [Started(1.0, "raw"), Failure(2.0, "server", "", None, "the disk is full", True)]
+RUNS_OUT_OF_DISK = FAILED, [*BEGUN, RAISED[0], Failure(5.0, "server", "", None, "site-2: no room", True, False)]
 RUNS_ON = "RUNNING", BEGUN
 
 
@@ -40,13 +43,19 @@ class Server:
         self.folder, self.endings, self.jobs, self.tokens = folder, [], {}, {}
         self.start_time, self.sites, self.pauses = 0.0, ["site-1", "site-2"], 0
         self.on_pause = lambda: None
-        self.loses_replies = 0
+        self.loses_replies, self.frozen, self.main_log, self.deleted = 0, set(), [], set()
+        self.on_submit = lambda: None
 
     def submit_job(self, path, token):
+        meanwhile, self.on_submit = self.on_submit, lambda: None
+        meanwhile()
+        if self.tokens.get(token) in self.deleted:
+            raise SubmitTokenJobDeleted("it was deleted")
         if token not in self.tokens:
             assert not self.get_system_info().job_info, "two of the job would be running"
-            id, (status, records) = f"job-{len(self.jobs)}", self.endings.pop(0)
+            id, (status, records) = f"job-{len(self.tokens)}", self.endings.pop(0)
             meta = json.loads(Path(path, "meta.json").read_text())
+            meta |= {"start_time": "now" if status != "SUBMITTED" else ""}
             meta |= {"job_id": id, "status": status, "submit_time": self.start_time + 1, "records": records}
             self.tokens[token], self.jobs[id] = (
                 id,
@@ -60,10 +69,17 @@ class Server:
     def get_system_info(self):
         running = [job for job in self.jobs.values() if job["status"] == "RUNNING"]
         jobs = [SimpleNamespace(job_id=job["job_id"]) for job in running if job["submit_time"] > self.start_time]
-        return SimpleNamespace(server_info=self, job_info=jobs, client_info=self.sites)
+        return SimpleNamespace(
+            server_info=self, job_info=jobs, client_info=[SimpleNamespace(name=s) for s in self.sites]
+        )
 
-    def get_client_job_status(self):
-        return [{"client_name": site, "status": "no_jobs"} for site in self.sites]
+    def get_client_job_status(self, sites=None):
+        if self.frozen.intersection(sites or self.sites):
+            raise NoConnection("the server is still waiting for a site")
+        return [{"client_name": site, "status": "no_jobs"} for site in sites or self.sites]
+
+    def grep_target(self, *_):
+        return "".join(f"2026-01-02 03:04:05,000 - JobRunner - INFO - {line}\n" for line in self.main_log)
 
     def list_jobs(self, submit_token=None):
         return [job for id, job in self.jobs.items() if not submit_token or self.tokens.get(submit_token) == id]
@@ -124,7 +140,7 @@ def interrupt():
 
 
 def test_it_submits_again_until_the_job_finishes_and_puts_nothing_of_a_sites_in_the_meta(server, submit):
-    server.endings = [FAILS, ADVANCES, FAILS, ADVANCES, FAILS, FINISHES]
+    server.endings = [FAILS, ADVANCES, FAILS, ADVANCES_AGAIN, FAILS, FINISHES]
     status, output = submit("--attempts", "2")
     assert (status, server.endings) == (0, []) and "finished after" in output
     assert [Note.of(job).why for job in server.jobs.values()] == [""] * 6
@@ -138,8 +154,20 @@ def test_it_submits_again_until_the_job_finishes_and_puts_nothing_of_a_sites_in_
         ([IS_ABORTED], True, "it was aborted"),
         ([ADVANCES, IS_ABORTED], True, "it was aborted"),
         ([IS_REFUSED], True, "the disk is full"),
+        ([RUNS_OUT_OF_DISK], True, "site-2: no room"),
+        ([ADVANCES] * 6, True, "site-2: bad"),
+        ([ADVANCES, STARTS_OVER, *[ADVANCES] * 4], True, "site-2: bad"),
     ],
-    ids=["five in a row", "no resume", "an abort", "a later abort", "a cause that lasts"],
+    ids=[
+        "five",
+        "no resume",
+        "abort",
+        "later abort",
+        "lasting",
+        "in an upload",
+        "from round 0",
+        "further from round 0",
+    ],
 )
 def test_it_gives_up_with_the_cause(server, submit, endings, resume, cause):
     server.endings = [*endings, FINISHES]
@@ -163,13 +191,80 @@ def test_after_a_restart_of_the_server_it_waits_for_the_sites(server, submit):
     assert Note.of(server.jobs["job-1"]).why == "the server was restarted"
 
 
-def test_a_job_with_a_quorum_is_submitted_again_without_a_site_that_stays_away(server, submit, tmp_path, monkeypatch):
+SITES_POD = "Failing job job-0 due to reported failure from site-2: aborted"
+SERVERS_POD, BY_AN_ADMIN = "Job: job-0 child process exit with return code 9", "Stop the job run: job-0"
+
+
+@pytest.mark.parametrize(
+    ("journal", "main_log", "why"),
+    [
+        (IS_ABORTED[1], [SITES_POD], "a site's job process died"),
+        (BEGUN, [SERVERS_POD], ""),
+        ([], [SERVERS_POD], ""),
+        (IS_ABORTED[1], [SERVERS_POD], ""),
+        (BEGUN, [], "the server's job process was killed"),
+        (BEGUN, [BY_AN_ADMIN, SERVERS_POD], None),
+        (IS_ABORTED[1], [BY_AN_ADMIN, SITES_POD], None),
+    ],
+    ids=["a site's", "the server's", "no journal", "evicted", "no right to the log", "a person", "a person, too"],
+)
+def test_a_job_whose_container_was_killed_is_submitted_again(server, submit, journal, main_log, why):
+    server.endings, server.main_log = [("FINISHED:ABORTED", journal), FINISHES], main_log
+    status, output = submit()
+    if why is None:
+        assert (status, len(server.jobs)) == (1, 1) and "it was aborted" in output
+    else:
+        assert (status, Note.of(server.jobs["job-1"]).why) == (0, why)
+
+
+def test_a_job_that_was_aborted_in_the_queue_is_not(server, submit):
+    server.endings, server.on_pause = [("SUBMITTED", []), FINISHES], lambda: server.end(("FINISHED:ABORTED", []))
+    assert submit()[0] == 1 and len(server.jobs) == 1
+
+
+def test_of_two_commands_that_start_one_job_at_once_the_second_follows_the_first(server, submit):
+    def the_other_is_faster():
+        server.on_pause = interrupt
+        assert submit(workspace="other")[0] == 130
+        server.on_pause = lambda: server.end(FINISHES)
+
+    server.endings, server.on_submit = [RUNS_ON, FINISHES], the_other_is_faster
+    assert (submit()[0], len(server.jobs)) == (0, 1)
+
+
+def test_it_follows_another_admins_job_that_took_the_resume_folder(server, submit):
+    def start_twin():
+        if "twin" in server.jobs:
+            server.jobs["twin"].update(status=FINISHES[0], records=FINISHES[1])
+        else:
+            server.jobs["twin"] = {**server.jobs["job-0"], "job_id": "twin"}
+            server.end(IS_REFUSED)
+
+    server.endings, server.on_pause = [RUNS_ON], start_twin
+    status, output = submit()
+    assert status == 0 and "Picking up job twin" in output
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_the_same_command_after_a_job_has_ended_starts_a_new_one(server, submit, deleted):
+    server.endings = [FINISHES, FINISHES]
+    submit(resume=False)
+    if deleted:
+        server.deleted.add(server.jobs.pop("job-0")["job_id"])
+    assert "Submitted as job job-1" in submit(resume=False)[1]
+
+
+@pytest.mark.parametrize("trouble", ["logged out", "frozen"])
+def test_a_job_with_a_quorum_is_submitted_again_without_a_site_that_stays_away(
+    server, submit, tmp_path, monkeypatch, trouble
+):
     def use_quorum(config):
         config["workflows"][0]["path"] = "nvflare_tensor_stream.QuorumFedAvg"
         config["workflows"][0]["args"]["min_responses"] = 1
 
     def restart():
-        server.start_time, server.sites = 100.0, ["site-1"]
+        server.start_time, server.frozen = 100.0, {"site-2"}
+        server.sites = ["site-1"] if trouble == "logged out" else server.sites
 
     monkeypatch.setattr("nvflare_tensor_stream.cli.federation.supervisor._SPARE_SITE_SECONDS", 0)
     edit_json(tmp_path / "job/app/config/config_fed_server.json", use_quorum)

@@ -42,7 +42,7 @@ from nvflare_tensor_stream.flare.job.workflow_facts import has_one_model
 from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY, KEY
 from nvflare_tensor_stream.flare.streaming import roll_call
 from nvflare_tensor_stream.flare.streaming.base import server_site
-from nvflare_tensor_stream.journal import Closed, Failure, Gone, Transfer, Unused
+from nvflare_tensor_stream.journal import Closed, Ended, Failure, Gone, Transfer, Unused
 from nvflare_tensor_stream.policy import presence
 from nvflare_tensor_stream.policy.presence import Answer, Presence
 from nvflare_tensor_stream.reporting.summary import load_summary
@@ -351,6 +351,16 @@ def test_a_job_with_a_quorum_goes_on_without_such_a_site_and_samples_it_only_onc
         (3, []),
     ]
     assert [(each.site, each.reason) for each in records(job.folder, Gone)] == [("site-2", "it was restarted")]
+
+
+@pytest.mark.parametrize(("last", "status"), [(1, "finished"), (None, "failed")])
+def test_a_workflow_that_outlived_errors_has_failed_only_if_every_site_did(start, last, status):
+    job = start(FedAvg, ignore_result_error=True)
+    job.fetch(*SITES)
+    for site, value in zip(SITES, (None, None, last), strict=True):
+        job.send(site, value)
+    assert (job.end()[1] or "").startswith("site-1: it returned") == (status == "failed")
+    assert [each.status for each in records(job.folder, Ended)] == [status]
 
 
 def test_nvflares_fedavg_goes_on_if_the_job_allows_it(start, restarted):

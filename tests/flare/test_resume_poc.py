@@ -1,17 +1,21 @@
 """A real federation whose server is killed in the middle of a job, which is then submitted again."""
 
+import re
+import uuid
+import zipfile
+
 import pytest
 import torch
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import load_file, save_file
 
 from benchmarks.driven import DrivenFederation
-from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, StreamingFedAvgRecipe, enable_streaming
 from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.journal import Transfer
 from nvflare_tensor_stream.reporting.summary import load_summary
 
-from ..command import free_port, kill_servers_job, records, wait_until
+from ..command import Command, free_port, kill_servers_job, records, wait_until
 from ..simulation import SITE, arithmetic
 
 pytestmark = pytest.mark.job
@@ -37,26 +41,32 @@ def export(folder, codec):
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
+def federation(tmp_path_factory):
     root = tmp_path_factory.mktemp("resume")
     with pytest.MonkeyPatch.context() as patch, Processes(root / "nvflare.log") as processes:
         patch.setenv("XDG_CACHE_HOME", str(root))
         federation = DrivenFederation(root / "federation", SITES, free_port(), processes)
         federation.start()
-        for codec in CODECS:
-            (root / codec).mkdir()
-        jobs = {codec: export(root / codec, codec) for codec in CODECS}
-        first = {codec: federation.submit(job) for codec, job in jobs.items()}
-        for codec, job_id in first.items():
-            wait_until((root / codec / "held").exists, 300)
-            kill_servers_job(None, job_id)
-            (root / codec / "held").write_text("released")
-        for codec, job_id in first.items():
-            assert federation.wait(job_id) != "FINISHED:COMPLETED"
-            assert [path.name for path in (root / codec / "run").glob("*.model.*")] == ["round-2.model.safetensors"]
-        for codec, job_id in {codec: federation.submit(job) for codec, job in jobs.items()}.items():
-            assert federation.wait(job_id) == "FINISHED:COMPLETED", f"see {processes.log}"
-            federation.download(job_id, root / codec / "result")
+        yield federation
+
+
+@pytest.fixture(scope="module")
+def resumed(federation):
+    root = federation.folder.parent
+    for codec in CODECS:
+        (root / codec).mkdir()
+    jobs = {codec: export(root / codec, codec) for codec in CODECS}
+    first = {codec: federation.submit(job) for codec, job in jobs.items()}
+    for codec, job_id in first.items():
+        wait_until((root / codec / "held").exists, 300)
+        kill_servers_job(None, job_id)
+        (root / codec / "held").write_text("released")
+    for codec, job_id in first.items():
+        assert federation.wait(job_id) != "FINISHED:COMPLETED"
+        assert [path.name for path in (root / codec / "run").glob("*.model.*")] == ["round-2.model.safetensors"]
+    for codec, job_id in {codec: federation.submit(job) for codec, job in jobs.items()}.items():
+        assert federation.wait(job_id) == "FINISHED:COMPLETED", f"see {root / 'nvflare.log'}"
+        federation.download(job_id, root / codec / "result")
     return root
 
 
@@ -99,3 +109,57 @@ def test_its_report_covers_the_whole_run(resumed):
     assert summary.status == "finished" and [len(each.timings) for each in summary.rounds.values()] == [1] * ROUNDS
     (resume,) = summary.resumes
     assert resume.round == KILLED_IN and "server's job process died" in resume.why
+
+
+READING = """\
+import sys
+
+import nvflare.client as flare
+
+flare.init()
+while flare.is_running():
+    task = flare.receive()
+    if task.current_round == 0:
+        is_private = True
+    if (flare.get_site_name(), task.current_round) >= ("site-2", 1):
+        float(open(sys.argv[1]).read())
+    flare.send(flare.FLModel(params={name: each + 1 for name, each in task.params.items()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def failed(federation, tmp_path_factory):
+    """In round 1, site-2's trainer raises an error that quotes its data. `submit` then submits the job again."""
+    folder, marked = tmp_path_factory.mktemp("failed"), f"patient {uuid.uuid4().hex}"
+    (data := tmp_path_factory.mktemp("data") / "rows.csv").write_text(marked)
+    (folder / "reading.py").write_text(READING)
+    save_file({"w": torch.zeros(2)}, folder / "start.safetensors")
+    script = {"train_script": folder / "reading.py", "train_args": str(data), "launch_external_process": True}
+    how = {"name": "reading", "min_clients": 2, "num_rounds": 3, "resume": folder / "run", **script}
+    StreamingFedAvgRecipe(model=folder / "start.safetensors", **how).export(str(folder))
+    command = Command("submit", "reading", "--startup-kit", federation.admin_kit, cwd=folder).finish()
+    return command, folder, marked
+
+
+def holds(path, text):
+    if not zipfile.is_zipfile(path):
+        return text.encode() in path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return any(text.encode() in archive.read(name) for name in archive.namelist())
+
+
+@pytest.mark.xdist_group("resume")
+def test_a_trainers_error_text_is_in_no_file_but_its_own_sites(federation, failed):
+    command, folder, marked = failed
+    assert "ended: site-2: ValueError; see its log" in command.out and command.out.count("Submitted as job") == 2
+    files = (path for root in (federation.folder, folder) for path in root.rglob("*") if path.is_file())
+    holders = [path for path in files if holds(path, marked)]
+    assert holders and all(path.is_relative_to(federation.kits["site-2"]) for path in holders), holders
+    assert marked not in command.out + command.err
+
+
+@pytest.mark.xdist_group("resume")
+def test_a_script_that_sets_up_in_round_0_is_not_resumed(failed):
+    command, folder, _ = failed
+    assert command.status == 1 and re.search(r"line 8 of \S*reading.py chooses code for round 0 alone", command.err)
+    assert not records(folder / "workspace/reading-submit/result/workspace", Transfer)

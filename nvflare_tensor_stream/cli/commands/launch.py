@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..following.display import Display
 from ..following.watch import Outcome
 from ..processes.children import Processes, exit_on_signals
 from ..staging.bundled import bundled_jobs
-from ..staging.changes import Changes, JobFolder, configure
+from ..staging.changes import Changes, JobFolder, configure, recording
 from ..staging.job import find_job, is_script, stage_job
 from ..staging.workspace import Workspace, choose_workspace, claim_workspace, clear_results, find_model, shown
 from .arguments import positive
@@ -88,7 +89,8 @@ def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Pr
             sizes = {"site": 0 if args.remote else len(job.sites), "round": job.rounds}
             size = ", ".join(counted(number, noun) for noun, number in sizes.items() if number)
             display.say(f"{source.name}{size and ': '}{size}. NVFlare's output goes to {log}")
-            outcome = execute(job, workspace, processes, display)
+            with contextlib.nullcontext() if args.remote else recording(job):
+                outcome = execute(job, workspace, processes, display)
             watch, cause = outcome.watch, outcome.cause()
 
         if cause is not None:

@@ -13,7 +13,7 @@ from rich.text import Text
 from ...options import DTYPES
 from ...planning.costs import Job
 from ...planning.plan import Plan
-from ...planning.reading import HUB, Lora, kind_of, read_model
+from ...planning.reading import HUB, PATH, Lora, kind_of, read_model
 from ...reporting.grid import Grid, as_table
 from ...system.text import printable
 from .arguments import duration, positive, rate
@@ -70,6 +70,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         optimizer=args.optimizer,
         fp32_results=args.fp32_results,
         best_model=args.best_model,
+        carries_its_start=kind == PATH,
     )
     return Plan(job, args.model, kind, args.dtype, lora)
 

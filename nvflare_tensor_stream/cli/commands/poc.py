@@ -6,7 +6,6 @@ import argparse
 import time
 
 from ...errors import TensorStreamError
-from ...journal import JOURNAL_NAME
 from ...system.text import printable
 from ..federation.admin import Admin
 from ..federation.local import Federation, require_free_port
@@ -52,7 +51,7 @@ class _LocalSupervisor(Supervisor):
     def watch(self, remote: RemoteJob) -> Watch:
         kits = self.federation.kits
         logs = [(site, folder / "log.txt") for site, kit in kits.items() for folder in (kit, kit / remote.id)]
-        journal = Tail(kits[SERVER] / remote.id / JOURNAL_NAME)
+        journal = Tail(kits[SERVER] / remote.id / self._job.journal_name)
         return Watch(self._display, logs, journal, self._workspace.log, since=time.time())
 
     def check(self, remote: RemoteJob | None) -> None:

@@ -6,7 +6,6 @@ import argparse
 import time
 from contextlib import closing
 
-from ...journal import JOURNAL_NAME
 from ..following.display import Display
 from ..following.logs import Tail
 from ..following.watch import SERVER, Outcome, Watch
@@ -36,7 +35,7 @@ def _simulate(job: JobFolder, workspace: Workspace, processes: Processes, displa
     command += ["--max_clients", str(len(job.sites)), "--log_config", "full"]
     results = workspace.simulator / SERVER / "simulate_job"
     logs = [(site, workspace.simulator / site / "log.txt") for site in (SERVER, *job.sites)]
-    with closing(Watch(display, logs, Tail(results / JOURNAL_NAME), workspace.log)) as watch:
+    with closing(Watch(display, logs, Tail(results / job.journal_name), workspace.log)) as watch:
         running = processes.start(command, plain.root)
 
         def given_up() -> bool:
@@ -45,4 +44,5 @@ def _simulate(job: JobFolder, workspace: Workspace, processes: Processes, displa
 
         status = processes.wait(running, given_up)
         watch.poll()
-    return Outcome(watch, results, f"the simulator ended with status {status}" if status else None)
+    unstarted = None if watch.has_journal else "it ended before its workflow started"
+    return Outcome(watch, results, f"the simulator ended with status {status}" if status else unstarted)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +23,14 @@ class UnreachableError(TensorStreamError):
 
 class RefusedError(TensorStreamError):
     """The server answers with an error."""
+
+
+class TokenUsedError(TensorStreamError):
+    """A submission's token belongs to another one: to the job `id`, or to one that was deleted."""
+
+    def __init__(self, id: str | None) -> None:
+        super().__init__("the submission's token was used before")
+        self.id = id
 
 
 def find_kit(given: Path) -> Path:
@@ -48,7 +58,7 @@ class Admin(contextlib.ExitStack):
 
     def ask(self, question: Callable[[Any], T]) -> T:
         """Calls `question(session)`. A session that has ended can fail in any way, so it is tried on a new one too."""
-        from nvflare.fuel.flare_api.api_spec import SessionClosed
+        from nvflare.fuel.flare_api.api_spec import SessionClosed, SubmitTokenConflict, SubmitTokenJobDeleted
 
         with contextlib.redirect_stdout(self._output):
             if self._session:
@@ -63,6 +73,8 @@ class Admin(contextlib.ExitStack):
                 raise UnreachableError(f"the server of {self._kit} does not answer: {error}") from None
             except TensorStreamError:
                 raise
+            except (SubmitTokenConflict, SubmitTokenJobDeleted) as error:
+                raise TokenUsedError(getattr(error, "existing_job_id", None)) from None
             except Exception as error:
                 raise RefusedError(f"NVFlare reports: {str(error) or type(error).__name__}") from None
 
@@ -71,6 +83,27 @@ class Admin(contextlib.ExitStack):
         with contextlib.redirect_stdout(self._output), contextlib.suppress(Exception):
             return question(self._session)
         return None
+
+    def site_rows(self, sites: Sequence[str]) -> list[dict[str, Any]]:
+        """Returns the status of each site that answers, with a row for each of its jobs.
+
+        The server waits longer for a frozen site than the session waits for the server. Then each is asked alone.
+        """
+        rows = self.try_asking(lambda session: session.get_client_job_status(list(sites))) if sites else []
+        if rows is None and len(sites) > 1:
+            rows = [row for site in sites for row in self.site_rows([site])]
+        return [row for row in rows or () if row["status"] != "no_reply"]
+
+    @contextlib.contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Keeps other commands from downloading meanwhile. NVFlare puts a job's files in one place in the kit."""
+        kit = os.open(self._kit, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # NFS locks no folder
+                fcntl.flock(kit, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(kit)
 
     def _connect(self) -> Any:
         from nvflare.fuel.flare_api.flare_api import new_secure_session

@@ -18,6 +18,7 @@ from ...errors import ConfigError, TensorStreamError
 from ..following.logs import last_output
 from ..processes.children import Processes
 from ..staging.bundled import TEMPLATE
+from ..staging.changes import RECORDER
 
 _START_SECONDS = 120.0
 
@@ -49,6 +50,8 @@ class Federation:
         )
         server.update(fed_learn_port=port, admin_port=port)
         project["participants"] = [server, *({**client, "name": name} for name in sites), admin]
+        for builder in (each for each in project["builders"] if each["path"].endswith(".AllowListBuilder")):
+            builder["args"]["extra"].append(RECORDER)
         (self.folder / "project.yml").write_text(yaml.safe_dump(project, sort_keys=False))
         kits = self.folder / "poc" / project["name"] / "prod_00"
         self.kits = {"server": kits / server["name"], **{name: kits / name for name in sites}}

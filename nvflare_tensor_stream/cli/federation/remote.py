@@ -33,6 +33,7 @@ class RemoteJob:
         self.is_closing = False  # its process on the server has ended
         self._admin = admin
         self._has_process = False
+        self._logged_in: set[str] = set()
         self._started_at: float | None = None  # at a site
         self._download: Path | None = None
         self._journal_offset = 0
@@ -49,6 +50,10 @@ class RemoteJob:
         return [site for site in details if site != SERVER]
 
     @property
+    def has_started(self) -> bool:
+        return bool(self.meta.get("start_time"))
+
+    @property
     def postponements(self) -> list[str]:
         """Why the server put off starting it, each time that it did."""
         reasons = (str(each).partition(": ")[2] for each in self.meta.get("schedule_history") or ())
@@ -62,7 +67,7 @@ class RemoteJob:
 
     def status(self) -> str:
         system, self.meta = self._admin.ask(lambda session: (session.get_system_info(), session.get_job_meta(self.id)))
-        status = str(self.meta["status"])
+        status, self._logged_in = str(self.meta["status"]), {site.name for site in system.client_info}
         self._has_process = has_process = any(job.job_id == self.id for job in system.job_info)
         self.is_closing = status == "RUNNING" and not has_process
         began = self.meta.get("last_schedule_time") or self.meta["submit_time"]
@@ -75,7 +80,7 @@ class RemoteJob:
 
     def _is_ready(self) -> bool:
         if self._started_at is None:
-            rows = self._admin.try_asking(lambda session: session.get_client_job_status()) or ()
+            rows = self._admin.site_rows([site for site in self.sites if site in self._logged_in])
             if any((row.get("job_id"), row["status"]) == (self.id, "started") for row in rows):
                 self._started_at = time.monotonic()
             return False
@@ -107,6 +112,10 @@ class RemoteJob:
 
     def download(self, target: Path, *, required: bool) -> None:
         """With the error logs of the sites that send theirs. A job that never started has nothing to download."""
+        with self._admin.downloading():
+            self._fetch(target, required=required)
+
+    def _fetch(self, target: Path, *, required: bool) -> None:
         try:
             shutil.move(self._admin.ask(lambda session: session.download_job_result(self.id)), target)
         except RefusedError:

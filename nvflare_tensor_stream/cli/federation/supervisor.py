@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,13 +17,13 @@ from blake3 import blake3
 from ...data.json_io import replace_file
 from ...errors import ConfigError, TensorStreamError
 from ...reporting.wording import counted
-from ...submission import SERVER_RESTARTED, SITE_DIED, Note
+from ...submission import SERVER_KILLED, SERVER_RESTARTED, SITE_DIED, Note
 from ...system.documents import read_object
 from ..following.display import Display
-from ..following.watch import Outcome, Watch
+from ..following.watch import DIED, SERVER, Outcome, Watch
 from ..staging.changes import JobFolder, write_config
 from ..staging.workspace import Workspace
-from .admin import Admin, RefusedError, UnreachableError
+from .admin import Admin, RefusedError, TokenUsedError, UnreachableError
 from .remote import ABORTED, COMPLETED, LOST, RemoteJob, is_over
 
 T = TypeVar("T")
@@ -54,19 +54,28 @@ class Supervisor:
         return outcome
 
     def _see_through(self) -> Outcome:
-        remote, idle = self._patiently(self._recorded) or self._submit(None), 0
+        remote, idle, furthest = self._patiently(self._recorded) or self._submit(None), 0, -1
         while True:
-            outcome, status = self._follow(remote)
+            outcome, why = self._follow(remote)
             watch, cause = outcome.watch, outcome.cause()
-            if cause is None or not self._job.resumes or status == ABORTED or watch.is_lasting():
+            if cause is None or not self._job.resumes or why is None:
                 return outcome
-            idle = 0 if watch.kept_a_round else idle + 1
+            if watch.is_lasting():
+                # Another admin may have submitted the job at the same moment, and that one has the resume folder.
+                if not (twin := self._patiently(self._listed)[0]):
+                    return outcome
+                remote = self._pick_up(twin)
+                continue
+            went_back = watch.first_round is not None and watch.first_round <= furthest
+            kept = -1 if watch.last_kept is None else watch.last_kept
+            idle, furthest = 0 if kept > furthest and not went_back else idle + 1, max(furthest, kept)
             if idle >= self._attempts:
-                self._display.say(f"Giving up: {counted(idle, 'submission')} in a row finished no round.", "yellow")
+                lack = "went back to an earlier round, or finished none" if went_back else "finished no round"
+                self._display.say(f"Giving up: {counted(idle, 'submission')} in a row {lack}.", "yellow")
                 return outcome
             self._display.interrupt(f"Job {remote.id} ended: {cause}")
             self._wait_for_sites(remote)
-            remote = self._submit(SERVER_RESTARTED if status == LOST else SITE_DIED if watch.was_aborted else "")
+            remote = self._submit(why)
 
     def watch(self, remote: RemoteJob) -> Watch:
         return Watch(self._display, [], remote, self._workspace.log)
@@ -94,8 +103,7 @@ class Supervisor:
         remote = RemoteJob(self._admin, found[0]["job_id"])
         over = is_over(remote.status())
         if remote.note.fingerprint == self._fingerprint:
-            self._display.say(f"Picking up job {remote.id}")
-            return remote
+            return self._pick_up(remote)
         if not over:
             raise ConfigError(
                 f"job {remote.id}, which this workspace submitted, is still running, and its files differ from this "
@@ -105,35 +113,53 @@ class Supervisor:
         self._display.say(f"Job {remote.id} had other files, and has ended. Its result stays on the server.", "yellow")
         return None
 
-    def _running(self) -> RemoteJob | None:
-        """This job, if anyone has it running."""
+    def _listed(self) -> tuple[RemoteJob | None, list[str]]:
+        """Returns this job if anyone has it running, and the ids of all the jobs of its name."""
         listed = self._admin.ask(lambda session: session.list_jobs())
         for remote in (RemoteJob(self._admin, each["job_id"]) for each in listed if not is_over(each["status"])):
             with contextlib.suppress(RefusedError):  # it is another's, or was deleted just now
                 if not is_over(remote.status()) and remote.note.fingerprint == self._fingerprint:
-                    return remote
-        return None
+                    return remote, []
+        name = self._job.meta.get("name")
+        return None, sorted(each["job_id"] for each in listed if name in (None, "", each.get("job_name", name)))
+
+    def _pick_up(self, remote: RemoteJob) -> RemoteJob:
+        self._display.say(f"Picking up job {remote.id}")
+        return remote
 
     def _submit(self, why: str | None) -> RemoteJob:
-        """With its token, a submission whose reply was lost can be repeated without making a second job."""
-        if remote := self._patiently(self._running):
-            self._display.say(f"Picking up job {remote.id}")
-            return remote
+        """Submits the job, unless it is running. `why` is None for the first submission.
+
+        The server makes one job of all submissions with one token. The token is worked out from the job's files and
+        its earlier jobs, so it is the same after a lost reply, and for two commands that start at once.
+        """
+        running, earlier = self._patiently(self._listed)
+        if running:
+            return self._pick_up(running)
         self._display.stage = "submitting"
-        job, token = self._job, secrets.token_hex(16)
-        replace_file(self._workspace.submission, json.dumps({"version": RECORD_VERSION, "token": token}).encode())
-        meta = Note(self._fingerprint, why or "").added_to(job.meta)
+        job, meta = self._job, Note(self._fingerprint, why or "").added_to(self._job.meta)
         if why is not None and job.quorum:  # a run that is under way goes on with its quorum
             meta["min_clients"] = job.least_sites
         write_config(job.meta_file, meta)
         try:
-            id = self._patiently(partial(self._admin.ask, lambda session: session.submit_job(str(job.folder), token)))
+            tokens = (blake3(repr([self._fingerprint, earlier, n]).encode()).hexdigest(16) for n in itertools.count())
+            id = next(id for token in tokens if (id := self._submit_with(token)) and id not in earlier)
         finally:
             write_config(job.meta_file, job.meta)
         self._display.say(f"Submitted as job {id}")
         return RemoteJob(self._admin, id)
 
-    def _follow(self, remote: RemoteJob) -> tuple[Outcome, str]:
+    def _submit_with(self, token: str) -> str | None:
+        """Returns the id of the token's job, or None if that was deleted."""
+        replace_file(self._workspace.submission, json.dumps({"version": RECORD_VERSION, "token": token}).encode())
+        try:
+            submit = partial(self._admin.ask, lambda session: session.submit_job(str(self._job.folder), token))
+            return str(self._patiently(submit))
+        except TokenUsedError as error:
+            return error.id
+
+    def _follow(self, remote: RemoteJob) -> tuple[Outcome, str | None]:
+        """Returns how the job ended, and what to tell the next one of that: None if a person has aborted it."""
         began = alive = time.monotonic()
         result = self._workspace.result
         self._display.stage = "deploying"
@@ -149,23 +175,20 @@ class Supervisor:
                     self._display.announce("the server is storing the result, or waiting for a site that has gone")
                 self._pause_since(began)
             if status == LOST:
-                return Outcome(watch, result / "workspace", None, SERVER_RESTARTED), status
+                return Outcome(watch, result / "workspace", None, SERVER_RESTARTED), SERVER_RESTARTED
             self._display.stage = "downloading"
             shutil.rmtree(result, ignore_errors=True)
             self._patiently(partial(remote.download, result, required=status == COMPLETED))
             self.read_logs(remote, watch)
-        # NVFlare calls a job that finished without one of its sites abnormal.
-        if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):
-            return Outcome(watch, result / "workspace", None), status
-        refusal = SITE_DIED if watch.was_aborted else "; ".join([f"its status is {status}", *remote.problems])
-        return Outcome(watch, result / "workspace", refusal, "it was aborted" if status == ABORTED else None), status
+        return _judge(remote, status, watch, result)
 
     def _wait_for_sites(self, ended: RemoteJob) -> None:
         """Until each site of the last submission answers, and has let go of it."""
         began = time.monotonic()
         while True:
-            rows = self._patiently(partial(self._admin.ask, _site_rows), _REFUSALS)
-            busy = {row["client_name"] for row in rows if row.get("job_id") == ended.id or row["status"] == "no_reply"}
+            system = self._patiently(partial(self._admin.ask, lambda session: session.get_system_info()), _REFUSALS)
+            rows = self._admin.site_rows([site.name for site in system.client_info])
+            busy = {row["client_name"] for row in rows if row.get("job_id") == ended.id}
             ready = {row["client_name"] for row in rows} - busy
             missing = sorted({*ended.sites} - ready)
             enough = len(ready) >= self._job.least_sites and ready.issuperset(
@@ -200,8 +223,20 @@ class Supervisor:
             time.sleep(0.1)
 
 
-def _site_rows(session: Any) -> Sequence[dict[str, Any]]:
-    return (session.get_client_job_status() if session.get_system_info().client_info else None) or ()
+def _judge(remote: RemoteJob, status: str, watch: Watch, result: Path) -> tuple[Outcome, str | None]:
+    outcome = partial(Outcome, watch, result / "workspace")
+    # NVFlare calls a job that finished without one of its sites abnormal.
+    if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):
+        return outcome(None), ""
+    if status != ABORTED:
+        refusal = "; ".join([f"its status is {status}", *remote.problems])
+        return (outcome(SITE_DIED), SITE_DIED) if watch.was_aborted else (outcome(refusal), "")
+    # It gives this status to a job whose container was killed, too. Only the server's main log tells the two apart.
+    if not watch.was_told_to_stop and (watch.site_lost or watch.server_exited):
+        return (outcome(SITE_DIED), SITE_DIED) if watch.site_lost else (outcome(None, f"{SERVER}: {DIED}"), "")
+    if watch.was_told_to_stop or watch.was_aborted or not (watch.has_journal or remote.has_started):
+        return outcome(None, "it was aborted"), None
+    return outcome(None, SERVER_KILLED), SERVER_KILLED  # the next job checks that against the resume folder
 
 
 def fingerprint(folder: Path) -> str:

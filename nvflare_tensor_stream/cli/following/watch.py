@@ -1,7 +1,7 @@
-"""Follows a running job, and judges it.
+"""Follows a running job, and judges it by its journal.
 
-The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing. A job
-that streams is judged by its journal. The logs then only give the cause of a failure, and tell that a process has died.
+The simulator exits 0 after some failures and waits for ever after others, so its status alone proves nothing. The logs
+are read only for what a journal cannot know: a site's traceback, a process that has died, and who stopped the job.
 """
 
 from __future__ import annotations
@@ -14,13 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ...journal import Ended, Failure, Gone, Kept, Record, Round, Started, Timing, Transfer, parse_record
+from ...journal import Aborting, Ended, Failure, Kept, Record, Round, Started, Timing, parse_record, was_aborted
 from ...system.tracebacks import TRACEBACK, TracebackReader, exception_line
 from .display import Display
 from .logs import LogEntry, Tail, job_traceback, last_output, parse_entries, printed_traceback
 
 SERVER = "server"
-_ROUND = re.compile(r"\s*(?:-+\s+)?Round (\d+) started\.")
 _WORKER_LOST = re.compile(r"(?:Communication error with|Subprocess died for) client ([^\s:,]+)")
 _SITE_LOST = re.compile(r"Failing job \S+ due to reported failure from (\S+): ")
 _SERVER_LOST = re.compile(r"Job: \S+ child process exit with return code")
@@ -30,8 +29,8 @@ _NO_FAULT = re.compile(
     # A question from `submit` came as the job's process was starting or ending.
     r"STP=(app_command|show_stats)|Failed to show_stats|sending app command|no attribute 'get_widget'"
 )
-_RESULT = re.compile(r"peer=([^,]+),.*peer_rc=(\w+)")
-_DIED = "its process died, as it would if it crashed or ran out of memory"
+_STOPPED = "Stop the job run: "
+DIED = "its process died, as it would if it crashed or ran out of memory"
 _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
 
 
@@ -49,25 +48,23 @@ class Watch:
         self.display = display
         self.errors = 0
         self._first_errors: dict[str, str] = {}  # by site
-        self.kept_a_round = False
         # When the job became certain to fail, by the monotonic clock.
         self.doomed_at: float | None = None
+        self.first_round: int | None = None
+        self.last_kept: int | None = None  # the round that the resume folder has
+        self.site_lost: str | None = None  # one whose job process died
+        self.server_exited = False
+        self.was_told_to_stop = False  # by an admin
         self._logs = [(site, Tail(path)) for site, path in logs]
         self._journal = journal
         self._since = since
-        self._first_round: int | None = None
-        self._fatal = self._lost_a_site = False
         self._output = output
         self._causes: list[str] = []
         self._raised: set[tuple[str, str]] = set()
         self._relayed: dict[str, TracebackReader] = defaultdict(TracebackReader)
-        self._site_failure: str | None = None
-        self._site_lost: str | None = None
-        self._last_results: dict[str, str] = {}
-        self._workflow_running = False
-        self._workflow_ended = False
+        self._failures: list[Failure] = []
         self._status: str | None = None  # by the journal, if there is one
-        self._failing: dict[str, bool] = {}  # by the journal, whether each site's last task failed
+        self._aborts: list[Record] = []
 
     @property
     def first_error(self) -> str | None:
@@ -75,7 +72,7 @@ class Watch:
 
     @property
     def was_aborted(self) -> bool:
-        return self._status == "aborted"
+        return was_aborted([*self._aborts, *self._failures])
 
     @property
     def has_journal(self) -> bool:
@@ -100,56 +97,53 @@ class Watch:
             tail.close()
 
     def failed(self) -> bool:
-        """For a job that is over. One that outlived some sites' errors has not failed, unless it lost them all."""
-        if self._status is not None:
-            return self._status != "finished" or (bool(self._failing) and all(self._failing.values()))
-        all_lost = bool(self._last_results) and "OK" not in self._last_results.values()
-        return self.doomed_at is not None or not self._workflow_ended or all_lost
+        """Tells whether a job that is over has a journal which does not say that it finished."""
+        return self._status not in (None, "finished")
 
     def note_round(self, number: int | None) -> None:
-        """All that an admin who may not read the journal learns of a running job."""
+        """Notes the round that is under way. It is all that an admin who may not read the journal learns."""
         if number is not None:
-            self._first_round = number if self._first_round is None else self._first_round
-            self.kept_a_round |= number > self._first_round
+            self.first_round = number if self.first_round is None else min(self.first_round, number)
+            self.last_kept = number - 1 if number > self.first_round else self.last_kept
             self.display.announce(f"round {number} is under way")
 
     def is_lasting(self) -> bool:
-        """Whether the server stopped the job for a cause of its own, such as a setting or a full disk."""
-        return self._fatal and not self._lost_a_site
+        """Tells whether the server stopped the job for a cause such as a setting or its own full disk."""
+        fatal = next((each for each in self._failures if each.fatal), None)
+        return fatal is not None and not (len(self._failures) > 1 if fatal.passing is None else fatal.passing)
 
     def cause(self) -> str | None:
         if not self._raised and (printed := printed_traceback(last_output(self._output))):
             site, traceback = printed
             if not self._causes and "in <module>" in traceback:
                 self._show_traceback(site, traceback)
-        lost = self._site_lost and f"{self._site_lost}: {self._first_errors.get(self._site_lost, _DIED)}"
-        return next(iter(self._causes), None) or self._site_failure or lost or self.first_error
+        lost = self.site_lost and f"{self.site_lost}: {self._first_errors.get(self.site_lost, DIED)}"
+        failure = next((f"{each.site}: {each.message}" for each in self._failures), None)
+        return next(iter(self._causes), None) or failure or lost or self.first_error
 
     def _doom(self) -> None:
         self.doomed_at = self.doomed_at or time.monotonic()
 
     def _read_record(self, record: Record) -> None:
         if isinstance(record, Failure):
-            self._site_failure = self._site_failure or f"{record.site}: {record.message}"
+            self._failures.append(record)
             if record.fatal:
                 self._causes.append(record.message)
-                self._status, self._fatal = "failed", True
+                self._status = "failed"
                 self._doom()
-            else:
-                self._failing[record.site] = self._lost_a_site = True
-        elif isinstance(record, Gone):
-            self._lost_a_site = True
         elif isinstance(record, Kept):
-            self.kept_a_round = True
+            self.last_kept = record.round
         elif isinstance(record, Started):
             self._status = "running"
-        elif isinstance(record, Transfer):
-            self._failing[record.site] = False
+        elif isinstance(record, Aborting):
+            self._aborts.append(record)
         elif isinstance(record, Round) and self.doomed_at is None:
+            self.first_round = record.round if self.first_round is None else min(self.first_round, record.round)
             self.display.begin_round(record.round, record.time)
-        elif isinstance(record, Timing) and self.doomed_at is None and not all(self._failing.values()):
+        elif isinstance(record, Timing) and self.doomed_at is None:
             self.display.end_round(record.time)
         elif isinstance(record, Ended):
+            self._aborts.append(record)
             self._status = "failed" if self._status == "failed" else record.status
             if self.failed():
                 self._doom()
@@ -174,38 +168,22 @@ class Watch:
         self._first_errors.setdefault(entry.site, text)
 
     def _read_server(self, entry: LogEntry) -> None:
-        if started := _ROUND.match(entry.message):
-            if self.doomed_at is None and self._status is None:
-                self.display.begin_round(int(started[1]), entry.time)
-        elif entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
-            if not (self._workflow_ended or self._status == "finished"):
+        if entry.logger == "SimulatorClientRunner" and entry.level == "ERROR":
+            if self._status != "finished":
                 lost = _WORKER_LOST.match(entry.message)
-                self._causes.append(f"{lost[1]}: {_DIED}" if lost else entry.message)
+                self._causes.append(f"{lost[1]}: {DIED}" if lost else entry.message)
                 self._doom()
         elif lost := _SITE_LOST.match(entry.message):
-            self._site_lost = self._site_lost or lost[1]
+            self.site_lost = self.site_lost or lost[1]
             self._doom()
         elif _SERVER_LOST.match(entry.message):
+            self.server_exited = True
             # It also exits so after any failure that it has reported.
-            running = self._workflow_running if self._status is None else self._status == "running"
-            if self.doomed_at is None and (running or self.first_error is None):
-                self._causes.append(f"{SERVER}: {_DIED}")
+            if self.doomed_at is None and (self._status == "running" or self.first_error is None):
+                self._causes.append(f"{SERVER}: {DIED}")
                 self._doom()
-        elif entry.logger != "ServerRunner":
-            return
-        elif entry.message.startswith("starting workflow"):
-            self._workflow_running, self._workflow_ended = True, False
-        elif entry.message.startswith("Workflow: ") and entry.message.endswith("finalizing ..."):
-            self._workflow_running, self._workflow_ended = False, True
-            if self._status is None and not self.failed():
-                self.display.end_round(entry.time)
-                self.display.stage = "finishing"
-        elif entry.message.startswith(_PANIC) or (
-            entry.message.startswith("asked to abort") and self._workflow_running
-        ):
-            self._doom()
-        elif result := _RESULT.search(entry.context):
-            self._last_results[result[1]] = result[2]
+        elif entry.message.startswith(_STOPPED):
+            self.was_told_to_stop = True
 
     def _show_traceback(self, site: str, traceback: str) -> None:
         exception = exception_line(traceback)

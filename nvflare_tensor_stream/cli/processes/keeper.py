@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import select
 import signal
 import subprocess
@@ -17,6 +18,12 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 2.0
+
+
+def _reap_orphans(child: int) -> None:
+    """Collects the adopted processes that have ended. NVFlare waits until a trainer's process group has none left."""
+    while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != child:
+        os.waitpid(ended.si_pid, 0)
 
 
 def _end_descendants() -> None:
@@ -41,7 +48,8 @@ def main(command: list[str]) -> int:
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
         while child.poll() is None and not signals and not select.select([sys.stdin], [], [], 0.1)[0]:
-            pass
+            if sys.platform == "linux":
+                _reap_orphans(child.pid)
         status = -signal.SIGTERM if child.returncode is None else child.returncode
     finally:
         _end_descendants()

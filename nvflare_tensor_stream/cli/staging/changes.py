@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from ...checks.finding import Finding
 from ...checks.streaming import BUNDLES, streaming_components
 from ...codecs import COMPACT
 from ...errors import ConfigError
+from ...journal import JOURNAL_NAME, PLAIN_JOURNAL_NAME
 
+RECORDER = f"{PACKAGE}.flare.monitoring.recorder.JobRecorder"
 _SITE_COUNTS = ("num_clients", "min_clients")
 Config = dict[str, Any]
 Workflow = tuple[SiteConfig, Component]
@@ -47,6 +50,12 @@ class JobFolder:
     meta: Config
     resumes: bool
     quorum: int  # its min_responses, or 0
+    unstreamed: SiteConfig | None  # the server's config, if it has no streaming component
+
+    @property
+    def journal_name(self) -> str:
+        """Returns the name of the journal that the job writes under `recording`."""
+        return PLAIN_JOURNAL_NAME if self.unstreamed else JOURNAL_NAME
 
     @property
     def least_sites(self) -> int:
@@ -66,7 +75,7 @@ def configure(
         raise ConfigError(f"{source} has no workflow; expected one in APP/config/config_fed_server.json")
     _set_variables([*variables, *([] if changes.data is None else ["--data", changes.data])], configs)
     sites = _choose_sites(meta, workflows, configs, changes.clients)
-    rounds = sum(_number(each.args.get("num_rounds")) for _, each in workflows)
+    rounds = sum(_number({**_defaults(each), **each.args}.get("num_rounds")) for _, each in workflows)
     if changes.rounds is not None:
         rounds = changes.rounds * _set_rounds(changes.rounds, workflows, configs, source)
     for config in configs:
@@ -79,14 +88,38 @@ def configure(
     ours = (each for config in configs if config.side == "server" for each in streaming_components(config))
     resumes = bool(changes.resume) or any(each.args.get("resume") for each in ours)
     quorum = min(_number(workflows[0][1].args.get("min_responses")), changes.clients or sys.maxsize)
-    return JobFolder(folder, sites, rounds or None, stops_early, _best_model(configs), meta_file, meta, resumes, quorum)
+    server = workflows[0][0]
+    streams = _adds_streaming(changes) or any(each.enabled for each in streaming_components(server))
+    facts = sites, rounds or None, stops_early, _best_model(configs), meta_file, meta, resumes, quorum
+    return JobFolder(folder, *facts, None if streams else server)
+
+
+@contextlib.contextmanager
+def recording(job: JobFolder) -> Iterator[None]:
+    """Within it, a job that does not stream has a component that writes a journal."""
+    if job.unstreamed is None:
+        yield
+        return
+    config = job.unstreamed
+    file = config.file if config.file.exists() else _as_json(config.file)
+    own = file.read_bytes()
+    write_config(file, _with_component(config, {"id": "tensor_stream_recorder", "path": RECORDER}))
+    try:
+        yield
+    finally:
+        _as_json(file).unlink(missing_ok=True)
+        file.write_bytes(own)
 
 
 def write_config(path: Path, content: Config) -> None:
     """As JSON, in place of a file of any format."""
     path.unlink(missing_ok=True)
     text = json.dumps(content, indent=2, default=str) + "\n"
-    path.with_name(f"{path.name.lower().partition('.')[0]}.json").write_text(text)
+    _as_json(path).write_text(text)
+
+
+def _as_json(path: Path) -> Path:
+    return path.with_name(f"{path.name.lower().partition('.')[0]}.json")
 
 
 def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path, Config, list[SiteConfig]]:
@@ -154,7 +187,9 @@ def _choose_sites(
             raise ConfigError(f"--clients {wanted} does not apply: the job's deploy_map names {', '.join(named)}")
         return named
     # The values, and the dict in which they are changed.
-    holders = [(each.args, config.written_args(each) if wanted else {}) for config, each in workflows]
+    holders = [
+        ({**_defaults(each), **each.args}, config.written_args(each) if wanted else {}) for config, each in workflows
+    ]
     holders += [(top, top) for top in (meta, *(config.written for config in configs))]
     counts = [(place, key, _number(values[key])) for values, place in holders for key in _SITE_COUNTS if key in values]
     usual = max((count for _, _, count in counts), default=0)
@@ -186,9 +221,8 @@ def _named_sites(meta: Config) -> list[str]:
 
 def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], source: Path) -> int:
     """Returns how many workflows now have that many."""
-    # An export leaves out an argument that has its default value, so the classes have to be asked.
     counted = [pair for pair in workflows if "num_rounds" in pair[1].args]
-    counted = counted or [pair for pair in workflows if _takes_rounds(pair[1])]
+    counted = counted or [pair for pair in workflows if "num_rounds" in _defaults(pair[1])]
     if not counted:
         raise ConfigError(f"--rounds does not apply: no workflow of {source.name} takes num_rounds")
     tops = [config.written for config in configs if "num_rounds" in config.written]
@@ -197,19 +231,30 @@ def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[Si
     return len(counted)
 
 
-def _takes_rounds(workflow: Component) -> bool:
+def _defaults(workflow: Component) -> Config:
+    """Returns the counts that a workflow's class has by default. An export leaves out an argument with that value."""
+    if "num_rounds" in workflow.args and workflow.args.keys() & {*_SITE_COUNTS}:
+        return {}  # nothing is missing, so the class need not be imported
     from inspect import signature
-    from pydoc import locate
+    from pydoc import ErrorDuringImport, locate
 
-    found = locate(workflow.class_path) if workflow.class_path.startswith(("nvflare.", f"{PACKAGE}.")) else None
+    try:
+        found = locate(workflow.class_path) if workflow.class_path.startswith(("nvflare.", f"{PACKAGE}.")) else None
+    except ErrorDuringImport:  # it needs a library that only the server has
+        return {}
     bases = [base for base in found.__mro__ if "__init__" in vars(base)] if isinstance(found, type) else []
-    return any("num_rounds" in signature(vars(base)["__init__"]).parameters for base in bases)
+    parameters = (each for base in reversed(bases) for each in signature(vars(base)["__init__"]).parameters.values())
+    return {each.name: each.default for each in parameters if each.name in ("num_rounds", "num_clients")}
+
+
+def _adds_streaming(changes: Changes) -> bool:
+    return (changes.codec, changes.bits, changes.resume) != (None, None, None)
 
 
 def _set_options(config: SiteConfig, changes: Changes) -> None:
     """A job with none of our components gets them. Its own `bits` stays only if it still applies."""
     codec = changes.codec or (None if changes.bits is None else COMPACT)
-    if codec is None and changes.resume is None:
+    if not _adds_streaming(changes):
         return
     given = {"codec": codec, "bits": changes.bits, "resume": changes.resume if config.side == "server" else None}
     options = {name: value for name, value in given.items() if value is not None}
@@ -218,10 +263,14 @@ def _set_options(config: SiteConfig, changes: Changes) -> None:
         if codec not in (None, COMPACT):
             args.pop("bits", None)
     if not ours:
-        if not isinstance(others := config.written.get("components") or [], list):
-            raise ConfigError(f'"components" in {config.file.name} must be a list of objects')
         streamer = {"id": "tensor_stream", "path": f"{PACKAGE}.{BUNDLES[config.side]}"}
-        config.written["components"] = [*others, {**streamer, "args": options} if options else streamer]
+        config.written.update(_with_component(config, {**streamer, "args": options} if options else streamer))
+
+
+def _with_component(config: SiteConfig, component: Config) -> Config:
+    if not isinstance(others := config.written.get("components") or [], list):
+        raise ConfigError(f'"components" in {config.file.name} must be a list of objects')
+    return {**config.written, "components": [*others, component]}
 
 
 def _best_model(configs: Sequence[SiteConfig]) -> str:
