@@ -62,11 +62,11 @@ class Submission:
             StreamingFedAvgRecipe(model=start, **given, **options).export(str(folder))
         command = [sys.executable, "-m", "nvflare_tensor_stream.cli", "submit", folder / name, *flags]
         command += ["--startup-kit", place.admin_kit, "--workspace", self.workspace, "--resume", self.resume]
-        self._command = command
+        self.command = command
         self.start()
 
     def start(self) -> None:
-        self.process = subprocess.Popen(self._command, stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(self.command, stderr=subprocess.PIPE, text=True)
 
     def wait_for_round(self, number: int) -> None:
         """Until the resume folder has it."""
@@ -219,10 +219,43 @@ def absent_site() -> list[bool]:
     ]
 
 
+def frozen_site() -> list[bool]:
+    """site-3 is frozen for good, and then the server's job process is killed. The job has a quorum of two."""
+    with federation() as place:
+        job = Submission(place, "frozen", "3 3 -1", num_rounds=6, min_responses=2)
+        job.wait_for_round(0)
+        for process in place.family("site-3"):
+            process.suspend()
+        place.kill("server", SERVER_JOB)
+        began = time.time()
+        job.model()
+        (resumed,) = load_summary(job.workspace).resumes
+    return [verdict("seconds until the next job had started", resumed.time - began, at_most=240)]
+
+
+def two_commands() -> list[bool]:
+    """Two commands submit one job at once. Later a person aborts another job."""
+    with federation() as place:
+        first = Submission(place, "twice", "1 1 -1", num_rounds=3)
+        second = subprocess.Popen([*first.command, "--workspace", place.folder.parent / "another"])
+        statuses, submissions = [first.finish()[0], second.wait()], len(place.job_command("list"))
+        aborted = Submission(place, "aborted", "3 3 -1", num_rounds=20)
+        aborted.wait_for_round(0)
+        (running,) = (each for each in place.job_command("list") if each["status"] == "RUNNING")
+        place.job_command("abort", running["job_id"], "--force")
+        error, later = aborted.finish()[1], len(place.job_command("list")) - submissions
+    return [
+        verdict("the higher exit status", max(statuses), at_most=0),
+        verdict("submissions", submissions, at_most=1),
+        verdict("mentions of the abort", error.count("it was aborted"), at_least=1),
+        verdict("submissions of the aborted job", later, at_most=1),
+    ]
+
+
 if __name__ == "__main__":
     if not os.environ.get(INSIDE):
         unshare = ["unshare", "-p", "-f", "--mount-proc", "--kill-child", "--net", *["-r"] * bool(os.geteuid())]
         again = shlex.join([sys.executable, "-m", __spec__.name, *sys.argv[1:]])
         environment = {**os.environ, INSIDE: "1", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
         os.execvpe("unshare", [*unshare, "sh", "-c", f"ip link set lo up && {again}; exit $?"], environment)
-    sys.exit(main(__doc__, faults, short, slow_site, same_failure, absent_site))
+    sys.exit(main(__doc__, faults, short, slow_site, same_failure, absent_site, frozen_site, two_commands))

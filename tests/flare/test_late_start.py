@@ -22,23 +22,31 @@ from .test_missing_names import Client, make, streaming  # noqa: F401
 def refusal(make, tmp_path):  # noqa: F811
     """Gives a site its first task, of round 2, and returns what it tells the server."""
 
-    def refusal(script="", filter=None, scope=None, start_round=0, resumed=True, encoding="utf-8", **files):
+    def refusal(script="", filter=None, scope=None, start_round=0, resumed=True, encoding="utf-8", earlier=(), **files):
         site = make(Client, streaming(eager=False)[:2])
         for name, text in {"custom/client.py": textwrap.dedent(script), **files}.items():
             (path := tmp_path / "Client/job/app_site-1" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding=encoding)
         site.runner.task_result_filters["train/out"] = [filter] if filter else []
         site.start()
+        for round, executed in earlier:
+            fl_ctx = give(site, round, start_round, resumed, scope)
+            if executed:
+                site.engine.fire_event(EventType.BEFORE_TASK_EXECUTION, fl_ctx)
+        fl_ctx = give(site, 2, start_round, resumed, scope)
+        assert bool(site.runner.task_data_filters) == bool(fl_ctx.get_prop(FAILURE_KEY))  # it stops the task
+        return fl_ctx.get_prop(FAILURE_KEY)
+
+    def give(site, round, start_round, resumed, scope):
         site.engine.fire_event(EventType.BEFORE_PULL_TASK, fl_ctx := site.context())
         task, past = Shareable(), {"start_round": start_round, "resumed": resumed, "trained": 2}
         task.set_header(KEY, {"greeting": fl_ctx.get_prop(KEY), "past": past})
-        task.set_header(AppConstants.CURRENT_ROUND, 2)
+        task.set_header(AppConstants.CURRENT_ROUND, round)
         props = {FLContextKey.TASK_DATA: task, FLContextKey.TASK_NAME: "train"}
         for name, value in (props | ({FLContextKey.SCOPE_OBJECT: scope} if scope else {})).items():
             fl_ctx.set_prop(name, value, private=True, sticky=name == FLContextKey.SCOPE_OBJECT)
         site.engine.fire_event(EventType.BEFORE_TASK_DATA_FILTER, fl_ctx)
-        assert bool(site.runner.task_data_filters) == bool(fl_ctx.get_prop(FAILURE_KEY))  # it stops the task
-        return fl_ctx.get_prop(FAILURE_KEY)
+        return fl_ctx
 
     return refusal
 
@@ -89,6 +97,12 @@ def test_a_set_up_that_would_be_skipped_is_refused_with_its_line(refusal, line, 
 )
 def test_other_scripts_go_on(refusal, script):
     assert refusal(script) is None
+
+
+@pytest.mark.parametrize("executed", [False, True])
+def test_under_a_quorum_a_site_whose_round_0_closed_during_its_download_is_refused_too(refusal, executed):
+    told = refusal("if task.current_round == 0: private()", resumed=False, earlier=[(0, executed)])
+    assert (told is None) == executed
 
 
 def test_a_run_that_starts_at_a_later_round_never_had_round_0(refusal):

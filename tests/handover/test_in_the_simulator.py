@@ -19,6 +19,7 @@ from nvflare_tensor_stream.reporting import wording
 from nvflare_tensor_stream.reporting.summary import load_summary
 
 from .. import tiny_gpt2
+from ..aggregation import jobs
 from ..command import free_port
 from ..ends import assert_same
 from ..simulation import SITE, Simulation
@@ -129,10 +130,9 @@ def test_a_bf16_model_trains_in_a_recipes_default_exchange_format(tmp_path):
     assert main(["check", str(simulation.job)]) == 0
 
 
-def test_the_hugging_face_trainer_under_torchrun_and_lightning(tmp_path):
-    """The widest layers get files of their own, and the head is tied to the embedding."""
-    job, start = FedJob("job", min_clients=2), tiny_gpt2.build(tmp_path / "start", width=256)
-    job.to_server(FedAvg(num_clients=2, num_rounds=2, aggregator=DiskAggregator()))
+def frameworks(tmp_path, start, rounds, **options):
+    job = FedJob("job", min_clients=2)
+    job.to_server(FedAvg(num_clients=2, num_rounds=rounds, aggregator=DiskAggregator()))
     job.to_server(SafetensorsPersistor(start), id="persistor")
     torchrun = (
         f"python3 -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
@@ -140,8 +140,21 @@ def test_the_hugging_face_trainer_under_torchrun_and_lightning(tmp_path):
     for site, framework, command in (("site-1", "hugging_face", torchrun), ("site-2", "lightning", "python3")):
         script, how = str(SITE / "framework_trainer.py"), {"server_expected_format": "pytorch", "command": command}
         job.to(ScriptRunner(script, f"{framework} {tmp_path}", launch_external_process=True, **how), site)
-    offline = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    simulation = Simulation(enable_streaming(job), tmp_path, **offline)
+    return Simulation(enable_streaming(job, **options), tmp_path, HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_in_a_resumed_job_every_rank_of_either_goes_on_with_its_schedule(tmp_path):
+    start = tiny_gpt2.build(tmp_path / "start")
+    jobs.run(tmp_path, start, jobs.adding(0.001), num_rounds=3, resume=tmp_path / "run")
+    simulation = frameworks(tmp_path, start, 4, resume=tmp_path / "run")
+    assert [record.round for record in simulation.records(journal.Kept)] == [3], simulation.output[-6000:]
+    places = [torch.load(tmp_path / f"{n}-place.pt") for n in ("hugging_face-0", "hugging_face-1", "lightning-0")]
+    assert places == [(0.0025, 3), (0.0025, 3), (0.0125, 3)]
+
+
+def test_the_hugging_face_trainer_under_torchrun_and_lightning(tmp_path):
+    """The widest layers get files of their own, and the head is tied to the embedding."""
+    simulation = frameworks(tmp_path, start := tiny_gpt2.build(tmp_path / "start", width=256), 2)
     final = load_file(simulation.saved("FL_global_model.safetensors"))
     assert [record.way for record in simulation.records(journal.Handover)] == ["files"] * 4
 

@@ -20,12 +20,19 @@ def save(*_, **__):
     torch.save(history, folder / f"{framework}-{rank}.pt")
 
 
+def note_place(optimizer, step):
+    torch.save((optimizer.param_groups[0]["lr"], step), folder / f"{framework}-{rank}-place.pt")
+
+
 def hugging_face():
     import nvflare.client.hf as flare
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Saving(TrainerCallback):
         on_step_begin = on_step_end = staticmethod(save)
+
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            note_place(optimizer, state.global_step)
 
     torch.distributed.init_process_group("gloo")
     settings = TrainingArguments(folder / "output", use_cpu=True, report_to=[], ddp_backend="gloo", learning_rate=0.01)
@@ -45,10 +52,12 @@ def lightning():
             self.language_model = model
 
         def training_step(self, batch):
+            note_place(self.optimizers(), self.global_step)
             return model(**batch).loss
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
         on_train_batch_start = on_train_batch_end = staticmethod(save)
 

@@ -51,7 +51,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, suffix: str, *, remote: b
 
 
 def add_attempts_argument(parser: argparse.ArgumentParser) -> None:
-    purpose = "with resume, give up after N submissions in a row that finish no round (default: %(default)s)"
+    purpose = "with resume, give up after N submissions in a row that get no further (default: %(default)s)"
     parser.add_argument("--attempts", metavar="N", type=positive, default=5, help=purpose)
 
 

@@ -55,6 +55,7 @@ class Pulled:
     transfers: ClientTask | None = None
     address: str = ""
     failure: str | None = None
+    missed: late_start.Missed | None = None  # set for the trainer's first task of a run
 
 
 class Caches(NamedTuple):
@@ -98,8 +99,7 @@ class ClientSite:
             conversion.keep_kinds()
         fit.install(frameworks.IN_PROCESS)
         self._gate = _Gate()
-        self._may_train = False  # in a run whose first rounds it may have missed
-        self._catching = late_start.Catching()
+        self._has_trained = False  # in a run whose first rounds it may have missed
         self._errors = causes.TrainerErrors()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
@@ -128,10 +128,9 @@ class ClientSite:
                 if is_secure():  # it is about the job's configs alone, and would otherwise be told nowhere
                     log.warning(problem)
                 raise ConfigError(str(problem))
-            if "past" in header and not self._may_train:
+            if "past" in header and not self._has_trained:
                 round = fl_ctx.get_prop(FLContextKey.TASK_DATA).get_header(AppConstants.CURRENT_ROUND)
-                self._catching = late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
-                self._may_train = True
+                pulled.missed = late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
                 pulled.transfers = self._open(Ticket.parse(header["ticket"]), fl_ctx)
@@ -174,12 +173,14 @@ class ClientSite:
 
     @on(CLIENT, EventType.BEFORE_TASK_EXECUTION)
     def _hand_over(self, fl_ctx: FLContext) -> None:
-        catching, self._catching = self._catching, late_start.Catching()
-        if catching.rounds:
-            add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {TRAINED_KEY: catching.rounds})
-        if (pulled := self.pulled(fl_ctx)) and pulled.transfers and not pulled.started:
-            pulled.started = True
-            self._handover.begin(pulled.transfers, fl_ctx, needs_package=catching.has_schedule)
+        if not (pulled := self.pulled(fl_ctx)) or pulled.started:
+            return
+        pulled.started, missed = True, pulled.missed
+        self._has_trained |= missed is not None
+        if missed and missed.rounds:
+            add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {TRAINED_KEY: missed.rounds})
+        if pulled.transfers:
+            self._handover.begin(pulled.transfers, fl_ctx, needs_package=bool(missed and missed.has_schedule))
 
     @on(CLIENT, EventType.AFTER_TASK_EXECUTION)
     def _note_executed(self, fl_ctx: FLContext) -> None:

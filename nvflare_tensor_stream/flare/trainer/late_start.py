@@ -25,14 +25,14 @@ _FRAMEWORK = re.compile(r"\bnvflare\.(client|app_opt)(\.| import )(hf|lightning)
 _GROWS = ("append", "extend", "insert")
 
 
-class Catching(NamedTuple):
+class Missed(NamedTuple):
     """What a trainer has to catch up on with its first task."""
 
-    rounds: int = 0
+    rounds: int = 0  # those that its site trained in the run's earlier jobs
     has_schedule: bool = False  # the script uses a framework whose schedule this package moves on
 
 
-def check_site(past: Past, round: int, fl_ctx: FLContext) -> Catching:
+def check_site(past: Past, round: int, fl_ctx: FLContext) -> Missed:
     """Raises `ConfigError` unless this site's code and filters can start at `round`."""
     sources = dict(_sources(fl_ctx)) if round > past.start_round else {}
     if found := skipped_setup(sources, past.start_round, round):
@@ -44,8 +44,8 @@ def check_site(past: Past, round: int, fl_ctx: FLContext) -> Catching:
     if past.resumed:
         check_filters(fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx)
     if not (past.trained and schedules.keeps_its_trainer(running.executor(fl_ctx))):
-        return Catching()
-    return Catching(past.trained, any(map(_FRAMEWORK.search, sources.values())))
+        return Missed()
+    return Missed(past.trained, any(map(_FRAMEWORK.search, sources.values())))
 
 
 def check_filters(task_name: str, fl_ctx: FLContext) -> None:
