@@ -39,7 +39,7 @@ class Cause(NamedTuple):
     @property
     def is_lasting(self) -> bool:
         """Tells whether this is our refusal of the job's set-up, which every later task would meet too."""
-        return self.is_safe and self.kind in (ConfigError.__name__, _OUR_REFUSAL)
+        return self.is_safe and self.kind == ConfigError.__name__
 
     def told(self, *, send_text: bool) -> str:
         """Returns what may leave the site. `send_text` is the site's setting `send_error_text`."""
@@ -101,5 +101,6 @@ def _cause_in(traceback: str) -> Cause:
         or isinstance(getattr(builtins, found[1], None), type)
         or re.search(rf"^ +.*\braise (\w+\.)*{found[1]}\b", traceback, re.MULTILINE)
     ):
-        return Cause(found[0], last, found[0] == _OUR_REFUSAL)
+        is_ours = found[0] == _OUR_REFUSAL
+        return Cause(found[1], last[found.start(1) :], True) if is_ours else Cause(found[0], last, False)
     return Cause("an error", last, False)

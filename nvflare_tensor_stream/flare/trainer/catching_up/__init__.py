@@ -16,9 +16,10 @@ from ...messages.envelope import TRAINED_KEY
 from ...patches import schedules
 
 _HUGGING_FACE, _LIGHTNING = "nvflare.app_opt.hf.api", "nvflare.app_opt.lightning.api"
-# In a task's meta, which every rank gets: a Lightning trainer had been patched before the first task came.
-_PATCHED_KEY = "nvflare_tensor_stream_patched"
-_patched: list[bool] = []
+# In a task's meta, which every rank gets: the Lightning trainer was patched after a task had come.
+_LATE_KEY = "nvflare_tensor_stream_patched_late"
+_TASK, _LATE_PATCH = "a task", "a late patch"
+_seen: set[str] = set()
 
 
 @cache
@@ -30,7 +31,8 @@ def install() -> None:
 def note_received(task: FLModel) -> None:
     """Raises if the task needs its trainer moved on, and this release of NVFlare lacks what that takes."""
     if _trained(task):
-        task.meta.setdefault(_PATCHED_KEY, bool(_patched))
+        _seen.add(_TASK)
+        task.meta[_LATE_KEY] = _LATE_PATCH in _seen
         for name, feature in ((_HUGGING_FACE, schedules.HUGGING_FACE), (_LIGHTNING, schedules.LIGHTNING)):
             if name in sys.modules:
                 feature.require(sys.modules[name])
@@ -59,7 +61,11 @@ def _hook_lightning(api: Any) -> None:
         if (rounds := _trained(task)) and module.trainer.training and not module.trainer.current_epoch:
             from .lightning import replay
 
-            replay(module, callback, rounds, outlives_rounds=task.meta.get(_PATCHED_KEY, False))
+            replay(module, callback, rounds, outlives_rounds=not task.meta.get(_LATE_KEY))
+
+    def note_patched() -> None:
+        if _TASK in _seen:
+            _seen.add(_LATE_PATCH)
 
     if not schedules.LIGHTNING.missing(api):
-        schedules.around_lightning(api, lambda: _patched.append(True), catch_up)
+        schedules.around_lightning(api, note_patched, catch_up)

@@ -26,7 +26,7 @@ def replay(module: Any, callback: Any, rounds: int, *, outlives_rounds: bool) ->
     if not outlives_rounds:
         if has_schedule:
             _refuse(
-                "was patched after its task came, so it may or may not be made anew in each round",
+                "was patched after its task came, and may be made anew in each round",
                 "Patch it before the loop, or give patch restore_state=False",
             )
         return
