@@ -12,7 +12,7 @@ _HIGHER = {
 }
 _LOWER = {
     *("loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "mape", "nll", "ce", "bce", "logloss"),
-    *("wer", "cer", "eer", "ece", "fid", "brier", "hausdorff", "hd", "bpc", "bpb"),
+    *("wer", "cer", "eer", "ece", "fid", "brier", "hausdorff", "hd", "bpc", "bpb", "distance", "cost"),
 }
 _NEGATED = {"neg", "negative", "negated"}
 # With one of these, a name may be of a change in the metric, or of its inverse.
@@ -26,7 +26,9 @@ def best_value(name: str) -> Literal["min", "max"] | None:
     is_lower, is_higher = bool(_LOWER.intersection(found)), bool(_HIGHER.intersection(found))
     if found[-1:] in (["loss"], ["error"]):  # as in dice_loss
         is_higher = False
-    if is_lower == is_higher or _UNCLEAR.intersection(found):
+    if is_lower and {"detection", "correction"}.intersection(found[1:]) and found[-1] not in _LOWER:  # of errors
+        return None
+    if is_lower == is_higher or _UNCLEAR.intersection(found) or re.match(r"1\s*-", name):
         return None
     if not _NEGATED.intersection(found):
         return "min" if is_lower else "max"

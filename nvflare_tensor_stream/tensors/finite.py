@@ -12,30 +12,36 @@ from ..codecs.base import PIECE_VALUES, spans
 from ..errors import PayloadError
 from .spec import is_tensor, is_torch
 
+_ALL_FINITE = object()
 
-def check_finite(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> None:
-    """Raises `PayloadError` for the first tensor of `new` with such a value. It needs little memory."""
+
+def check_finite(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Raises `PayloadError` for the first tensor of `new` with such a value. It needs little memory.
+
+    Returns what can stand in for `new` in a later check, even if its tensors are changed in place meanwhile.
+    """
+    marks: dict[Any, Any] = {}
     for name, value in new.items():
         before = old.get(name)
         if isinstance(value, Mapping):
-            check_finite(before if isinstance(before, Mapping) else {}, value)
-        elif value is not before and (values := _flat(value)) is not None:
-            earlier = _flat(before)
-            for first, count in spans(len(values), 16 * PIECE_VALUES):
-                if not np.isfinite(piece := _piece(values, first, count)).all():
-                    alike = earlier is not None and len(earlier) == len(values)
-                    check_values(name, _piece(earlier, first, count) if alike else _unknown(piece), piece)
+            marks[name] = check_finite(before if isinstance(before, Mapping) else {}, value)
+        elif (values := _flat(value)) is not None:
+            pieces = list(spans(len(values), 16 * PIECE_VALUES))
+            doubtful = [piece for piece in pieces if not np.isfinite(_piece(values, *piece)).all()]
+            earlier = _flat(before) if doubtful else None
+            for piece in doubtful:
+                # A tensor that is new to the model may be a mask, but may have no NaN.
+                otherwise = np.float32(0 if before is _ALL_FINITE else math.inf)
+                alike = earlier is not None and len(earlier) == len(values)
+                check_values(name, _piece(earlier, *piece) if alike else otherwise, _piece(values, *piece))
+            marks[name] = np.array(_piece(values, 0, len(values))) if doubtful else _ALL_FINITE
+    return marks
 
 
 def check_values(name: Any, old: Any, new: Any) -> None:
     """Does the same for two arrays."""
     if ((np.isinf(new) & np.isfinite(old)) | (np.isnan(new) & ~np.isnan(old))).any():
         raise PayloadError(f"{name!r} has a value that is not finite")
-
-
-def _unknown(piece: Any) -> Any:
-    """Stands in for the old values of a tensor that is new to the model. It may be a mask, but have no NaN."""
-    return np.full(len(piece), math.inf)
 
 
 def _flat(value: Any) -> Any:

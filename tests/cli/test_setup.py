@@ -51,10 +51,12 @@ def test_resume_is_set_on_the_server_and_adds_streaming(job):
 
 
 @pytest.mark.parametrize(
-    "path", ["nvflare_tensor_stream.QuorumFedAvg", "nvflare.app_common.workflows.scaffold.Scaffold"]
+    "path", ["nvflare_tensor_stream.QuorumFedAvg", "nvflare.app_common.workflows.scaffold.Scaffold", "own.Mine"]
 )
 @pytest.mark.parametrize(("needed", "wanted", "expected"), [(3, 5, 5), (3, 2, 2), (4, 5, 3)])
 def test_clients_counts_an_argument_that_an_export_left_out_for_being_the_default(job, path, needed, wanted, expected):
+    own = "from nvflare.app_common.workflows.fedavg import FedAvg as Base\nclass Mine(Base):\n    raise SystemExit"
+    (job / "app/custom/own.py").write_text(own)
     edit_json(job / "meta.json", lambda meta: meta.update(min_clients=needed))
     edit_json(job / SERVER, lambda config: config["workflows"][0].update(path=path, args={}))
     result, server, _ = changed(job, clients=wanted)

@@ -1,7 +1,9 @@
 """A site that starts in the middle of a run is refused if it would skip a set-up, or lose a filter's count."""
 
 import json
+import sys
 import textwrap
+from unittest import mock
 
 import pytest
 from nvflare.apis.event_type import EventType
@@ -70,6 +72,16 @@ def refusal(make, tmp_path):  # noqa: F811
         (3, "FIRST = 0\nself.n = task.current_round\nif self.n == FIRST: private()"),
         (2, "def train(model, n):\n    if n == 0: private()\ntrain(model, task.current_round)"),
         (2, "def prepare(n):\n    if n > 0: return\n    private()\nprepare(n=task.current_round)"),
+        (1, "if task.current_round <= 1: private()"),
+        (1, "if task.current_round == args.first_round: private()"),
+        (2, "n = getattr(task, 'current_round', 0)\nif n == 0: private()"),
+        (2, "n = task.current_round if task.current_round is not None else 0\nif n == 0: private()"),
+        (2, "def is_first(task): return task.current_round == 0\nif is_first(task): private()"),
+        (3, "def take(): return task.params, task.current_round\nparams, n = take()\nif n == 0: private()"),
+        (2, "state['n'] = task.current_round\nif state['n'] == 0: private()"),
+        (4, "def take():\n    global n\n    n = task.current_round\nif n == 0: private()"),
+        (3, "current_round = 0\ncurrent_round = task.current_round\nif current_round == 0: private()"),
+        (1, "if task.current_round == 0: noise = float(1)\ntrain(noise)"),
         (2, "match task.current_round:\n    case 0: private()"),
     ],
 )
@@ -92,6 +104,13 @@ def test_a_set_up_that_would_be_skipped_is_refused_with_its_line(refusal, line, 
         "if task.current_round == 0: epochs = 5\nelse: epochs = 1",
         "def a():\n    n = task.current_round\ndef b():\n    for n in range(3):\n        if n == 0: first_batch()",
         "if not losses[current_round]: measure()",
+        "current_round = 0\nif current_round == 0: private()\ncurrent_round += 1",
+        "for current_round in range(9):\n    if current_round == 0: private()",
+        "if task.current_round == 0:\n    wandb.log({})\n    self.log_info(a, b)\n    writer.add_scalar('a', 1)",
+        "if task.current_round == 0:\n    n = len(data)\n    for name in params: print(name, n)",
+        "score = evaluate() if task.current_round > 0 else float('nan')",
+        "if (\n    task.current_round == 0\n):  # resume: ok\n    evaluate()",
+        "if task.current_round < 2: freeze()\nelse: unfreeze()",
         "if current_round ==",
     ],
 )
@@ -126,6 +145,16 @@ class Budget(Filter):
         self.spent = self.spent + 0.1
 
 
+class Remaining(Filter):
+    def process(self, shareable, fl_ctx):
+        self.left = max(0, self.left - 0.1)
+
+
+class Accounted(Filter):
+    def process(self, shareable, fl_ctx):
+        self.accountant.step(noise_multiplier=1, sample_rate=0.1)
+
+
 class Counting(Filter):
     def process(self, shareable, fl_ctx):
         self.seen += 1  # resume: ok
@@ -135,9 +164,9 @@ class Stricter(SVTPrivacy):
     pass
 
 
-@pytest.mark.parametrize("filter", [SVTPrivacy(), Stricter(), Budget()])
+@pytest.mark.parametrize("filter", [SVTPrivacy(), Stricter(), Budget(), Remaining(), Accounted()])
 def test_a_filter_that_keeps_a_count_is_refused(refusal, filter):
-    assert f"the filter {type(filter).__name__} adds to self." in refusal(filter=filter)
+    assert f"the filter {type(filter).__name__} adds to " in refusal(filter=filter)
 
 
 def test_so_is_one_of_the_sites_privacy_scope(refusal):
@@ -150,6 +179,14 @@ def test_so_is_one_of_the_sites_privacy_scope(refusal):
 )
 def test_other_filters_go_on(refusal, filter):
     assert refusal(filter=filter) is None
+
+
+def test_so_does_nvflares_quantiser_whose_count_is_only_for_a_lock(refusal, monkeypatch):
+    for name in ("bitsandbytes", "bitsandbytes.functional"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock())
+    from nvflare.app_opt.pt.quantization.quantizer import ModelQuantizer
+
+    assert refusal(filter=ModelQuantizer("float16")) is None
 
 
 def test_a_site_that_only_sat_out_a_round_keeps_its_filters(refusal):

@@ -103,6 +103,33 @@ def test_a_model_with_a_new_nan_or_infinity_is_never_saved(tmp_path, workflow, d
     assert "'w' has a value that is not finite" in job.panics[0] and not job.saved()
 
 
+class InPlace(Spoiling):
+    """It steps a tensor of its own, which overflows in the second round."""
+
+    weights = None
+
+    def aggregate_model(self):
+        self.weights = torch.ones(2) if self.weights is None else self.weights
+        return FLModel(params={"w": self.weights.mul_(1e30).detach()})
+
+
+class Normalising(QuorumFedAvg):
+    def update_model(self, model, mean):
+        mean.params = {name: each / (each - each).norm() for name, each in mean.params.items()}
+        return super().update_model(model, mean)
+
+
+@pytest.mark.parametrize("workflow", [QuorumFedAvg, FedAvg])
+def test_nor_is_one_whose_aggregator_works_in_place(tmp_path, workflow):
+    job = run(tmp_path, adding(1), None, workflow, aggregator=InPlace(), num_rounds=2)
+    assert "not finite" in job.panics[0] and job.saved()["FL_global_model.safetensors"]["w"].isfinite().all()
+
+
+def test_nor_one_that_a_subclass_spoils_after_the_fold(tmp_path):
+    job = run(tmp_path, adding(1), None, Normalising, aggregator=DiskAggregator())
+    assert "not finite" in job.panics[0] and not job.saved()
+
+
 @pytest.mark.parametrize("aggregator", [lambda: None, DiskAggregator])
 def test_a_mask_of_infinities_may_stay(tmp_path, aggregator):
     job = run(tmp_path, adding(3), {"mask": torch.tensor([0, -torch.inf])}, aggregator=aggregator())

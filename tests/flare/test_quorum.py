@@ -457,7 +457,19 @@ def test_the_recipe_knows_which_way_a_metric_is_better(tmp_path, metric, lowest)
     assert recipe(tmp_path, key_metric=metric).key_metric_mode == ("min" if lowest else "max")
 
 
-@pytest.mark.parametrize("metric", ["score", "val_metric", "loss_reduction", "accuracy_gap", "recall_negative"])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        "score",
+        "dice_distance",
+        "1-dice",
+        "error_detection_rate",
+        "val_metric",
+        "loss_reduction",
+        "accuracy_gap",
+        "recall_negative",
+    ],
+)
 def test_where_it_cannot_know_it_asks(tmp_path, metric):
     with pytest.raises(TensorStreamError, match=r'Add key_metric_mode="min" or "max"'):
         recipe(tmp_path, key_metric=metric)

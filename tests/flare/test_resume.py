@@ -231,7 +231,7 @@ def test_a_filter_on_the_server_that_keeps_a_count_is_refused(submit, tmp_path):
     submit(trainer(crash_in=3))
     job = Job(tmp_path / "again", tmp_path / "run", SafetensorsPersistor(tmp_path / "start.safetensors"), trainer())
     job.result_filters["train/in"] = [SVTPrivacy()]
-    assert "the filter SVTPrivacy adds to self._privacy_spent" in job.run().panics[0] and not job.rounds
+    assert "the filter SVTPrivacy adds to its privacy budget" in job.run().panics[0] and not job.rounds
 
 
 def test_a_second_job_on_the_folder_is_refused_and_the_first_goes_on(submit):

@@ -161,5 +161,7 @@ def test_a_trainers_error_text_is_in_no_file_but_its_own_sites(federation, faile
 @pytest.mark.xdist_group("resume")
 def test_a_script_that_sets_up_in_round_0_is_not_resumed(failed):
     command, folder, _ = failed
-    assert command.status == 1 and re.search(r"line 8 of \S*reading.py chooses code for round 0 alone", command.err)
+    assert command.status == 1 and re.search(
+        r"line 8 of \S*reading.py chooses code for round 0 and no later one", command.err
+    )
     assert not records(folder / "workspace/reading-submit/result/workspace", Transfer)

@@ -82,7 +82,7 @@ def test_by_default_the_server_is_told_only_the_type(told, entries, cause):
 
 def test_our_own_refusal_of_a_trainers_set_up_is_told_whole(told):
     refusal = "nvflare_tensor_stream.errors.ConfigError: the trainer's LoRA config has lora_alpha=8"
-    assert told(printed(raising("flare.receive()", refusal))) == refusal
+    assert told(printed(raising("flare.receive()", refusal))) == refusal.removeprefix("nvflare_tensor_stream.errors.")
 
 
 def test_an_error_that_the_trainer_outlived_stays_at_the_site(told):

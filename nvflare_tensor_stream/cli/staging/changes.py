@@ -22,6 +22,7 @@ from ...checks.streaming import BUNDLES, streaming_components
 from ...codecs import COMPACT
 from ...errors import ConfigError
 from ...journal import JOURNAL_NAME, PLAIN_JOURNAL_NAME
+from .defaults import default_counts
 
 RECORDER = f"{PACKAGE}.flare.monitoring.recorder.JobRecorder"
 _SITE_COUNTS = ("num_clients", "min_clients")
@@ -75,7 +76,7 @@ def configure(
         raise ConfigError(f"{source} has no workflow; expected one in APP/config/config_fed_server.json")
     _set_variables([*variables, *([] if changes.data is None else ["--data", changes.data])], configs)
     sites = _choose_sites(meta, workflows, configs, changes.clients)
-    rounds = sum(_number({**_defaults(each), **each.args}.get("num_rounds")) for _, each in workflows)
+    rounds = sum(_number(_arguments(*each).get("num_rounds")) for each in workflows)
     if changes.rounds is not None:
         rounds = changes.rounds * _set_rounds(changes.rounds, workflows, configs, source)
     for config in configs:
@@ -187,9 +188,7 @@ def _choose_sites(
             raise ConfigError(f"--clients {wanted} does not apply: the job's deploy_map names {', '.join(named)}")
         return named
     # The values, and the dict in which they are changed.
-    holders = [
-        ({**_defaults(each), **each.args}, config.written_args(each) if wanted else {}) for config, each in workflows
-    ]
+    holders = [(_arguments(config, each), config.written_args(each) if wanted else {}) for config, each in workflows]
     holders += [(top, top) for top in (meta, *(config.written for config in configs))]
     counts = [(place, key, _number(values[key])) for values, place in holders for key in _SITE_COUNTS if key in values]
     usual = max((count for _, _, count in counts), default=0)
@@ -222,7 +221,7 @@ def _named_sites(meta: Config) -> list[str]:
 def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], source: Path) -> int:
     """Returns how many workflows now have that many."""
     counted = [pair for pair in workflows if "num_rounds" in pair[1].args]
-    counted = counted or [pair for pair in workflows if "num_rounds" in _defaults(pair[1])]
+    counted = counted or [pair for pair in workflows if "num_rounds" in _arguments(*pair)]
     if not counted:
         raise ConfigError(f"--rounds does not apply: no workflow of {source.name} takes num_rounds")
     tops = [config.written for config in configs if "num_rounds" in config.written]
@@ -231,20 +230,11 @@ def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[Si
     return len(counted)
 
 
-def _defaults(workflow: Component) -> Config:
-    """Returns the counts that a workflow's class has by default. An export leaves out an argument with that value."""
+def _arguments(config: SiteConfig, workflow: Component) -> Config:
+    """Returns a workflow's arguments, with the counts that it has by default."""
     if "num_rounds" in workflow.args and workflow.args.keys() & {*_SITE_COUNTS}:
-        return {}  # nothing is missing, so the class need not be imported
-    from inspect import signature
-    from pydoc import ErrorDuringImport, locate
-
-    try:
-        found = locate(workflow.class_path) if workflow.class_path.startswith(("nvflare.", f"{PACKAGE}.")) else None
-    except ErrorDuringImport:  # it needs a library that only the server has
-        return {}
-    bases = [base for base in found.__mro__ if "__init__" in vars(base)] if isinstance(found, type) else []
-    parameters = (each for base in reversed(bases) for each in signature(vars(base)["__init__"]).parameters.values())
-    return {each.name: each.default for each in parameters if each.name in ("num_rounds", "num_clients")}
+        return dict(workflow.args)  # none is missing, so its class need not be imported
+    return {**default_counts(workflow.class_path, config.custom), **workflow.args}
 
 
 def _adds_streaming(changes: Changes) -> bool:

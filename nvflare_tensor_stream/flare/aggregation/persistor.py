@@ -91,6 +91,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._downloaded: Path | None = None
         self._first = Start({})
         self._latest: dict[str, Any] = {}
+        self._checked: dict[str, Any] = {}  # stands in for the last saved model in `check_finite`
         self._shapes: dict[str, tuple[int, ...]] = {}  # of this round's results
         self._ties: Ties = []
         self._round: int | None = None  # the one that made the global model
@@ -168,7 +169,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
 
     def load_model(self, fl_ctx: FLContext) -> ModelLearnable:
         weights = self._weights(self._start(fl_ctx))
-        self._latest, self._ties, self._round = dict(weights), ties_of(weights), None
+        self._latest, self._ties, self._round, self._checked = dict(weights), ties_of(weights), None, {}
         if not is_streamed(fl_ctx):
             self.log_warning(fl_ctx, "without streaming, NVFlare loads the model to send it; add enable_streaming")
         return make_model_learnable(weights if is_streamed(fl_ctx) else dict(weights), {})
@@ -253,8 +254,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         given = model[ModelLearnableKey.WEIGHTS] if model else {}
         try:
             check_not_renamed(self._latest, given)
-            if not folds_on_disk(running.controller(fl_ctx)):  # that fold checks as it goes
-                check_finite(self._latest, given)
+            if not folds_on_disk(running.controller(fl_ctx)):
+                self._checked |= check_finite({**self._latest, **self._checked}, given)
         except PayloadError as error:
             self._stop(f"the workflow's model cannot be saved: {error}", fl_ctx)
         if self._stopped or is_aborted(fl_ctx):

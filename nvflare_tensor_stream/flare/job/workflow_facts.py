@@ -32,15 +32,15 @@ def has_one_model(workflow: Any) -> bool:
     return is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
 
 
-def is_stock(kind: type) -> bool:
-    """Whether a class behaves as NVFlare's own do. Our workflow does, but for when its rounds end."""
+def is_stock(kind: Any) -> bool:
+    """Tells whether a class or a method is NVFlare's own. Our workflow counts too, since its rounds give the same."""
     return kind.__module__.startswith("nvflare.") or (kind.__module__, kind.__name__) == (PACKAGE, "QuorumFedAvg")
 
 
 def folds_on_disk(workflow: Any) -> bool:
-    """Tells whether a workflow's aggregator is `DiskAggregator` itself."""
-    kind = type(getattr(workflow, "aggregator", None))
-    return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator")
+    """Tells whether a workflow's new model is what `DiskAggregator` itself made, which has checked it as it went."""
+    kind, update = type(getattr(workflow, "aggregator", None)), getattr(type(workflow), "update_model", None)
+    return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") and (update is None or is_stock(update))
 
 
 def is_aborted(fl_ctx: FLContext) -> bool:

@@ -39,6 +39,7 @@ class Loop:
         self.is_running = False
         self._fedavg = fedavg
         self._quorum = quorum
+        self._checked: dict[Any, Any] | None = None  # stands in for the last model in `check_finite`
 
     def run(self) -> None:
         fedavg = self._fedavg
@@ -51,7 +52,8 @@ class Loop:
                 used = self._collect(model, sites, aggregator)
                 mean = self._fold(aggregator, len(used))
                 is_last = stopping.judge(mean)  # the metrics are of the model that was sent, so it may be the best
-                model = self._update(model, mean)
+                model = fedavg.update_model(model, mean)
+                self._check(model)
                 self._save(model)
                 if self.resumption:
                     self.resumption.keep(number, model, used, stopped=is_last and number != numbers[-1])
@@ -104,7 +106,9 @@ class Loop:
         # A trainer may set its learning rate by these, so they are the whole run's.
         model.start_round, model.total_rounds = fedavg.start_round, fedavg.num_rounds
         numbers = range(fedavg.start_round, fedavg.start_round + fedavg.num_rounds)
-        return model, self.resumption.start(model, numbers) if self.resumption else numbers
+        numbers, self._checked = self.resumption.start(model, numbers) if self.resumption else numbers, None
+        self._check(model)
+        return model, numbers
 
     def _announce(self, model: FLModel, number: int) -> None:
         fedavg = self._fedavg
@@ -135,14 +139,12 @@ class Loop:
         self._check_goes_on()
         return mean
 
-    def _update(self, model: FLModel, mean: FLModel) -> FLModel:
-        """Returns the new global model. Raises if it has a NaN or an infinity that the old one had not."""
-        before = {} if folds_on_disk(self._fedavg) else dict(model.params or {})  # that fold checks as it goes
-        model = self._fedavg.update_model(model, mean)
+    def _check(self, model: FLModel) -> None:
+        """Raises if the model has a NaN or an infinity that the one before it had not."""
         if not folds_on_disk(self._fedavg):
             with self._naming_the_round():
-                check_finite(before, model.params or {})
-        return model
+                params = model.params or {}
+                self._checked = check_finite(params if self._checked is None else self._checked, params)
 
     @contextlib.contextmanager
     def _naming_the_round(self) -> Iterator[None]:

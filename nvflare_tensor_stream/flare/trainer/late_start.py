@@ -11,18 +11,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
 from ...errors import ConfigError
 from ...wire.past import Past
+from ..job.workflow_facts import is_one_of, is_stock
 from ..patches import running, schedules, streaming
 from .skipped_setup import HARMLESS, skipped_setup
 
 _SCRIPT = re.compile(r"""(?<=[\s"'=])/[^\s"',]+\.py\b""")
 _FRAMEWORK = re.compile(r"\bnvflare\.(client|app_opt)(\.| import )(hf|lightning)\b")
-_GROWS = ("append", "extend", "insert")
+_GROWS = ("append", "extend", "insert", "step")
 
 
 class Missed(NamedTuple):
@@ -37,9 +37,9 @@ def check_site(past: Past, round: int, fl_ctx: FLContext) -> Missed:
     sources = dict(_sources(fl_ctx)) if round > past.start_round else {}
     if found := skipped_setup(sources, past.start_round, round):
         raise ConfigError(
-            f"line {found.line} of {found.file} chooses code for round {found.round} alone, and this trainer starts at "
-            f"round {round}. Make it run on the trainer's first task, with a flag such as `is_first`. If later rounds "
-            f"need nothing that it does, end that line with `{HARMLESS}`"
+            f"line {found.line} of {found.file} chooses code for round {found.round} and no later one, and this "
+            f"trainer starts at round {round}. Make it run on the trainer's first task, with a flag such as "
+            f"`is_first`. If later rounds need nothing that it does, end that line with `{HARMLESS}`"
         )
     if past.resumed:
         check_filters(fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx)
@@ -51,14 +51,15 @@ def check_site(past: Past, round: int, fl_ctx: FLContext) -> Missed:
 def check_filters(task_name: str, fl_ctx: FLContext) -> None:
     """Raises `ConfigError` for a filter that adds something up from task to task, such as the privacy it has spent."""
     for each in (each for results in (False, True) for each in streaming.filters(fl_ctx, task_name, results=results)):
-        for kind in (kind for kind in type(each).__mro__ if kind not in Filter.__mro__):
-            if total := next(_totals(kind), None):
-                advice = "" if kind.__module__.startswith("nvflare.") else f", or end that line with `{HARMLESS}`"
-                raise ConfigError(
-                    f"the filter {type(each).__name__} adds to {total} from round to round, and a resumed job would "
-                    "count only its own rounds. Start a new job from the resume folder's model, allowing for the "
-                    f"rounds that are done{advice}"
-                )
+        # Of NVFlare's own filters, only this one keeps anything from round to round.
+        own = (total for kind in type(each).__mro__ if not is_stock(kind) for total in _totals(kind))
+        is_svt = is_one_of(each, ["SVTPrivacy"])
+        if total := "its privacy budget" if is_svt else next(own, None):
+            raise ConfigError(
+                f"the filter {type(each).__name__} adds to {total} from round to round, and a resumed job would count "
+                "only its own rounds. Start a new job from the resume folder's model, allowing for the rounds that "
+                "are done" + ("" if is_svt else f", or end that line with `{HARMLESS}`")
+            )
 
 
 def _sources(fl_ctx: FLContext) -> Iterator[tuple[str, str]]:
@@ -90,12 +91,17 @@ def _totals(kind: type) -> Iterator[str]:
                 pass
             case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _GROWS:
                 pass
-            case ast.Assign(targets=[target], value=ast.BinOp() as sum) if _own(target) in map(_own, ast.walk(sum)):
+            case ast.Assign(targets=[target], value=value) if _own(target) in _summed(value):
                 pass
             case _:
                 continue
         if (name := _own(target)) and HARMLESS not in source.splitlines()[node.lineno - 1]:
             yield name
+
+
+def _summed(value: ast.expr) -> set[str | None]:
+    """Returns the attributes that an expression does arithmetic on."""
+    return {_own(part) for each in ast.walk(value) if isinstance(each, ast.BinOp) for part in ast.walk(each)}
 
 
 def _own(node: ast.AST) -> str | None:
