@@ -32,9 +32,10 @@ from ...options import DTYPES, is_hub_name
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
 from ...tensors.finite import check_finite
+from ..job.failures import explain
 from ..job.persistors import SavesCheckpoints
 from ..job.workflow_facts import folds_on_disk, is_aborted
-from ..messages.envelope import ADAPTER_KEY, add_to_meta, explain
+from ..messages.envelope import ADAPTER_KEY, add_to_meta
 from ..patches import best_model, building, running
 from ..streaming.sender import is_streamed
 from . import evaluation, stock

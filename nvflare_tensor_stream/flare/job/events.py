@@ -9,7 +9,6 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_constant import AppConstants
 
 SERVER, CLIENT = "server", "client"
-PASSING = "nvflare_tensor_stream_passing"
 
 F = TypeVar("F", bound=Callable[..., Any])
 _tables: dict[type, dict[tuple[str, str], Callable[..., Any]]] = {}
@@ -28,12 +27,6 @@ def handlers_of(kind: type) -> dict[tuple[str, str], Callable[..., Any]]:
     if kind not in _tables:
         _tables[kind] = {key: method for method in vars(kind).values() for key in getattr(method, "events", ())}
     return _tables[kind]
-
-
-def stop_job(panic: Callable[[str, FLContext], None], reason: str, fl_ctx: FLContext, *, passing: bool) -> None:
-    """Calls `panic`, and tells its handlers whether the cause is `passing`: another submission may get past it."""
-    fl_ctx.set_prop(PASSING, passing, private=True, sticky=False)
-    panic(reason, fl_ctx)
 
 
 def set_round(number: int, fl_ctx: FLContext) -> None:

@@ -10,11 +10,11 @@ from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.model_persistor import ModelPersistor
 from nvflare.app_common.np.np_model_persistor import NPModelPersistor
-from nvflare.security.logging import is_secure
 
 from ...errors import StorageError
 from ...tensors.facts import Hash
 from ..patches import resume, running
+from .failures import explain
 
 SAVED, BEST = "saved", "best"
 
@@ -43,8 +43,7 @@ def check_handled(fl_ctx: FLContext) -> None:
     failed = fl_ctx.get_prop(FLContextKey.EXCEPTIONS) or {}
     for persistor in (each for each in running.handlers(fl_ctx) if isinstance(each, ModelPersistor)):
         if error := failed.get(persistor.name):
-            cause = type(error).__name__ if is_secure() else f"{type(error).__name__}: {error}"
-            raise StorageError(f"{persistor.name} could not save the best model: {cause}")
+            raise StorageError(f"{persistor.name} could not save the best model: {explain(error)}")
 
 
 def plain_files(fedavg: Any) -> dict[str, Path]:

@@ -12,9 +12,6 @@ from typing import Any
 
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
-from nvflare.security.logging import is_secure
-
-from ...errors import TensorStreamError
 
 # The name of the envelope's one entry, of the header that the server adds to a task, and of the client's greeting.
 KEY = "nvflare_tensor_stream"
@@ -54,10 +51,3 @@ def model_kind(shareable: Shareable) -> str | None:
     if dxo.data_kind not in (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF) or dxo.get_meta_prop(MetaKey.PROCESSED_ALGORITHM):
         return None
     return str(DataKind(dxo.data_kind).value)
-
-
-def explain(error: Exception) -> str:
-    """With NVFlare's secure logging, only the type: the text may hold a name, a path or a value of this site's."""
-    if is_secure():
-        return type(error).__name__
-    return str(error) if isinstance(error, TensorStreamError) else f"{type(error).__name__}: {error}"

@@ -13,7 +13,8 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_constant import AppConstants
 
 from ...journal import PLAIN_JOURNAL_NAME, Ended, Failure, Journal, Started
-from ..job.events import PASSING, SERVER, handlers_of, on
+from ..job.events import SERVER, handlers_of, on
+from ..job.failures import PASSING, unexplained
 from ..job.folders import run_folder
 from .timer import RoundTimer
 
@@ -81,8 +82,3 @@ class JobRecorder(FLComponent):
         elif event_type == EventType.ABOUT_TO_END_RUN:
             status = recorder.verdict(fl_ctx)
             recorder.add(Ended(time.time(), status))
-
-
-def unexplained(code: object) -> str:
-    """Returns the cause to give for a failed task of which only NVFlare's code is known."""
-    return f"it returned {code!s:.100}; see its log"

@@ -19,8 +19,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from ...errors import ConfigError, PayloadError, StorageError, TensorStreamError
 from ...policy.quorum import Quorum, RoundState, Tally
 from ..job.events import set_round
-from ..messages.envelope import explain
-from ..monitoring.recorder import unexplained
+from ..job.failures import explain, unexplained
 from ..patches import rounds
 
 _CHECK_SECONDS = 0.01

@@ -20,9 +20,9 @@ from ...policy.fedavg import check_settings
 from ...policy.quorum import Quorum
 from ...tensors.finite import check_finite
 from ...wire.past import Past
-from ..job.events import set_round, stop_job
+from ..job.events import set_round
+from ..job.failures import explain, stop_job
 from ..job.workflow_facts import folds_on_disk, is_aborted
-from ..messages.envelope import explain
 from ..patches import rounds
 from .collecting import Collection, RoundFailed, Sites
 from .contributions import MemoryAggregator, describe_mean

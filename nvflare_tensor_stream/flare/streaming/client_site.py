@@ -28,9 +28,10 @@ from ...wire.past import Past
 from ...wire.ticket import Ticket
 from ..job import job_facts
 from ..job.events import CLIENT, on
+from ..job.failures import explain
 from ..job.folders import STORE, working_folder
 from ..messages.cell import TOPICS, cell_link
-from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, TRAINED_KEY, add_to_meta, explain
+from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, TRAINED_KEY, add_to_meta
 from ..monitoring.monitor import log, log_progress, log_transfer, route
 from ..patches import conversion, frameworks, streaming
 from ..trainer import causes, fit, late_start

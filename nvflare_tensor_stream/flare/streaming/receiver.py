@@ -18,7 +18,8 @@ from ...wire.calls import DOWN
 from ...wire.manifest import Manifest
 from ...wire.message import expect
 from ..job.events import CLIENT, SERVER, on
-from ..messages.envelope import FAILURE_KEY, KEY, LASTING_KEY, explain, replace_content
+from ..job.failures import explain
+from ..messages.envelope import FAILURE_KEY, KEY, LASTING_KEY, replace_content
 from ..messages.payload import join, join_result
 from ..monitoring.monitor import log
 from ..trainer.handover.job_side import is_external

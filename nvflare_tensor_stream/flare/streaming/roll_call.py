@@ -20,7 +20,8 @@ from nvflare.app_common.app_event_type import AppEventType
 from ...journal import Gone, Record
 from ...policy.presence import Answer, Presence
 from ...transfer.link.threads import in_thread
-from ..job.events import SERVER, on, stop_job
+from ..job.events import SERVER, on
+from ..job.failures import stop_job
 from ..monitoring.monitor import log
 from ..patches import presence, resume, running
 

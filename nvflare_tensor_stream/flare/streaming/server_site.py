@@ -26,13 +26,14 @@ from ...wire.calls import UP
 from ...wire.greeting import Greeting
 from ..job import persistors
 from ..job.events import SERVER, on
+from ..job.failures import explain, unexplained
 from ..job.folders import STORE, working_folder
 from ..job.workflow_facts import bounds_for, has_one_model, hub_model
 from ..messages.cell import TOPICS, serve
-from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, explain, replace_content
+from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, replace_content
 from ..monitoring.monitor import ServerMonitor, log
 from ..monitoring.progress import ProgressService
-from ..monitoring.recorder import GOOD_CODES, unexplained
+from ..monitoring.recorder import GOOD_CODES
 from ..patches import resume, running, streaming
 from ..rounds.collecting import Miss, Sites
 from ..rounds.loop import give_loop, loop_of
