@@ -9,4 +9,4 @@ from dataclasses import dataclass
 class Past:
     start_round: int  # of the whole run
     resumed: bool  # earlier jobs ran some of its rounds
-    trained: int  # how many rounds this site was asked to train in those jobs
+    trained: int  # how many rounds of those jobs used this site's result

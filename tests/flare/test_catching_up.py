@@ -102,7 +102,7 @@ def lightning(monkeypatch):
 
     def run(first, schedule, patch=None, late=False, **limits):
         server, steps = Server(first, api, monkeypatch), []
-        monkeypatch.setattr("nvflare_tensor_stream.flare.trainer.catching_up._seen", set(), raising=False)
+        monkeypatch.setattr("nvflare_tensor_stream.flare.trainer.catching_up._seen", set())
 
         class Module(pl.LightningModule):
             def __init__(self):

@@ -103,8 +103,8 @@ class Watch:
     def note_round(self, number: int | None) -> None:
         """Notes the round that is under way. It is all that an admin who may not read the journal learns."""
         if number is not None:
-            self.first_round = number if self.first_round is None else min(self.first_round, number)
-            self.last_kept = number - 1 if number > self.first_round else self.last_kept
+            self._note_begun(number)
+            self.last_kept = self.last_kept if number == self.first_round else number - 1
             self.display.announce(f"round {number} is under way")
 
     def is_lasting(self) -> bool:
@@ -120,6 +120,9 @@ class Watch:
         lost = self.site_lost and f"{self.site_lost}: {self._first_errors.get(self.site_lost, DIED)}"
         failure = next((f"{each.site}: {each.message}" for each in self._failures), None)
         return next(iter(self._causes), None) or failure or lost or self.first_error
+
+    def _note_begun(self, round: int) -> None:
+        self.first_round = round if self.first_round is None else min(self.first_round, round)
 
     def _doom(self) -> None:
         self.doomed_at = self.doomed_at or time.monotonic()
@@ -138,7 +141,7 @@ class Watch:
         elif isinstance(record, Aborting):
             self._aborts.append(record)
         elif isinstance(record, Round) and self.doomed_at is None:
-            self.first_round = record.round if self.first_round is None else min(self.first_round, record.round)
+            self._note_begun(record.round)
             self.display.begin_round(record.round, record.time)
         elif isinstance(record, Timing) and self.doomed_at is None:
             self.display.end_round(record.time)

@@ -91,8 +91,8 @@ def configure(
     quorum = min(_number(workflows[0][1].args.get("min_responses")), changes.clients or sys.maxsize)
     server = workflows[0][0]
     streams = _adds_streaming(changes) or any(each.enabled for each in streaming_components(server))
-    facts = sites, rounds or None, stops_early, _best_model(configs), meta_file, meta, resumes, quorum
-    return JobFolder(folder, *facts, None if streams else server)
+    best, unstreamed = _best_model(configs), None if streams else server
+    return JobFolder(folder, sites, rounds or None, stops_early, best, meta_file, meta, resumes, quorum, unstreamed)
 
 
 @contextlib.contextmanager

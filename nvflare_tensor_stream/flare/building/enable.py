@@ -90,8 +90,8 @@ def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, 
         problem := unresumable(building.workflows_of(job), lambda fedavg: on_server.get(resume.persistor_id(fedavg)))
     ):
         raise ConfigError(problem)
-    for workflow in building.workflows_of(job)[: 1 if options.get("resume") else 0]:
-        check_settings(vars(workflow))
+    if options.get("resume") and (workflows := building.workflows_of(job)):
+        check_settings(vars(workflows[0]))
     if warning := out_of_reach([recipe, *building.workflows_of(job)]):
         warnings.warn(warning, stacklevel=3)
 

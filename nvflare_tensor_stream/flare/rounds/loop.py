@@ -106,7 +106,9 @@ class Loop:
         # A trainer may set its learning rate by these, so they are the whole run's.
         model.start_round, model.total_rounds = fedavg.start_round, fedavg.num_rounds
         numbers = range(fedavg.start_round, fedavg.start_round + fedavg.num_rounds)
-        numbers, self._checked = self.resumption.start(model, numbers) if self.resumption else numbers, None
+        if self.resumption:
+            numbers = self.resumption.start(model, numbers)
+        self._checked = None
         self._check(model)
         return model, numbers
 

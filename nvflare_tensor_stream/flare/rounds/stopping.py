@@ -58,9 +58,9 @@ class Stopping:
                 shutil.copyfile(saved, partial)
 
 
-def drop_unusable_metric(fedavg: Any, mean: Any) -> None:
+def drop_unusable_metric(fedavg: Any, mean: FLModel) -> None:
     """Takes out a stop metric of NaN or infinity that would count as the best value, which no later round beats."""
-    if isinstance(mean, FLModel) and mean.metrics and best_model.is_best_so_far(fedavg, mean.metrics):
+    if mean.metrics and best_model.is_best_so_far(fedavg, mean.metrics):
         name = best_model.stop_metric(fedavg)
         if not math.isfinite(mean.metrics[name]):
             mean.metrics = {key: value for key, value in mean.metrics.items() if key != name}
