@@ -121,6 +121,17 @@ class Codec(ABC):
     def decode(self, first: int, frame: Any, out: Values) -> None:
         """Fills `out`, whose length is the piece's."""
 
+    def encode_exactly(self, piece: Bytes, base: Bytes | None) -> Any:
+        """Returns an exact codec's frame. By default that is the encoded XOR of the piece with its base."""
+        return self.encode(0, (piece if base is None else piece ^ base).view(f"<u{self.form.width}"), None)
+
+    def decode_exactly(self, frame: Any, base: Bytes | None, out: Bytes) -> None:
+        """Undoes `encode_exactly` into `out`, which may be `base`."""
+        base = out.copy() if base is out else base
+        self.decode(0, frame, out.view(f"<u{self.form.width}"))
+        if base is not None:
+            out ^= base
+
     def add(self, first: int, frame: Any, weight: float, element: str, base: Bytes | None, out: Bytes) -> None:
         """Puts in `out` the base plus `weight` times a lossy frame, worked out in float32 and rounded to `element`.
 

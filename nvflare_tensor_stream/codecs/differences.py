@@ -1,7 +1,7 @@
 """What surrounds every codec: the difference of a piece from its base, and its exact zeros.
 
-An exact codec is given the XOR with the base, and a lossy one the arithmetic difference, so that weights themselves
-are never quantised. With no base, the tensor is its own difference. numba is loaded only for a lossy codec.
+A lossy codec is given the arithmetic difference, so that weights themselves are never quantised. With no base, the
+tensor is its own difference. numba is loaded only when a loop of it is needed.
 """
 
 from __future__ import annotations
@@ -60,9 +60,7 @@ def as_base(source: Readable, base: Form, form: Form) -> Readable:
 
 
 def difference(codec: Codec, piece: Bytes, base: Bytes | None) -> Values:
-    """As the codec is given it."""
-    if not codec.lossy:
-        return (piece if base is None else piece ^ base).view(f"<u{codec.form.width}")
+    """Returns the piece less its base, in float32, as a lossy codec is given it."""
     values = np.empty(len(piece) // codec.form.width, np.float32)
     _kernels().subtract(codec.form.element, piece, base, values)
     return values
@@ -118,10 +116,7 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
         if zero is not None:
             zeros.clear(out, zero, form.width)
         return
-    base = out.copy() if base is out else base
-    codec.decode(offset // form.width, frame, out.view(f"<u{form.width}"))
-    if base is not None:
-        out ^= base
+    codec.decode_exactly(frame, base, out)
 
 
 def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> bool:

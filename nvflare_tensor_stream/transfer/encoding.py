@@ -50,8 +50,8 @@ class RawFrames:
             piece = self._source.read(offset, length)
             if not judged and self._is_slow():
                 codec, judged = codec_for(PLANES, self._form), True
-                values = difference(codec, piece, self._base.read(offset, length) if self._base else None)
-                self.abandoned = offset < (1 - len(codec.encode(0, values, None)) / length) * self._form.nbytes
+                frame = codec.encode_exactly(piece, self._base.read(offset, length) if self._base else None)
+                self.abandoned = offset < (1 - len(frame) / length) * self._form.nbytes
                 if self.abandoned:
                     return
             yield piece
@@ -120,7 +120,7 @@ class Encoding:
         codec, piece = self.codec, self._source.read(offset, length)
         base = self._base.read(offset, length) if self._base else None
         if not codec.lossy:
-            coded: Coded | None = Coded(codec.encode(offset // codec.form.width, difference(codec, piece, base), None))
+            coded: Coded | None = Coded(codec.encode_exactly(piece, base))
         elif not self._applied:
             coded = quantise(codec, offset, piece, base, None, same_zeros=self._same_zeros, measure=measure)
         else:

@@ -26,6 +26,7 @@ class Packed:
 
     def __init__(self, codec: Codec, frames: Spool, base: Snapshot | None) -> None:
         self.base = base
+        self.lossy = codec.lossy
         self._codec = codec
         self._frames = frames
 

@@ -1,0 +1,144 @@
+"""The mean's arithmetic, for one piece of one tensor."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..codecs.base import PIECE_VALUES, Bytes, Values, spans
+from ..errors import PayloadError
+from ..scratch.snapshots import same_bytes
+from ..tensors.facts import is_zero
+from ..tensors.spec import Spec
+from ..transfer.server.results import Packed
+from . import arithmetic, placeholders
+from .optimizers import OptimizerStep
+from .placeholders import fits
+from .slots import Piece, Slot, Term
+
+# A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
+_CANCELLED = 2.0**-19
+
+
+def changed_names(batch: list[tuple[tuple[str, Slot, Term], Piece]]) -> tuple[set[str], set[str]]:
+    """Returns the tensors that a result changes, and which of those have a placeholder in a changed piece.
+
+    It raises for a value that cannot be summed. What is left as it was may hold anything.
+    """
+    changed, unsettled = set(), set()
+    for (name, slot, term), piece in batch:
+        data, spec, dtype = term.tensor.read(*piece), term.tensor.spec, arithmetic.sum_dtype(slot.current.spec)
+        old = None if term.is_difference else slot.current.read(*piece)
+        if _is_unchanged(term, data, slot.current.spec, old):
+            continue
+        if "float4" in spec.dtype + slot.current.spec.dtype:
+            raise PayloadError(f"{name!r} has changed, and fp4 values cannot be averaged; train it in a wider dtype")
+        changed.add(name)
+        before = 0 if old is None else arithmetic.peak(slot.current.spec, old, dtype)
+        if fits(arithmetic.peak(spec, data, dtype) + before, term.weight):
+            continue
+        if old is None or not placeholders.are_sound(
+            arithmetic.numbers(slot.current.spec, old, dtype), arithmetic.numbers(spec, data, dtype), term.weight
+        ):
+            raise PayloadError(f"{name!r} has a value that is not finite, or too large to sum")
+        unsettled.add(name)
+    return changed, unsettled
+
+
+def _is_unchanged(term: Term, data: Bytes, spec: Spec, old: Bytes | None) -> bool:
+    return is_zero(data) if old is None else term.tensor.spec.dtype == spec.dtype and same_bytes(data, old)
+
+
+def folded(slot: Slot, old: Bytes, first: int, count: int) -> Values | None:
+    """The mean of a piece, or None if no site changed it."""
+    if not slot.terms:
+        return None
+    spec, (total, moved, exact) = slot.current.spec, _mean_change(slot, old, first, count)
+    if not moved:
+        return None
+    if exact and "float" in spec.dtype:
+        old = _mend_cancelled(slot, old, total, first, count)
+    return arithmetic.moved(spec, old, total)
+
+
+def settled(slot: Slot, old: Bytes, first: int, count: int) -> Values | None:
+    with np.errstate(all="ignore"):
+        if (mean := folded(slot, old, first, count)) is None:
+            return None
+        whole = ((term.weight, term.tensor) for term in slot.terms if not term.is_difference)
+        results = ((weight, arithmetic.numbers(it.spec, it.read(first, count), mean.dtype)) for weight, it in whole)
+        return placeholders.filled(arithmetic.numbers(slot.current.spec, old, mean.dtype), mean, results)
+
+
+def optimized(name: str, slot: Slot, step: OptimizerStep, old: Bytes, first: int, count: int) -> Values | None:
+    change = _mean_change(slot, old, first, count)[0]
+    return step.apply(name, first, arithmetic.numbers(slot.current.spec, old, change.dtype), change)
+
+
+def can_overflow(slot: Slot) -> bool:
+    """Tells whether the mean could leave the dtype's range. That of finite values in that dtype cannot."""
+    dtype = slot.current.spec.dtype
+    return "float" in dtype and any(term.is_difference or term.tensor.spec.dtype != dtype for term in slot.terms)
+
+
+def is_moved(slot: Slot) -> bool:
+    """Whether any site changed a value of the tensor. Its first piece usually tells."""
+    pieces = spans(slot.current.spec.count, PIECE_VALUES)
+    changes = (_change(slot, term, slot.current.read(*piece), *piece) for piece in pieces for term in slot.terms)
+    return any(change is not None and change.any() for change in changes)
+
+
+def _mean_change(slot: Slot, old: Bytes, first: int, count: int) -> tuple[Values, bool, bool]:
+    """The sites' mean less the global model, whether any site changed the piece, and whether all were exact."""
+    total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
+    for term in slot.terms:
+        if _add_packed(slot, term, first, total):
+            moved, exact = True, False
+        elif (change := _change(slot, term, old, first, count)) is not None:
+            total += change * term.weight
+            moved = True
+    total /= slot.weight
+    return total, moved, exact
+
+
+def _mend_cancelled(slot: Slot, old: Bytes, total: Values, first: int, count: int) -> Bytes:
+    """Where the sites took a weight to zero, or nearly, G plus their mean difference may be a trace of either sign.
+
+    There `total` becomes the mean of the values themselves, and the base that is returned is zero.
+    """
+    spec = slot.current.spec
+    before = arithmetic.numbers(spec, old, total.dtype)
+    with np.errstate(all="ignore"):
+        (at,) = np.nonzero(np.abs(before + total) < _CANCELLED * np.abs(before))
+    if not len(at):
+        return old
+    start, mean, covered = before[at].astype(np.float64), np.zeros(len(at)), 0.0
+    for term in slot.terms:
+        values = arithmetic.numbers(term.tensor.spec, term.tensor.read(first, count), total.dtype)[at]
+        mean += term.weight * (values + (start if term.is_difference else np.zeros(len(at))))
+        covered += term.weight
+    total[at] = (mean + (slot.weight - covered) * start) / slot.weight
+    base = old.copy()
+    base.reshape(count, spec.itemsize)[at] = 0
+    return base
+
+
+def _add_packed(slot: Slot, term: Term, first: int, total: Values) -> bool:
+    """Adds a piece of a lossy result straight from its frame, if that is its difference from the global model."""
+    tensor, bases = term.tensor, [None] if term.is_difference else [slot.current.data, *slot.twins]
+    # A narrower tensor is first rounded to its dtype, as it is for any other aggregator.
+    straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
+    if straight and isinstance(tensor.data, Packed) and tensor.data.lossy and tensor.data.base in bases:
+        return tensor.data.add_difference(4 * first, term.weight, total)
+    return False
+
+
+def _change(slot: Slot, term: Term, old: Bytes, first: int, count: int) -> Values | None:
+    """One result's difference from the global model in one piece, or None if there is none."""
+    tensor, spec = term.tensor, slot.current.spec
+    data, dtype = tensor.read(first, count), arithmetic.sum_dtype(spec)
+    if _is_unchanged(term, data, spec, None if term.is_difference else old):
+        return None
+    with np.errstate(all="ignore"):
+        if term.is_difference:
+            return arithmetic.numbers(tensor.spec, data, dtype)
+        return arithmetic.subtract(tensor.spec, data, spec, old, dtype)

@@ -1,0 +1,74 @@
+"""What a mean is made of: a slot for each tensor of the model, with a term for each result that changes it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from ..codecs.base import PIECE_VALUES, RUN_PIECES, Bytes, Readable, spans
+from ..system.workers import Workers
+from ..tensors.spec import Spec
+
+_BATCH_VALUES = RUN_PIECES * PIECE_VALUES
+# With smaller tensors, threads would spend more on passing the GIL than they gain without it.
+_LEAST_MEAN_PIECE_BYTES = 64 << 10
+
+T = TypeVar("T")
+R = TypeVar("R")
+Piece = tuple[int, int]  # its first value, and how many it has
+
+
+class Operand(NamedTuple):
+    spec: Spec
+    data: Readable
+    identity: Hashable  # equal for the names of a tied tensor
+    peak: float = math.inf  # no less than its largest magnitude
+
+    def read(self, first: int, count: int) -> Bytes:
+        return self.data.read(first * self.spec.itemsize, count * self.spec.itemsize)
+
+
+class Term(NamedTuple):
+    """What one result adds to one tensor."""
+
+    tensor: Operand
+    is_difference: bool
+    weight: float
+    site: str = ""
+
+
+@dataclass
+class Slot:
+    current: Operand
+    weight: float = 0.0
+    terms: list[Term] = field(default_factory=list)
+    twins: list[Readable] = field(default_factory=list)  # the current tensor under its tied names
+    replaces: Spec | None = None  # the placeholder of another shape that the global model has
+    is_trained: bool = True  # if not, an optimizer has nothing to step from
+
+
+def in_batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[tuple[T, Piece]]]:
+    """Every piece of every item, in runs that are worth a thread's turn."""
+    batch: list[tuple[T, Piece]] = []
+    values = 0
+    for item in items:
+        for piece in spans(count_of(item), PIECE_VALUES):
+            batch.append((item, piece))
+            values += piece[1]
+            if values >= _BATCH_VALUES:
+                yield batch
+                batch, values = [], 0
+    if batch:
+        yield batch
+
+
+def in_parallel(
+    workers: Workers, work: Callable[[list[tuple[T, Piece]]], R], batches: Iterable[list[tuple[T, Piece]]]
+) -> Generator[R, None, None]:
+    def size(batch: list[tuple[T, Piece]]) -> int:
+        nbytes = 4 * sum(count for _, (_, count) in batch)
+        return nbytes if nbytes >= len(batch) * _LEAST_MEAN_PIECE_BYTES else 0
+
+    return workers.map(work, batches, size)
