@@ -54,9 +54,23 @@ class Run:
         ]
         return [record for record in map(parse_record, lines) if isinstance(record, Transfer)]
 
-    def in_namespace(self, command: str) -> None:
+    def in_namespace(self, command: str) -> str:
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
-        subprocess.run(["nsenter", "-t", str(self.process.pid), *user, "--net", *shlex.split(command)], check=True)
+        entering = ["nsenter", "-t", str(self.process.pid), *user, "--net"]
+        return subprocess.run([*entering, *shlex.split(command)], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def shape_link(self, mbit: int) -> None:
+        """Gives the server's connections this rate in each direction. Other sockets, such as a trainer's, stay fast."""
+        sockets = [line for line in self.in_namespace("ss -ltnpH").splitlines() if f"pid={self.server}," in line]
+        if not sockets:
+            raise RuntimeError("the server listens on no port, so there is no link to shape")
+        self.in_namespace("tc qdisc add dev lo root handle 1: htb")
+        for number, end in enumerate(("sport", "dport"), 1):
+            rate = f"rate {mbit}mbit burst 256kb cburst 256kb quantum 65536"
+            self.in_namespace(f"tc class add dev lo parent 1: classid 1:{number} htb {rate}")
+            for port in (line.split()[3].rpartition(":")[2] for line in sockets):
+                match = f"protocol ip prio 1 u32 match ip {end} {port} 0xffff"
+                self.in_namespace(f"tc filter add dev lo parent 1: {match} flowid 1:{number}")
 
 
 @dataclass(frozen=True)
@@ -136,11 +150,11 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             site_mib=run.site_peak / MIB,
             server_cpu=median("server_cpu"),
             client_cpu=median("client_cpu"),
-            server_written=median("server_written") / MIB / case.mib,
-            client_written=median("client_written") / MIB / case.mib,
-            client_kept=run.client_folder_peak / MIB / case.mib,
+            server_written=median("server_written") / MIB / case.model_mib,
+            client_written=median("client_written") / MIB / case.model_mib,
+            client_kept=run.client_folder_peak / MIB / case.model_mib,
             distance=distance_from_exact(case, folder / "workspace", sites),
-            later_share=later_mib / (2 * (case.sampled or case.clients) * case.mib * len(later) or 1),
+            later_share=later_mib / (2 * (case.sampled or case.clients) * case.model_mib * len(later) or 1),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
             reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
         )
@@ -211,20 +225,17 @@ def simulate(
     variables: dict[str, str] | None = None,
     watch: Callable[[Run], None] | None = None,
 ) -> Run:
-    """The server's memory is watched only in a job that has a `Probe`."""
+    """The link is shaped, and the server's memory is watched, only in a job that has a `Probe`."""
     os.sync()  # so that no run pays for writing out the one before
-    setup = "ip link set lo up"
-    if mbit:
-        setup += f" && tc qdisc add dev lo root tbf rate {mbit}mbit burst 1mb latency 400ms"
     simulator = [sys.executable, "-m", "nvflare.private.fed.app.simulator.simulator", str(job)]
     simulator += ["-w", str(folder / "workspace"), "-n", str(clients), "-t", str(clients)]
     unshare = ["unshare", "--net"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     with (folder / "log.txt").open("w") as log:
-        command = [*unshare, "sh", "-c", f"{setup} && exec {shlex.join(simulator)}"]
+        command = [*unshare, "sh", "-c", f"ip link set lo up && exec {shlex.join(simulator)}"]
         process = psutil.Popen(command, stdout=log, stderr=log, cwd=folder, env={**environment, **(variables or {})})
     try:
-        _follow(run := Run(folder, process), watch)
+        _follow(run := Run(folder, process), mbit, watch)
         return run
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -232,12 +243,15 @@ def simulate(
                 child.kill()
 
 
-def _follow(run: Run, watch: Callable[[Run], None] | None) -> None:
+def _follow(run: Run, mbit: int, watch: Callable[[Run], None] | None) -> None:
     for tick in itertools.count():
         if run.process.poll() is not None:
             return
         if tick % 10 == 0:
-            run.server = run.server or next((mark["pid"] for mark in run.marks("server")), None)
+            if not run.server:
+                run.server = next((mark["pid"] for mark in run.marks("server")), None)
+                if run.server and mbit:
+                    run.shape_link(mbit)
             if not run.marks("gathered"):
                 with contextlib.suppress(psutil.Error):
                     children = run.process.children(recursive=True)

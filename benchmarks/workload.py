@@ -16,7 +16,7 @@ from nvflare.recipe import add_experiment_tracking
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
+from nvflare_tensor_stream import StreamingFedAvgRecipe, enable_streaming
 from nvflare_tensor_stream.data import InfiniteDataLoader
 from nvflare_tensor_stream.options import CODECS
 
@@ -34,7 +34,6 @@ PEERS = ("plain", "tuned", "streamers", "float16")
 
 _CAUSAL_LM = Path(__file__).resolve().parents[1] / "jobs" / "causal_lm"
 _RECORDED_MODEL = "distilbert/distilgpt2"
-_RECORDED_BLOCKS = (0, 2, 3, 5)  # of six: the first, the middle two and the last
 # The settings of the accuracy benchmark's distilgpt2 jobs.
 _STEPS, _BATCH_SIZE, _LENGTH, _LEARNING_RATE = 5, 4, 64, 1e-4
 
@@ -42,25 +41,26 @@ _STEPS, _BATCH_SIZE, _LENGTH, _LEARNING_RATE = 5, 4, 64, 1e-4
 @dataclass(frozen=True)
 class Case:
     variant: str  # one of PEERS, or one of our codecs
-    mib: int = 512
+    mib: int = 512  # in fp32
     clients: int = 2
     rounds: int = 4
-    mbit: int = 0  # the link's rate, shared by all sites; 0 leaves loopback as it is
+    mbit: int = 0  # the link's rate in each direction, shared by all sites; 0 leaves loopback as it is
     frozen: float = 0.0  # with any frozen, the clients' weights are unequal too
     sampled: int = 0  # how many of the clients take part in a round, if not all
-    disk: bool = False  # DiskAggregator and SafetensorsPersistor
+    disk: bool = False  # StreamingFedAvgRecipe with the model in a file, and not the one line in NVFlare's recipe
     device: str = "cpu"  # where the trainers keep their model, and return it from
     external: bool = False  # each trainer is a process of its own
     own_model: bool = False  # the trainers copy the model into one of their own, as with load_state_dict
     optimizer: str | None = None  # DiskAggregator's
     tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
-    replay: Path | None = None  # the absolute path of a recording, whose model and updates replace the noise
+    replay: Path | None = None  # the absolute path of the recordings, whose model and updates replace the noise
+    dtype: str = "float32"  # of a replayed model
 
     def __post_init__(self) -> None:
-        fits = self.mib == replay.MIB and self.clients <= len(replay.SITES) and self.rounds <= replay.ROUNDS
+        fits = self.mib in replay.BLOCKS and self.clients <= len(replay.SITES) and self.rounds <= replay.ROUNDS
         if self.replay and (self.frozen or not fits):
             raise ValueError(
-                f"a recording has {replay.MIB} MiB with nothing frozen, {len(replay.SITES)} sites and "
+                f"a recording has one of {list(replay.BLOCKS)} MiB with nothing frozen, {len(replay.SITES)} sites and "
                 f"{replay.ROUNDS} rounds, so it cannot serve {self}"
             )
 
@@ -70,9 +70,17 @@ class Case:
         extras[f"trained on {self.device}"] = self.device != "cpu"
         extras[f"with {self.optimizer}"] = self.optimizer
         extras |= {"external trainers": self.external, "trainers with their own model": self.own_model}
-        extras["replayed"] = self.replay
-        words = [self.variant, f"{self.mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
+        extras[f"replayed in {self.dtype}"] = self.replay
+        words = [self.variant, f"{self.model_mib} MiB", f"{self.clients} clients", f"{self.rounds} rounds"]
         return ", ".join(words + [text for text, present in extras.items() if present])
+
+    @property
+    def model_mib(self) -> int:
+        return self.mib * getattr(torch, self.dtype).itemsize // 4
+
+    @property
+    def recording(self) -> replay.Recording:
+        return replay.Recording(self.replay / str(self.mib))
 
     @property
     def environment(self) -> dict[str, str]:
@@ -81,19 +89,20 @@ class Case:
 
 def record(folder: Path) -> None:
     """Fine-tunes distilgpt2 by FedAvg and saves each site's update of each round, unless the folder has them all."""
-    recording = replay.Recording(folder)
-    if all(path.exists() for path in recording.files()):
+    recordings = {mib: replay.Recording(folder / str(mib)) for mib in replay.BLOCKS}
+    if all(path.exists() for recording in recordings.values() for path in recording.files()):
         return
     print(f"recording the updates of {_RECORDED_MODEL} in {folder}", flush=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, tensors in _fine_tune(recording):
-        unfinished = path.with_suffix(".part")
-        save_file(tensors, unfinished)
-        unfinished.replace(path)
+    for update, tensors in _fine_tune():
+        for mib, recording in recordings.items():
+            path = recording.update_file(*update) if update else recording.initial_file
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(_replayed_part(tensors, mib), unfinished := path.with_suffix(".part"))
+            unfinished.replace(path)
 
 
-def _fine_tune(recording: replay.Recording) -> Iterator[tuple[Path, dict[str, torch.Tensor]]]:
-    """The contents of each file. The whole model trains, on the text of jobs/causal_lm."""
+def _fine_tune() -> Iterator[tuple[tuple[str, int] | None, dict[str, torch.Tensor]]]:
+    """Yields the first model, and then each update with its site and round. It trains on the text of jobs/causal_lm."""
     sys.path.insert(0, str(_CAUSAL_LM))
     import corpus
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -107,14 +116,14 @@ def _fine_tune(recording: replay.Recording) -> Iterator[tuple[Path, dict[str, to
     model = AutoModelForCausalLM.from_pretrained(_RECORDED_MODEL).float()
     local = model.transformer.state_dict()  # shares the model's memory; the head is tied to the embedding
     weights = {name: tensor.clone() for name, tensor in local.items()}
-    yield recording.initial_file, _replayed_part(weights)
+    yield None, weights
     for round in range(replay.ROUNDS):
         updates = []
         for site in replay.SITES:
             model.transformer.load_state_dict(weights)
             _train(model, batches[site])
             updates.append({name: local[name] - tensor for name, tensor in weights.items()})
-            yield recording.update_file(site, round), _replayed_part(updates[-1])
+            yield (site, round), updates[-1]
         for name, tensor in weights.items():
             tensor += sum(update[name] for update in updates) / len(updates)
 
@@ -129,21 +138,22 @@ def _train(model: torch.nn.Module, batches: InfiniteDataLoader) -> None:
         optimizer.zero_grad()
 
 
-def _replayed_part(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Four whole blocks, and as many rows of the embedding as fill `replay.MIB`.
+def _replayed_part(tensors: dict[str, torch.Tensor], mib: int) -> dict[str, torch.Tensor]:
+    """Returns whole blocks, and as many rows of the embedding as bring them to that size.
 
     The rows are evenly spaced, since the vocabulary has its frequent tokens first. A parameter's name can have no dot.
     """
-    prefixes = tuple(f"h.{index}." for index in _RECORDED_BLOCKS)
+    prefixes = tuple(f"h.{index}." for index in replay.BLOCKS[mib])
     part = {name.replace(".", "_"): tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
     embedding = tensors["wte.weight"]
-    rows = ((replay.MIB << 20) - sum(tensor.nbytes for tensor in part.values())) // embedding[0].nbytes
+    rows = ((mib << 20) - sum(tensor.nbytes for tensor in part.values())) // embedding[0].nbytes
     return {**part, "wte_weight": embedding[torch.arange(rows) * len(embedding) // rows]}
 
 
 def _initial_tensors(case: Case) -> Iterator[tuple[str, torch.Tensor]]:
     if case.replay:
-        return iter(load_file(replay.Recording(case.replay).initial_file).items())
+        tensors = load_file(case.recording.initial_file)
+        return ((name, tensor.to(getattr(torch, case.dtype))) for name, tensor in tensors.items())
     return ((name, noise.initial(name, shape)) for name, shape in noise.shapes(case.mib).items())
 
 
@@ -159,9 +169,10 @@ def export(case: Case, folder: Path) -> Path:
     arguments = {"model": {"class_path": "noise.Model", "args": {"mib": case.mib}}}
     train_args = f"--frozen {case.frozen} --device {case.device}" + " --own-model" * case.own_model
     if case.replay:
-        arguments = {"model": {"class_path": "replay.Model", "args": {"folder": str(case.replay)}}}
-        train_args += f" --replay {quote(str(case.replay))}"
-        for path in replay.Recording(case.replay).files():  # so that no timed round waits for the disk to read one
+        given = {"folder": str(case.recording.folder), "dtype": case.dtype}
+        arguments = {"model": {"class_path": "replay.Model", "args": given}}
+        train_args += f" --replay {quote(given['folder'])}"
+        for path in case.recording.files():  # so that no timed round waits for the disk to read one
             _read_into_page_cache(path)
     if case.disk:
         checkpoint = folder / "initial.safetensors"
@@ -169,11 +180,10 @@ def export(case: Case, folder: Path) -> Path:
         with checkpoint.open() as file:  # the server reads it from the disk, on its own account
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        aggregator = DiskAggregator(optimizer=case.optimizer)
-        arguments = {"aggregator": aggregator, "model_persistor": SafetensorsPersistor(checkpoint)}
+        arguments = {"model": checkpoint, "optimizer": case.optimizer, "codec": case.variant}
     if case.variant == "tuned":
         arguments.update(enable_tensor_disk_offload=True, server_memory_gc_rounds=1, client_memory_gc_rounds=1)
-    recipe = FedAvgRecipe(
+    recipe = (StreamingFedAvgRecipe if case.disk else FedAvgRecipe)(
         name="job",
         min_clients=case.sampled or case.clients,
         num_rounds=case.rounds,
@@ -198,7 +208,7 @@ def export(case: Case, folder: Path) -> Path:
         recipe.add_client_input_filter(ModelDequantizer(), tasks=["train"])
         recipe.add_client_output_filter(ModelQuantizer(quantization_type="float16"), tasks=["train"])
         recipe.add_server_input_filter(ModelDequantizer(), tasks=["train"])
-    elif case.variant in CODECS:
+    elif case.variant in CODECS and not case.disk:
         enable_streaming(recipe, codec=case.variant)
     recipe.export(str(folder))
     return folder / "job"
@@ -209,12 +219,12 @@ def distance_from_exact(case: Case, workspace: Path, sites: list[set[str]]) -> f
     (path,) = workspace.glob("server/*/app_server/FL_global_model.*")
     load = safe_open(path, "pt").get_tensor if case.disk else torch.load(path, mmap=True)["model"].get
     weights = {f"site-{n}": noise.weight(f"site-{n}", case.frozen > 0) for n in range(1, case.clients + 1)}
-    add_update = replay.Recording(case.replay).add_update if case.replay else noise.add_noise
+    add_update = case.recording.add_update if case.replay else noise.add_noise
     names = list(noise.shapes(case.mib))
     frozen = set(names) - set(noise.trained_names(names, case.frozen))
     wrong = moved = 0.0
     for name, initial in _initial_tensors(case):
-        change = torch.zeros_like(initial)
+        change = torch.zeros_like(initial := initial.float())
         optimizer = _OPTIMIZERS[case.optimizer]([change]) if case.optimizer else None
         for round in range(0 if name in frozen else case.rounds):
             present, step = sites[round] or weights, torch.zeros_like(initial) if optimizer else change

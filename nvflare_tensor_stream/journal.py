@@ -6,10 +6,11 @@ import json
 import logging
 import threading
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields
-from functools import cache
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, get_args
+
+import msgspec
 
 from .errors import TensorStreamError
 from .system.documents import parse_json
@@ -23,6 +24,9 @@ HISTORY_NAME = "tensor_stream_history.jsonl"
 # That of a job which does not stream. It has no transfers, and serves only the command that runs the job.
 PLAIN_JOURNAL_NAME = "tensor_stream_plain.jsonl"
 FILES, NVFLARE = "files", "nvflare"
+
+# A larger number is damage, and would overflow the floats of a report.
+Whole = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class Progress:
     time: float
     site: str
     direction: str  # "down" is from the server to the site, "up" is back
-    done_bytes: int
-    raw_bytes: int
+    done_bytes: Whole
+    raw_bytes: Whole
     seconds: float
 
 
@@ -49,26 +53,27 @@ class Transfer:
     time: float
     site: str
     task: str
-    round: int | None  # as NVFlare numbers it, from 0; None for tasks outside a round
+    round: Whole | None  # as NVFlare numbers it, from 0; None for tasks outside a round
     direction: str
-    raw_bytes: int  # the size of the tensors, a tied one counted under each of its names
-    wire_bytes: int  # every message of the transfer in both directions, repeats included
-    skipped_bytes: int  # tensors that were not sent: already held, repeated, or all zero
+    raw_bytes: Whole  # the size of the tensors, a tied one counted under each of its names
+    wire_bytes: Whole  # every message of the transfer in both directions, repeats included
+    skipped_bytes: Whole  # tensors that were not sent: already held, repeated, or all zero
     seconds: float
-    retries: int
+    retries: Whole
     error: float  # norm of what quantisation lost, over the norm of the quantised differences
-    site_peak_bytes: int  # its job process and its trainer together
-    server_peak_bytes: int
+    site_peak_bytes: Whole  # its job process and its trainer together
+    server_peak_bytes: Whole
     # How many tensors a lossy codec did not simply code, by reason.
-    fallbacks: dict[str, int] = field(default_factory=dict, hash=False)
+    fallbacks: dict[str, Whole] = field(default_factory=dict, hash=False)
     # The bytes of its frames, by why they were sent. The rest of `wire_bytes` is framing. None in an older journal.
-    frame_bytes: dict[str, int] | None = field(default=None, hash=False)
+    frame_bytes: dict[str, Whole] | None = field(default=None, hash=False)
     # The same for the tensors whose type and size a lossy codec can take, and the count of their values.
-    quantisable_bytes: dict[str, int] = field(default_factory=dict, hash=False)
-    values: dict[str, int] = field(default_factory=dict, hash=False)
+    quantisable_bytes: dict[str, Whole] = field(default_factory=dict, hash=False)
+    values: dict[str, Whole] = field(default_factory=dict, hash=False)
     training: bool | None = None  # the task is one of `train_tasks`
-    site_disk_bytes: int = 0  # the peak of its working files
-    server_disk_bytes: int = 0  # and of the server's, with the saved models
+    site_disk_bytes: Whole = 0  # the peak of its working files
+    server_disk_bytes: Whole = 0  # and of the server's, with the saved models
+    ahead_bytes: Whole = 0  # the part of a download's `wire_bytes` that crossed during the round before
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,10 @@ class Handover:
     time: float
     site: str
     task: str
-    round: int | None
+    round: Whole | None
     way: str  # FILES, or NVFLARE for NVFlare's own transfer
     seconds: float  # both directions together; 0 where not known
-    trainer_peak_bytes: int  # 0 where not known
+    trainer_peak_bytes: Whole  # 0 where not known
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Round:
     """The workflow has started one."""
 
     time: float
-    round: int
+    round: Whole
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ class Timing:
     """A round has ended. These are the moments at which the server went from one part of it to the next."""
 
     time: float
-    round: int
+    round: Whole
     started: float
     received: float  # the workflow had taken the last result
     aggregating: float
@@ -112,7 +117,7 @@ class Unused:
     time: float
     site: str
     task: str
-    round: int | None
+    round: Whole | None
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class Closed:
     """Our loop takes no more results for this round. Its model is the mean of those of `used`."""
 
     time: float
-    round: int
+    round: Whole
     used: list[str] = field(hash=False)
     left_out: list[str] = field(hash=False)  # the other sites that it sampled
 
@@ -139,7 +144,7 @@ class Kept:
     """The resume folder has this round."""
 
     time: float
-    round: int
+    round: Whole
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,7 @@ class Resumed:
     """This job goes on with a run that an earlier one began."""
 
     time: float
-    round: int  # the first that it runs
+    round: Whole  # the first that it runs
     why: str  # the earlier job ended, if `submit` knew
 
 
@@ -156,7 +161,7 @@ class Averaged:
     """The server's optimiser has left some more of the tensors that sites change to plain averaging."""
 
     time: float
-    count: int
+    count: Whole
     names: list[str] = field(hash=False)  # the first hundred
 
 
@@ -167,7 +172,7 @@ class Metrics:
     time: float
     site: str
     task: str
-    round: int | None
+    round: Whole | None
     values: dict[str, float]
 
 
@@ -178,7 +183,7 @@ class Failure:
     time: float
     site: str
     task: str
-    round: int | None
+    round: Whole | None
     message: str
     fatal: bool
     # Of a fatal one: sites failed or went, so another submission may get past it. None in an older journal.
@@ -194,6 +199,15 @@ class Unstreamed:
 
 
 @dataclass(frozen=True)
+class NotAhead:
+    """The model that a round makes, or the rest of it, is not sent ahead."""
+
+    time: float
+    round: Whole | None  # None for all the rounds of a workflow that is not our loop
+    why: str
+
+
+@dataclass(frozen=True)
 class Aborting:
     """The job has been told to stop. Its process may be killed before it can record its end."""
 
@@ -204,11 +218,12 @@ class Aborting:
 class Ended:
     time: float
     status: str  # "finished", "aborted" or "failed"
-    server_disk_bytes: int = 0
+    server_disk_bytes: Whole = 0
 
 
 _OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone
-Record = Started | Resumed | Round | Closed | Averaged | Kept | Timing | Unstreamed | Aborting | Ended | _OfSites
+_OfRounds = Round | NotAhead | Closed | Averaged | Kept | Timing
+Record = Started | Resumed | _OfRounds | Unstreamed | Aborting | Ended | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 
@@ -249,31 +264,13 @@ def parse_record(line: bytes | str) -> Record | None:
             raise TensorStreamError(
                 f"{JOURNAL_NAME} has format version {stored['version']}; upgrade nvflare-tensor-stream to read it"
             )
-        kind = _KINDS[stored["kind"]]
-        record: Record = kind(**{key.name: stored[key.name] for key in fields(kind) if key.name in stored})
-    except (ValueError, KeyError, TypeError):
+        record: Record = msgspec.convert(stored, _KINDS[stored["kind"]])
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError):
         return None
-    return record if all(_is_of(getattr(record, name), hint) for name, hint in _hints(kind).items()) else None
+    return record
 
 
 def was_aborted(records: Collection[Record | None]) -> bool:
     """Tells whether these records, of one job, show that it was told to stop before it had failed."""
     told = (isinstance(each, Aborting) or (isinstance(each, Ended) and each.status == "aborted") for each in records)
     return any(told) and not any(isinstance(each, Failure) and each.fatal for each in records)
-
-
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind)
-
-
-def _is_of(value: Any, hint: Any) -> bool:
-    container, inner = get_origin(hint), get_args(hint)
-    if container in (dict, list):
-        items = value.values() if isinstance(value, dict) else value
-        return isinstance(value, container) and all(_is_of(item, inner[-1]) for item in items)
-    if inner:
-        return any(_is_of(value, choice) for choice in inner)
-    if type(value) is int and hint in (int, float):
-        return abs(value) < 1 << 64
-    return isinstance(value, hint)

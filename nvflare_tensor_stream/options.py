@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from .codecs import COMPACT, LEAST_BITS, MOST_BITS, TABLE
+from .codecs import COMPACT, LEAST_BITS, LOSSLESS, MOST_BITS, TABLE
 from .errors import ConfigError
 
 T = TypeVar("T")
@@ -37,8 +37,8 @@ class Options:
     """One site's settings.
 
     Streaming options (None stands for the default):
-        codec: How tensors are packed. "raw" (the default) and "zstd" are exact. "mxfp4" sends about 4 bits a value,
-            and "compact" about 1. The others are "mxint8", "mxfp6", "mxfp6_e3m2", "mxfp8" and "mxfp8_e5m2".
+        codec: How tensors are packed. "lossless" (the default), "zstd" and "raw" are exact. "mxfp4" sends about 4 bits
+            a value, and "compact" about 1. The others are "mxint8", "mxfp6", "mxfp6_e3m2", "mxfp8" and "mxfp8_e5m2".
         bits: The fewest bits a value that "compact" spends, from 0.25 to 4. By default it takes what it needs.
         exact: Shell-style patterns of tensors that a lossy codec must send exactly, such as ["*.bias"].
         resume: A folder on the server that keeps each finished round. A job that is run again goes on from it.
@@ -57,7 +57,7 @@ class Options:
         max_tensors: The most tensors that a site accepts in a task or result. The default is 1,000,000.
     """
 
-    codec: str = "raw"
+    codec: str = LOSSLESS
     tasks: Sequence[str] | None = None
     train_tasks: Sequence[str] = ("train",)
     exact: Sequence[str] = ()

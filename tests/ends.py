@@ -91,7 +91,6 @@ class Federation:
         self.environment, self.study = {}, "default"  # the sites', and the job's
         self.external = False  # the sites' trainers are processes of their own
         self.hub_model = ""
-        self.is_slow = lambda site: False  # it is given, so that no test depends on how fast it runs
         self.clock = time.monotonic
         self.aborted = False
         self.largest_message = 0
@@ -111,7 +110,6 @@ class Federation:
         rules = CacheRules.of(SiteSettings.read(self.environment))
         client.cache = rules.for_job(self.options, self.study, self.root)
         client.hub_cache = cached_revisions if rules.allows_hub_cache(self.options) else None
-        client.is_slow = lambda: self.is_slow(site)
         return client
 
     def assign(

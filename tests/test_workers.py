@@ -92,7 +92,7 @@ def test_any_number_of_threads_gives_the_same_bits_and_bytes(tmp_path, codec):
             trained["long"] += 0.02 * torch.outer(model["long"][:, 0], model["long"][0])
             mean = Mean(model, Folder(federation.root / "sums"), threads=threads)
             mean.add(mean.check(task.submit({**trained, "twin": trained["long"].clone()}), lambda _: True, False, 1))
-            model = mean.result({}, mean.step_of(optimizer, model, None))
+            model = mean.result({}, optimizer, model)
             history.append([task.model, dict(model), dict(task.down.frame_bytes), dict(task.up.frame_bytes)])
         return history
 

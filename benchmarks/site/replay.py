@@ -6,7 +6,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-MIB, SITES, ROUNDS = 128, ("site-1", "site-2"), 4
+SITES, ROUNDS = ("site-1", "site-2"), 4
+# For each size of model in MiB, which of distilgpt2's six blocks it has. Rows of the embedding make up the rest.
+BLOCKS = {128: (0, 2, 3, 5), 256: (0, 1, 2, 3, 4, 5)}
 
 
 class Recording:
@@ -27,8 +29,8 @@ class Recording:
 
 
 class Model(torch.nn.Module):
-    def __init__(self, folder: str = ""):
+    def __init__(self, folder: str = "", dtype: str = "float32"):
         super().__init__()
-        self.folder = folder
+        self.folder, self.dtype = folder, dtype
         for name, tensor in load_file(Recording(folder).initial_file).items():
-            self.register_parameter(name, torch.nn.Parameter(tensor.clone()))
+            self.register_parameter(name, torch.nn.Parameter(tensor.to(getattr(torch, dtype), copy=True)))

@@ -34,7 +34,7 @@ def parse_args() -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder (%(default)s)")
     add("--dtype", choices=DTYPES, type=str.lower, default="fp32", help="of the global model and a GPU's passes (fp32)")
     add("--data", type=absolute, metavar="DIR", help="text in DIR/SITE_NAME, or else DIR (Python's language reference)")
-    add("--codec", choices=CODECS, type=str.lower, default="raw", help="how tensors travel (raw)")
+    add("--codec", choices=CODECS, type=str.lower, default="lossless", help="how tensors travel (lossless)")
     add("--bits", type=float, metavar="BITS", help="the fewest bits a value, with --codec compact")
     add("--train-layers", type=positive, metavar="N", help="freeze all but the last N transformer layers")
     add(

@@ -18,6 +18,7 @@ import safetensors
 from ..codecs.base import Bytes, spans
 from ..errors import ConfigError, PayloadError
 from ..options import DTYPES
+from ..scratch.blobs import Extent
 from ..scratch.folder import DiskFile, Folder, Use
 from ..scratch.snapshots import MappedFile, Snapshot
 from ..system.atomic import replacing
@@ -125,6 +126,9 @@ class ModelFile:
             self._file.write_together(start, run)
         if self._is_checkpoint and start // _WRITE_BYTES < (block := end // _WRITE_BYTES):
             self._file.start_flush((block - 1) * _WRITE_BYTES, _WRITE_BYTES)
+
+    def extent(self, name: str) -> Extent:
+        return Extent(self._file, self._offsets[name], self._specs[name].nbytes)
 
     def places(self) -> dict[str, Place]:
         mapped = MappedFile(self._file, watch=self._is_checkpoint)

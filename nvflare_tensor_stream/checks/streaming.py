@@ -251,11 +251,13 @@ def _check_rivals(site: _Site, in_use: bool) -> Iterator[Finding]:
             continue
         if path == _NVFLARE_QUANTISER:
             problem = f"ModelQuantizer and the codec {options.codec} would both quantise the task {lossy[0]!r}"
-            fix = 'remove ModelQuantizer and ModelDequantizer from the server and the clients, or set "codec": "raw"'
+            fix = (
+                'remove ModelQuantizer and ModelDequantizer from the server and the clients, or set "codec": "lossless"'
+            )
             yield Finding("error", file, problem, fix)
         elif our_class(component) == "MXUnpackFilter":
             problem = (
                 f"the trainer quantises its own update for MXUnpackFilter, and the codec {options.codec} quantises too"
             )
-            fix = 'set "codec": "raw", or remove the filter and send the update unpacked'
+            fix = 'set "codec": "lossless", or remove the filter and send the update unpacked'
             yield Finding("warning", file, problem, fix)

@@ -29,10 +29,11 @@ class Target(NamedTuple):
     unbiased: bool = False  # the decoded piece's projection on the true one is the true one
 
 
-RAW, PLANES, COMPACT = "raw", "zstd", "compact"
+LOSSLESS, RAW, PLANES, COMPACT = "lossless", "raw", "zstd", "compact"
 FINE = "mxint8"  # for a step that is too large for the job's own lossy codec
 LEAST_BITS, MOST_BITS = 0.25, 4
 TABLE = {
+    LOSSLESS: Row("planes.PlaneCodec", lossy=False),
     RAW: Row("raw.RawCodec", lossy=False),
     PLANES: Row("planes.PlaneCodec", lossy=False),
     **{

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -68,9 +68,7 @@ class Form:
         return iter([(0, self.nbytes)]) if 0 < self.nbytes <= step else spans(self.nbytes, step)
 
     def runs(self) -> Iterator[list[Span]]:
-        pieces = self.pieces()
-        while run := list(islice(pieces, RUN_PIECES)):
-            yield run
+        return runs_of(self.pieces())
 
     def is_piece(self, offset: int, length: int) -> bool:
         step = PIECE_VALUES * self.width
@@ -78,6 +76,12 @@ class Form:
 
     def piece_number(self, offset: int) -> int:
         return offset // (PIECE_VALUES * self.width)
+
+
+def runs_of(pieces: Iterable[Span]) -> Iterator[list[Span]]:
+    left = iter(pieces)
+    while run := list(islice(left, RUN_PIECES)):
+        yield run
 
 
 def run_bytes(run: Sequence[Span]) -> int:

@@ -8,19 +8,17 @@ is, packed if it came so, until the pass reads one piece of every result and wri
 from __future__ import annotations
 
 import bisect
-import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..checkpoint import names
-from ..checkpoint.files import ModelFile
 from ..checkpoint.ties import Ties, left_out, still_tied
 from ..checkpoint.weights import MappedWeights
-from ..codecs.base import PIECE_VALUES, Bytes, spans
+from ..codecs.base import PIECE_VALUES, spans
 from ..errors import PayloadError
 from ..scratch.blobs import Extent, Space, copy
 from ..scratch.folder import DiskFile, Folder, keeping_files_open
@@ -31,13 +29,12 @@ from ..tensors.facts import Detail, Zeros
 from ..tensors.spec import NUMPY, SCALAR, TORCH, Spec, TensorBytes, is_tensor, numpy_dtype
 from ..transfer.server.results import PackedParams
 from ..transfer.server.sources import Source
-from . import arithmetic
-from .optimizers import Optimizer, OptimizerStep
+from .folding import Folding, Layout, Output
+from .optimizers import Optimizer
 from .parameters import is_float
-from .pieces import can_overflow, changed_names, folded, is_moved, optimized, settled
+from .pieces import changed_names, is_moved
 from .placeholders import fits
-from .remainders import Rounding
-from .slots import Operand, Piece, Slot, Term, in_batches, in_parallel
+from .slots import Operand, Slot, Term, in_batches, in_parallel
 
 
 class Update(NamedTuple):
@@ -47,6 +44,13 @@ class Update(NamedTuple):
     changes: list[tuple[Slot, Term]]
     unsettled: set[str]  # it changes a piece of these that has placeholders
     weight: float
+
+
+class Begun(NamedTuple):
+    """A fold that was started before its results were accepted, and the slots whose tensors it has written."""
+
+    folding: Folding
+    slots: dict[str, Slot]
 
 
 class Mean:
@@ -70,7 +74,7 @@ class Mean:
             for name in tied:
                 self._slots[name].twins = [self._slots[twin].current.data for twin in tied]
         self.remainders: Mapping[str, Any] = {}  # of the last round; `result` replaces them
-        self.disk_bytes = 2 * sum(slot.current.spec.nbytes for slot in self._slots.values())
+        self.layout: Layout | None = None  # of its result
 
     @collector.paused()
     def check(
@@ -82,7 +86,7 @@ class Mean:
         else:
             tensors = _ordinary(_with_numbers_as_tensors({k: value for k, value in params.items() if wanted(k)}))
         tensors |= {name: tensors[given] for name, given in left_out(self.ties, tensors) if wanted(name)}
-        new, slots, changes, doubtful = self._new_slots(tensors, is_difference), {}, [], []
+        new, slots, terms = self._new_slots(tensors, is_difference), {}, []
         for name, tensor in tensors.items():
             if tensor.spec.kind != TORCH and numpy_dtype(tensor.spec.dtype).kind not in "biufc":
                 raise PayloadError(f"{name!r} has the dtype {tensor.spec.dtype}, which is not numeric")
@@ -90,19 +94,37 @@ class Mean:
             if not (slot := slot and _fitting(name, slot, tensor.spec, is_difference, self._slots)):
                 continue
             slots[name] = slot
-            if isinstance(tensor.data, Zeros) if is_difference else tensor.data in (slot.current.data, *slot.twins):
+            terms.append((name, slot, term))
+        return Update(slots, *self.sift(terms), weight)
+
+    def sift(self, terms: Iterable[tuple[str, Slot, Term]]) -> tuple[list[tuple[Slot, Term]], set[str]]:
+        """Returns the terms that change their tensors, and the tensors with a placeholder in a changed piece."""
+        changes, doubtful = [], []
+        for name, slot, term in terms:
+            if self.is_unchanged(slot, term):
                 continue
-            if tensor.peak < math.inf and fits(
-                tensor.peak + (0 if is_difference else _peak(slot.current, self._workers)), weight
-            ):
+            if self.is_safe(slot, term):
                 changes.append((slot, term))
             else:
                 doubtful.append((name, slot, term))
-        work = in_batches(doubtful, lambda each: each[1].current.spec.count)
-        found = list(in_parallel(self._workers, changed_names, work))
-        changed, unsettled = (set[str]().union(*(each[kind] for each in found)) for kind in (0, 1))
-        changes += [(slot, term) for name, slot, term in doubtful if name in changed]
-        return Update(slots, changes, unsettled, weight)
+        pieces = ((each, piece) for each in doubtful for piece in each[1].pieces())
+        found = list(in_parallel(self._workers, changed_names, in_batches(pieces)))
+        changed = {term for terms, _ in found for term in terms}
+        changes += [(slot, term) for name, slot, term in doubtful if (name, term.site) in changed]
+        return changes, {name for _, unsettled in found for name in unsettled}
+
+    @staticmethod
+    def is_unchanged(slot: Slot, term: Term) -> bool:
+        """Tells whether a term is known to add nothing, without being read."""
+        data = term.tensor.data
+        return isinstance(data, Zeros) if term.is_difference else data in (slot.current.data, *slot.twins)
+
+    def is_safe(self, slot: Slot, term: Term) -> bool:
+        """Tells whether a term is known to be small enough to sum, without being read."""
+        peak = term.tensor.peak
+        return peak < math.inf and fits(
+            peak + (0 if term.is_difference else _peak(slot.current, self._workers)), term.weight
+        )
 
     def add(self, update: Update, site: str = "") -> None:
         """A tensor that its owner could still change, or that takes up memory, is copied to disk.
@@ -113,69 +135,64 @@ class Mean:
         self._slots.update(update.slots)
         self._unsettled |= update.unsettled
         for slot in update.slots.values():
-            slot.weight += update.weight
+            slot.weights.append(update.weight)
         for slot, term in changes:
             bisect.insort(slot.terms, term, key=lambda each: each.site)
 
     @collector.paused()
-    def result(
-        self, metadata: Mapping[str, str] | None, step: OptimizerStep | None = None, *, kept: bool = False
-    ) -> MappedWeights:
-        """The new global model, in the old one's dtypes. With `metadata`, its file is a checkpoint ready to publish.
+    def result(self, *output: Any, begun: Begun | None = None) -> MappedWeights:
+        """Returns the new global model, in the old one's dtypes. The arguments are the fields of an `Output`.
 
-        So is that of the remainders, if they are to be `kept`.
+        What is `begun` is finished if it was made from these very results.
         """
+        how, slots = Output(*output), self._slots
+        changed = {name for name, slot in slots.items() if slot.terms}
+        with keeping_files_open():
+            known = (name for name in changed - self._unsettled if slots[name].is_trained and name in how.parameters)
+            self.layout = self._layout(changed, {name for name in known if is_moved(slots[name], slots[name].pieces())})
+        alike = begun and begun.folding.layout == self.layout
+        if not (begun and alike and all(slots[name].gives_the_same(slot) for name, slot in begun.slots.items())):
+            begun = Begun(self.begin(self.layout, how), {})
+        left = ((name, slot) for name, slot in slots.items() if name not in begun.slots)
+        begun.folding.write(in_batches((each, piece) for each in left for piece in each[1].pieces()), self._unsettled)
+        weights, self.remainders = begun.folding.finish()
+        return weights
+
+    def begin(self, layout: Layout, output: Output) -> Folding:
+        return Folding(layout, output, self.remainders, self._folder, self._workers)
+
+    def specs(self) -> dict[str, Spec]:
         specs = {name: slot.current.spec for name, slot in self._slots.items()}
-        specs = {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
-        file = ModelFile(self._folder, specs, metadata)
-        changed = {name for name, slot in self._slots.items() if slot.terms}
-        rounding = Rounding(self.remainders, specs, changed, self._folder, {} if kept else None)
-        may_overflow = {name for name in changed if can_overflow(self._slots[name])}
+        return {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
 
-        def piece(name: str, slot: Slot, first: int, count: int) -> Bytes:
-            old = slot.current.read(first, count)
-            if stepped := step and name in step.trained:
-                values = optimized(name, slot, step, old, first, count)
-            else:
-                values = (settled if name in self._unsettled else folded)(slot, old, first, count)
-            if values is None:
-                rounding.unchanged(name, first, count)
-                return old
-            new = rounding.rounded(name, first, slot.current.spec, values)
-            if stepped or name in may_overflow:
-                arithmetic.check_finite(name, slot.current.spec, old, new)
-            return new
+    def expected_layout(self, output: Output, last: Layout | None) -> Layout:
+        """Returns the layout if the sites change what they changed last time, or at first every tensor."""
+        names = set(self._slots)
+        return (
+            self._layout(last.rounded & names, last.trained & names)
+            if last
+            else self._layout(names, names & {*output.parameters})
+        )
 
-        @keeping_files_open()
-        def work_out(batch: list[tuple[tuple[str, Slot], Piece]]) -> list[tuple[str, int, Bytes]]:
-            return [
-                (name, first * slot.current.spec.itemsize, piece(name, slot, first, count))
-                for (name, slot), (first, count) in batch
-            ]
+    def room_for(self, optimizer: Optimizer | None = None) -> int:
+        """Returns about the most bytes of disk that the fold takes."""
+        nbytes = sum(slot.current.spec.nbytes for slot in self._slots.values())
+        return 2 * nbytes * (1 + len(optimizer.buffers if optimizer else ()))
 
-        # This thread does all the writing. The kernel lets one write to a file at a time, and the others would spin.
-        work = in_batches(self._slots.items(), lambda each: each[1].current.spec.count)
-        with keeping_files_open(), contextlib.closing(in_parallel(self._workers, work_out, work)) as results:
-            for pieces in results:
-                file.write(pieces)
-        if step:
-            step.finish()
-        self.remainders = rounding.remainders()
-        return MappedWeights.of(file.places())
-
-    @collector.paused()
-    @keeping_files_open()
-    def step_of(
-        self, optimizer: Optimizer, parameters: Collection[str], metadata: Mapping[str, str] | None
-    ) -> OptimizerStep:
-        """For `result`. With `metadata`, the new state's file is ready to publish."""
-        specs = {name: slot.current.spec for name, slot in self._slots.items()}
-        known = {name: slot for name, slot in self._slots.items() if slot.is_trained and name not in self._unsettled}
-        trained = {name for name, slot in known.items() if name in parameters and is_moved(slot)}
-        return OptimizerStep(optimizer, specs, trained, self._folder, metadata)
+    def empty_slot(self, name: str, weights: list[float]) -> Slot:
+        return replace(self._slots[name], weights=weights, terms=[])
 
     def changed_floats(self) -> list[str]:
-        return [name for name, slot in self._slots.items() if is_float(slot.current.spec.dtype) and is_moved(slot)]
+        return [
+            name
+            for name, slot in self._slots.items()
+            if is_float(slot.current.spec.dtype) and is_moved(slot, slot.pieces())
+        ]
+
+    def _layout(self, changed: set[str], trained: set[str]) -> Layout:
+        specs = self.specs()
+        narrow = (name for name, spec in specs.items() if spec.dtype in ("bfloat16", "float16"))
+        return Layout(specs, {name for name in narrow if name in changed or name in self.remainders}, trained)
 
     def _new_slots(self, tensors: Mapping[str, Operand], is_difference: bool) -> dict[str, Slot]:
         """For the buffers that the checkpoint lacked."""

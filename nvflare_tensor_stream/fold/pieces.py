@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from ..codecs.base import PIECE_VALUES, Bytes, Values, spans
+from ..codecs.base import Bytes, Values
 from ..errors import PayloadError
 from ..scratch.snapshots import same_bytes
 from ..tensors.facts import is_zero
@@ -19,8 +21,8 @@ from .slots import Piece, Slot, Term
 _CANCELLED = 2.0**-19
 
 
-def changed_names(batch: list[tuple[tuple[str, Slot, Term], Piece]]) -> tuple[set[str], set[str]]:
-    """Returns the tensors that a result changes, and which of those have a placeholder in a changed piece.
+def changed_names(batch: list[tuple[tuple[str, Slot, Term], Piece]]) -> tuple[set[tuple[str, str]], set[str]]:
+    """Returns the tensor and site of each term that changes it, and the tensors with a placeholder in a changed piece.
 
     It raises for a value that cannot be summed. What is left as it was may hold anything.
     """
@@ -32,7 +34,7 @@ def changed_names(batch: list[tuple[tuple[str, Slot, Term], Piece]]) -> tuple[se
             continue
         if "float4" in spec.dtype + slot.current.spec.dtype:
             raise PayloadError(f"{name!r} has changed, and fp4 values cannot be averaged; train it in a wider dtype")
-        changed.add(name)
+        changed.add((name, term.site))
         before = 0 if old is None else arithmetic.peak(slot.current.spec, old, dtype)
         if fits(arithmetic.peak(spec, data, dtype) + before, term.weight):
             continue
@@ -80,9 +82,8 @@ def can_overflow(slot: Slot) -> bool:
     return "float" in dtype and any(term.is_difference or term.tensor.spec.dtype != dtype for term in slot.terms)
 
 
-def is_moved(slot: Slot) -> bool:
-    """Whether any site changed a value of the tensor. Its first piece usually tells."""
-    pieces = spans(slot.current.spec.count, PIECE_VALUES)
+def is_moved(slot: Slot, pieces: Iterable[Piece]) -> bool:
+    """Tells whether any site changed a value in these pieces. The first usually tells."""
     changes = (_change(slot, term, slot.current.read(*piece), *piece) for piece in pieces for term in slot.terms)
     return any(change is not None and change.any() for change in changes)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..codecs.base import PIECE_VALUES, RUN_PIECES, Bytes, Readable, spans
 from ..system.workers import Workers
@@ -42,24 +42,38 @@ class Term(NamedTuple):
 @dataclass
 class Slot:
     current: Operand
-    weight: float = 0.0
+    weights: list[float] = field(default_factory=list)  # of the results that have the tensor
     terms: list[Term] = field(default_factory=list)
     twins: list[Readable] = field(default_factory=list)  # the current tensor under its tied names
     replaces: Spec | None = None  # the placeholder of another shape that the global model has
     is_trained: bool = True  # if not, an optimizer has nothing to step from
 
+    @property
+    def weight(self) -> float:
+        return math.fsum(self.weights)  # it does not depend on their order
 
-def in_batches(items: Iterable[T], count_of: Callable[[T], int]) -> Iterator[list[tuple[T, Piece]]]:
-    """Every piece of every item, in runs that are worth a thread's turn."""
+    def pieces(self) -> Iterator[Piece]:
+        return spans(self.current.spec.count, PIECE_VALUES)
+
+    def gives_the_same(self, other: Slot) -> bool:
+        """Tells whether both are made of the very same stored tensors, with the same weights."""
+        return self._makeup() == other._makeup()
+
+    def _makeup(self) -> tuple[Any, ...]:
+        terms = [(term.tensor.data, term.tensor.spec.layout, *term[1:]) for term in self.terms]
+        return self.current.data, self.weight, terms
+
+
+def in_batches(pieces: Iterable[tuple[T, Piece]]) -> Iterator[list[tuple[T, Piece]]]:
+    """Yields the pieces in runs that are worth a thread's turn."""
     batch: list[tuple[T, Piece]] = []
     values = 0
-    for item in items:
-        for piece in spans(count_of(item), PIECE_VALUES):
-            batch.append((item, piece))
-            values += piece[1]
-            if values >= _BATCH_VALUES:
-                yield batch
-                batch, values = [], 0
+    for each in pieces:
+        batch.append(each)
+        values += each[1][1]
+        if values >= _BATCH_VALUES:
+            yield batch
+            batch, values = [], 0
     if batch:
         yield batch
 

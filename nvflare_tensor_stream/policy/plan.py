@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codecs import FINE, PLANES, RAW, TABLE
+from ..codecs import FINE, LOSSLESS, PLANES, RAW, TABLE
 from ..codecs.base import FLOATS, Form
 from ..options import Options, matcher
 from ..tensors.facts import Facts
@@ -53,11 +53,11 @@ def objection(facts: Facts, form: Form) -> Reason:
 
 
 def _coded(job_codec: str, reason: Reason, base: bytes = b"", ref: int = NO_REF) -> Plan:
-    """The frames of a tensor: in the job's codec unless there is a reason against it."""
+    """Returns a plan for frames: in the job's codec, unless there is a reason against it."""
     if not TABLE[job_codec].lossy:
         reason = Reason.CODED
-    codec = {Reason.CODED: job_codec, Reason.LARGE: FINE}.get(reason, RAW)
-    return Plan(Method.FRAMES, reason, codec) if codec == RAW else Plan(Method.FRAMES, reason, codec, base, ref)
+    codec = {Reason.CODED: job_codec, Reason.LARGE: FINE}.get(reason, LOSSLESS)
+    return Plan(Method.FRAMES, reason, codec, base, ref)
 
 
 class Returned(NamedTuple):
@@ -70,7 +70,6 @@ class Returned(NamedTuple):
     stored: bool = False  # the site has that one on disk
     replica: bytes = b""  # the digest of the site's replica, where the task did not carry one
     exact_base: bool = False  # the site has that one on disk, and it is G itself
-    slow: bool = False  # the link is slow, so what is exact is compressed
 
 
 def plan_upload(tensor: Returned, job_codec: str) -> Plan:
@@ -81,11 +80,9 @@ def plan_upload(tensor: Returned, job_codec: str) -> Plan:
             return Plan(Method.HELD, base=tensor.replica)
         if facts.zero:
             return ZERO
-    base = tensor.given, tensor.ref
-    plan = _coded(job_codec, tensor.reason, *base) if tensor.stored else _coded(job_codec, tensor.reason)
-    if plan.codec == RAW and tensor.slow:
-        return Plan(Method.FRAMES, plan.reason, PLANES, *base) if tensor.exact_base else plan._replace(codec=PLANES)
-    return plan
+    plan = _coded(job_codec, tensor.reason)
+    has_base = tensor.stored if plan.lossy else tensor.exact_base and job_codec != RAW
+    return plan._replace(base=tensor.given, ref=tensor.ref) if has_base else plan
 
 
 @dataclass
@@ -112,21 +109,21 @@ class Wanted(NamedTuple):
     holds: Collection[bytes]  # the digests of the site's copies
     training: bool
     codec: str  # the job's
-    slow: bool = False  # a site of this round has a slow link, and the server has the disk for exact replicas
+    has_room: bool = True  # the server has the disk for exact replicas and their steps
 
     @property
     def quantisable(self) -> bool:
         return self.reason == Reason.CODED
 
     @property
-    def by_xor(self) -> bool:
-        """Whether its changes travel as a compressed XOR."""
-        return self.codec == PLANES or (self.slow and not self.quantisable)
+    def by_exact_steps(self) -> bool:
+        """Whether its changes are coded exactly, against what the sites hold."""
+        return self.codec != RAW and self.has_room and not self.quantisable
 
     @property
     def keeps(self) -> bool:
         """Whether this tensor has a replica even while sites change it."""
-        return self.training and (self.quantisable or self.by_xor)
+        return self.training and (self.quantisable or self.by_exact_steps)
 
 
 def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held_by_all: bool) -> Plan | None:
@@ -142,9 +139,10 @@ def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held
     if old.source == tensor.facts.digest and (lossy or old.digest == old.source):
         return Plan(Method.HELD, base=old.digest)
     if lossy and not old.frozen:
-        return whole if held_by_all else _coded(tensor.codec, step, old.digest)
-    if old.frozen or tensor.by_xor:
-        return whole if tensor.facts.digest in tensor.holds else _xor(old, tensor)
+        plan = _coded(tensor.codec, step, old.digest)
+        return whole if held_by_all else plan if plan.lossy else whole._replace(reason=plan.reason)
+    if old.frozen or tensor.by_exact_steps:
+        return whole if tensor.facts.digest in tensor.holds else _exact_step(old, tensor)
     return whole if tensor.keeps else None
 
 
@@ -161,15 +159,14 @@ def plan_download(replica: ReplicaFacts | None, tensor: Wanted) -> Plan:
         return Plan(Method.FRAMES, Reason.CODED, tensor.codec, base)
     if digest == tensor.facts.digest and tensor.facts.zero:
         return ZERO
-    if replica and not tensor.training and replica.digest in tensor.holds and (replica.frozen or tensor.by_xor):
-        return _xor(replica, tensor)
+    if replica and not tensor.training and replica.digest in tensor.holds and (replica.frozen or tensor.by_exact_steps):
+        return _exact_step(replica, tensor)
     if not tensor.quantisable:
         return _coded(tensor.codec, tensor.reason)
     return _coded(tensor.codec, current.reason if current else Reason.NO_BASE)
 
 
-def _xor(replica: ReplicaFacts, tensor: Wanted) -> Plan:
-    frozen = replica.frozen and tensor.codec != PLANES
-    return Plan(
-        Method.FRAMES, Reason.FROZEN if frozen else _coded(tensor.codec, tensor.reason).reason, PLANES, replica.digest
-    )
+def _exact_step(replica: ReplicaFacts, tensor: Wanted) -> Plan:
+    if replica.frozen:
+        return Plan(Method.FRAMES, Reason.FROZEN, PLANES, replica.digest)
+    return _coded(tensor.codec, tensor.reason, replica.digest)

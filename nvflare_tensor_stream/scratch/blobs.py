@@ -193,8 +193,9 @@ class Spool:
         if len(frame) <= self._in_memory:
             self._frames[number] = np.frombuffer(bytes(frame), np.uint8)
         else:
-            self._frames[number] = extent = self._space.take(len(frame))
+            extent = self._space.take(len(frame))
             extent.write(0, frame)
+            self._frames[number] = extent  # only now, since another thread may be waiting to read it
 
     def __getitem__(self, number: int) -> Bytes:
         frame = self._frames[number]

@@ -139,8 +139,12 @@ class Folder:
         file = DiskFile(self.path / name, nbytes)
         if use != Use.KEPT:
             self._temporary.add(name)
-            weakref.finalize(file, self._release, name)
+            weakref.finalize(file, self._expire, name)
         return file
+
+    def keep(self, file: DiskFile) -> None:
+        """Makes a temporary file a kept one."""
+        self._temporary.discard(file.name)
 
     def lengthen(self, file: DiskFile, nbytes: int) -> None:
         if self._quota:
@@ -190,6 +194,10 @@ class Folder:
         finally:
             os.close(descriptor)
         return path.name
+
+    def _expire(self, name: str) -> None:
+        if name in self._temporary:
+            self._release(name)
 
     def _release(self, name: str) -> None:
         _unlink(self.path / name)

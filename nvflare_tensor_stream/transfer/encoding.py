@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from ..codecs import PLANES, codec_for
-from ..codecs.base import Codec, Form, Readable, Span, Values, Writable, run_bytes
-from ..codecs.differences import Coded, difference, quantise
+from ..codecs.base import Codec, Form, Readable, Span, Values, Writable, run_bytes, runs_of
+from ..codecs.differences import MODERATE_BELOW, Coded, difference, quantise
 from ..codecs.zeros import has_mask
 from ..scratch.folder import keeping_files_open
 from ..system.workers import Workers
@@ -32,29 +32,6 @@ class Loss:
     @property
     def relative(self) -> float:
         return math.sqrt(self.lost / self.total) if 0 < self.total < math.inf else 0.0
-
-
-class RawFrames:
-    """A tensor's own bytes. A link shows its rate only after a while, so it may turn out slow in mid-tensor.
-
-    The frames then stop, and `abandoned` is set, if starting again with compression still saves bytes.
-    """
-
-    def __init__(self, source: Readable, form: Form, base: Readable | None, is_slow: Callable[[], bool]) -> None:
-        self.abandoned = False
-        self._source, self._form, self._base, self._is_slow = source, form, base, is_slow
-
-    def __iter__(self) -> Iterator[Any]:
-        judged = False
-        for offset, length in self._form.pieces():
-            piece = self._source.read(offset, length)
-            if not judged and self._is_slow():
-                codec, judged = codec_for(PLANES, self._form), True
-                frame = codec.encode_exactly(piece, self._base.read(offset, length) if self._base else None)
-                self.abandoned = offset < (1 - len(frame) / length) * self._form.nbytes
-                if self.abandoned:
-                    return
-            yield piece
 
 
 class Encoding:
@@ -90,8 +67,12 @@ class Encoding:
         """The norm of the difference, as far as the pass has come."""
         return math.sqrt(self.loss.total)
 
-    def frames(self, workers: Workers) -> Iterator[Any]:
-        for run in workers.map(self._encode_run, self.codec.form.runs(), run_bytes):
+    def frames(self, workers: Workers, batches: Iterable[Iterable[Span]] | None = None) -> Iterator[Any]:
+        """Yields each piece's frame. For a tensor that is still being made, `batches` gives its pieces as they come."""
+        encoded = (
+            workers.map(self._encode_run, runs_of(batch), run_bytes) for batch in batches or [self.codec.form.pieces()]
+        )
+        for run in chain.from_iterable(encoded):
             share = 0.0
             for coded, sketch in run:
                 if coded is None:
@@ -134,3 +115,18 @@ class Encoding:
     def _sample(self, first: int, count: int) -> Values:
         span = first * self.codec.form.width, count * self.codec.form.width
         return difference(self.codec, self._source.read(*span), self._base.read(*span) if self._base else None)
+
+
+def step_size(form: Form, source: Readable, base: Readable | None, workers: Workers) -> float | None:
+    """Returns the `step` of a whole lossy pass without encoding anything, or None if it would meet an extreme value."""
+    from ..mx import kernels
+
+    @keeping_files_open()
+    def survey(run: list[Span]) -> list[kernels.Survey]:
+        out = np.empty(run[0][1] // form.width, np.float32)
+        pieces = ((source.read(*span), base.read(*span) if base else None) for span in run)
+        return [kernels.subtract(form.element, new, old, out[: len(new) // form.width]) for new, old in pieces]
+
+    found = list(chain.from_iterable(workers.map(survey, form.runs(), run_bytes)))
+    moderate = all(each.peak < MODERATE_BELOW[form.element] for each in found)
+    return math.sqrt(sum(each.step for each in found)) if moderate else None

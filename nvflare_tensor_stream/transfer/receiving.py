@@ -34,6 +34,13 @@ class Sink(Protocol):
         """After every piece, on the thread that feeds the receiver."""
 
 
+class Callbacks(NamedTuple):
+    """A `Sink` made of two functions."""
+
+    put: Callable[[int, int, Any], None]
+    end: Callable[[bytes], None]
+
+
 class _Open(NamedTuple):
     entry: Entry
     sink: Sink

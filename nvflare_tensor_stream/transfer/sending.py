@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from ..errors import PeerError
+from ..options import Options
 from ..scratch.folder import keeping_files_open
 from ..system import collector
 from ..system.workers import Workers
+from ..wire.message import MESSAGE_OVERHEAD
 from ..wire.records import Cutter, Entry, Kind, Method, Record
 from .link.meter import Meter
 
@@ -18,7 +21,7 @@ class Attempt(NamedTuple):
     """One way to send a tensor."""
 
     entry: Entry
-    frames: Iterable[Any]
+    frames: Iterable[Any]  # None stands for a frame that does not exist yet, and ends the chunk
     checksum: Callable[[], bytes | None]  # called after the last frame. None gives up, and another attempt follows
 
 
@@ -34,7 +37,7 @@ class Sender:
         self._meter = meter
         self._workers = workers
         self._queue: deque[_Queued] = deque()
-        self._records: Iterator[Record] | None = None
+        self._records: Iterator[Record | None] | None = None
         self._cutter = Cutter()
 
     def add(self, prepare: Callable[[], Iterable[Attempt]], nbytes: int) -> None:
@@ -57,20 +60,28 @@ class Sender:
         self._records, self._cutter = None, Cutter()
 
 
-def _records(queue: deque[_Queued], meter: Meter, workers: Workers) -> Iterator[Record]:
+def check_room(nbytes: int, options: Options) -> None:
+    if nbytes > options.chunk_bytes - MESSAGE_OVERHEAD:
+        raise PeerError("more than a chunk was asked for at once")
+
+
+def _records(queue: deque[_Queued], meter: Meter, workers: Workers) -> Iterator[Record | None]:
     while queue:
         queued = iter(lambda: queue.popleft() if queue else None, None)
         for attempts in workers.map(lambda tensor: tensor.prepare(), queued, attrgetter("nbytes")):
             for attempt in attempts:
-                yield from _records_of(attempt, meter)
+                yield from records_of(attempt, meter)
 
 
-def _records_of(attempt: Attempt, meter: Meter) -> Iterator[Record]:
+def records_of(attempt: Attempt, meter: Meter) -> Iterator[Record | None]:
     entry = attempt.entry
     yield Kind.ENTRY, entry.pack()
     meter.note_entry(entry)
     pieces = entry.form.pieces()
     for frame in attempt.frames:
+        if frame is None:
+            yield None
+            continue
         yield Kind.FRAME, frame
         meter.note_frame(entry, next(pieces)[1], len(frame))
     if (checksum := attempt.checksum()) is not None:

@@ -6,145 +6,148 @@ they arrive, so any request is safe to repeat. A field named `data` travels as t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import sys
+from typing import Annotated, Any, Literal
 
-from ..errors import PeerError
-from .message import Message, build, expect
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from .message import Message, decode, encode
 
 DOWN, UP = "down", "up"
-# The most that one entry of `Pull.wants` takes: an index and two digests.
-WANT_BYTES = 48
+# The copies of a tensor that a site can have: one that was sent ahead, one for training and one for evaluation.
+MOST_COPIES = 3
+# The most that one entry of `Pull.wants` takes: an index and that many digests.
+WANT_BYTES = 64
 # And of `Hashes.hashes`.
 HASH_BYTES = 36
+MOST_OUTLINE_BYTES = 16 << 20
+
+Count = Annotated[int, Meta(ge=0)]
+Digests = Annotated[list[Annotated[bytes, Meta(max_length=16)]], Meta(max_length=MOST_COPIES)]
 
 
-@dataclass(frozen=True)
-class Identify:
+class _Content(Struct, tag_field="kind", tag=str.lower, frozen=True):
+    pass
+
+
+class Identify(_Content, frozen=True):
     """Asks for the content hashes of some of the task's tensors. It comes before any pull."""
 
-    indices: list[Any]
+    indices: list[Count]
 
 
-@dataclass(frozen=True)
-class Pull:
+class Pull(_Content, frozen=True):
     """Asks for the next chunk of a download, and adds tensors to those that the stream is to carry."""
 
-    wants: list[Any]  # [tensor's index, [digests of the copies of it that the client holds]]
-    room: int  # the most bytes that the chunk may have
-    slow: bool  # the client's link is slow enough for compression to pay
+    wants: list[tuple[Count, Digests]]  # each tensor's index, and the copies of it that the client holds
+    room: Annotated[int, Meta(gt=0)]  # the most bytes that the chunk may have
 
 
-@dataclass(frozen=True)
-class Push:
+class Opening(Struct, frozen=True):
+    tag: str  # of the manifest that will follow as the task's result
+    count: Count  # of its tensors
+    distinct_bytes: Count
+    raw_bytes: Count
+    outline_bytes: Annotated[int, Meta(ge=0, le=MOST_OUTLINE_BYTES)] = 0  # the first pushes hold this, and no records
+
+
+class Outline(Struct, frozen=True):
+    """What the server needs to know of a result to fold its tensors as they arrive."""
+
+    tensors: bytes  # the manifest's rows
+    differences: bool
+    steps: Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+    metrics: dict[str, float] | None
+
+
+class Push(_Content, frozen=True):
     """Gives the next chunk of an upload."""
 
-    opening: dict[str, Any]  # the fields of an `Opening` in the first push, and empty in the others
-    data: list[Any]
+    opening: Opening | None  # only in the first push
+    data: Any
 
 
-@dataclass(frozen=True)
-class Opening:
-    tag: str  # of the manifest that will follow as the task's result
-    count: int  # of its tensors
-    distinct_bytes: int
-    raw_bytes: int
-
-
-@dataclass(frozen=True)
-class Finish:
+class Finish(_Content, frozen=True):
     """Says that the stream has ended, with the client's figures."""
 
     retries: int
     error: float
     peak_bytes: int
     disk_bytes: int  # the peak of its working folder
-    slow: bool  # as in `Pull`
 
 
-@dataclass(frozen=True)
-class Poll:
+class Poll(_Content, frozen=True):
     """Asks again for the reply to a call that the server is known to have."""
 
 
-@dataclass(frozen=True)
-class Hashes:
-    hashes: list[Any]
+class Hashes(_Content, frozen=True):
+    hashes: list[Annotated[bytes, Meta(min_length=32, max_length=32)]]
 
 
-@dataclass(frozen=True)
-class Chunk:
-    drained: bool  # nothing that was wanted so far is left to send
-    data: list[Any]
+class Chunk(_Content, frozen=True):
+    drained: bool  # the server has nothing more to send for now
+    data: Any
 
 
-@dataclass(frozen=True)
-class Taken:
+class Taken(_Content, frozen=True):
     """The reply to a push."""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(_Content, frozen=True):
     """The reply to `Finish`. The transfer is complete if both lists are empty."""
 
-    again: list[Any]  # tensors to send once more, with no base, because the server's has changed
-    wrong: list[Any]  # tensors that are not what the client said they were
+    again: list[int]  # tensors to send once more, with no base, because the server's has changed
+    wrong: list[int]  # tensors that are not what the client said they were
     error: float
 
 
-@dataclass(frozen=True)
-class Pending:
+class Pending(_Content, frozen=True):
     """The server has the call, but no reply to it yet."""
 
     working: bool  # false if the server is stuck, or waits for an earlier call that has not arrived
 
 
-@dataclass(frozen=True)
-class Refusal:
-    cause: str  # "retry" for a damaged or stale request, "over" for a task that has ended, and otherwise "error"
+class Refusal(_Content, frozen=True):
+    cause: Literal["retry", "over", "error"]  # a damaged or stale request; a task that has ended; anything else
     text: str
 
 
 Call = Identify | Pull | Push | Finish | Poll
 Reply = Hashes | Chunk | Taken | Verdict | Pending | Refusal
-_CALLS: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Identify, Pull, Push, Finish, Poll)}
-_REPLIES: dict[str, Any] = {kind.__name__.lower(): kind for kind in (Hashes, Chunk, Taken, Verdict, Pending, Refusal)}
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     token: str
     serial: int  # differs for every request of a job, so that a stray reply is never taken for another's
     number: int
     oldest: int  # the client has the replies to all calls before this one
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(Struct, frozen=True):
     serial: int  # the request's, or -1 if it could not be read
     number: int
     held: int  # the microseconds that the request spent at the server
-    busy: bool = False  # the server is short of CPU time
 
 
 def pack(head: Request | Response, content: Call | Reply) -> bytearray:
-    fields = dict(vars(content))
-    body = fields.pop("data", ())
-    return Message({**vars(head), "kind": type(content).__name__.lower(), **fields}, body).pack()
+    if isinstance(content, Push | Chunk):
+        return Message(encode((head, replace(content, data=None))), content.data).pack()
+    return Message(encode((head, content))).pack()
 
 
 def parse_request(packed: Any) -> tuple[Request, Call]:
-    message = Message.parse(packed)
-    return build(Request, message.header, "a request"), _content(message, _CALLS)
+    return _parse(packed, _REQUEST, "a request")
 
 
 def parse_response(packed: Any) -> tuple[Response, Reply]:
+    return _parse(packed, _RESPONSE, "a reply")
+
+
+_REQUEST, _RESPONSE = tuple[Request, Call], tuple[Response, Reply]
+
+
+def _parse(packed: Any, kind: Any, what: str) -> tuple[Any, Any]:
     message = Message.parse(packed)
-    return build(Response, message.header, "a reply"), _content(message, _REPLIES)
-
-
-def _content(message: Message, kinds: dict[str, Any]) -> Any:
-    name = expect(message.header.get("kind"), str, "a message's kind")
-    if name not in kinds:
-        raise PeerError(f"a message is of the unknown kind {name[:40]!r}")
-    return build(kinds[name], {**message.header, "data": message.body}, f"a {name} message")
+    head, content = decode(message.header, kind, what)
+    return head, replace(content, data=message.body) if isinstance(content, Push | Chunk) else content

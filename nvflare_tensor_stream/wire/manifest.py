@@ -6,19 +6,22 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-import msgpack
+from msgspec import Meta
 
 from ..errors import PayloadError, PeerError
 from ..options import Options
 from ..system import collector
 from ..tensors.spec import NUMPY, SCALAR, TORCH, Spec, is_dtype
 from ..tensors.tree import Path, map_leaves
-from .message import WIRE_VERSION, expect, expect_row, unpack
+from .message import WIRE_VERSION, convert, decode, encode, expect
 
 MAX_DIMENSIONS = 32
 MAX_NAME_CHARS = 4096
+
+# A tensor's name, dtype, shape and kind, and the earlier tensor that it is tied to.
+_Row = tuple[str, str, tuple[int, ...], str, Annotated[int, Meta(ge=-1)]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Manifest:
     def pack(self) -> dict[str, Any]:
         """The rows are packed here, since NVFlare's serialiser would copy each of them, in Python, at both ends."""
         rows = [(s.name, s.dtype, s.shape, s.kind, self.ties.get(i, -1)) for i, s in enumerate(self.specs)]
-        lists = {"tensors": msgpack.packb(rows), "aliases": [list(pair) for pair in self.aliases.items()]}
+        lists = {"tensors": encode(rows), "aliases": [list(pair) for pair in self.aliases.items()]}
         return {"version": WIRE_VERSION, "tag": self.tag, **lists, "skeleton": self.skeleton}
 
     @classmethod
@@ -59,21 +62,7 @@ class Manifest:
         version = expect(packed, dict, "the manifest").get("version")
         if type(version) is not int or version != WIRE_VERSION:
             raise PeerError(f"the manifest is not in wire version {WIRE_VERSION}; install one release on all sites")
-        rows = expect(unpack(packed.get("tensors")), list, "the manifest's tensors")
-        check_limits(len(rows), 0, options)
-        specs: list[Spec] = []
-        ties = {}
-        for index, row in enumerate(rows):
-            spec, tie = _parse_row(row)
-            if tie != -1:
-                if (
-                    not 0 <= tie < index
-                    or tie in ties
-                    or (specs[tie].layout, specs[tie].kind) != (spec.layout, spec.kind)
-                ):
-                    raise PeerError(f"the manifest ties {spec.key!r} to a tensor that is not like it")
-                ties[index] = tie
-            specs.append(spec)
+        specs, ties = parse_rows(packed.get("tensors"), options)
         tag = expect(packed.get("tag"), str, "the manifest's tag")
         skeleton = expect(packed.get("skeleton"), dict, "the manifest's skeleton")
         manifest = cls(
@@ -81,6 +70,22 @@ class Manifest:
         )
         check_limits(len(specs), manifest.raw_bytes, options)
         return manifest
+
+
+def parse_rows(packed: Any, options: Options) -> tuple[list[Spec], dict[int, int]]:
+    """Returns the tensors that a manifest lists, and their ties."""
+    rows = decode(packed, list[_Row], "the manifest's list of tensors")
+    check_limits(len(rows), 0, options)
+    specs: list[Spec] = []
+    ties = {}
+    for index, (name, dtype, shape, kind, tie) in enumerate(rows):
+        spec = _spec_of(name, dtype, shape, kind)
+        if tie >= 0:
+            if tie >= index or tie in ties or (specs[tie].layout, specs[tie].kind) != (spec.layout, spec.kind):
+                raise PeerError(f"the manifest ties {spec.key!r} to a tensor that is not like it")
+            ties[index] = tie
+        specs.append(spec)
+    return specs, ties
 
 
 def marker(tag: str, index: int) -> str:
@@ -117,22 +122,21 @@ def _find_places(skeleton: dict[Any, Any], tag: str, count: int) -> tuple[dict[A
 
 
 def _parse_aliases(rows: Any, ties: dict[int, int]) -> dict[int, int]:
-    aliases = dict(expect_row(row, (int, int), "an alias") for row in expect(rows, list, "the manifest's aliases"))
+    aliases = dict(convert(rows, list[tuple[int, int]], "the manifest's list of aliases"))
     if any(first in aliases or ties.get(index) != ties.get(first, first) for index, first in aliases.items()):
         raise PeerError("the manifest gives one object to tensors that are not tied")
     return aliases
 
 
-def _parse_row(row: Any) -> tuple[Spec, int]:
-    name, dtype, shape, kind, tie = expect_row(row, (str, str, list, str, int), "a tensor in the manifest")
+def _spec_of(name: str, dtype: str, shape: tuple[int, ...], kind: str) -> Spec:
     if len(name) > MAX_NAME_CHARS:
         raise PeerError(f"a tensor's name in the manifest is longer than {MAX_NAME_CHARS} characters")
     if kind not in (TORCH, NUMPY, SCALAR) or not is_dtype(dtype, kind):
         raise PeerError(f"the manifest gives {name!r} an unknown dtype: {kind[:20]!r} {dtype[:40]!r}")
-    if len(shape) > (0 if kind == SCALAR else MAX_DIMENSIONS) or any(type(n) is not int or n < 0 for n in shape):
+    if len(shape) > (0 if kind == SCALAR else MAX_DIMENSIONS) or min(shape, default=0) < 0:
         raise PeerError(f"the manifest gives {name!r} an impossible shape")
-    spec = Spec(name, dtype, tuple(shape), kind)
+    spec = Spec(name, dtype, shape, kind)
     # An empty tensor has no bytes to limit, but its strides still have to fit 64 bits.
     if math.prod(n or 1 for n in shape) * spec.itemsize >= 1 << 62:
         raise PeerError(f"the manifest gives {name!r} an impossible shape")
-    return spec, tie
+    return spec

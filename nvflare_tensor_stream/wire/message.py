@@ -6,9 +6,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar, cast, get_origin, get_type_hints
+from typing import Any, TypeVar
 
-import msgpack
+import msgspec
 import xxhash
 
 from ..errors import PeerError, Retry
@@ -25,14 +25,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Message:
-    header: dict[str, Any]
+    header: bytes | memoryview
     body: Sequence[Any] = ()  # buffers, which arrive joined as one
 
     def pack(self) -> bytearray:
-        header = msgpack.packb(self.header)
-        packed = bytearray().join([_PREFIX.pack(0, 0, len(header)), header, *self.body])
+        packed = bytearray().join([_PREFIX.pack(0, 0, len(self.header)), self.header, *self.body])
         checksum = xxhash.xxh3_64(memoryview(packed)[_CHECKED_FROM:], WIRE_VERSION).intdigest()
-        _PREFIX.pack_into(packed, 0, WIRE_VERSION, checksum, len(header))
+        _PREFIX.pack_into(packed, 0, WIRE_VERSION, checksum, len(self.header))
         return packed
 
     @classmethod
@@ -47,37 +46,32 @@ class Message:
         if version != WIRE_VERSION:
             raise PeerError(f"a message is in wire version {version}, not {WIRE_VERSION}")
         end = _PREFIX.size + header_bytes
-        return cls(expect(unpack(view[_PREFIX.size : end]), dict, "a message's header"), [view[end:]])
+        return cls(view[_PREFIX.size : end], [view[end:]])
 
 
-def unpack(data: Any) -> Any:
+encode = msgspec.msgpack.encode
+
+
+def decode(data: Any, kind: Any, what: str) -> Any:
+    """Returns a peer's msgpack as a value of this type, or raises `PeerError`."""
     try:
-        return msgpack.unpackb(data)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise PeerError(f"a message is not valid msgpack ({type(error).__name__})") from None
+        return _decoder(kind).decode(data)
+    except (msgspec.DecodeError, TypeError, UnicodeError, RecursionError) as error:
+        raise PeerError(f"{what} is malformed: {error!s:.200}") from None
 
 
-def build(kind: type[T], fields: Any, what: str) -> T:
-    """A dataclass from a peer's map of its fields, each checked for its type. Any other key is ignored."""
-    given = expect(fields, dict, what)
-    hints = _types(cast(Any, kind))
-    return kind(**{name: expect(given.get(name), hint, f"{name!r} in {what}") for name, hint in hints.items()})
-
-
-def expect_row(row: Any, kinds: Sequence[type], what: str) -> list[Any]:
-    if len(expect(row, list, what)) != len(kinds):
-        raise PeerError(f"{what} does not have {len(kinds)} fields")
-    if tuple(map(type, row)) == kinds:
-        return list(row)
-    return [expect(value, kind, f"a field of {what}") for value, kind in zip(row, kinds, strict=True)]
+def convert(value: Any, kind: type[T], what: str) -> T:
+    """Does the same for the plain values that NVFlare has carried."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise PeerError(f"{what} is malformed: {error!s:.200}") from None
 
 
 def expect(value: Any, kind: type[T], what: str) -> T:
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+    if not isinstance(value, kind):
         raise PeerError(f"{what} should be of type {kind.__name__}, not {type(value).__name__}")
     return value
 
 
-@cache
-def _types(kind: Any) -> dict[str, type]:
-    return {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
+_decoder = cache(msgspec.msgpack.Decoder)

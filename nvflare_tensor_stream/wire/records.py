@@ -10,22 +10,21 @@ import struct
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-import msgpack
+from msgspec import Meta
 
 from ..codecs import TABLE
 from ..codecs.base import FLOATS, WIDTHS, Form
 from ..errors import PeerError
 from ..tensors.facts import Hash
+from .calls import Count
 from .manifest import MAX_DIMENSIONS
-from .message import expect_row, unpack
+from .message import decode, encode
 
 NO_REF = -1
 _HEAD = struct.Struct("<BI")
 _MOST_RECORD_BYTES = 16 << 20
-_ENTRY_TYPES = (int, str, list, int, int, str, bytes, int, bytes, bool, list, list)
-_TERMS_TYPES = (float, float, bool, bool)
 _LENGTH = struct.Struct("<I")
 MOST_STEPS = 32
 
@@ -77,7 +76,8 @@ class Plan(NamedTuple):
     reason: Reason = Reason.SPARED
     codec: str = ""
     base: bytes = b""  # the digest of the site's copy that this builds on, if any
-    ref: int = NO_REF  # the earlier tensor of a COPY; on the way up otherwise the task's tensor that is the base
+    # The earlier tensor of a COPY. On the way up it is otherwise the task's tensor that is the base.
+    ref: Annotated[int, Meta(ge=NO_REF)] = NO_REF
 
     @property
     def lossy(self) -> bool:
@@ -112,23 +112,14 @@ class Entry(NamedTuple):
     earlier: tuple[tuple[str, bytes], ...] = ()  # on the way down, the codec and preamble of each step before this one
 
     def pack(self) -> bytes:
-        packed: bytes = msgpack.packb((self.position, self.form.element, self.form.shape, *self.plan, *self[3:]))
-        return packed
+        return encode((self.position, self.form.element, self.form.shape, *self[2:]))
 
     @classmethod
     def parse(cls, packed: Any) -> Entry:
-        row = expect_row(unpack(packed), _ENTRY_TYPES, "an entry")
-        position, element, shape, method, reason, codec, base, ref, preamble, keep, terms, earlier = row
-        if position < 0 or ref < NO_REF or method not in _METHODS or reason not in _REASONS or element not in WIDTHS:
-            raise PeerError("an entry has an unknown method, reason or element type, or a bad reference")
-        if len(shape) > MAX_DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
-            raise PeerError("an entry has an impossible shape")
-        if len(earlier) >= MOST_STEPS:
-            raise PeerError("an entry has too many steps")
-        terms = Terms(*expect_row(terms, _TERMS_TYPES, "an entry's terms"))
-        earlier = tuple(tuple(expect_row(step, (str, bytes), "an entry's step")) for step in earlier)
-        plan = Plan(_METHODS[method], _REASONS[reason], codec, base, ref)
-        entry = cls(position, Form(element, tuple(shape)), plan, preamble, keep, terms, earlier)
+        position, element, shape, *rest = decode(packed, _EntryRow, "an entry")
+        if element not in WIDTHS:
+            raise PeerError(f"an entry has the unknown element type {element[:40]!r}")
+        entry = cls(position, Form(element, shape), *rest)
         for codec, _ in entry.steps:
             if codec not in TABLE or (TABLE[codec].lossy and element not in FLOATS):
                 raise PeerError(f"an entry has the codec {codec[:40]!r}, which is unknown or does not fit its elements")
@@ -140,8 +131,9 @@ class Entry(NamedTuple):
         return (*self.earlier, (self.plan.codec, self.preamble)) if self.plan.method == Method.FRAMES else ()
 
 
-_REASONS = {reason.value: reason for reason in Reason}
-_METHODS = {method.value: method for method in Method}
+_Shape = Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
+_Earlier = Annotated[tuple[tuple[str, bytes], ...], Meta(max_length=MOST_STEPS - 1)]
+_EntryRow = tuple[Count, str, _Shape, Plan, bytes, bool, Terms, _Earlier]
 
 
 def entry_checksum(entry: Entry, frames_digest: bytes = b"") -> bytes:
@@ -175,8 +167,8 @@ class Cutter:
         self._waiting: deque[Any] = deque()
         self._waiting_bytes = 0
 
-    def cut(self, records: Iterator[Record], room: int) -> tuple[list[Any], bool]:
-        """The next chunk, and whether it has the last of `records`."""
+    def cut(self, records: Iterator[Record | None], room: int) -> tuple[list[Any], bool]:
+        """Returns the next chunk, and whether it has all the records that there are for now, which None says."""
         chunk: list[Any] = []
         left = room
         while True:

@@ -135,7 +135,7 @@ def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, cod
             task = federation.fetch(site, model, audience="ab", packed=True, round=round)
             task.model["w0"] += change
             total.add(total.check(task.submit(task.model), lambda _: True, False, 1))
-        model = total.result({}, total.step_of(optimizer, model, None))
+        model = total.result({}, optimizer, model)
         weights["w0"].grad = -change
         reference.step()
     # Every update is the same, and so is what a codec loses of it.

@@ -53,11 +53,12 @@ def test_an_entry_comes_back_as_it_was():
         (1, "bytes4"),
         (2, [-1]),
         (2, [1] * 33),
-        (3, 9),
-        (4, 99),
-        (5, "gzip"),
-        (6, "text"),
-        (7, -2),
+        (3, [9, 0, "mxfp4", b"", 2]),
+        (3, [0, 99, "mxfp4", b"", 2]),
+        (3, [0, 0, "gzip", b"", 2]),
+        (3, [0, 0, "mxfp4", "text", 2]),
+        (3, [0, 0, "mxfp4", b"", -2]),
+        (7, [["mxfp4", b""]] * 32),
     ],
 )
 def test_an_impossible_entry_is_refused(field, value):

@@ -155,7 +155,7 @@ def tampered(packed, random, value):
     message = Message.parse(packed)
     records = [(kind, bytes(content)) for kind, content in Joiner().records(message.body[0])]
     if not records or random.random() < 0.2:
-        return Message(mutated(message.header, random, value), message.body).pack()
+        return Message(msgpack.packb(mutated(msgpack.unpackb(message.header), random, value)), message.body).pack()
     at = random.randrange(len(records))
     kind, content = records[at]
     if random.random() < 0.15:
@@ -170,7 +170,9 @@ def tampered(packed, random, value):
 
 @pytest.mark.slow
 @settings(fuzz, max_examples=400)
-@given(st.sampled_from(["raw", "zstd", "mxfp4", "compact"]), st.integers(0, 4), st.booleans(), randoms, junk)
+@given(
+    st.sampled_from(["raw", "lossless", "zstd", "mxfp4", "compact"]), st.integers(0, 4), st.booleans(), randoms, junk
+)
 def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_client, random, value):
     federation = Federation(tmp_path_factory.mktemp("fuzz"), codec=codec, window=1, max_bytes=1 << 24, timeout=3)
     first = federation.fetch("a", random_model(size=1100))
@@ -187,7 +189,7 @@ def test_malformed_messages_from_either_end(tmp_path_factory, codec, nth, from_c
         task = federation.fetch("a", model)
         trained = moved(task.model, 1, only=["w0", "w1"])
         result = task.submit(trained)
-        if codec in ("raw", "zstd"):
+        if codec in ("raw", "lossless", "zstd"):
             assert_same([task.model, result], [model, trained])
         most = 0.06 if codec == "compact" else 0.02
         assert all((result[name] - trained[name]).abs().max() < most for name in model)

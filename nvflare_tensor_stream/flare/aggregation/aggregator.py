@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nvflare.apis.event_type import EventType
@@ -25,21 +25,26 @@ from ...checkpoint.names import OtherNames, examples
 from ...checkpoint.ties import ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, PayloadError, StorageError, TensorStreamError
-from ...fold.mean import Mean
+from ...fold.early import EarlyFold, Round
+from ...fold.folding import Layout, Output
+from ...fold.mean import Begun, Mean
 from ...fold.optimizers import Optimizer
 from ...fold.parameters import parameters_of
 from ...options import Options, matcher, patterns
 from ...policy.fedavg import check_settings
 from ...scratch.folder import Folder
+from ...transfer.server.arrivals import Halted
+from ...transfer.server.next_model import NextModel
+from ...wire.calls import Outline
 from ..job.folders import SUMS, working_folder
 from ..job.workflow_facts import is_aborted, is_fedopt, known_parameters
 from ..patches import building, running
 from ..rounds.contributions import Contributions, steps_of
 from ..rounds.resume import KeepsOptimizer
 from ..rounds.supported import USE_OUR_OPTIMIZER
+from ..streaming.ahead import TakesPackedResults
 from ..streaming.base import server_site
 from ..streaming.sender import is_streamed
-from ..streaming.server_site import TakesPackedResults
 from .persistor import SafetensorsPersistor
 
 _NOT_WITH_FEDOPT = f"FedOpt would take DiskAggregator's weights for a difference; {USE_OUR_OPTIMIZER}"
@@ -87,6 +92,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self._files: Folder | None = None
         self.ties = None
         self.remainders = {}
+        self._early: EarlyFold | None = None
+        self._layout: Layout | None = None  # of the last round's fold
         self._lock = threading.Lock()
         self.reset_stats()
 
@@ -112,6 +119,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         if event_type in (EventType.START_WORKFLOW, EventType.END_RUN):
             self.restore_optimizer({})
             self.ties, self.remainders, self._stepped, self._only_averaged = None, {}, None, set()
+            self._early = self._layout = None
         if event_type == AppEventType.INITIAL_MODEL_LOADED and self._optimizer and self._is_in_use(fl_ctx):
             try:
                 self._parameters(fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)[ModelLearnableKey.WEIGHTS])
@@ -155,12 +163,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def _take(self, model: FLModel, steps: float) -> None:
         site = (model.meta or {}).get("client_name", "an unnamed site")
-        weight = float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * steps
-        excluded, differences = self._setting("exclude_vars"), model.params_type == ParamsType.DIFF
-
-        def wanted(name: Any) -> bool:
-            return not (excluded and re.search(excluded, str(name)))
-
+        weight, wanted, differences = self._weight(site, steps), self._wanted(), model.params_type == ParamsType.DIFF
         with self._lock:
             mean = self._mean = self._mean or self._new_mean()
             try:
@@ -175,7 +178,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             if not weight:
                 return
             try:
-                with self._folder().needing(mean.disk_bytes):
+                with self._folder().needing(mean.room_for()):
                     mean.add(update, site)
             except StorageError as error:  # a good result must not be left out in silence, so the round is lost
                 self._broken = error
@@ -183,6 +186,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             self._taken.add(site, weight, model)
 
     def aggregate_model(self) -> FLModel:
+        early, self._early = self._early, None
+        begun = early.hand_over() if early else None
         with self._lock:
             if is_aborted(self._context()):  # FedAvg may still ask, and would save the mean of the few results it has
                 self.reset_stats()
@@ -190,10 +195,32 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             if self._broken:
                 raise self._broken
             self._taken.check_any()
-            weights = self._fold(self._mean or self._new_mean())
+            weights = self._fold(self._mean or self._new_mean(), begun)
             mean = self._taken.mean(weights if is_streamed(self.fl_ctx) else dict(weights), ParamsType.FULL)
             self.reset_stats()
         return mean
+
+    def fold_ahead(self, model: NextModel, may_stop: Callable[[Any], bool], on_halt: Callable[[str], None]) -> None:
+        def settle(outlines: dict[str, Outline]) -> Round:
+            weights = {site: self._weight(site, outline.steps) for site, outline in outlines.items()}
+            taken = Contributions()
+            for site in filter(weights.get, outlines):
+                taken.add(site, weights[site], FLModel(metrics=outlines[site].metrics))
+            metrics = taken.mean(None, None).metrics or {}
+            common = set(metrics).intersection(*(outline.metrics or () for outline in outlines.values()))
+            if may_stop({name: metrics[name] for name in common}):
+                raise Halted("the round's metrics could end the run, by stop_cond")
+            with self._lock:
+                return Round(self._new_mean(), self._output(), self._layout, weights, self._wanted())
+
+        self._early = EarlyFold(model, settle, on_halt)
+
+    def _weight(self, site: str, steps: float) -> float:
+        return float((self._setting("aggregation_weights") or {}).get(site, 1.0)) * steps
+
+    def _wanted(self) -> Callable[[Any], bool]:
+        excluded = self._setting("exclude_vars")
+        return lambda name: not (excluded and re.search(excluded, str(name)))
 
     def _setting(self, name: str) -> Any:
         """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
@@ -232,21 +259,26 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self.ties, mean.remainders = mean.ties, self.remainders
         return mean
 
-    def _fold(self, mean: Mean) -> MappedWeights:
+    def _fold(self, mean: Mean, begun: Begun | None) -> MappedWeights:
+        with self._folder().needing(mean.room_for(self._optimizer)):
+            weights = mean.result(*self._output(), begun=begun)
+            if self._optimizer and mean.layout:
+                self._note_only_averaged(set(mean.changed_floats()) - mean.layout.trained)
+        self.remainders, self._layout = mean.remainders, mean.layout
+        return weights
+
+    def _output(self) -> Output:
         """A file that the job will save is written as a checkpoint, so that saving only has to name it."""
-        fl_ctx, optimizer = self._context(), self._optimizer
+        fl_ctx = self._context()
         round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume
         saves = resumes or any(isinstance(handler, SafetensorsPersistor) for handler in running.handlers(fl_ctx))
-        with self._folder().needing(mean.disk_bytes * (1 + len(optimizer.buffers if optimizer else ()))):
-            step = None
-            if optimizer:
-                parameters = self._parameters(self._global_model())
-                step = mean.step_of(optimizer, parameters, describe_model(round, []) if resumes else None)
-                self._note_only_averaged(set(mean.changed_floats()).difference(step.trained))
-            weights = mean.result(describe_model(round, mean.ties) if saves else None, step, kept=bool(resumes))
-        self.remainders = mean.remainders
-        return weights
+        return Output(
+            describe_model(round, self.ties or []) if saves else None,
+            self._optimizer,
+            self._parameters(self._global_model()) if self._optimizer else (),
+            describe_model(round, []) if resumes else None,
+        )
 
     def _global_model(self) -> dict[str, Any]:
         if any(map(is_fedopt, (running.controller(self._context()), *running.handlers(self._context())))):

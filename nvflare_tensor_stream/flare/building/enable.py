@@ -21,7 +21,7 @@ ALREADY_STREAMED = (
 @lists_options
 def enable_streaming(
     recipe: T,
-    codec: str = "raw",
+    codec: str = "lossless",
     *,
     bits: float | None = None,
     exact: Sequence[str] | None = None,

@@ -82,7 +82,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         name: str = "fedavg",
         num_rounds: int = 2,
         train_args: str = "",
-        codec: str = "raw",
+        codec: str = "lossless",
         lora: Any = None,
         dtype: Any = None,
         model_class: str | type | None = None,

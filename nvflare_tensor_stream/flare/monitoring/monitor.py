@@ -49,6 +49,16 @@ def route(me: str, peer: str, sending: bool, task: str) -> str:
     return f"{me} {'to' if sending else 'from'} {peer}, task {task}"
 
 
+def numbers_in(metrics: dict[Any, Any]) -> dict[str, float]:
+    """Returns the first of a result's metrics that are finite numbers."""
+    values = {}
+    for name, value in list(metrics.items())[:_MOST_METRICS]:
+        number = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(number, numbers.Real) and math.isfinite(number):
+            values[str(name)[:200]] = float(number)
+    return values
+
+
 class ServerMonitor:
     """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
 
@@ -75,7 +85,7 @@ class ServerMonitor:
         peaks: dict[str, Any] = {"site_peak_bytes": meter.site_peak_bytes, "server_peak_bytes": memory.peak_bytes()}
         rest: dict[str, Any] = {**figures, **peaks, "fallbacks": meter.fallbacks}
         rest |= {name: dict(getattr(meter, name)) for name in ("frame_bytes", "quantisable_bytes", "values")}
-        rest["training"] = task.training
+        rest |= {"training": task.training, "ahead_bytes": meter.ahead_bytes}
         rest |= {"site_disk_bytes": meter.site_disk_bytes, "server_disk_bytes": self._disk.peak_bytes()}
         self.add(journal.Transfer(time.time(), task.client, task.task_name, task.round, meter.direction, **rest))
         figures["bytes_per_second"] = meter.wire_bytes / max(meter.seconds, 1e-6)
@@ -91,12 +101,7 @@ class ServerMonitor:
         except ValueError:
             return
         reported = dxo.data if dxo.data_kind == DataKind.METRICS else dxo.get_meta_prop(MetaKey.INITIAL_METRICS)
-        values = {}
-        for name, value in list(reported.items())[:_MOST_METRICS] if isinstance(reported, dict) else ():
-            number = value.item() if getattr(value, "shape", None) == () else value
-            if isinstance(number, numbers.Real) and math.isfinite(number):
-                values[str(name)[:200]] = float(number)
-        if values:
+        if values := numbers_in(reported) if isinstance(reported, dict) else {}:
             self.add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
 
     def handover(self, task: Assignment, facts: Any) -> None:
@@ -111,6 +116,9 @@ class ServerMonitor:
 
     def unused(self, task: Assignment) -> None:
         self.add(journal.Unused(time.time(), task.client, task.task_name, task.round))
+
+    def not_ahead(self, round: int | None, why: str) -> None:
+        self.add(journal.NotAhead(time.time(), round, why))
 
     def unstreamed(self, why: str) -> None:
         log.warning(why)

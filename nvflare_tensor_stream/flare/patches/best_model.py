@@ -27,6 +27,19 @@ def is_best_so_far(workflow: Any, metrics: Mapping[str, Any]) -> bool:
     return metrics.get(metric) is not None and (best is None or bool(is_better(metrics[metric], best)))
 
 
+@BEST_MODEL.uses(_STOPPING, "stop_condition", "num_fl_rounds_without_improvement", "best_target_metric_value")
+def may_stop(workflow: Any, metrics: Mapping[str, Any] | None) -> bool:
+    """Tells whether a round with these metrics could end the run, and changes nothing."""
+    if not _has_stop_cond(workflow):
+        return False
+    metric, target, meets = workflow.stop_condition
+    if (value := (metrics or {}).get(metric)) is None:
+        return True  # a run that has never had the metric is stopped
+    improves = is_best_so_far(workflow, {metric: value}) and value != workflow.best_target_metric_value
+    is_patient = not workflow.patience or improves or workflow.num_fl_rounds_without_improvement + 1 < workflow.patience
+    return bool(meets(value, target)) or not is_patient
+
+
 @BEST_MODEL.uses(_STOPPING, "stop_condition")
 def stop_metric(workflow: Any) -> str:
     return str(workflow.stop_condition[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from nvflare.apis.controller_spec import ClientTask, OperatorMethod, Task, TaskOperatorKey
@@ -21,6 +22,7 @@ from ...policy.quorum import Quorum, RoundState, Tally
 from ..job.events import set_round
 from ..job.failures import explain, unexplained
 from ..patches import rounds
+from .outlook import Outlook
 
 _CHECK_SECONDS = 0.01
 # After a rejected result has lost a round, the others get as long again, within these limits. They are often rejected
@@ -61,6 +63,10 @@ class Sites:
 
     def close_round(self, round: int, used: set[str], left_out: set[str]) -> None:
         pass
+
+    def sending_ahead(self, fedavg: Any, outlook: Outlook) -> AbstractContextManager[None]:
+        """Returns the context within which a round collects and folds, and may meanwhile send its model ahead."""
+        return nullcontext()
 
 
 class Collection:

@@ -26,6 +26,7 @@ from ..job.workflow_facts import folds_on_disk, is_aborted
 from ..patches import rounds
 from .collecting import Collection, RoundFailed, Sites
 from .contributions import MemoryAggregator, describe_mean
+from .outlook import Outlook, obstacle_to_sending_ahead
 from .resume import Resumption
 from .stopping import Stopping
 
@@ -40,6 +41,7 @@ class Loop:
         self._fedavg = fedavg
         self._quorum = quorum
         self._checked: dict[Any, Any] | None = None  # stands in for the last model in `check_finite`
+        self._promised: list[str] = []  # sites that will be in the next round, unless they go
 
     def run(self) -> None:
         fedavg = self._fedavg
@@ -49,8 +51,9 @@ class Loop:
             for number in numbers:
                 self._announce(model, number)
                 sites = fedavg.sample_clients(fedavg.num_clients)
-                used = self._collect(model, sites, aggregator)
-                mean = self._fold(aggregator, len(used))
+                with self.sites.sending_ahead(fedavg, self._look_ahead(sites, number == numbers[-1])):
+                    used = self._collect(model, sites, aggregator)
+                    mean = self._fold(aggregator, len(used))
                 is_last = stopping.judge(mean)  # the metrics are of the model that was sent, so it may be the best
                 model = fedavg.update_model(model, mean)
                 self._check(model)
@@ -71,7 +74,12 @@ class Loop:
         count = min(count or len(sites), len(sites))
         if len(present) < self._quorum.needs(count):
             return sites
-        return random.sample(present, count) if count < len(present) else present
+        if count >= len(present):
+            return present
+        promised = [site for site in self._promised if site in present]
+        return promised + random.sample(
+            [site for site in present if site not in promised], max(count - len(promised), 0)
+        )
 
     def past(self, site: str) -> Past | None:
         """Returns what a site is told with its task, if this loop may have let it miss the first rounds."""
@@ -121,6 +129,13 @@ class Loop:
             set_round(number, fl_ctx)
         set_fedprox_metadata(model, fedavg.fedprox_mu)
         fedavg.event(AppEventType.ROUND_STARTED)
+
+    def _look_ahead(self, sites: list[str], is_last: bool) -> Outlook:
+        """Chooses the next round's sites now, if its model may go ahead to them."""
+        obstacle, self._promised = obstacle_to_sending_ahead(self._fedavg, self._quorum, sites), []
+        if not (obstacle or is_last):
+            self._promised = self.sample(self._fedavg.num_clients)
+        return Outlook(sites, self._promised, obstacle)
 
     def _collect(self, model: FLModel, sites: list[str], aggregator: Any) -> set[str]:
         """Sends the model, and gives the aggregator each result. Returns the sites whose results it accepted."""

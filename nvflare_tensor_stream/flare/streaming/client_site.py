@@ -23,7 +23,7 @@ from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
-from ...wire.message import build, expect
+from ...wire.message import convert, expect
 from ...wire.past import Past
 from ...wire.ticket import Ticket
 from ..job import job_facts
@@ -131,10 +131,10 @@ class ClientSite:
                 raise ConfigError(str(problem))
             if "past" in header and not self._has_trained:
                 round = fl_ctx.get_prop(FLContextKey.TASK_DATA).get_header(AppConstants.CURRENT_ROUND)
-                pulled.missed = late_start.check_site(build(Past, header["past"], "the run's past"), round, fl_ctx)
+                pulled.missed = late_start.check_site(convert(header["past"], Past, "the run's past"), round, fl_ctx)
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
-                pulled.transfers = self._open(Ticket.parse(header["ticket"]), fl_ctx)
+                pulled.transfers = self._open(convert(header["ticket"], Ticket, "the task's ticket"), fl_ctx)
         except Exception as error:
             self.stop_task(error, fl_ctx)
         return pulled

@@ -7,10 +7,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from nvflare.apis.dxo import MetaKey, from_shareable
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.app_common.abstract.fl_model import FLModel
 
 from ... import PACKAGE
 from ...errors import PayloadError, TaskOver
@@ -23,8 +25,9 @@ from ...wire.calls import UP
 from ..job.events import CLIENT, SERVER, on
 from ..messages.envelope import KEY, content_of, model_kind, replace_content
 from ..messages.payload import find_tensors, split
-from ..monitoring.monitor import log
+from ..monitoring.monitor import log, numbers_in
 from ..patches import running, streaming
+from ..rounds.contributions import steps_of
 from .base import StreamComponent
 from .client_site import ClientSite
 from .filter_turns import Turn
@@ -88,7 +91,8 @@ class TensorSender(StreamComponent):
             manifest, tensors = split(content_of(result))
             if not tensors:
                 return
-            outgoing = Outgoing(manifest, tensors, model_kind(result))
+            kind = model_kind(result)
+            outgoing = Outgoing(manifest, tensors, kind, *(_weighing(result) if kind else ()))
             site.log_transfer(transfers.upload(outgoing, site.link(UP, fl_ctx)), fl_ctx)
             envelope = {KEY: manifest.pack()}
         except Exception as error:
@@ -130,6 +134,13 @@ def _take_tensors(unfiltered: _Unfiltered, fl_ctx: FLContext) -> TaskData | None
     return TaskData(
         manifest, tensors, weights, audience, replaced, notes, unfiltered.digests, lambda: bool(turn and turn.shared)
     )
+
+
+def _weighing(result: Shareable) -> tuple[float, dict[str, float] | None]:
+    """Returns a result's count of steps, and its numeric metrics."""
+    meta = from_shareable(result).get_meta_props() or {}
+    metrics = meta.get(MetaKey.INITIAL_METRICS)
+    return steps_of(FLModel(meta=dict(meta))), numbers_in(metrics) if isinstance(metrics, dict) else None
 
 
 def _carriable(content: dict[Any, Any]) -> list[TensorBytes]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from msgspec import to_builtins
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
@@ -37,8 +38,10 @@ from ..monitoring.recorder import GOOD_CODES
 from ..patches import resume, running, streaming
 from ..rounds.collecting import Miss, Sites
 from ..rounds.loop import give_loop, loop_of
+from ..rounds.outlook import NO_LOOP, Outlook
 from ..rounds.resume import Resumption
 from ..rounds.supported import unresumable
+from .ahead import TakesPackedResults, sending_ahead
 from .filter_turns import FilterTurns
 from .pacing import ServerPacing
 from .reach import NOTHING_STREAMED, out_of_reach
@@ -46,12 +49,6 @@ from .roll_call import RollCall
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
 _LATE = "nvflare_tensor_stream_late"
-
-
-class TakesPackedResults:
-    """An aggregator of this kind is given `PackedParams`."""
-
-    optimizer: str | None
 
 
 class ServerSite(Sites):
@@ -89,12 +86,12 @@ class ServerSite(Sites):
         self._answered.pop(task.client, None)
         header: dict[str, Any] = {"greeting": self._greeting.fields}
         if (loop := loop_of(running.controller(fl_ctx))) and (past := loop.past(task.client)):
-            header["past"] = asdict(past)
+            header["past"] = to_builtins(past)
         problem = self._greeting.mismatch("the server", task.client, theirs)
         if not problem and self.options.streams(task.task_name):
             try:
                 message_bytes = self._greeting.message_bytes(theirs or {})
-                header["ticket"] = self.server.assign(task, take_tensors(), message_bytes).pack()
+                header["ticket"] = to_builtins(self.server.assign(task, take_tensors(), message_bytes))
                 header["address"] = fl_ctx.get_engine().get_cell().get_fqcn()
             except Exception as error:  # NVFlare would log it and send the task anyway
                 problem = f"cannot send task {task.task_name} to {task.client}: {explain(error)}"
@@ -143,6 +140,10 @@ class ServerSite(Sites):
                 self.note_unused(site)
         self._monitor.add(Closed(time.time(), round, sorted(used), sorted(left_out)))
 
+    def sending_ahead(self, fedavg: Any, outlook: Outlook) -> AbstractContextManager[None]:
+        note_off = partial(self._monitor.not_ahead, fedavg.current_round)
+        return sending_ahead(self.server.ahead, self.options, fedavg, outlook, note_off)
+
     def note_only_averaged(self, names: list[str]) -> None:
         self._monitor.averaged(names)
 
@@ -188,6 +189,8 @@ class ServerSite(Sites):
     @on(SERVER, EventType.START_WORKFLOW)
     def _start_workflow(self, fl_ctx: FLContext) -> None:
         self.server.start_over()
+        if not any(map(loop_of, running.workflows(fl_ctx))):
+            self._monitor.not_ahead(None, NO_LOOP)
 
     @on(SERVER, EventType.AFTER_TASK_RESULT_FILTER)
     def _note_result(self, fl_ctx: FLContext) -> None:

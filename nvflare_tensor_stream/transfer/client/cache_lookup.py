@@ -50,7 +50,7 @@ class CacheLookup:
                 asked.append(batch := _batch(unasked, specs, caller.room // HASH_BYTES))
                 caller.send(Identify(batch), HASH_BYTES * len(batch))
             batch, hashes = asked.popleft(), expect(caller.receive(), Hashes, "the reply to an identify").hashes
-            if len(hashes) != len(batch) or any(type(each) is not bytes or len(each) != 32 for each in hashes):
+            if len(hashes) != len(batch):
                 raise PeerError("the server's hashes do not fit the tensors that were asked about")
             for index, content in zip(batch, hashes, strict=True):
                 self._offered[index] = content

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...codecs import Target
+from ...codecs import RAW, Target
 from ...errors import StorageError
 from ...options import LEAN_CHUNK_BYTES, MAX_CHUNK_BYTES, Options
 from ...scratch.buffers import Buffers
@@ -30,6 +30,7 @@ from ..link.window import Window
 from .cache_lookup import LocalModel
 from .destinations import Destinations, Recipient
 from .download import Download, Received
+from .prefetch import Prefetch
 from .result_pass import Settings
 from .upload import Outgoing, Upload
 
@@ -47,7 +48,8 @@ class Client:
         self.hub_cache: Callable[[str], Sequence[LocalModel]] | None = None  # what the site has of a named model
         self.buffers = Buffers()
         self.pages = WarmPages()
-        self.pool = Pool()
+        self.pool, self.prefetch_pool = Pool(), Pool()
+        self.prefetch: Prefetch | None = None  # from an upload's start until the next download
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
         self.trainer_peak_bytes = 0  # of a trainer in a process of its own
         self._copies: Copies | None = None
@@ -55,16 +57,10 @@ class Client:
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
         if self._copies is None or self._copies.run != ticket.run:
             self._copies = Copies(self.folder, ticket.run)
-            for window in self.windows.values():
-                window.slow = ticket.slow
         self._copies.take_back()
         self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         return ClientTask(self, self._copies, ticket, aborted, on_progress)
-
-    def is_slow(self) -> bool:
-        """Whether exact tensors are to be compressed. A download that brought nothing has not measured its half."""
-        return any(window.slow for window in self.windows.values())
 
     def end_task(self) -> None:
         """Deletes the files that only the last task needed, and whatever its trainer left in the folder."""
@@ -75,7 +71,10 @@ class Client:
     def close(self) -> None:
         self.buffers.take([])
         self.pages.keep([])
+        if self.prefetch:
+            self.prefetch.cancel()
         self.pool.close()
+        self.prefetch_pool.close()
         self.folder.remove()
 
 
@@ -96,6 +95,7 @@ class ClientTask:
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
+        self._source: tuple[Manifest, Send] | None = None  # of the download
         self.spare_files: list[DiskFile] = []
         self._stamps: dict[Path, tuple[int, int]] = {}
 
@@ -103,16 +103,22 @@ class ClientTask:
         """`external` says that the tensors are for a trainer in a process of its own."""
         options = self._client.options
         with self._transfer(DOWN, manifest, send) as (caller, meter):
-            client, recipient = self._client, Recipient(external, self._ticket.training)
+            client, training = self._client, self._ticket.training
+            prefetch, client.prefetch = client.prefetch, None
+            ahead = prefetch.finish() if prefetch else {}
+            recipient = Recipient(external, training, sum(blob.extent.nbytes for blob in ahead.values()))
+            keeps_bases = self._make_room(manifest.distinct_bytes) and options.codec != RAW
             places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
-            download = Download(manifest, self._ticket.training, self._copies, places, workers(options.threads))
+            download = Download(manifest, training, self._copies, places, workers(options.threads), ahead, keeps_bases)
             if (models := self._first_models()) or client.cache:
                 download.look_up(client.cache.open() if client.cache else None, models, caller)
             download.run(caller, options, meter)
             client.pages.release(math.inf)  # the trainer's result may need their room
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
-        self._received = download.received()
+        if prefetch:
+            meter.absorb(prefetch.meter, 0)
+        self._received, self._source = download.received(), (manifest, send)
         self.spare_files = places.spare
         self._stamps = _stamps(file.path for file in places.files())
         return tensors, meter
@@ -133,10 +139,11 @@ class ClientTask:
     def upload(self, result: Outgoing, send: Send) -> Meter:
         manifest, training = result.manifest, self._ticket.training
         self._client.buffers.note_returned(result.tensors)
-        with self._transfer(UP, manifest, send) as (caller, meter):
+        opposite = self._client.windows[DOWN] if self._start_prefetch() else None
+        with self._transfer(UP, manifest, send, opposite) as (caller, meter):
             options = self._client.options
             target = Target(self._ticket.error, options.bits or 0.0, unbiased=True)
-            settings = Settings(options, target, workers(options.threads), caller.is_slow)
+            settings = Settings(options, target, workers(options.threads), final=self._ticket.outlined)
             upload = Upload(result, self._received, self._ticket, self._copies, settings)
             meter.advance(manifest.raw_bytes - manifest.distinct_bytes, skipped=True)
             indices = list(manifest.distinct)
@@ -147,6 +154,31 @@ class ClientTask:
                 upload.commit()
         return meter
 
+    def _start_prefetch(self) -> bool:
+        """Starts to fetch the next model, if the server offers it and the folder has room for it."""
+        client, ticket = self._client, self._ticket
+        if client.prefetch:
+            client.prefetch.cancel()
+        client.prefetch = None
+        with contextlib.suppress(OSError):  # the upload will say what is wrong
+            if ticket.ahead and self._source and client.folder.has_room(self._source[0].raw_bytes):
+                (manifest, send), windows = self._source, client.windows
+                link = Link(send, windows[DOWN], client.prefetch_pool, self._aborted, client.clock, windows[UP])
+                caller = Caller(link, ticket.ahead, ticket.message_bytes, client.options)
+                bases = {name: received.copy for name, received in self._received.items()}
+                client.prefetch = Prefetch(manifest, bases, client.folder, caller, client.options)
+        return client.prefetch is not None
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Tells whether there is room for exact bases. If there is none, the copies that only save bytes give way."""
+        copies = self._copies
+        if self._client.folder.has_room(nbytes) or (self._ticket.training and not copies.evaluated):
+            return True
+        if not self._ticket.training:
+            copies.trained = {name: blob for name, blob in copies.trained.items() if name not in copies.changing}
+            copies.save()
+        return False
+
     def _first_models(self) -> Sequence[LocalModel]:
         """After its first task a site holds all that training has not changed."""
         copies, find = self._copies, self._client.hub_cache
@@ -154,10 +186,12 @@ class ClientTask:
         return find(self._ticket.hub_model) if find and first and self._ticket.hub_model else ()
 
     @contextlib.contextmanager
-    def _transfer(self, direction: str, manifest: Manifest, send: Send) -> Iterator[tuple[Caller, Meter]]:
+    def _transfer(
+        self, direction: str, manifest: Manifest, send: Send, opposite: Window | None = None
+    ) -> Iterator[tuple[Caller, Meter]]:
         client = self._client
-        link = Link(send, client.windows[direction], client.is_slow, client.pool, self._aborted, client.clock)
-        caller = Caller(link, self._ticket, self._client.options)
+        link = Link(send, client.windows[direction], client.pool, self._aborted, client.clock, opposite)
+        caller = Caller(link, self._ticket.token, self._ticket.message_bytes, client.options)
         meter = Meter(direction, manifest.raw_bytes, self._on_progress)
         memory.peak_bytes()
         collector.note_garbage(manifest.distinct_bytes)
@@ -178,7 +212,7 @@ class ClientTask:
     def _finish(self, caller: Caller, meter: Meter) -> Verdict:
         peak_bytes = memory.peak_bytes() + self._client.trainer_peak_bytes
         disk_bytes = self._client.folder.usage.peak_bytes()
-        caller.send(Finish(caller.retries, meter.error, peak_bytes, disk_bytes, caller.is_slow()))
+        caller.send(Finish(caller.retries, meter.error, peak_bytes, disk_bytes))
         while caller.in_flight > 1:
             caller.receive()
         return expect(caller.receive(), Verdict, "the server's last answer")

@@ -24,6 +24,7 @@ Place = Memory | Extent
 class Recipient(NamedTuple):
     external: bool  # the task is for a trainer in a process of its own
     training: bool
+    present_bytes: int  # of the task's tensors, which came ahead and need no more room
 
 
 class Destinations:
@@ -44,7 +45,7 @@ class Destinations:
             _check_memory(sum(spec.nbytes for index, spec in enumerate(specs) if index not in manifest.aliases))
             large = (index for index in in_files if specs[index].nbytes >= OWN_FILE_BYTES)
             in_files = {index for index in large if specs[index].name not in buffers.written}
-            if in_files and not folder.has_room(manifest.distinct_bytes):
+            if in_files and not folder.has_room(manifest.distinct_bytes - recipient.present_bytes):
                 in_files = set()
         self._manifest = manifest
         self._buffers = buffers

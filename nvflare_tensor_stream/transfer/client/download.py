@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from ...wire.message import expect
 from ...wire.records import Entry, Method, Terms
 from ..link.caller import Caller
 from ..link.meter import Meter
-from ..receiving import Rebuild, Receiver, Sink
+from ..receiving import Callbacks, Rebuild, Receiver, Sink
 from .cache_lookup import CacheLookup, LocalModel
 from .destinations import Destinations
 
@@ -46,7 +46,7 @@ class Received(NamedTuple):
     first_bytes: bytes
     terms: Terms
     copy: Blob | None  # if the site has stored it
-    keep: bool  # the job's codec takes differences from it, in both directions
+    keep: bool  # the job's lossy codec takes differences from it, in both directions
 
     @property
     def base(self) -> Blob | None:
@@ -55,13 +55,8 @@ class Received(NamedTuple):
 
     @property
     def exact_base(self) -> Blob | None:
-        """For an XOR on a slow link."""
+        """For an exact codec."""
         return self.copy if self.terms.exact else None
-
-
-class _Callbacks(NamedTuple):
-    put: Callable[[int, int, Any], None]
-    end: Callable[[bytes], None]
 
 
 class Download:
@@ -70,8 +65,16 @@ class Download:
     """
 
     def __init__(
-        self, manifest: Manifest, training: bool, copies: Copies, places: Destinations, workers: Workers
+        self,
+        manifest: Manifest,
+        training: bool,
+        copies: Copies,
+        places: Destinations,
+        workers: Workers,
+        ahead: dict[str, Blob],  # what came before the task, in temporary files
+        keeps_bases: bool,  # every tensor is stored, as the base of an exact codec
     ) -> None:
+        self._ahead, self._keeps_bases = ahead, keeps_bases
         self._manifest = manifest
         self._training = training
         self._copies = copies
@@ -128,10 +131,10 @@ class Download:
             most_to_come = self._missing_bytes + _FRAMING_BYTES * len(self._missing)
             while caller.has_room() and (self._unasked or caller.reserved_bytes < most_to_come):
                 room = caller.room
-                caller.send(Pull(self._wants(room // WANT_BYTES), room, caller.is_slow()), room)
+                caller.send(Pull(self._wants(room // WANT_BYTES), room), room)
             chunk = expect(caller.receive(), Chunk, "the reply to a pull")
             exhausted = not (self._unasked or caller.in_flight) and chunk.drained
-            receiver.feed(chunk.data[0], partial(self._begin, slow=caller.is_slow()))
+            receiver.feed(chunk.data[0], self._begin)
             if chunk.drained:
                 receiver.flush()
             self._commit(everything=False)
@@ -139,7 +142,7 @@ class Download:
                 raise PeerError("the stream ended before all its tensors")
         receiver.check_ended()
 
-    def _begin(self, entry: Entry, *, slow: bool) -> Sink:
+    def _begin(self, entry: Entry) -> Sink:
         index, plan = entry.position, entry.plan
         if index not in self._missing or entry.form != self._manifest.specs[index].form:
             raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
@@ -161,9 +164,9 @@ class Download:
             rebuild = Rebuild(entry, base, None)
         else:
             rebuild = Rebuild(entry, base, None if cached and plan.method == Method.HELD else self._places.new(index))
-        return _Callbacks(rebuild.put, partial(self._end, entry, rebuild, held, slow))
+        return Callbacks(rebuild.put, partial(self._end, entry, rebuild, held))
 
-    def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, slow: bool, checksum: bytes) -> None:
+    def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
         """`blob` is the stored copy, if that is already right."""
         index, spec, data = entry.position, self._manifest.specs[entry.position], self._places.current(entry.position)
         if rebuild.digest.value() != checksum:
@@ -171,9 +174,13 @@ class Download:
             return
         self._missing.remove(index)
         self._missing_bytes -= spec.nbytes
-        lasting = spec.name not in self._copies.changing
-        if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or slow or lasting or not self._training):
+        lasting, came_ahead = spec.name not in self._copies.changing, self._ahead.pop(spec.name, None)
+        if blob and blob is came_ahead:
+            blob = self._take_over(spec, blob)
+        if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or self._keeps_bases or lasting or not self._training):
             self._kept[spec.name] = blob or self._store(index, checksum)
+            if blob and blob is came_ahead:
+                self._writes.append((spec.name, blob, Job(lambda: None, 0)))
         if self._lookup and lasting and _may_last(entry):
             self._lookup.keep(index, spec, data)
         start, copy = first_bytes(data, spec.form), self._kept.get(spec.name)
@@ -207,8 +214,11 @@ class Download:
         return [blob.digest for blob in self._held(self._manifest.specs[index])]
 
     def _held(self, spec: Spec) -> list[Blob]:
-        blobs = self._copies.trained.get(spec.name), self._copies.evaluated.get(spec.name)
+        blobs = (shelf.get(spec.name) for shelf in self._shelves())
         return [blob for blob in blobs if blob and blob.extent.nbytes == spec.nbytes]
+
+    def _shelves(self) -> tuple[dict[str, Blob], ...]:
+        return self._copies.trained, self._copies.evaluated, self._ahead
 
     def _store(self, index: int, digest: bytes) -> Blob:
         spec, place = self._manifest.specs[index], self._places.current(index)
@@ -218,6 +228,13 @@ class Download:
             extent = self._room_for(spec)
             job = self._workers.submit(lambda: extent.write(0, place.read(0, spec.nbytes)), spec.nbytes)
         self._writes.append((spec.name, blob := Blob(extent, digest), job))
+        return blob
+
+    def _take_over(self, spec: Spec, blob: Blob) -> Blob | None:
+        """Returns a tensor that came ahead as a copy, unless it shares its file with others."""
+        if spec.nbytes < OWN_FILE_BYTES:
+            return None
+        self._copies.folder.keep(blob.extent.file)
         return blob
 
     def _room_for(self, spec: Spec) -> Extent:
@@ -238,7 +255,7 @@ class Download:
             )
         if entry.plan.base:
             log.warning("the stored copy of %r is damaged, and is fetched again", spec.key)
-        for copies in (self._copies.trained, self._copies.evaluated):
+        for copies in self._shelves():
             if blob := copies.get(spec.name):
                 copies[spec.name] = blob._replace(digest=b"")  # its place serves again
         self._asked_again.add(entry.position)

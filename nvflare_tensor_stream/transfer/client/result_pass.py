@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...codecs import RAW, Target, encoder_for
@@ -11,11 +11,11 @@ from ...codecs.differences import as_base
 from ...options import Options
 from ...policy.plan import MIN_HELD_BYTES, SMALL, Returned, plan_upload
 from ...policy.steps import kind_of_step
-from ...scratch.blobs import Checked, Unchecked
+from ...scratch.blobs import Checked
 from ...system.workers import Workers
 from ...tensors.facts import Digest, inspect
 from ...wire.records import Entry, Method, Reason, Terms, entry_checksum
-from ..encoding import Encoding, Loss, RawFrames
+from ..encoding import Encoding, Loss, step_size
 from .download import Received
 
 # A tensor up to this size is encoded whole before any of it is sent, so a plan that fails costs no bytes.
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     options: Options
     target: Target
     workers: Workers
-    is_slow: Callable[[], bool]
+    final: bool = False  # the server folds frames as they arrive, so none is sent whose plan could yet fail
 
 
 class ResultTensor(NamedTuple):
@@ -39,13 +39,17 @@ class ResultTensor(NamedTuple):
 
 
 def start_pass(tensor: ResultTensor, settings: Settings) -> Pass:
-    """A pass that is ready to send. Only that of a large or a raw tensor may yet need another plan."""
+    """Returns a pass that is ready to send. Only that of a large tensor may yet need another plan."""
     while True:
         current = Pass(tensor, settings)
-        if tensor.form.nbytes > _MOST_AHEAD_BYTES or isinstance(current.frames, RawFrames):
+        if current.entry.plan.codec == RAW:
             return current
-        current.frames = iter(list(current.frames))
-        if (again := current.plan_again()) is None:
+        if tensor.form.nbytes <= _MOST_AHEAD_BYTES:
+            current.frames = iter(list(current.frames))
+            again = current.plan_again()
+        else:
+            again = current.foresee(settings.workers) if settings.final else None
+        if again is None:
             return current
         tensor = again
 
@@ -64,36 +68,45 @@ class Pass:
         self._sent = Digest(form)
         self._base: Checked | None = None
         self._encoding: Encoding | None = None
-        base: Readable | None = None
-        if plan.codec == RAW:
-            if known.exact_base and given and given.copy:
-                base = as_base(Unchecked(given.copy.extent), given.spec.form, form)
-            self.frames = RawFrames(source, form, base, bool if plan == SMALL else settings.is_slow)
-        elif plan.method == Method.FRAMES:
+        self._widened: Readable | None = None  # the base, in the result's type
+        if plan.method == Method.FRAMES:
             if plan.base and given and given.copy:
                 self._base = Checked(*given.copy, given.spec.form)
-                base = as_base(self._base, given.spec.form, form)
+                self._widened = as_base(self._base, given.spec.form, form)
             self._most_step = terms.most_large_step if plan.reason == Reason.LARGE else terms.most_step
             codec = encoder_for(plan.codec, form, settings.target)
-            self._encoding = Encoding(codec, source, base, most_step=self._most_step, same_zeros=terms.same_zeros)
+            self._encoding = Encoding(
+                codec, source, self._widened, most_step=self._most_step, same_zeros=terms.same_zeros
+            )
             self.entry, self.loss = self.entry._replace(preamble=codec.preamble), self._encoding.loss
             frames = self._encoding.frames(settings.workers)
             self.frames = _hashed(frames, form, self._sent) if plan.lossy else frames
 
     def plan_again(self) -> ResultTensor | None:
         """After the last frame: the tensor with what the pass has learnt of it, if its plan has failed."""
-        known, encoding = self.tensor.known, self._encoding
-        if encoding and not encoding.complete:
-            too_large = encoding.step > self._most_step
-            known = known._replace(reason=kind_of_step(encoding.step, self._terms) if too_large else Reason.EXTREME)
-        elif self._base and not self._base.intact():
-            known = known._replace(reason=Reason.NO_BASE, stored=False, exact_base=False)
-            return self.tensor._replace(known=known, damaged_base=True)
-        elif isinstance(self.frames, RawFrames) and self.frames.abandoned:
-            known = known._replace(slow=True)
-        else:
-            return None
-        return self.tensor._replace(known=known)
+        if (encoding := self._encoding) and not encoding.complete:
+            return self._after_step(encoding.step if encoding.step > self._most_step else None)
+        return self._without_base() if self._base and not self._base.intact() else None
+
+    def foresee(self, workers: Workers) -> ResultTensor | None:
+        """Returns before the first frame what `plan_again` would after the last, for one more read of the tensor."""
+        form, source = self.tensor.form, self.tensor.source
+        if self.entry.plan.lossy:
+            if (step := step_size(form, source, self._widened, workers)) is None or step > self._most_step:
+                return self._after_step(step)
+        elif self._widened:
+            for span in form.pieces():
+                self._widened.read(*span)
+        return self._without_base() if self._base and not self._base.intact() else None
+
+    def _after_step(self, step: float | None) -> ResultTensor:
+        """Returns the tensor as it is known to have so large a step, or with None an extreme value."""
+        reason = Reason.EXTREME if step is None else kind_of_step(step, self._terms)
+        return self.tensor._replace(known=self.tensor.known._replace(reason=reason))
+
+    def _without_base(self) -> ResultTensor:
+        known = self.tensor.known._replace(reason=Reason.NO_BASE, stored=False, exact_base=False)
+        return self.tensor._replace(known=known, damaged_base=True)
 
     def checksum(self) -> bytes:
         plan, facts = self.entry.plan, self.tensor.known.facts

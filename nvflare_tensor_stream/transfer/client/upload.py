@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ...codecs.base import Readable
+from ...codecs import RAW
+from ...codecs.base import Readable, spans
 from ...codecs.differences import can_be_base
 from ...errors import PayloadError, PeerError
 from ...policy.plan import DIFFERENCES, MIN_HELD_BYTES, Returned, lossy_tensors
@@ -17,9 +18,9 @@ from ...scratch.copies import Copies
 from ...system import collector
 from ...tensors.facts import first_bytes, inspect, is_signed
 from ...tensors.spec import Spec, TensorBytes
-from ...wire.calls import Opening, Push, Taken, Verdict
+from ...wire.calls import MOST_OUTLINE_BYTES, Opening, Outline, Push, Taken, Verdict
 from ...wire.manifest import Manifest
-from ...wire.message import expect
+from ...wire.message import encode, expect
 from ...wire.records import Entry, Method, Plan, Reason
 from ...wire.ticket import Ticket
 from ..encoding import Loss
@@ -41,6 +42,8 @@ class Outgoing(NamedTuple):
     manifest: Manifest
     tensors: Sequence[TensorBytes]
     kind: str | None  # WEIGHTS or DIFFERENCES for a model that may be quantised, and None for anything else
+    steps: float = 1.0  # by which the server weighs it
+    metrics: dict[str, float] | None = None
 
 
 class _Sent(NamedTuple):
@@ -60,7 +63,9 @@ class Upload:
         self._training = ticket.training
         self._copies = copies
         self._settings = settings
-        self._opening = vars(Opening(manifest.tag, len(result.tensors), manifest.distinct_bytes, manifest.raw_bytes))
+        sizes = len(result.tensors), manifest.distinct_bytes, manifest.raw_bytes
+        self._outline = _outline_of(result) if ticket.outlined and result.kind else b""
+        self._opening: Opening | None = Opening(manifest.tag, *sizes, len(self._outline))
         self._sent: dict[int, _Sent] = {}
         self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
         self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
@@ -71,14 +76,15 @@ class Upload:
         if self._opening and self._manifest.raw_bytes > _MOST_UNANNOUNCED_BYTES:
             self._push([], caller)
             expect(caller.receive(), Taken, "the reply to a push")
+        outline, self._outline = memoryview(self._outline), b""
+        for start, length in spans(len(outline), caller.room):
+            self._push([outline[start : start + length]], caller)
         sender, drained = Sender(meter, self._settings.workers), False
         for index in indices:
             sender.add(partial(self._prepare, index), self._manifest.specs[index].nbytes)
         try:
             while not drained:
                 chunk, drained = sender.cut(caller.room)
-                while caller.has_reply() or not caller.has_room():
-                    expect(caller.receive(), Taken, "the reply to a push")
                 self._push(chunk, caller)
         finally:
             sender.close()
@@ -90,7 +96,7 @@ class Upload:
         meter.error = loss.relative
 
     def left_to_send(self, verdict: Verdict) -> list[int]:
-        if any(type(index) is not int or index not in self._sent for index in (*verdict.wrong, *verdict.again)):
+        if any(index not in self._sent for index in (*verdict.wrong, *verdict.again)):
             raise PeerError("the server's verdict is on a tensor that was not sent")
         if verdict.wrong:
             key = self._manifest.specs[verdict.wrong[0]].key
@@ -115,13 +121,15 @@ class Upload:
             elif not (sent.plan.method == Method.ZERO and self._differences):
                 copies.changing.add(name)
                 given = self._received.get(name)
-                if not (given and (given.base or (given.exact_base and self._settings.is_slow()))):
+                if not (given and (given.base or (given.exact_base and self._settings.options.codec != RAW))):
                     copies.trained.pop(name, None)
         copies.save()
 
     def _push(self, chunk: list[memoryview], caller: Caller) -> None:
+        while caller.has_reply() or not caller.has_room():
+            expect(caller.receive(), Taken, "the reply to a push")
         caller.send(Push(self._opening, chunk), sum(map(len, chunk)))
-        self._opening = {}
+        self._opening = None
 
     def _prepare(self, index: int) -> Iterator[Attempt]:
         """On any thread."""
@@ -133,7 +141,7 @@ class Upload:
         # Most trained tensors show in their first bytes that they are new. Then the encoder's is the only pass.
         new = reason == Reason.CODED and any(start) and not (base and base.first_bytes == start)
         facts = None if new else inspect(source, spec.form, self._settings.workers)
-        known = Returned(facts, reason, slow=self._settings.is_slow())
+        known = Returned(facts, reason)
         if base:
             stored, exact = base.base is not None, base.exact_base is not None
             known = known._replace(given=base.digest, ref=base.position, stored=stored, exact_base=exact)
@@ -188,6 +196,14 @@ class Upload:
         if index not in self._digests:
             self._digests[index] = inspect(tensor, tensor.spec.form, self._settings.workers).digest
         return self._digests[index], tensor.spec.form, plan.base if plan.lossy else None
+
+
+def _outline_of(result: Outgoing) -> bytes:
+    """Returns a result's outline, or nothing if it would be too long."""
+    outline = encode(
+        Outline(result.manifest.pack()["tensors"], result.kind == DIFFERENCES, result.steps, result.metrics)
+    )
+    return outline if len(outline) <= MOST_OUTLINE_BYTES else b""
 
 
 def _lines_up(given: Spec, spec: Spec) -> bool:

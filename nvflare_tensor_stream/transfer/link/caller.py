@@ -15,11 +15,9 @@ from typing import Any
 
 from ...errors import PeerError, Retry, TaskOver, TensorStreamError
 from ...options import MIN_CHUNK_BYTES, Options
-from ...system import load
 from ...wire import calls
 from ...wire.calls import Call, Pending, Poll, Refusal, Reply, Request
 from ...wire.message import MESSAGE_OVERHEAD
-from ...wire.ticket import Ticket
 from .threads import Pool
 from .window import Window
 
@@ -33,21 +31,22 @@ class Link:
     # Sends a request and returns the reply, waiting at most that many seconds. Raises `Retry` if there is none.
     send: Callable[[bytearray, float], Any]
     window: Window
-    is_slow: Callable[[], bool]  # in either direction
     pool: Pool
     aborted: Callable[[], bool]
     clock: Callable[[], float] = time.monotonic
+    # That of a transfer which runs the other way at the same time. Each one's calls queue behind the other's chunks.
+    opposite: Window | None = None
 
 
 class Caller:
     """One thread sends calls and receives their replies. Each call in flight has a thread that waits for the link."""
 
-    def __init__(self, link: Link, ticket: Ticket, options: Options) -> None:
+    def __init__(self, link: Link, token: str, message_bytes: int, options: Options) -> None:
         self.retries = 0
         self.wire_bytes = 0
         self._link = link
-        self._token = ticket.token
-        self._most_room = max(min(ticket.message_bytes, options.chunk_bytes), MIN_CHUNK_BYTES) - MESSAGE_OVERHEAD
+        self._token = token
+        self._most_room = max(min(message_bytes, options.chunk_bytes), MIN_CHUNK_BYTES) - MESSAGE_OVERHEAD
         self._options = options
         self._flights: deque[tuple[Future[Reply], int]] = deque()
         self._oldest = 0
@@ -68,9 +67,6 @@ class Caller:
         """The bytes that the next chunk should have."""
         return min(self._link.window.chunk_bytes, self._most_room)
 
-    def is_slow(self) -> bool:
-        return self._link.is_slow()
-
     @property
     def in_flight(self) -> int:
         """The calls whose replies have not been received."""
@@ -81,10 +77,13 @@ class Caller:
         return self._reserved_bytes
 
     def has_room(self) -> bool:
-        fits = self._reserved_bytes + self.room <= self._link.window.nbytes
+        window, opposite = self._link.window, self._link.opposite
+        fits = self._reserved_bytes + self.room <= window.nbytes + (opposite.nbytes if opposite else 0)
         return not self._flights or (fits and len(self._flights) < self._options.window)
 
-    def has_reply(self) -> bool:
+    def has_reply(self, within_seconds: float = 0.0) -> bool:
+        if self._flights and within_seconds > 0:
+            wait([self._flights[0][0]], within_seconds)
         return bool(self._flights) and self._flights[0][0].done()
 
     def send(self, call: Call, nbytes: int = 0) -> None:
@@ -112,10 +111,12 @@ class Caller:
         return future.result()
 
     def close(self) -> None:
+        """Ends the calls in flight, and refuses more. Any thread may call it."""
         self._closed.set()
-        self._flights.clear()
 
     def _check_abort(self) -> None:
+        if self._closed.is_set():
+            raise TaskOver("the transfer has ended")
         if self._link.aborted():
             raise TaskOver("the job was aborted")
 
@@ -167,14 +168,11 @@ class Caller:
             elif number == self._oldest:
                 self._last_failure = "the server answers, but its work has stopped, as it would if its disk hung"
             self._delivered_bytes += moved
-            on_link = seconds - max(response.held, 0) / 1e6
-            self._link.window.note_round_trip(on_link)
+            self._link.window.note_round_trip(seconds - max(response.held, 0) / 1e6)
             # A short chunk says nothing about how much more the link would take.
             if nbytes and 2 * moved >= min(nbytes, self.room) >= self.room // 4:
                 late = seconds > min(_LATE_SECONDS, self._options.timeout / 8)
                 self._link.window.note_delivery(self._delivered_bytes - delivered, seconds, late=late)
-                busy = load.is_busy() or response.busy
-                self._link.window.note_passage(moved, self._delivered_bytes - delivered, on_link, busy=busy)
         return reply
 
     def _note_failure(self, error: Retry, *, timed_out: bool, patience: float) -> None:

@@ -12,7 +12,7 @@ from ...system.pulse import Pulse
 from ...wire.calls import Call, Pending, Poll, Reply, Request
 from .threads import in_thread
 
-_IDLE_SECONDS = 1.0
+_IDLE_SECONDS = _LONGEST_WAIT_SECONDS = 1.0
 # After this many waits for a reply with no sign of work, the client's timeout starts to count.
 _STILL_WAITS = 8
 
@@ -27,14 +27,14 @@ class _Answer:
 
 
 class Host:
-    """Calls run on a thread of the host's own, so that a long one holds none of NVFlare's for more than `patience`.
+    """Calls run on a thread of the host's own, so that a long one holds none of NVFlare's for more than a second.
 
     It keeps at most `MAX_WINDOW` calls and replies. After a call fails, every later one fails in the same way.
     """
 
-    def __init__(self, run: Callable[[Call], Reply], patience: float) -> None:
+    def __init__(self, run: Callable[[Call], Reply], timeout: float) -> None:
         self._run: Callable[[Call], Reply] | None = run
-        self._patience = patience
+        self._patience = min(_LONGEST_WAIT_SECONDS, timeout / 16)
         self._slots: dict[int, _Answer] = {}
         self._next = 0
         self._pulse = Pulse()

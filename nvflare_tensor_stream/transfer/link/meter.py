@@ -19,10 +19,11 @@ PROGRESS_SECONDS = 5.0
 class Meter:
     direction: str  # "down" to the client, or "up" to the server
     raw_bytes: int
-    on_progress: Callable[[Meter], None] = field(repr=False)
+    on_progress: Callable[[Meter], None] = field(default=lambda meter: None, repr=False)
     done_bytes: int = 0
     skipped_bytes: int = 0
     wire_bytes: int = 0
+    ahead_bytes: int = 0  # the part of `wire_bytes` that crossed before the task
     retries: int = 0
     error: float = 0.0
     site_peak_bytes: int = 0
@@ -63,6 +64,15 @@ class Meter:
             self.quantisable_bytes[purpose] += frame_bytes
             self.values[purpose] += piece_bytes // form.width
         self.advance(piece_bytes)
+
+    def absorb(self, ahead: Meter, used_bytes: int) -> None:
+        """Adds what was sent ahead of this download. `used_bytes` of its tensors came so, and were not skipped."""
+        self.ahead_bytes = ahead.wire_bytes
+        self.wire_bytes += ahead.wire_bytes
+        self.skipped_bytes -= used_bytes
+        self.frame_bytes += ahead.frame_bytes
+        self.quantisable_bytes += ahead.quantisable_bytes
+        self.values += ahead.values
 
     def count(self, wire_bytes: int) -> None:
         with self._lock:

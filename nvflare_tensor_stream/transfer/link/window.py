@@ -11,15 +11,6 @@ _LEAST_BYTES = 64 << 10
 _SLACK_SECONDS = 0.1
 _CHUNKS = 3
 _DECAY = 0.9
-# Chunks queue on a link that takes this many of its round trips to deliver one. After that long, its rate is known.
-_QUEUED_ROUND_TRIPS = 1.5
-_QUEUED_SECONDS = 0.3
-# In bytes a second. One core compresses several times as fast, so below this it pays.
-SLOW_RATE = 40e6
-# An end that is short of CPU makes any link look slow, and compression would make that worse.
-_SLOW_RATE_IF_BUSY, _CALM_SECONDS = 4e6, 0.5
-# A link that was slow has to carry this much at a higher rate. A router lets a short burst through at any rate.
-_RECOVERY_BYTES = 32 << 20
 
 
 class Window:
@@ -35,15 +26,6 @@ class Window:
         self.nbytes = _FIRST_BYTES
         self._rate = 0.0
         self._round_trip = math.inf
-        self._link_rate = 0.0
-        self._queued_bytes = 0
-        self._fast_bytes = self._calm_bytes = 0
-        self.slow = False  # whether to compress. It is kept until the link shows otherwise
-
-    @property
-    def limit(self) -> float:
-        """The link's bytes a second, while it and not either end is what holds the transfer back. Else infinite."""
-        return self._link_rate if self._queued_bytes > self._link_rate * _QUEUED_SECONDS else math.inf
 
     @property
     def chunk_bytes(self) -> int:
@@ -58,17 +40,6 @@ class Window:
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
         slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes)
         self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
-
-    def note_passage(self, chunk_bytes: int, nbytes: int, seconds: float, *, busy: bool) -> None:
-        """As `note_delivery`, for a chunk of this size, but without the time at the server. `busy` is of either end."""
-        rate = nbytes / max(seconds, 1e-6)
-        self._link_rate = max(rate, _DECAY * self._link_rate)
-        queued = seconds > _QUEUED_ROUND_TRIPS * self._round_trip
-        self._queued_bytes = self._queued_bytes + chunk_bytes if queued else 0
-        self._fast_bytes = self._fast_bytes + chunk_bytes if rate > SLOW_RATE else 0
-        self._calm_bytes = 0 if busy else self._calm_bytes + chunk_bytes
-        threshold = SLOW_RATE if self._calm_bytes > self._link_rate * _CALM_SECONDS else _SLOW_RATE_IF_BUSY
-        self.slow = self.limit < threshold or (self.slow and self._fast_bytes < _RECOVERY_BYTES)
 
     def note_loss(self) -> None:
         self._rate /= 2

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from ...codecs import PLANES, TABLE, codec_for
+from ...codecs import TABLE, codec_for
 from ...codecs.base import Readable
 from ...errors import PayloadError, PeerError
 from ...options import Options
@@ -15,21 +15,23 @@ from ...policy.plan import MIN_HELD_BYTES, SMALL, Wanted, lossy_tensors, objecti
 from ...scratch.blobs import Extent, Space, copy
 from ...scratch.snapshots import Snapshot
 from ...system.workers import workers
+from ...tensors.facts import Detail, Facts
 from ...wire.calls import HASH_BYTES, Chunk, Hashes, Identify, Pull
-from ...wire.message import MESSAGE_OVERHEAD, expect_row
 from ...wire.records import Entry, Method, Plan, Reason, count_fallbacks
-from ..encoding import Encoding, Loss, RawFrames
+from ..encoding import Encoding, Loss
 from ..link.meter import Meter
-from ..sending import Attempt, Sender
+from ..sending import Attempt, Sender, check_room
 from . import step_log
+from .feed import Stream
 from .replicas import Answer, Key, Recipient, Replicas
 from .sources import Assignment, Source, TaskData, sources_of
 
 # A site asks for a tensor a second time if its own copy turns out to be damaged.
 _MOST_WANTS = 2
-_MOST_COPIES = 2
 # Beside its results a round may yet write this many models: the new one, the best one, a replica and its step.
 _MODELS_A_ROUND = 4
+# The facts that are assumed of a tensor which does not exist yet. No tensor has this digest.
+_USUAL = Facts(digest=b"", zero=False, peak=1.0, signed=True)
 
 
 class Sent(NamedTuple):
@@ -52,11 +54,11 @@ class ServedDownload:
         self._workers = workers(options.threads)
         self._lossy = lossy_tensors(data.manifest, options) if task.training and data.weights else set()
         self._sources = sources_of(data.tensors, data.notes, self._lossy, self._workers)
-        self._shared = Recipient(task.client, data.audience or (task.client,), task.bounds, Space(replicas.folder))
-        self._own = self._shared._replace(audience=(task.client,))
+        self.recipient = Recipient(task.client, data.audience or (task.client,), task.bounds, Space(replicas.folder))
+        self._own = self.recipient._replace(audience=(task.client,))
         # A lossy replica has traces of its earlier values, so only sites that were sent those may share it.
         open_to_all = data.audience and (task.one_model or not TABLE[options.codec].lossy)
-        self._owners = frozenset(() if open_to_all else self._shared.audience), frozenset(self._own.audience)
+        self._owners = frozenset(() if open_to_all else self.recipient.audience), frozenset(self._own.audience)
         self._filtered = {*data.filtered, *self._written_in_place(data)}
         self._sender = Sender(meter, self._workers)
         self._wanted: Counter[int] = Counter()
@@ -68,22 +70,17 @@ class ServedDownload:
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
 
     def identify(self, call: Identify) -> Hashes:
-        if HASH_BYTES * len(call.indices) > self._options.chunk_bytes - MESSAGE_OVERHEAD:
-            raise PeerError("more than a chunk was asked for at once")
-        if any(type(index) is not int or not 0 <= index < len(self._sources) for index in call.indices):
+        check_room(HASH_BYTES * len(call.indices), self._options)
+        if any(index >= len(self._sources) for index in call.indices):
             raise PeerError("a tensor was asked about that the task does not have")
         return Hashes([self._sources[index].content_hash for index in call.indices])
 
     def pull(self, call: Pull) -> Chunk:
-        self._replicas.slow[self._shared.client] = call.slow
-        if not 0 < call.room <= self._options.chunk_bytes - MESSAGE_OVERHEAD:
-            raise PeerError("more than a chunk was asked for at once")
-        for want in call.wants:
-            index, holds = expect_row(want, (int, list), "a wanted tensor")
-            if not 0 <= index < len(self._sources) or self._wanted[index] == _MOST_WANTS:
+        check_room(call.room, self._options)
+        for index, digests in call.wants:
+            if index >= len(self._sources) or self._wanted[index] == _MOST_WANTS:
                 raise PeerError("a tensor was asked for that the task does not have, or too often")
             self._wanted[index] += 1
-            digests = [digest for digest in holds[:_MOST_COPIES] if isinstance(digest, bytes) and 0 < len(digest) <= 16]
             source = self._sources[index]
             self._sender.add(
                 partial(self._prepare, index, source, digests, self._wanted[index] > 1), source.form.nbytes
@@ -91,8 +88,10 @@ class ServedDownload:
         data, drained = self._sender.cut(call.room)
         return Chunk(drained, data)
 
-    def finish(self) -> None:
+    def finish(self, ahead: Stream | None) -> None:
         """The site has it all. What a filter made for it moves to disk, so memory does not grow with the sites."""
+        if ahead:
+            self._count_what_came(ahead)
         loss = Loss()
         for each in self._losses.values():
             loss.add(each)
@@ -105,31 +104,45 @@ class ServedDownload:
             if (source := self.sent[index].source).form.nbytes >= MIN_HELD_BYTES:
                 _move_to_disk(source, space)
         held = {sent.key: sent.given for sent in self.sent.values()}
-        self._replicas.commit(self._shared.client, held, training=self._training)
-
-    def keep_bases(self) -> None:
-        """After the site's result, which may be the first that it knows of its link's rate."""
-        for sent in self.sent.values() if self._training and self._compresses() else ():
-            exact = sent.given == sent.source.facts.digest and not sent.quantisable
-            if exact and sent.source.form.nbytes >= MIN_HELD_BYTES:
-                self._replicas.keep_exactly(self._shared.client, sent.key, sent.source)
+        self._replicas.commit(self.recipient.client, held, training=self._training)
 
     def close(self) -> None:
         self._sender.close()
         self._sources, self._steps, self._twins = [], [], {}
 
-    def _is_slow(self) -> bool:
-        return self._replicas.slow.get(self._shared.client, False)
+    def key_of(self, index: int) -> Key:
+        spec = self.manifest.specs[index]
+        return Key(self._owners[index in self._filtered], spec.name, spec.layout)
 
-    def _compresses(self) -> bool:
-        """The round's sites share their replicas, so one slow link is a reason to keep them."""
-        return any(map(self._replicas.slow.get, self._shared.audience)) and self._has_room
+    def wanted(self, index: int, source: Source | None, holds: Sequence[bytes]) -> Wanted:
+        """Returns what decides how a tensor travels. With no `source`, it is taken to be a usual one."""
+        facts, form = source.facts if source else _USUAL, self.manifest.specs[index].form
+        reason = objection(facts, form) if index in self._lossy else Reason.INELIGIBLE
+        return Wanted(facts, reason, holds, self._training, self._options.codec, self.has_room)
+
+    def next_source(self, index: int, data: Readable) -> Source:
+        """Returns the next value of a tensor, as the next task's download would look at it."""
+        detail = Detail.SKETCH if index in self._lossy else Detail.RANGE
+        return Source(data, self.manifest.specs[index].form, detail, self._workers)
+
+    def given(self, index: int) -> bytes:
+        """Returns the digest of what the site got."""
+        return self.sent[self.manifest.ties.get(index, index)].given
+
+    def _count_what_came(self, ahead: Stream) -> None:
+        used_bytes = 0
+        for index, sent in self.sent.items():
+            offer = ahead.offers.get(sent.key.name)
+            if offer and offer.frames and offer.digest == sent.given and self._reasons.get(index) == Reason.SPARED:
+                self._reasons[index], self._losses[index] = offer.reason, offer.loss or Loss()
+                used_bytes += sent.source.form.nbytes
+        self.meter.absorb(ahead.meter, used_bytes)
 
     @cached_property
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         """Saving bytes must not fill a disk on which the job would have finished."""
         a_site = 3 if self._filtered else 1  # its result, and for what a filter made a replica and a step of its own
-        models = a_site * len(self._shared.audience) + _MODELS_A_ROUND
+        models = a_site * len(self.recipient.audience) + _MODELS_A_ROUND
         return self._replicas.folder.has_room(models * self.manifest.distinct_bytes)
 
     def _written_in_place(self, data: TaskData) -> set[int]:
@@ -158,13 +171,10 @@ class ServedDownload:
         return self._attempts(index, source, holds, again)
 
     def _request(self, index: int, source: Source, holds: list[bytes]) -> tuple[Key, Wanted, Recipient]:
-        spec, facts, own = self.manifest.specs[index], source.facts, index in self._filtered
-        reason = objection(facts, source.form) if index in self._lossy else Reason.INELIGIBLE
-        tensor = Wanted(facts, reason, holds, self._training, self._options.codec, self._compresses())
-        key = Key(self._owners[own], spec.name, spec.layout)
+        key, tensor, own = self.key_of(index), self.wanted(index, source, holds), index in self._filtered
         if not (self._training or key in self._replicas):
             key = key._replace(owners=frozenset())  # it serves only as an exact base, and only if the site holds it
-        return key, tensor, self._own if own else self._shared
+        return key, tensor, self._own if own else self.recipient
 
     def _attempts(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
         """On the sending thread, in the stream's order."""
@@ -174,8 +184,7 @@ class ServedDownload:
         else:
             answer = self._answer(key, source, tensor, to, again)
         self.sent[index] = Sent(key, source, answer.digest, tensor.quantisable)
-        # Where the replica is there only for slow links, each site knows for itself whether to keep a copy.
-        keep = tensor._replace(slow=False).keeps and not small
+        keep = self._training and tensor.quantisable and not small
         terms = answer.terms._replace(exact=answer.digest == tensor.facts.digest)
         entry = Entry(index, form, answer.plan, keep=keep, terms=terms)
         first = index if small or again else self._firsts.setdefault((answer.digest, form.nbytes), index)
@@ -187,21 +196,14 @@ class ServedDownload:
         masked = answer.plan.reason == Reason.CODED and any(step.masked for step in answer.steps)
         self._reasons[index] = Reason.ZEROS if masked else answer.plan.reason
         self._steps += answer.steps
-        if answer.whole:
-            yield from self._whole(entry, answer.whole, answer.digest)
+        if answer.whole:  # it is encoded for this site alone, as it is sent, so that it takes no disk
+            encoding = Encoding(codec_for(answer.plan.codec, form), answer.whole, None)
+            yield Attempt(entry, encoding.frames(self._workers), lambda: answer.digest)
             return
         if answer.steps:
             *earlier, (_, preamble) = [(step.plan.codec, step.preamble) for step in answer.steps]
             entry = entry._replace(preamble=preamble, earlier=tuple(earlier))
         yield Attempt(entry, step_log.frames_of(answer.steps), lambda: answer.digest)
-
-    def _whole(self, entry: Entry, data: Readable, digest: bytes) -> Iterator[Attempt]:
-        """Compressed for this site alone, as it is sent, so that it takes no disk."""
-        raw = RawFrames(data, entry.form, None, bool if entry.plan == SMALL else self._is_slow)
-        yield Attempt(entry, raw, lambda: None if raw.abandoned else digest)
-        if raw.abandoned:
-            frames = Encoding(codec_for(PLANES, entry.form), data, None).frames(self._workers)
-            yield Attempt(entry._replace(plan=entry.plan._replace(codec=PLANES)), frames, lambda: digest)
 
     def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Answer:
         """A tensor that has no replica and equals an earlier one follows that one's.

@@ -2,7 +2,10 @@
 
 For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all sites,
 and writes R' over R. What the step loses stays in G - R', and so is part of the next one. A site that holds R gets the
-step, and one that sat out gets those that it missed. Any other gets R' exactly, and is in step again.
+step, and one that sat out gets those that it missed. Any other gets R' exactly, and is in step again. While R is G
+itself and G lies in a file, that file serves as the replica.
+
+A step that was made to be sent ahead is a draft. It changes nothing here until a task turns out to need that very step.
 """
 
 from __future__ import annotations
@@ -11,31 +14,27 @@ import logging
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...codecs import PLANES, RAW, Target, codec_for, encoder_for
-from ...codecs.base import Readable, Values
-from ...codecs.zeros import count_zeros
+from ...codecs import RAW, TABLE, Target
+from ...codecs.base import Form, Readable, Values
 from ...options import Options
 from ...policy.bounds import Bounds
 from ...policy.plan import ReplicaFacts, Wanted, plan_download, plan_replica
 from ...policy.steps import Trend, norm
-from ...scratch.blobs import Blob, Checked, Extent, Hashed, LastingSpace, Space, copy, is_intact
+from ...scratch.blobs import Checked, Extent, LastingSpace, Space, copy, is_intact
 from ...scratch.folder import Folder, keeping_files_open
 from ...scratch.snapshots import Snapshot
 from ...system.workers import workers
 from ...tensors.spec import WEIGHTS_PREFIX
 from ...wire.records import Method, Plan, Reason, Terms
-from ..encoding import Encoding, Loss
+from ..encoding import Loss
 from . import step_log
 from .sources import Source
-from .step_log import Step
+from .step_log import Step, Stride
 
 log = logging.getLogger(__name__)
-
-# With fewer zeros than this share of its values, a mask of them costs a result next to nothing.
-_SPARSE_SHARE = 1 / 1024
 
 
 class Key(NamedTuple):
@@ -50,7 +49,7 @@ class Recipient(NamedTuple):
     client: str
     audience: Collection[str]  # the sites that are sent the same model
     bounds: Bounds
-    space: Space  # for the steps that it is the first to need
+    space: Space  # for the frames that last only as long as the downloads that are sent them
 
 
 class Answer(NamedTuple):
@@ -60,28 +59,35 @@ class Answer(NamedTuple):
     digest: bytes  # of what the site will then hold
     terms: Terms = Terms()
     steps: Sequence[Step] = ()
-    whole: Readable | None = None  # what to send raw, if it has frames but no steps
+    whole: Readable | None = None  # what to encode, if it has frames but no steps
     loss: Loss | None = None
 
 
 class _Reader:
     """While a site is being sent a replica through one of these, the next replica goes to another place."""
 
-    def __init__(self, extent: Extent) -> None:
+    def __init__(self, extent: Readable) -> None:
         self.read = extent.read
 
 
 @dataclass(kw_only=True)
 class _Replica(ReplicaFacts):
-    extent: Extent
+    extent: Extent | Snapshot
     trend: Trend | None = None
     sketch: Values | None = None
+    loss: Loss | None = None  # of the step that made it
     same_zeros: bool = True  # it is known to be zero only where G is
     steps: Sequence[Step] = ()  # oldest first
     # What each site may hold of this tensor: one digest once it has said so, and more while a download is unfinished.
     holders: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     exact_results: int = 0  # how many sites trained it, and sent their result exactly
     readers: weakref.WeakSet[_Reader] | None = field(default=None, repr=False)
+
+    def needed_steps(self) -> Sequence[Step]:
+        return step_log.still_needed(self.steps, {digest for digests in self.holders.values() for digest in digests})
+
+    def keep_steps(self, steps: Sequence[Step]) -> None:
+        self.steps, self.bases = steps, [step.plan.base for step in steps]
 
 
 class Replicas:
@@ -90,9 +96,9 @@ class Replicas:
         self._bits, self._workers = options.bits or 0.0, workers(options.threads)
         self._space = LastingSpace(folder)
         self._replicas: dict[Key, _Replica] = {}
-        self.slow: dict[str, bool] = {}  # what each site last said of its link
+        self._drafts: dict[Key, tuple[bytes, Stride | None]] = {}  # each with the digest of the G that it leads to
         self._evaluated: dict[str, set[bytes]] = {}  # the digests that a site holds from a task other than training
-        self._planes: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
+        self._shared_steps: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
         self._locks = [threading.Lock() for _ in range(256)]
 
     def __contains__(self, key: Key) -> bool:
@@ -135,11 +141,40 @@ class Replicas:
                     continue
                 if key in held:
                     replica.holders[client] = (held[key],)
+                    replica.keep_steps(replica.needed_steps())
                     continue
                 replica.holders.pop(client, None)
                 if not replica.holders or client in key.owners:
                     del self._replicas[key]
+        if training:
+            self._drafts.clear()
         self._space.find_gaps()
+
+    def foresee(
+        self, key: Key, tensor: Wanted, to: Recipient, results: Sequence[Plan]
+    ) -> tuple[Plan | None, Target | None]:
+        """Returns how the next G will reach the replica, once results that travel by these plans are taken."""
+        if old := self._replicas.get(key):
+            framed = [plan for plan in results if plan.method == Method.FRAMES]
+            old = replace(
+                old,
+                changed=old.changed or bool(framed),
+                spared=old.spared or any(plan.method == Method.HELD for plan in results),
+                exact_results=old.exact_results + sum(not plan.lossy for plan in framed),
+                quantisable=old.quantisable and all(plan.reason != Reason.MASK for plan in framed),
+            )
+        return self._decide(old, tensor, to)[:2]
+
+    def draft(self, key: Key, plan: Plan, target: Target | None, form: Form, data: Readable) -> Stride:
+        """Returns the pass that makes a step of this plan, and leaves the replica as it is."""
+        base = self._replicas[key].extent if plan.base else None
+        return Stride(
+            plan, target, form, data, base, self._space.take(form.nbytes) if plan.lossy else None, self._space
+        )
+
+    def note_draft(self, key: Key, source: Source, stride: Stride | None) -> None:
+        """Notes that this G has gone ahead: by that pass, or else whole."""
+        self._drafts[key] = source.facts.digest, stride
 
     def note_unchanged(self, client: str, key: Key, source: Source, quantisable: bool) -> None:
         """A site kept this tensor as it was, so the server keeps it too, as the base of the next one."""
@@ -150,12 +185,6 @@ class Replicas:
             replica.spared = True
             replica.holders.setdefault(client, (replica.digest,))
 
-    def keep_exactly(self, client: str, key: Key, source: Source) -> None:
-        """A site has found its link slow only since this tensor was sent, and keeps it as the base of the next one."""
-        with self._lock(key):
-            if key not in self._replicas:
-                self._restart(key, source, False).holders[client] = (source.facts.digest,)
-
     def note_changed(self, key: Key, exactly: bool) -> None:
         if replica := self._replicas.get(key):
             replica.changed = True
@@ -165,10 +194,10 @@ class Replicas:
         if replica := self._replicas.get(key):
             replica.quantisable = False
 
-    def held_by(self, client: str) -> dict[bytes, Blob]:
+    def held_by(self, client: str) -> dict[bytes, Extent | Snapshot]:
         """They may be written over at any time, so whoever reads one checks its digest."""
         held = (each for each in self._replicas.copy().values() if each.digest in each.holders.get(client, ()))
-        return {replica.digest: Blob(replica.extent, replica.digest) for replica in held}
+        return {replica.digest: replica.extent for replica in held}
 
     def start_over(self) -> None:
         """The next model may be unrelated to this one, so it is sent exactly."""
@@ -177,32 +206,46 @@ class Replicas:
 
     def clear(self) -> None:
         self._replicas.clear()
+        self._drafts.clear()
 
     def _lock(self, key: Key) -> threading.Lock:
         return self._locks[hash(key) % len(self._locks)]
 
     def _advance(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> _Replica | None:
-        old, facts = self._replicas.get(key), tensor.facts
+        old, stride = self._replicas.get(key), None
         if not tensor.training:
             return old
-        trend, held_by_all = None, False
-        if old and old.source != facts.digest and old.quantisable and old.trend and facts.sketch is not None:
-            trend = old.trend.after(facts.sketch)
-            others = (self._evaluated.get(site, ()) for site in to.audience if site != to.client)
-            held_by_all = all(facts.digest in digests for digests in (tensor.holds, *others))
-        plan = plan_replica(old, tensor, trend.kind if trend else Reason.NO_BASE, held_by_all=held_by_all)
+        if key in self._drafts and self._drafts[key][0] == tensor.facts.digest:
+            # What a site holds only because it went ahead must change no decision.
+            stride, tensor = self._drafts.pop(key)[1], tensor._replace(holds=())
+        plan, target, trend = self._decide(old, tensor, to)
         if plan is None:
             self._replicas.pop(key, None)
             return None
-        if plan.method == Method.HELD:
+        if old and plan.method == Method.HELD:
+            if isinstance(old.extent, Snapshot):  # so that the earlier model's file can go
+                old.extent = self._exact_place(key, source, old)
             return old
         new = None
-        if old and plan.base and not (new := self._step(old, plan, source, self._target(old, trend, to.bounds), to)):
+        if old and plan.base and not (new := self._step(key, old, plan, target, source, stride)):
             _warn_of_damage(key)
         new = self._replicas[key] = new or self._restart(key, source, tensor.quantisable)
         new.quantisable, new.reason = tensor.quantisable, Reason.JUMP if plan.reason == Reason.JUMP else Reason.NO_BASE
         new.trend = trend if trend and plan.reason != Reason.FROZEN else _first_trend(source)
         return new
+
+    def _decide(
+        self, old: _Replica | None, tensor: Wanted, to: Recipient
+    ) -> tuple[Plan | None, Target | None, Trend | None]:
+        facts, trend, held_by_all = tensor.facts, None, False
+        if old and old.source != facts.digest and old.quantisable and old.trend and facts.sketch is not None:
+            trend = old.trend.after(facts.sketch)
+            others = (self._evaluated.get(site, ()) for site in to.audience if site != to.client)
+            held_by_all = all(facts.digest in digests for digests in (tensor.holds, *others))
+        step = trend.kind if trend else Reason.NO_BASE if facts.digest else Reason.CODED
+        plan = plan_replica(old, tensor, step, held_by_all=held_by_all)
+        takes_target = plan and plan.lossy and TABLE[plan.codec].takes_target
+        return plan, self._target(old, trend, to.bounds) if old and takes_target else None, trend
 
     def _target(self, old: _Replica, trend: Trend | None, bounds: Bounds) -> Target | None:
         if trend is None or old.sketch is None:
@@ -212,46 +255,47 @@ class Replicas:
             bounds.download_error(trend.step, norm(trend.sketch - old.sketch), exact_results=exact), self._bits
         )
 
-    def _step(self, old: _Replica, plan: Plan, source: Source, target: Target | None, to: Recipient) -> _Replica | None:
-        """One pass encodes the step and writes the new replica. None if the old one turns out to be damaged."""
+    def _step(
+        self, key: Key, old: _Replica, plan: Plan, target: Target | None, source: Source, stride: Stride | None
+    ) -> _Replica | None:
+        """Returns the replica after a step, which a draft may have made. None if the old one is damaged."""
         form, facts = source.form, source.facts
-        held = {digest for digests in old.holders.values() for digest in digests}
-        older = step_log.still_needed(old.steps, held) if old.quantisable else ()
-        old.steps = old.bases = ()  # so that their files go before the new step's are made
-        extent = self._place(old, form.nbytes)
-        base, applied = Checked(old.extent, old.digest, form), Hashed(extent, form)
-        # Only a snapshot cannot have been written to since its facts were taken.
-        data = None if isinstance(source.data, Snapshot) else Checked(source.data, facts.digest, form)
-        encoding = Encoding(encoder_for(plan.codec, form, target), data or source.data, base, applied=applied)
-        try:
-            step = Step(plan, encoding, to.space, self._workers)
-        except FileNotFoundError:
-            return None
-        if not (encoding.complete and base.intact() and (data is None or data.intact())):
-            return None
-        new = _Replica(facts.digest, applied.digest.value(), True, extent=extent, holders=old.holders)
-        new.sketch = encoding.sketch if plan.lossy else facts.sketch
-        if new.digest != new.source:
-            sparse = encoding.zeros > _SPARSE_SHARE * form.count
-            new.same_zeros = sparse and count_zeros(extent, form) == encoding.zeros
-        new.steps = step_log.extended(older, step, form.nbytes)
-        new.bases = [each.plan.base for each in new.steps]
+        older = old.needed_steps() if old.quantisable else ()
+        old.keep_steps(())  # so that their files go before the new step's are made
+        if not (stride and stride.follows(plan, target)):
+            # Only a snapshot cannot have been written to since its facts were taken.
+            data = None if isinstance(source.data, Snapshot) else Checked(source.data, facts.digest, form)
+            place = self._place(old, form.nbytes) if plan.lossy or not _can_serve(key, source) else None
+            stride = Stride(plan, target, form, data or source.data, old.extent, place, self._space)
+            if not (stride.run(self._workers) and (data is None or data.intact())):
+                return None
+        stride.step.plan, extent = plan, stride.place or self._exact_place(key, source, old)
+        new = _Replica(facts.digest, stride.digest or facts.digest, True, extent=extent, holders=old.holders)
+        new.sketch, new.loss = stride.sketch if plan.lossy else facts.sketch, stride.step.loss
+        new.same_zeros = stride.same_zeros or new.digest == new.source
+        new.keep_steps(step_log.extended(older, stride.step, form.nbytes))
         return new
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
         """The replica becomes G itself."""
-        old, facts = self._replicas.pop(key, None), source.facts
+        extent, facts = self._exact_place(key, source, self._replicas.pop(key, None)), source.facts
+        new = self._replicas[key] = _Replica(facts.digest, facts.digest, quantisable, extent=extent)
+        new.trend, new.sketch = _first_trend(source), facts.sketch
+        return new
+
+    def _exact_place(self, key: Key, source: Source, old: _Replica | None) -> Extent | Snapshot:
+        """Returns where a replica that is G itself lies: in G's own file, or else in a copy."""
+        if isinstance(source.data, Snapshot) and _can_serve(key, source):
+            return source.data
         extent = self._place(old, source.form.nbytes)
         try:
             copy(source.data, extent, source.form)
         except FileNotFoundError:
             copy(source.data, extent := self._space.take(source.form.nbytes), source.form)
-        new = self._replicas[key] = _Replica(facts.digest, facts.digest, quantisable, extent=extent)
-        new.trend, new.sketch = _first_trend(source), facts.sketch
-        return new
+        return extent
 
     def _place(self, old: _Replica | None, nbytes: int) -> Extent:
-        return old.extent if old and not old.readers else self._space.take(nbytes)
+        return old.extent if old and isinstance(old.extent, Extent) and not old.readers else self._space.take(nbytes)
 
     def _carry_out(self, plan: Plan, replica: _Replica | None, source: Source, tensor: Wanted, space: Space) -> Answer:
         digest = tensor.facts.digest
@@ -262,23 +306,29 @@ class Replicas:
             plan = steps[-1].plan._replace(base=plan.base)
             plan = plan._replace(reason=Reason.CATCH_UP) if len(steps) > 1 else plan
             return Answer(plan, replica.digest, steps=steps, loss=steps[-1].loss)
-        if plan.codec != RAW:
-            return Answer(plan, digest, steps=[self._planes_step(plan, source, replica, space)])
-        if replica and _reads(plan, replica, tensor):
+        if replica and _reads(plan, replica, tensor) and not plan.base:
             replica.readers = replica.readers or weakref.WeakSet()
             replica.readers.add(reader := _Reader(replica.extent))
-            return Answer(plan, replica.digest, whole=reader, loss=replica.steps[-1].loss if replica.steps else None)
+            return Answer(plan, replica.digest, whole=reader, loss=replica.loss)
+        if plan.base or (plan.codec != RAW and tensor.has_room):
+            return Answer(plan, digest, steps=[self._shared_step(plan, source, replica, space)])
         return Answer(plan, digest, whole=source.data)
 
-    def _planes_step(self, plan: Plan, source: Source, replica: _Replica | None, space: Space) -> Step:
-        """It lasts for as long as a download that was sent it is open."""
-        key = (source.form, source.facts.digest, plan.base)
-        if (step := self._planes.get(key)) is None:
-            encoding = Encoding(
-                codec_for(PLANES, source.form), source.data, replica.extent if replica and plan.base else None
-            )
-            step = self._planes[key] = Step(plan, encoding, space, self._workers)
+    def _shared_step(self, plan: Plan, source: Source, replica: _Replica | None, space: Space) -> Step:
+        """Encodes G exactly, once for all the downloads that are open."""
+        key = (source.form, source.facts.digest, plan.codec, plan.base)
+        if (step := self._shared_steps.get(key)) is None:
+            base = replica.extent if replica and plan.base else None
+            stride = Stride(plan, None, source.form, source.data, base, None, space)
+            if not stride.run(self._workers):
+                raise OSError("a working file has been changed or deleted")
+            step = self._shared_steps[key] = stride.step
         return step
+
+
+def _can_serve(key: Key, source: Source) -> bool:
+    """Tells whether G's own file can be the replica. That of a few sites would keep the file while they are away."""
+    return isinstance(source.data, Snapshot) and not key.owners
 
 
 def _reads(plan: Plan, replica: _Replica, tensor: Wanted) -> bool:

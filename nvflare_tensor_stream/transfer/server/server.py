@@ -12,12 +12,14 @@ from typing import Any
 from ...errors import PeerError, Retry, StorageError, TaskOver, TensorStreamError
 from ...options import LEAN_CHUNK_BYTES, Options
 from ...scratch.folder import Folder
-from ...system import collector, load
+from ...system import collector
 from ...wire import calls
 from ...wire.calls import Refusal, Reply, Response
 from ...wire.manifest import Manifest
 from ...wire.ticket import Ticket
 from ..link.meter import Meter
+from .ahead import Ahead
+from .feed import Stream
 from .replicas import Replicas
 from .results import Result
 from .session import Session, Shared
@@ -51,7 +53,8 @@ class Server:
         self._options = options
         self._run = secrets.token_hex(8)
         self._replicas = Replicas(folder, options)
-        self._shared = Shared(folder, options, self._replicas, on_progress, on_done)
+        self.ahead = Ahead(self._replicas, options)
+        self._shared = Shared(folder, options, self._replicas, self.ahead, on_progress, on_done)
         self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
         self._by_token: dict[str, Session] = {}
         self._lock = threading.RLock()
@@ -70,8 +73,10 @@ class Server:
             self._by_token[session.token] = session
         if assignment.packed:  # no model is in memory, so messages are most of what the server uses
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
-        slow, error = self._replicas.slow.get(assignment.client, False), assignment.bounds.error
-        return Ticket(session.token, self._run, assignment.training, message_bytes, error, slow, assignment.hub_model)
+        terms = assignment.training, message_bytes, assignment.bounds.error, assignment.hub_model
+        return Ticket(
+            session.token, self._run, *terms, session.is_outlined, session.stream.token if session.stream else ""
+        )
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:
         start, serial, number, session = time.monotonic(), -1, -1, None
@@ -84,15 +89,15 @@ class Server:
             session = self._session(request.token, origin)
             reply = session.answer(direction, request, call)
         except TensorStreamError as error:
-            cause = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
+            cause: Any = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
             reply = Refusal(cause, type(error).__name__ if self._discreet else str(error)[:2000])
-            if session and isinstance(error, StorageError):
+            if isinstance(session, Session) and isinstance(error, StorageError):
                 self.disk_failures[session.assignment.client] = session.assignment.task_id, reply.text
         except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
             log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
             reply = Refusal("error", f"{type(error).__name__}; see the server's log")
         held = round(1e6 * (time.monotonic() - start))
-        answer = calls.pack(Response(serial, number, held, load.is_busy()), reply)
+        answer = calls.pack(Response(serial, number, held), reply)
         if session:
             session.count(direction, len(packed) + len(answer))
         return answer
@@ -125,20 +130,22 @@ class Server:
     def close(self) -> None:
         for assignment in self.assignments():
             self.release(assignment.client)
+        self.ahead.end_round(failed=True)
         self._replicas.clear()
         self._folder.remove()
         collector.restore()
 
-    def _session(self, token: str, origin: str) -> Session:
+    def _session(self, token: str, origin: str) -> Session | Stream:
         """Another site's token gets the same answer as one that has expired."""
-        session = self._by_token.get(token)
+        session = self._by_token.get(token) or self.ahead.stream(token)
         if session is None or not f"{origin}.".startswith(f"{session.assignment.address}."):
             raise TaskOver("the server no longer waits for this task")
-        if not session.used:
+        if isinstance(session, Session) and not session.used:
             with self._lock:
                 while token in self._by_token and (first := self._by_client[session.assignment.client][0]) != session:
                     self._end(first)
-                session.used = True
+                if not session.used:
+                    session.start()
         return session
 
     def _end(self, session: Session) -> None:

@@ -15,18 +15,18 @@ from ...scratch.folder import Folder
 from ...system import collector
 from ...wire.calls import DOWN, UP, Call, Finish, Identify, Opening, Pull, Push, Reply, Request, Taken, Verdict
 from ...wire.manifest import Manifest
-from ...wire.message import build
+from ...wire.message import expect
 from ...wire.records import Reason, count_fallbacks
 from ...wire.states import Move, Stage, after
 from ..link.host import Host
 from ..link.meter import Meter
+from .ahead import Ahead
 from .download import ServedDownload
+from .feed import Stream
 from .replicas import Replicas
 from .results import Result
 from .sources import Assignment, TaskData
 from .upload import Bases, ReceivedUpload
-
-_LONGEST_WAIT_SECONDS = 1.0
 
 
 class Shared(NamedTuple):
@@ -35,6 +35,7 @@ class Shared(NamedTuple):
     folder: Folder
     options: Options
     replicas: Replicas
+    ahead: Ahead
     on_progress: Callable[[Assignment, Meter], None]
     on_done: Callable[[Assignment, Meter], None]
 
@@ -54,8 +55,19 @@ class Session:
             meter = self._meter(DOWN, data.manifest.raw_bytes)
             with shared.folder.needing(self._disk_bytes):
                 self._download = ServedDownload(assignment, data, shared.replicas, shared.options, meter)
-        patience = min(_LONGEST_WAIT_SECONDS, shared.options.timeout / 16)
-        self._hosts = {direction: Host(partial(self._run, direction), patience) for direction in (DOWN, UP)}
+        self._next_model, self.stream = shared.ahead.open(assignment) if data else (None, None)
+        self._earlier: Stream | None = None  # what the site was sent ahead of this task
+        self._hosts = {
+            direction: Host(partial(self._run, direction), shared.options.timeout) for direction in (DOWN, UP)
+        }
+
+    @property
+    def is_outlined(self) -> bool:
+        return self._next_model is not None
+
+    def start(self) -> None:
+        """Notes that the site has turned to this task."""
+        self.used, self._earlier = True, self._shared.ahead.retire(self.assignment.client, self.stream)
 
     def answer(self, direction: str, request: Request, call: Call) -> Reply:
         return self._hosts[direction].answer(request, call)
@@ -85,15 +97,13 @@ class Session:
             host.close()
         if self._download:
             self._download.close()
-        self._download = self._upload = None
+        self._download = self._upload = self._next_model = self._earlier = self.stream = None
 
     def _run(self, direction: str, call: Call) -> Reply:
         if isinstance(call, Push) and direction == UP:
             self._stage = after(self._stage, Move.PUSH)
             if not self._meters.get(UP):
-                self._open(build(Opening, call.opening, "the upload's opening"))
-        if isinstance(call, Finish):
-            self._shared.replicas.slow[self.assignment.client] = call.slow
+                self._open(expect(call.opening, Opening, "the upload's opening"))
         with self._shared.folder.needing(self._disk_bytes):
             download, upload = self._download, self._upload
             if direction == DOWN and download and isinstance(call, Identify):
@@ -104,7 +114,10 @@ class Session:
                 return download.pull(call)
             if direction == DOWN and download and isinstance(call, Finish):
                 self._stage = after(self._stage, Move.FINISH_DOWN)
-                download.finish()
+                download.finish(self._earlier)
+                self._earlier = None
+                if self.assignment.training:
+                    self._shared.ahead.compare(download)
                 return self._report(download.meter, call)
             if direction == UP and upload and isinstance(call, Push):
                 upload.push(call.data[0])
@@ -119,10 +132,13 @@ class Session:
         bases = Bases(
             self._download.sent if self._download else {}, {} if task.training else shared.replicas.held_by(task.client)
         )
-        meter = self._meter(UP, max(opening.raw_bytes, 0))
+        meter = self._meter(UP, opening.raw_bytes)
         with shared.folder.needing(opening.distinct_bytes):
             self._upload = ReceivedUpload(opening, bases, task.packed, shared.folder, shared.options, meter)
         self._disk_bytes = max(self._disk_bytes, opening.distinct_bytes)
+        if model := self._next_model:
+            model.download = model.download or self._download
+            self._upload.report_to(model.arrivals, task.client)
 
     def _finish_upload(self, upload: ReceivedUpload, call: Finish) -> Verdict:
         following = after(self._stage, Move.FINISH_UP)
@@ -131,8 +147,6 @@ class Session:
             return Verdict(again, wrong, 0.0)
         for sent in upload.unchanged.values() if self.assignment.training else ():
             self._shared.replicas.note_unchanged(self.assignment.client, sent.key, sent.source, sent.quantisable)
-        if self._download:
-            self._download.keep_bases()
         self._stage = following
         upload.meter.error = call.error if math.isfinite(call.error) else 0.0
         if TABLE[self._shared.options.codec].lossy:

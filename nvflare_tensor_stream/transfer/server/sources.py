@@ -73,6 +73,10 @@ class Source:
         note = snapshot.file.notes.setdefault((snapshot.start, form), _Note())
         return cls(snapshot, form, max(detail, Detail.RANGE), workers, note)
 
+    def note_place(self, snapshot: Snapshot) -> None:
+        """Lets the snapshot of these same bytes share what is known about them."""
+        snapshot.file.notes[snapshot.start, self.form] = self._note
+
     @property
     def facts(self) -> Facts:
         note = self._note

@@ -1,29 +1,83 @@
-"""The steps that led to a replica, kept for the clients that sat out a round."""
+"""Makes a step of a replica, and keeps the steps that clients which sat out a round still need."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ...scratch.blobs import Space, Spool
+from ...codecs import Target, encoder_for
+from ...codecs.base import Form, Readable, Span
+from ...codecs.zeros import count_zeros
+from ...scratch.blobs import Checked, Extent, Hashed, Space, Spool
 from ...system.workers import Workers
 from ...wire.records import MOST_STEPS, Plan, join_frames
 from ..encoding import Encoding
 
 # They all travel in one entry.
 _MOST_PREAMBLE_BYTES = 8 << 20
+# With fewer zeros than this share of its values, a mask of them costs a result next to nothing.
+_SPARSE_SHARE = 1 / 1024
 
 
 class Step:
-    """A tensor's frames, encoded once for every site that needs them."""
+    """A tensor's frames, encoded once for every site that needs them. It does not keep the tensor."""
 
-    def __init__(self, plan: Plan, encoding: Encoding, space: Space, workers: Workers) -> None:
-        self.plan, self.preamble = plan, encoding.codec.preamble
+    def __init__(self, plan: Plan, encoding: Encoding, space: Space) -> None:
+        self.plan, self.preamble, self.loss, self.masked = plan, encoding.codec.preamble, encoding.loss, False
         self.frames = Spool(space, encoding.codec.form)
-        for number, frame in enumerate(encoding.frames(workers)):
-            self.frames[number] = frame
-        self.loss, self.masked = encoding.loss, encoding.masked
-        self.nbytes = len(self.preamble) + self.frames.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.preamble) + self.frames.nbytes
+
+
+class Stride:
+    """One pass that encodes a tensor as a `step` from a base, if it has one.
+
+    With a `place`, it also writes there what the sites will then hold. That may be where the base lies.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        target: Target | None,
+        form: Form,
+        data: Readable,
+        base: Readable | None,
+        place: Extent | None,
+        space: Space,
+    ) -> None:
+        self.target, self.place = target, place
+        self.digest, self.sketch, self.same_zeros = b"", None, True  # of what was written to `place`
+        self._base = Checked(base, plan.base, form) if base else None
+        self._applied = Hashed(place, form) if place else None
+        encoding = Encoding(encoder_for(plan.codec, form, target), data, self._base, applied=self._applied)
+        self._encoding: Encoding | None = encoding
+        self.step = Step(plan, encoding, space)
+
+    def follows(self, plan: Plan | None, target: Target | None) -> bool:
+        """Tells whether this plan would give the same frames."""
+        own = self.step.plan
+        return plan is not None and (own.codec, own.base, self.target) == (plan.codec, plan.base, target)
+
+    def run(self, workers: Workers, batches: Iterable[Iterable[Span]] | None = None) -> bool:
+        """Makes the pass, once. Returns False if it had to stop early, or if the base turns out to be damaged."""
+        encoding, base, self._encoding, self._base = self._encoding, self._base, None, None
+        if encoding is None:
+            return False
+        try:
+            for number, frame in enumerate(encoding.frames(workers, batches)):
+                self.step.frames[number] = frame
+        except FileNotFoundError:
+            return False
+        if not (encoding.complete and (base is None or base.intact())):
+            return False
+        self.step.masked, form = encoding.masked, encoding.codec.form
+        self.digest = self._applied.digest.value() if self._applied else b""
+        if self.place and encoding.codec.lossy:
+            sparse, self.sketch = encoding.zeros > _SPARSE_SHARE * form.count, encoding.sketch
+            self.same_zeros = sparse and count_zeros(self.place, form) == encoding.zeros
+        return True
 
 
 def since(steps: Sequence[Step], base: bytes) -> Sequence[Step]:

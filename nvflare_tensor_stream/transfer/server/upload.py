@@ -8,22 +8,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...codecs import codec_for
+from ...codecs import RAW, codec_for
 from ...codecs.base import FLOATS, Bytes, Form, Readable
 from ...codecs.differences import MODERATE_BELOW, as_base, can_be_base, frame_peak, peak
 from ...codecs.zeros import has_mask
 from ...errors import PeerError
 from ...options import Options
-from ...scratch.blobs import ALIGNMENT, Blob, Checked, Extent, Space, Spool, aligned
+from ...scratch.blobs import ALIGNMENT, Checked, Extent, Space, Spool, aligned
 from ...scratch.folder import Folder
 from ...scratch.snapshots import Snapshot
 from ...system.workers import workers
 from ...tensors.facts import Digest, Zeros
-from ...wire.calls import Opening
-from ...wire.manifest import Manifest, check_limits
+from ...wire.calls import Opening, Outline
+from ...wire.manifest import Manifest, check_limits, parse_rows
+from ...wire.message import decode
 from ...wire.records import NO_REF, Entry, Method, Reason, entry_checksum
 from ..link.meter import Meter
 from ..receiving import Rebuild, Receiver, Sink
+from .arrivals import Announced, Arrivals, Incoming
 from .download import Sent
 from .results import Packed, Result, Stored
 
@@ -32,7 +34,7 @@ class Bases(NamedTuple):
     """What a result may build on."""
 
     sent: Mapping[int, Sent]  # the tensors of its task
-    held: Mapping[bytes, Blob]  # the replicas that its client holds
+    held: Mapping[bytes, Extent | Snapshot]  # the replicas that its client holds, by their digests
 
 
 @dataclass
@@ -68,14 +70,15 @@ class _Arriving:
 
 
 class _Measured(NamedTuple):
-    """Writes a tensor of floats, and notes each piece's peak while it is in the cache."""
+    """Notes the peak of each piece of a tensor of floats while it is in the cache, and writes it if it has a place."""
 
-    extent: Extent
+    extent: Extent | None
     element: str
     peaks: list[float]
 
     def write(self, offset: int, data: Bytes) -> None:
-        self.extent.write(offset, data)
+        if self.extent:
+            self.extent.write(offset, data)
         self.peaks.append(peak(data, self.element))
 
 
@@ -90,6 +93,20 @@ def _kept_packed(entry: Entry, base: Snapshot | None, base_peak: float, space: S
         spool[form.piece_number(offset)] = frame
 
     return _Arrival(Stored(form, Packed(codec, spool, base), 0.0, changed=True), put, peaks=peaks)
+
+
+def _kept_exactly(entry: Entry, base: Snapshot | None, digest: bytes, space: Space) -> _Arrival:
+    """Keeps an exact tensor's frames as they came. Each is decoded once, for the checksum."""
+    form, peaks = entry.form, list[float]()
+    checked, spool = Checked(base, digest, form) if base else None, Spool(space, form)
+    rebuild = Rebuild(entry, checked, _Measured(None, form.element, peaks))
+
+    def put(offset: int, length: int, frame: Any) -> None:
+        rebuild.put(offset, length, frame)
+        spool[form.piece_number(offset)] = frame
+
+    stored = Stored(form, Packed(codec_for(entry.plan.codec, form, entry.preamble), spool, base), 0.0, changed=True)
+    return _Arrival(stored, put, rebuild.digest.value, checked, peaks=peaks)
 
 
 class ReceivedUpload:
@@ -119,15 +136,29 @@ class ReceivedUpload:
         self._whole: dict[int, tuple[Stored, bytes]] = {}
         self._again: set[int] = set()
         self._wrong: list[int] = []
+        self._options = options
+        self._outline = bytearray()
+        self._arrivals: tuple[Arrivals, str] | None = None  # where the result is reported as it comes, and its site
+        self._unreported: list[tuple[Entry, _Arrival]] = []
         meter.advance(max(opening.raw_bytes - opening.distinct_bytes, 0), skipped=True)
+
+    def report_to(self, arrivals: Arrivals, site: str) -> None:
+        if self.opening.outline_bytes:
+            self._arrivals = arrivals, site
+        else:
+            arrivals.halt(f"the result of {site} is not a model whose tensors can be averaged as they are")
 
     def push(self, chunk: Any) -> None:
         """It keeps no chunk, so the server's memory does not grow with the sites."""
+        if len(self._outline) < self.opening.outline_bytes:
+            self._take_outline(chunk)
+            return
         try:
             self._receiver.feed(chunk, self._begin)
             self._receiver.flush()
         finally:
             self._receiver.close()
+        self._report()
 
     def verdict(self) -> tuple[list[int], list[int]]:
         """Tensors to send again, as many as any message can name, and the first that is not what it was said to be."""
@@ -144,14 +175,38 @@ class ReceivedUpload:
         stored = [self._whole[manifest.ties.get(index, index)][0] for index in range(len(manifest.specs))]
         return Result(manifest, stored, self._file, self._folder)
 
+    def _take_outline(self, chunk: Any) -> None:
+        self._outline += chunk
+        if len(self._outline) >= self.opening.outline_bytes and self._arrivals:
+            (arrivals, site), outline = self._arrivals, decode(self._outline, Outline, "a result's outline")
+            arrivals.announce(site, Announced(outline, *parse_rows(outline.tensors, self._options), {}))
+
+    def _report(self) -> None:
+        """Tells the fold what the last chunk has brought. Only a tensor whose peaks are noted counts before its end."""
+        if not self._arrivals:
+            return
+        (arrivals, site), tensors = self._arrivals, {}
+        if self._again or self._wrong:
+            arrivals.halt(f"a tensor from {site} did not arrive right")
+        for entry, arrival in self._unreported:
+            whole, peaks = entry.position in self._whole, arrival.peaks or []
+            largest = arrival.stored.peak if whole else max(peaks, default=math.inf)
+            tensors[entry.position] = Incoming(entry.plan, arrival.stored, len(peaks), largest, whole)
+        self._unreported = [each for each in self._unreported[-1:] if each[0].position not in self._whole]
+        arrivals.add(site, tensors)
+
     def _begin(self, entry: Entry) -> Sink:
         if entry.earlier:
             raise PeerError("a result's tensor has more than one step")
+        if self._arrivals and entry.position in self._places:
+            self._arrivals[0].halt(f"{self._arrivals[1]} sent a tensor a second time")
         self._reserve(entry)
         self._whole.pop(entry.position, None)
         self.unchanged.pop(entry.position, None)
         self._again.discard(entry.position)
         arrival = self._copied(entry) if entry.plan.method == Method.COPY else self._built(entry)
+        if self._arrivals:
+            self._unreported.append((entry, arrival))
         return _Arriving(entry, arrival, partial(self._end, entry, arrival))
 
     def _end(self, entry: Entry, arrival: _Arrival, matches: bool, masked: bool, checksum: bytes) -> None:
@@ -209,6 +264,8 @@ class ReceivedUpload:
                 return _kept_packed(entry, base, base_peak, self._space)
             if base and entry.plan.method == Method.HELD:
                 return _Arrival(Stored(entry.form, base, base_peak, False), expected=lambda: entry.plan.base)
+            if entry.plan.method == Method.FRAMES and entry.plan.codec != RAW and form.element in FLOATS:
+                return _kept_exactly(entry, base, digest, self._space)
         checked = Checked(base, digest, form) if base else None
         arrival = self._dense(entry, checked and as_base(checked, form, entry.form))
         arrival.base = checked
@@ -226,9 +283,8 @@ class ReceivedUpload:
             return sent.source.data, sent.source.form, sent.source.facts.digest, sent.source.facts.peak
         if not entry.plan.base:
             return None, entry.form, b"", 0.0
-        blob = self._bases.held.get(entry.plan.base)
-        fits = blob and blob.extent.nbytes == entry.form.nbytes
-        return (blob.extent, entry.form, blob.digest, math.inf) if blob and fits else None
+        held = self._bases.held.get(entry.plan.base)
+        return (held, entry.form, entry.plan.base, math.inf) if held and held.nbytes == entry.form.nbytes else None
 
     def _without_base(self, entry: Entry) -> _Arrival:
         return _Arrival(Stored(entry.form, Zeros(), 0.0, False), lost_base=True)

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgpack
 import numpy as np
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
@@ -32,7 +31,7 @@ from ....tensors.spec import is_torch, widened
 from ....tensors.tree import map_leaves
 from ....transfer.client.client import Client, ClientTask
 from ....wire.manifest import Manifest
-from ....wire.message import expect, unpack
+from ....wire.message import decode, encode
 from ...messages.cell import serve
 from ...messages.envelope import HANDOVER, content_of, replace_content
 from ...messages.payload import join, split
@@ -112,7 +111,7 @@ class JobSide:
     def _answer(self, own_address: str, origin: str, request: Any) -> bytearray:
         if not origin.startswith(f"{own_address}."):
             raise TensorStreamError("only this site's trainer may ask for its folder")
-        fields, folder, options = expect(unpack(request), dict, "a request"), self._client.folder, self._client.options
+        fields, folder, options = decode(request, dict, "a request"), self._client.folder, self._client.options
         with contextlib.suppress(OSError):  # the download will say what is wrong
             folder.prepare()
         if fields:
@@ -124,7 +123,7 @@ class JobSide:
             "max_disk_bytes": options.max_disk_bytes,
             "threads": options.threads,
         }
-        return bytearray(msgpack.packb(site))
+        return bytearray(encode(site))
 
     def _run(self, task: _Task, call: handover.TrainerCall, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
         address, pid, run = call

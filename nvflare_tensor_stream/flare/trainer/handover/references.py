@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
-import msgpack
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 
 from ....codecs.base import spans
@@ -21,8 +20,9 @@ from ....scratch.snapshots import may_be_viewed
 from ....scratch.views import extents_behind
 from ....system.workers import Workers
 from ....tensors.spec import TensorBytes
+from ....wire.calls import Count
 from ....wire.manifest import Manifest
-from ....wire.message import expect, expect_row, unpack
+from ....wire.message import decode, encode, expect
 from ...messages.envelope import HANDOVER, replace_content
 
 _WRITE_BYTES = 4 << 20
@@ -76,21 +76,19 @@ def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict
 def references(manifest: Manifest, extents: dict[int, Extent]) -> dict[str, Any]:
     """The content that travels in place of the payload. It is not a DXO, so nothing can take it for an empty model."""
     places = [(extents[index].file.name, extents[index].start) for index in manifest.distinct]
-    return {HANDOVER: {"manifest": manifest.pack(), "places": msgpack.packb(places)}}
+    return {HANDOVER: {"manifest": manifest.pack(), "places": encode(places)}}
 
 
 def resolve(shareable: Shareable, folder: Folder) -> tuple[Manifest, dict[int, Extent]]:
     packed = expect(shareable[HANDOVER], dict, "the hand-over")
     manifest = Manifest.parse(packed.get("manifest"), _NO_LIMITS)
-    places, distinct = expect(unpack(packed.get("places")), list, "the hand-over's places"), list(manifest.distinct)
+    places = decode(packed.get("places"), list[tuple[str, Count]], "the hand-over's list of places")
+    distinct = list(manifest.distinct)
     if len(places) != len(distinct):
         raise PeerError("the hand-over does not have one place for each tensor")
 
     file_named, extents = cache(partial(_file, folder=folder)), {}
-    for index, place in zip(distinct, places, strict=True):
-        name, start = expect_row(place, (str, int), "a place in the hand-over")
-        if start < 0:
-            raise PeerError("the hand-over has a place before the start of its file")
+    for index, (name, start) in zip(distinct, places, strict=True):
         extents[index] = Extent(file_named(name), start, manifest.specs[index].nbytes)
     return manifest, extents
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgpack
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
@@ -22,7 +21,7 @@ from ....scratch.quota import Quota
 from ....scratch.views import bytes_of, tensors_of
 from ....system.workers import Workers, workers
 from ....wire.manifest import Manifest
-from ....wire.message import unpack
+from ....wire.message import decode, encode
 from ...messages.cell import cell_link
 from ...messages.envelope import HANDOVER, content_of
 from ...messages.payload import join, split
@@ -59,7 +58,7 @@ class TrainerSide:
         """Shows the job process that both see one folder, by making a file in it. Until then no task comes by file."""
         send = cell_link(cell, address, HANDOVER)
         with contextlib.suppress(Retry):
-            self._introduce(lambda **fields: unpack(send(bytearray(msgpack.packb(fields)), _REPLY_SECONDS)))
+            self._introduce(lambda **fields: decode(send(bytearray(encode(fields)), _REPLY_SECONDS), dict, "a reply"))
 
     def from_shareable(self, shareable: Shareable) -> FLModel:
         self._header = shareable.get_header(HANDOVER)
