@@ -6,7 +6,7 @@ CPU has, and every CPU gives the same bits.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -57,6 +57,9 @@ class Vector:
     def __or__(self, other: Operand) -> Vector:
         return self._apply("or_", other)
 
+    def __xor__(self, other: Operand) -> Vector:
+        return self._apply("xor", other)
+
     def __lshift__(self, other: Operand) -> Vector:
         return self._apply("shl", other)
 
@@ -75,6 +78,10 @@ class Vector:
     def at_most(self, other: Operand) -> Vector:
         return self.replace(self.compare(">", other), other)
 
+    def at_most_unsigned(self, other: Operand) -> Vector:
+        above = self.builder.icmp_unsigned(">", self.value, self.like(other).value)
+        return self.replace(Vector(self.builder, above), other)
+
     def at_least(self, other: Operand) -> Vector:
         return self.replace(self.compare("<", other), other)
 
@@ -83,6 +90,19 @@ class Vector:
         mask = ir.Constant(ir.VectorType(I32, len(indices)), indices)
         return Vector(self.builder, self.builder.shuffle_vector(self.value, self.value, mask))
 
+    def look_up(self, indices: Vector) -> Vector:
+        """Returns the lanes that `indices` name, which must exist. LLVM makes one shuffle of it where a CPU has one."""
+        builder, found = self.builder, self.value
+        for lane in map(I32, range(self.lanes)):
+            element = builder.extract_element(self.value, builder.extract_element(indices.value, lane))
+            found = builder.insert_element(found, element, lane)
+        # The fence changes no bit. It keeps LLVM from merging neighbouring look-ups into one too wide for a shuffle.
+        floats = Vector(builder, found).view(F32).value
+        fence = builder.module.declare_intrinsic(
+            f"llvm.arithmetic.fence.v{floats.type.count}f32", fnty=ir.FunctionType(floats.type, [floats.type])
+        )
+        return Vector(builder, builder.call(fence, [floats])).view(self.value.type.element)
+
     def view(self, element: ir.Type) -> Vector:
         """The same bits as lanes of another type."""
         lanes = self.lanes * _BITS[self.value.type.element] // _BITS[element]
@@ -90,6 +110,10 @@ class Vector:
 
     def convert(self, instruction: str, element: ir.Type) -> Vector:
         return Vector(self.builder, getattr(self.builder, instruction)(self.value, ir.VectorType(element, self.lanes)))
+
+    def resize(self, element: ir.IntType) -> Vector:
+        """Returns integer lanes cut to, or widened to, another size."""
+        return self.convert("zext" if element.width > self.value.type.element.width else "trunc", element)
 
     def total(self, lanes: int = 1) -> Vector:
         """Adds the upper half to the lower until `lanes` are left. The order fixes the rounding."""
@@ -110,6 +134,15 @@ Operand = Vector | int | float
 
 def constant(builder: ir.IRBuilder, element: ir.Type, lanes: int, number: float) -> Vector:
     return Vector(builder, ir.Constant(ir.VectorType(element, lanes), [number] * lanes))
+
+
+def joined(parts: Sequence[Vector]) -> Vector:
+    """Returns the lanes of equal vectors, end to end. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    lanes = ir.Constant(ir.VectorType(I32, 2 * low.lanes), list(range(2 * low.lanes)))
+    return Vector(low.builder, low.builder.shuffle_vector(low.value, high.value, lanes))
 
 
 class Variable:
@@ -142,6 +175,10 @@ class Buffer:
             data = builder.alloca(ir.ArrayType(I8, nbytes))
         data.align = _CACHE_LINE
         return cls(builder, data, I64(nbytes))
+
+    def after(self, nbytes: ir.Value) -> Buffer:
+        """Returns the memory that starts so many bytes further on."""
+        return Buffer(self._builder, self._builder.gep(self._data, [nbytes]), I64(1))
 
     def _address(self, index: ir.Value, kind: ir.VectorType) -> ir.Value:
         offset = self._builder.mul(index, index.type(kind.count * _BITS[kind.element] // 8))
