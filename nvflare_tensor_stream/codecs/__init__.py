@@ -29,12 +29,13 @@ class Target(NamedTuple):
     unbiased: bool = False  # the decoded piece's projection on the true one is the true one
 
 
-RAW, PLANES, COMPACT = "raw", "zstd", "compact"
+RAW, PLANES, LOSSLESS, COMPACT = "raw", "zstd", "lossless", "compact"
 FINE = "mxint8"  # for a step that is too large for the job's own lossy codec
 LEAST_BITS, MOST_BITS = 0.25, 4
 TABLE = {
     RAW: Row("raw.RawCodec", lossy=False),
     PLANES: Row("planes.PlaneCodec", lossy=False),
+    LOSSLESS: Row("lossless.LosslessCodec", lossy=False),
     **{
         format: Row("microscaling.MXCodec", lossy=True, arguments={"format": format})
         for format in ("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8")
