@@ -33,7 +33,7 @@ LOSSLESS, RAW, PLANES, COMPACT = "lossless", "raw", "zstd", "compact"
 FINE = "mxint8"  # for a step that is too large for the job's own lossy codec
 LEAST_BITS, MOST_BITS = 0.25, 4
 TABLE = {
-    LOSSLESS: Row("planes.PlaneCodec", lossy=False),
+    LOSSLESS: Row("lossless.LosslessCodec", lossy=False),
     RAW: Row("raw.RawCodec", lossy=False),
     PLANES: Row("planes.PlaneCodec", lossy=False),
     **{
