@@ -17,6 +17,10 @@ class PeerError(TensorStreamError):
     """The other end broke the protocol or a limit."""
 
 
+class BaseMismatch(PeerError):
+    """A frame cannot be decoded against its base, so one of the two is damaged."""
+
+
 class StorageError(TensorStreamError):
     """The working folder is full or unusable, or a file in it is damaged."""
 

@@ -106,10 +106,10 @@ def free_port():
 
 
 def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        assert (waited := time.monotonic() - start) < seconds, "the condition never held"
+        time.sleep(min(0.002 + waited / 4, 0.1))
 
 
 def heed_signals():

@@ -74,7 +74,7 @@ def test_it_needs_no_decisions(tmp_path):
     server, client = exported(build(), tmp_path)
     assert server["SafetensorsPersistor"] == {"checkpoint": "start.safetensors"}
     assert server["DiskAggregator"] == {}
-    assert server["TensorServerStreamer"] == client["TensorClientStreamer"] == {"codec": "raw"}
+    assert server["TensorServerStreamer"] == client["TensorClientStreamer"] == {"codec": "lossless"}
     assert client["ClientAPIExecutor"]["server_expected_format"] == "pytorch"
     assert (tmp_path / "out/fedavg/app/config/start.safetensors").is_file()
     assert not list(tmp_path.glob("out/**/nvflare_tensor_stream"))

@@ -27,7 +27,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..errors import PeerError
+from ..errors import BaseMismatch
 from ..mx import vectors
 from ..mx.compiler import compiled
 from ..mx.vectors import F32, I8, I16, I32, I64, Buffer, Variable, Vector, constant, joined
@@ -86,7 +86,7 @@ def decode(element: str, codes: Bytes, base: Bytes, out: Bytes) -> None:
     blocks, tail, trailer = _layout(_FLOATS[element], out, base)
     end = len(codes) - trailer
     if end < 0 or _kernel("decode", element)(blocks, end, _SHUFFLES, codes, base, out) != (end, 0):
-        raise PeerError("a lossless frame is malformed, or was made from another base")
+        raise BaseMismatch("a lossless frame is malformed, or was made from another base")
     if tail:
         out[-tail:] = codes[-tail:]
 

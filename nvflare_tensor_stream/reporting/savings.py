@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..journal import Transfer
@@ -18,13 +18,18 @@ class Savings(NamedTuple):
 
 def savings(transfers: Iterable[Transfer], link: float) -> Savings:
     own = list(transfers)
-    sent, whole = (_along_the_longest(own, of) for of in (lambda each: each.wire_bytes, lambda each: each.raw_bytes))
-    return Savings(link, seconds_on_link(sent, link), seconds_on_link(whole, link))
+    # What went ahead crossed beside the site's last upload, so it took time only as far as it was the longer.
+    uploads, sent = Counter[str](), []
+    for each in own:
+        sent.append(each.wire_bytes - min(each.ahead_bytes, uploads[each.site]))
+        uploads[each.site] = each.wire_bytes if each.direction == "up" else 0
+    seconds = (seconds_on_link(_along_the_longest(own, of), link) for of in (sent, [each.raw_bytes for each in own]))
+    return Savings(link, *seconds)
 
 
-def _along_the_longest(transfers: Iterable[Transfer], nbytes: Callable[[Transfer], int]) -> int:
-    """Sites work side by side, each on its own link, so a round or a task waits for the one with the most bytes."""
+def _along_the_longest(transfers: Sequence[Transfer], sizes: Sequence[int]) -> int:
+    """Adds up bytes as they cost time. Sites work side by side, so a round or a task waits for the one with most."""
     turns: dict[Hashable, Counter[str]] = defaultdict(Counter)
-    for transfer in transfers:
-        turns[transfer.task, transfer.round][transfer.site] += nbytes(transfer)
+    for transfer, nbytes in zip(transfers, sizes, strict=True):
+        turns[transfer.task, transfer.round][transfer.site] += nbytes
     return sum(max(sites.values()) for sites in turns.values())

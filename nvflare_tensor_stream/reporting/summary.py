@@ -23,6 +23,7 @@ from ..journal import (
     Handover,
     Kept,
     Metrics,
+    NotAhead,
     Progress,
     Record,
     Resumed,
@@ -51,6 +52,7 @@ class Totals:
     timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
     handovers: list[Handover] = field(default_factory=list)
     closed: Closed | None = None
+    not_ahead: str | None = None  # why the model that this round made, or the rest of it, was not sent ahead
 
     @property
     def bytes_by_reason(self) -> dict[str, int]:
@@ -71,6 +73,10 @@ class Totals:
     @property
     def wire_bytes(self) -> int:
         return sum(transfer.wire_bytes for transfer in self.transfers)
+
+    @property
+    def ahead_bytes(self) -> int:
+        return sum(transfer.ahead_bytes for transfer in self.transfers)
 
     @property
     def skipped_bytes(self) -> int:
@@ -147,6 +153,7 @@ class Totals:
         names = ("raw_bytes", "wire_bytes", "skipped_bytes", "retries", "error", "site_peak_bytes", "server_peak_bytes")
         return {
             **{name: _finite(getattr(self, name)) for name in names},
+            "ahead_bytes": self.ahead_bytes,
             "down_seconds": self.direction("down").seconds,
             "up_seconds": self.direction("up").seconds,
             "handover_seconds": sum(handover.seconds for handover in self.handovers),
@@ -177,6 +184,7 @@ class Summary:
     resumes: list[Resumed] = field(default_factory=list)
     next_round: int | None = None  # the one that the resume folder would go on with
     unstreamed: str | None = None  # why some or all of the models were not streamed
+    never_ahead: str | None = None  # why no round of this job can send its model ahead
     server_disk_bytes: int = 0
 
     @property
@@ -242,6 +250,7 @@ class Summary:
                     **with_sites(it),
                     "seconds": it.round_seconds,
                     "time_by_part": it.time_by_part,
+                    "not_ahead": it.not_ahead or self.never_ahead,
                     "used": it.closed and it.closed.used,
                     "left_out": it.closed and it.closed.left_out,
                 }
@@ -314,6 +323,11 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
             summary.next_round = record.round + 1
         elif isinstance(record, Unstreamed):
             summary.unstreamed = record.why
+        elif isinstance(record, NotAhead):
+            if record.round is None:
+                summary.never_ahead = record.why
+            else:
+                summary.rounds.setdefault(record.round, Totals()).not_ahead = record.why
         elif isinstance(record, Gone):
             summary.gone.append(record)
         elif isinstance(record, Closed):

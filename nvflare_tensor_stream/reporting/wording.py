@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from statistics import median
 
 from ..journal import FILES, NVFLARE
@@ -57,6 +58,7 @@ def details(summary: Summary) -> list[str]:
         lines.append(line + (f" (the others: {duration(median(seconds.values()))})." if seconds else "."))
     if total.skipped_bytes:
         lines.append(f"{size(total.skipped_bytes)} of the tensors were already at the other end, tied or all zero.")
+    lines += _sending_ahead(summary)
     if total.server_peak_bytes:
         disk = f", and its disk at {size(summary.server_disk_bytes)}" if summary.server_disk_bytes else ""
         lines.append(f"The server's memory peaked at {size(total.server_peak_bytes)}{disk}.")
@@ -67,6 +69,19 @@ def details(summary: Summary) -> list[str]:
         names = ", ".join(summary.averaged_names[:5]) + (", ..." if count > 5 else "")
         lines.append(f"The server's optimiser left {counted(count, 'changed tensor')} to plain averaging: {names}.")
     return [printable(line) for line in lines]
+
+
+def _sending_ahead(summary: Summary) -> Iterator[str]:
+    if ahead := summary.total.ahead_bytes:
+        downloads = summary.total.direction("down").wire_bytes
+        yield f"{size(ahead)}, or {ahead / downloads:.0%} of the downloads, went ahead during the round before."
+    rounds = defaultdict(list)
+    for round, totals in summary.rounds.items():
+        rounds[totals.not_ahead or summary.never_ahead].append(round)
+    rounds.pop(None, None)
+    for why, (first, *others) in rounds.items():
+        when = f"round {first}" + f" and {len(others)} more" * bool(others)
+        yield f"Sending ahead was off in {'every round' if 1 + len(others) == len(summary.rounds) else when}: {why}."
 
 
 def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:

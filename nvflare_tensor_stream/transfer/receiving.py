@@ -12,7 +12,7 @@ import numpy as np
 from ..codecs import RAW, TABLE, codec_for
 from ..codecs.base import RUN_PIECES, Bytes, Memory, Readable, Span, Writable
 from ..codecs.differences import restore
-from ..errors import PeerError
+from ..errors import BaseMismatch, PeerError
 from ..scratch.folder import keeping_files_open
 from ..system import collector
 from ..system.workers import Job, Workers, stop
@@ -163,6 +163,12 @@ class Rebuild:
             raise PeerError("a tensor refers to a base that does not exist")
 
     def put(self, offset: int, length: int, frame: Any) -> None:
+        try:
+            self._put(offset, length, frame)
+        except BaseMismatch:
+            return  # the digest lacks this piece, so the checksum fails as it does for any other damaged base
+
+    def _put(self, offset: int, length: int, frame: Any) -> None:
         if isinstance(self._out, Memory):
             piece = self._decode(offset, frame, self._out.read(offset, length))
         else:

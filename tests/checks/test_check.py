@@ -139,7 +139,7 @@ FAULTS = {
     "disabled": (server(), client([*parts()[1:], {**parts()[0], "disabled": True}]), "client", "has no TensorSender"),
     "no cleaner": (server(), client(parts()[:2]), "client", "has no ContextCleaner"),
     "quoted number": (server([ours("TensorServerStreamer", tensor_send_timeout="9")]), client(), "server", "a number"),
-    "codecs differ": (server(MX), client(), "client", "codec is 'raw' here, but 'mxfp4'"),
+    "codecs differ": (server(MX), client(), "client", "codec is 'lossless' here, but 'mxfp4'"),
     "bits differ": (server(parts(codec="compact", bits=2)), client(parts(codec="compact")), "client", "bits is unset"),
     "bits with mxfp4": (
         server(MX),

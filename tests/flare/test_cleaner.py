@@ -57,7 +57,7 @@ def test_a_result_lives_only_as_long_as_the_workflow_keeps_it():
     "event", [EventType.BEFORE_PROCESS_TASK_REQUEST, AppEventType.ROUND_STARTED, EventType.END_WORKFLOW]
 )
 def test_an_abandoned_tasks_upload_is_deleted_and_a_standing_ones_is_not(tmp_path, event):
-    federation = Federation(tmp_path)
+    federation = Federation(tmp_path, codec="raw")  # which keeps nothing but results
     tasks = {site: federation.fetch(site, random_model()) for site in "ab"}
     for seed, task in enumerate(tasks.values()):
         task.upload({"DXO": {"data": moved(task.model, seed)}})

@@ -1,32 +1,17 @@
 """`QuorumFedAvg` and the roll call, in NVFlare's real server runner. The tests play the sites. No port is open."""
 
-import json
-import threading
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from nvflare.apis.client import Client
-from nvflare.apis.fl_constant import FLContextKey, ReservedKey, ReturnCode
-from nvflare.apis.fl_context import FLContext
-from nvflare.apis.impl.wf_comm_server import WFCommServer
+from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.shareable import make_reply
-from nvflare.apis.workspace import Workspace
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.fedavg import FedAvg
-from nvflare.fuel.f3.cellnet.cell import Cell
-from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from nvflare.fuel.f3.message import Message
-from nvflare.fuel.f3.stats_pool import StatsPoolManager
 from nvflare.fuel.utils.config_service import ConfigService
-from nvflare.private.fed.server.client_manager import ClientManager
-from nvflare.private.fed.server.run_manager import RunManager
-from nvflare.private.fed.server.server_engine import ServerEngine
-from nvflare.private.fed.server.server_json_config import WorkFlow
-from nvflare.private.fed.server.server_runner import ServerRunner, ServerRunnerConfig
 from safetensors.numpy import load_file, save_file
 
 from nvflare_tensor_stream import (
@@ -34,12 +19,10 @@ from nvflare_tensor_stream import (
     QuorumFedAvg,
     SafetensorsPersistor,
     StreamingFedAvgRecipe,
-    TensorReceiver,
-    TensorSender,
     TensorStreamError,
 )
 from nvflare_tensor_stream.flare.job.workflow_facts import has_one_model
-from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY, KEY
+from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY
 from nvflare_tensor_stream.flare.streaming import roll_call
 from nvflare_tensor_stream.flare.streaming.base import server_site
 from nvflare_tensor_stream.journal import Closed, Ended, Failure, Gone, Transfer, Unused
@@ -50,48 +33,16 @@ from nvflare_tensor_stream.reporting.verdict import findings
 
 from ..command import records, wait_until
 from ..simulation import SITE, Simulation, arithmetic
+from .runner import SITES, Runner
 
-SITES = ("site-1", "site-2", "site-3")
 
-
-class Job:
+class Job(Runner):
     """The model starts at 0. Only its server has streaming components, and they stream no task."""
 
     def __init__(self, folder, workflow, meta, options):
-        for part in ("startup", "local", "job/app_server"):
-            (folder / part).mkdir(parents=True)
-        (folder / "job/meta.json").write_text(json.dumps({"name": "job", "min_clients": 3, **meta}))
         save_file({"w": np.zeros(2, np.float32)}, folder / "start.safetensors")
-        self.folder, self.workflow, self.tasks = folder / "job", workflow, {}
-        self.sites = {site: Client(site, f"token of {site}") for site in SITES}
-        (clients := ClientManager()).set_clients({site.token: site for site in self.sites.values()})
         persistor = SafetensorsPersistor(folder / "start.safetensors", exchange_format="numpy")
-        workflow.set_communicator(WFCommServer())
-        self.engine = ServerEngine(None, SimpleNamespace(set=[]), clients, None)
-        config = ServerRunnerConfig(60, 2, [WorkFlow("0", workflow)], {}, {})
-        handlers = [workflow, persistor, TensorSender(tasks=["none"], eager=False, **options), TensorReceiver()]
-        handlers += filter(None, [workflow.aggregator])
-        workspace = Workspace(str(folder), "server")
-        manager = RunManager("server", self.engine, "job", workspace, {"persistor": persistor}, clients, handlers)
-        self.engine.set_run_manager(manager)
-        self.engine.set_cell(Cell("server", "tcp://127.0.0.1:1", secure=False, credentials={}))  # never started
-        self.engine.persist_components = self.engine.send_aux_request = lambda *_, **__: None
-        self.runner = ServerRunner(config, "job", self.engine)
-        manager.add_handler(self.runner)
-        with self.engine.new_context() as fl_ctx:
-            fl_ctx.set_prop(FLContextKey.RUNNER, self.runner, private=True, sticky=True)
-            fl_ctx.set_prop(FLContextKey.APP_ROOT, str(self.folder / "app_server"), private=True, sticky=True)
-        self.thread = threading.Thread(target=self.runner.run, daemon=True)
-        self.thread.start()
-        wait_until(lambda: self.runner.current_wf, 20)
-
-    def context(self, site):
-        fl_ctx, peer = self.engine.new_context(), FLContext()
-        peer.set_prop(ReservedKey.IDENTITY_NAME, site, private=False)
-        peer.set_prop(ReservedKey.RUN_NUM, "job", private=False)
-        peer.set_prop(KEY, server_site(fl_ctx)._greeting.fields, private=False)
-        fl_ctx.set_peer_context(peer)
-        return fl_ctx
+        super().__init__(folder, workflow, persistor, {"tasks": ["none"], **options}, meta)
 
     def fetch(self, *sites):
         """Returns the round of the last one's task."""
@@ -125,9 +76,7 @@ class Job:
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(CoreCell, "ALL_CELLS", {})
-    monkeypatch.setattr(StatsPoolManager, "pools", {})
+def start(tmp_path):
     jobs = []
 
     def start(kind=QuorumFedAvg, meta=None, options=None, **arguments):
@@ -137,8 +86,7 @@ def start(tmp_path, monkeypatch):
 
     yield start
     for job in jobs:
-        job.runner.abort_signal.trigger(True)
-        job.thread.join(20)
+        job.abort()
 
 
 AGGREGATORS = pytest.mark.parametrize("aggregator", [lambda: None, DiskAggregator], ids=["stock", "disk"])

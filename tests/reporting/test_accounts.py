@@ -100,5 +100,5 @@ def test_the_ends_count_each_frame_under_its_reason(tmp_path):
     task.submit({**moved(task.model, 9, 0.001), "w2": task.model["w2"] * -3})
     down, up = federation.meters[-2:]
     assert (set(down.frame_bytes), set(up.frame_bytes)) == ({"catch_up", "ineligible"}, {"coded", "ineligible", "jump"})
-    assert down.frame_bytes["ineligible"] == up.frame_bytes["ineligible"] == model["w1"].nbytes
+    assert down.values["ineligible"] == up.values["ineligible"] == model["w1"].numel()
     assert all(0.95 * meter.wire_bytes < meter.frame_bytes.total() <= meter.wire_bytes for meter in (down, up))

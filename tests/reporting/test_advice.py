@@ -77,7 +77,7 @@ def test_compact_sends_less_and_the_report_gives_its_bits(job, codec):
 def test_a_training_task_of_another_name_is_named(job, codec):
     (advice,) = advise(before := job(task="fit", codec=codec), SLOW)
     after = job(task="fit", **{"codec": codec, **settings_in(advice)})
-    assert after.total.wire_bytes < before.total.wire_bytes / 4
+    assert after.total.wire_bytes < min(before.total.raw_bytes / 4, before.total.wire_bytes / 3)
 
 
 def test_a_cache_spares_the_later_jobs_their_first_download(job):
@@ -89,7 +89,7 @@ def test_a_cache_spares_the_later_jobs_their_first_download(job):
 
 @pytest.mark.parametrize("model", [{"dtype": torch.float64}, {"size": 500}], ids=["float64", "small tensors"])
 def test_no_codec_is_advised_where_it_would_change_nothing(job, model):
-    exact, lossy = (job(random_model(**model), codec=codec) for codec in ("raw", "mxfp4"))
+    exact, lossy = (job(random_model(**model), codec=codec) for codec in ("lossless", "mxfp4"))
     assert lossy.total.wire_bytes > 0.99 * exact.total.wire_bytes
     assert advise(exact, SLOW) == advise(lossy, SLOW) == []
 

@@ -25,7 +25,7 @@ MIB = 1 << 20
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_used_result_is_deleted(tmp_path, packed):
-    federation, model = Federation(tmp_path, chunk_bytes=MIB), random_model(size=300_000)
+    federation, model = Federation(tmp_path, codec="raw", chunk_bytes=MIB), random_model(size=300_000)
     result = federation.fetch("a", model, packed=packed).submit(moved(model, 1))
     mean = fold(tmp_path, model, [(result, 1), (moved(model, 2), 1)])
     assert stored_files(tmp_path / "server")
@@ -35,7 +35,8 @@ def test_a_used_result_is_deleted(tmp_path, packed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("codec", "packed"), [("raw", False), ("raw", True), ("mxfp4", False), ("mxfp4", True)])
+@pytest.mark.parametrize("codec", ["raw", "lossless", "mxfp4"])
+@pytest.mark.parametrize("packed", [False, True])
 def test_a_small_array_that_is_kept_from_each_result_keeps_no_file(tmp_path, codec, packed):
     federation, model, kept, counts = Federation(tmp_path, codec=codec, chunk_bytes=MIB), on_disk(tmp_path), [], []
     for round in range(6):

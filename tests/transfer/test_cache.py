@@ -179,9 +179,10 @@ def test_a_server_that_gives_a_wrong_hash_changes_neither_the_model_nor_the_cach
     monkeypatch.setattr(Source, "content_hash", bytes.fromhex(known.path.name))
     assert tensors_sent(job(), {"w": -MODEL["w0"], "longer": MODEL["w1"]}) == 2
     assert snapshot(cache.path) == before
-    monkeypatch.setattr(ServedDownload, "identify", lambda *_: Hashes([b"../x"] * 3))
-    with pytest.raises(TensorStreamError, match="the server's hashes do not fit"):
-        tensors_sent(job())
+    for hashes, words in (([b"../x"] * 3, "a reply is malformed"), ([bytes(32)], "the server's hashes do not fit")):
+        monkeypatch.setattr(ServedDownload, "identify", lambda *_, hashes=hashes: Hashes(hashes))
+        with pytest.raises(TensorStreamError, match=words):
+            tensors_sent(job())
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(job, cache, caplog):

@@ -185,4 +185,6 @@ def test_scaffolds_controls_stay_exact_beside_the_coded_weights(federation):
     weight, controls = warmed_up(federation), noise("controls")
     task = federation.assign("a", {"DXO": {"data": {"w": weight}, "meta": {"c": {"w": controls}}}}, audience="a")
     assert_same(task.download()["DXO"]["meta"]["c"]["w"], controls)
-    assert 0 < task.down.wire_bytes - controls.nbytes < weight.nbytes / 8  # less than mxfp4 would take
+    assert (
+        0 < task.down.wire_bytes - task.down.frame_bytes["ineligible"] < weight.nbytes / 8
+    )  # less than mxfp4 would take

@@ -59,7 +59,7 @@ def test_a_tensor_that_is_fetched_again_has_many_requests_in_flight(tmp_path, mo
     in_flight, receive = [], Caller.receive
     monkeypatch.setattr(Caller, "receive", lambda self: in_flight.append(self.in_flight) or receive(self))
     task = federation.fetch("a", model, audience="a")
-    assert task.down.wire_bytes > task.down.raw_bytes
+    assert task.down.values.total() == 2 * 400_000, "its step, and then all of it"
     assert in_flight.count(1) < 10
 
 

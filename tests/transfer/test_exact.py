@@ -62,7 +62,7 @@ def test_dxo_objects_are_entered_and_left_unchanged(tmp_path):
 
 
 def test_a_result_is_copy_on_write_and_outlives_the_job(tmp_path):
-    federation = Federation(tmp_path)
+    federation = Federation(tmp_path, codec="raw")
     result = federation.fetch("a", random_model()).submit(random_model(1))
     (file,) = (tmp_path / "server").iterdir()
     stored = file.read_bytes()

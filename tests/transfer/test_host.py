@@ -21,7 +21,7 @@ def host(ran):
             raise StorageError("the disk is full")
         return Chunk(False, [call.room])
 
-    host = Host(run, patience=0.05)
+    host = Host(run, timeout=0.8)
     yield host
     host.close()
 
@@ -29,7 +29,7 @@ def host(ran):
 def ask(host, number, oldest=0, wants=()):
     """Polls for as long as the host says that it is working."""
     request = Request("token", 0, number, oldest)
-    reply = host.answer(request, Pull(list(wants), number, False))
+    reply = host.answer(request, Pull(list(wants), number))
     while reply == Pending(working=True):
         reply = host.answer(request, Poll())
     return reply

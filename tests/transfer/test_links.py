@@ -195,7 +195,7 @@ def test_part_of_a_result_is_never_handed_over(tmp_path, codec, lost_from):
 
 
 def test_a_tensor_changed_in_flight_is_an_error_that_names_it(tmp_path):
-    federation, model = Federation(tmp_path, window=1), random_model()
+    federation, model = Federation(tmp_path, codec="raw", window=1), random_model()
     federation.faults = after(3, lambda deliver, request: (model["w2"].add_(1), deliver(request))[1])
     with pytest.raises(TensorStreamError, match="'w2' does not match"):
         federation.fetch("a", model)
@@ -209,7 +209,7 @@ def test_a_site_reaches_only_its_own_task(tmp_path):
     task = federation.assign("site-1", dxo(random_model()))
     for origin in ("site-2", "site-10"):
         for direction in ("down", "up"):
-            request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000, False))
+            request = calls.pack(calls.Request(task.ticket.token, 0, 0, 0), calls.Pull([[0, []]], 1000))
             assert (
                 calls.parse_response(federation.server.answer(direction, f"{origin}.job", request))[1].cause == "over"
             )

@@ -129,7 +129,7 @@ def test_frozen_tensors_with_differences_and_partial_updates(tmp_path, codec, st
 
 
 def test_a_fully_trained_model_keeps_nothing_on_disk_with_raw(tmp_path):
-    federation, model = Federation(tmp_path), random_model()
+    federation, model = Federation(tmp_path, codec="raw"), random_model()
     model, _ = run_round(federation, model, 0)
     federation.fetch("a", model)
     assert federation.stored_bytes("a") + federation.stored_bytes("server") < 1000
@@ -177,7 +177,7 @@ def test_a_client_gets_back_in_step_by_itself(tmp_path, mishap):
     sent, (model, tasks) = model, run_round(federation, model, 2)
     assert_same(tasks["a"].model, tasks["b"].model)
     assert distance(tasks["a"].model, sent) < 0.13 * distance(sent, before)
-    assert (tasks["a"].down.wire_bytes > nbytes(model)) == (mishap != "skipped")
+    assert (tasks["a"].down.values["no_base"] == nbytes(model) // 4) == (mishap != "skipped")
     assert mishap == "server" or share({"b": tasks["b"]}) < 0.15
     assert share(run_round(federation, model, 3)[1]) < 0.15
 
@@ -248,5 +248,5 @@ def test_a_new_workflow_starts_exactly(tmp_path):
 def test_nothing_stored_for_another_run_is_used(tmp_path):
     """Each site's folder is left with a copy of the very model that the next run starts from."""
     (first, _), (second, tasks) = (run_round(Federation(tmp_path, codec="mxfp4"), random_model(), 0) for _ in range(2))
-    assert share(tasks, "down") >= 1
+    assert all(task.down.skipped_bytes == 0 for task in tasks.values())
     assert_same(first, second)

@@ -102,7 +102,7 @@ def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Pr
         if find_journal(outcome.results):
             print_summary(load_summary(Path(shown(root))), console)
         else:
-            display.say(f"{source.name} finished. It does not stream its tensors; try it with --codec raw.")
+            display.say(f"{source.name} finished. It does not stream its tensors; try it with --codec lossless.")
         if watch.errors:
             display.say(f"NVFlare logged {counted(watch.errors, 'error')}, first on {watch.first_error}", "yellow")
         _name_models(job, outcome.results, display)

@@ -27,7 +27,9 @@ def is_best_so_far(workflow: Any, metrics: Mapping[str, Any]) -> bool:
     return metrics.get(metric) is not None and (best is None or bool(is_better(metrics[metric], best)))
 
 
-@BEST_MODEL.uses(_STOPPING, "stop_condition", "num_fl_rounds_without_improvement", "best_target_metric_value")
+@BEST_MODEL.uses(
+    _STOPPING, "stop_condition", "patience", "num_fl_rounds_without_improvement", "best_target_metric_value"
+)
 def may_stop(workflow: Any, metrics: Mapping[str, Any] | None) -> bool:
     """Tells whether a round with these metrics could end the run, and changes nothing."""
     if not _has_stop_cond(workflow):
