@@ -141,7 +141,8 @@ class Codec(ABC):
 
         values = np.empty(len(out) // FLOATS[element], np.float32)
         self.decode(first, frame, values)
-        values *= weight
+        if weight != 1:
+            values *= weight
         kernels.apply(element, values, base, out)
 
     def peak(self, first: int, frame: Any, count: int) -> float:

@@ -119,12 +119,18 @@ def restore(codec: Codec, offset: int, frame: Any, base: Bytes | None, out: Byte
     codec.decode_exactly(frame, base, out)
 
 
-def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> bool:
-    """Adds `weight` times a lossy frame's values to the float32 `total`. False, and nothing added, if it has a mask."""
+def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: Values) -> Values | None:
+    """Adds `weight` times a lossy frame's values to the float32 `total`, except at the places that its mask names.
+
+    Returns those places, or None if it has no mask.
+    """
     zero, frame = zeros.split(frame, len(total))
-    if zero is None:
-        codec.add(offset // codec.form.width, frame, weight, "float32", total.view(np.uint8), total.view(np.uint8))
-    return zero is None
+    places = None if zero is None else np.flatnonzero(zero)
+    kept = None if places is None else total[places]
+    codec.add(offset // codec.form.width, frame, weight, "float32", total.view(np.uint8), total.view(np.uint8))
+    if places is not None:
+        total[places] = kept
+    return places
 
 
 def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:

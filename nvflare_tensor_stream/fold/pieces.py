@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..codecs.base import PIECE_VALUES, Bytes, Values, spans
+from ..codecs.base import FLOATS, PIECE_VALUES, Bytes, Values, spans
 from ..errors import PayloadError
 from ..scratch.snapshots import same_bytes
 from ..tensors.facts import is_zero
@@ -88,11 +88,15 @@ def is_moved(slot: Slot) -> bool:
 
 
 def _mean_change(slot: Slot, old: Bytes, first: int, count: int) -> tuple[Values, bool, bool]:
-    """The sites' mean less the global model, whether any site changed the piece, and whether all were exact."""
+    """Returns the sites' mean less the global model, whether any site changed the piece, and whether all could cancel.
+
+    A lossy result with no mask has taken no weight to zero.
+    """
     total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
     for term in slot.terms:
-        if _add_packed(slot, term, first, total):
-            moved, exact = True, False
+        if packed := _packed_difference(slot, term):
+            masked = _add_packed(slot, term, packed, old, first, total)
+            moved, exact = True, exact and masked
         elif (change := _change(slot, term, old, first, count)) is not None:
             total += change * term.weight
             moved = True
@@ -122,14 +126,24 @@ def _mend_cancelled(slot: Slot, old: Bytes, total: Values, first: int, count: in
     return base
 
 
-def _add_packed(slot: Slot, term: Term, first: int, total: Values) -> bool:
-    """Adds a piece of a lossy result straight from its frame, if that is its difference from the global model."""
-    tensor, bases = term.tensor, [None] if term.is_difference else [slot.current.data, *slot.twins]
-    # A narrower tensor is first rounded to its dtype, as it is for any other aggregator.
-    straight = tensor.spec.dtype == slot.current.spec.dtype == "float32"
-    if straight and isinstance(tensor.data, Packed) and tensor.data.lossy and tensor.data.base in bases:
-        return tensor.data.add_difference(4 * first, term.weight, total)
-    return False
+def _packed_difference(slot: Slot, term: Term) -> Packed | None:
+    """Returns a result's lossy frames, if they are its difference from a global tensor that is summed in fp32."""
+    data, bases = term.tensor.data, [None] if term.is_difference else [slot.current.data, *slot.twins]
+    narrow = slot.current.spec.dtype in FLOATS
+    return data if narrow and isinstance(data, Packed) and data.lossy and data.base in bases else None
+
+
+def _add_packed(slot: Slot, term: Term, packed: Packed, old: Bytes, first: int, total: Values) -> bool:
+    """Adds a piece of a result straight from its frame, and tells whether that has a mask.
+
+    Rounding each result to bf16 or fp16 first would drop whatever part of it is under half of a weight's last place.
+    """
+    zeroed = packed.add_difference(first * term.tensor.spec.itemsize, term.weight, total)
+    if zeroed is not None and not term.is_difference:
+        spec = slot.current.spec
+        before = old.view(f"<u{spec.itemsize}")[zeroed].view(np.uint8)
+        total[zeroed] -= term.weight * arithmetic.numbers(spec, before, total.dtype)
+    return zeroed is not None
 
 
 def _change(slot: Slot, term: Term, old: Bytes, first: int, count: int) -> Values | None:

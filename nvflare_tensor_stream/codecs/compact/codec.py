@@ -11,11 +11,12 @@ import numpy as np
 from ...errors import PeerError
 from .. import Target
 from ..base import Codec, Form, Values
+from ..lifts import Lifts, column_codes, columns_of, rows_in, uneven_columns
 from ..parts import PART_OVERHEAD, expand_all, squeezed
 from . import dead_zone
 from .dead_zone import Streams, scratch
 from .kernels import LEAST, subtract, sum_of_squares
-from .low_rank import MOST_RANK, Basis, columns_of, find_basis
+from .low_rank import LEAST_COLUMNS, MOST_RANK, Basis, find_basis, sample_rows
 
 _PREAMBLE = struct.Struct("<Bf")  # the rank, and the scale of the low-rank part
 _NO_WEIGHTS = bytes(PART_OVERHEAD)
@@ -23,17 +24,49 @@ _NO_WEIGHTS = bytes(PART_OVERHEAD)
 _LOW_RANK_BITS, _FACTOR_BITS = 0.4, 0.6
 # A mask with more than this share of a piece's values costs more than the low-rank part saves.
 _MOST_MASKED_SHARE = 1 / 128
+# A tensor counts as pruned if under this share of its values move.
+_PRUNED_SHARE = 3 / 4
+# Rows or columns are lifted if one is this many times another. A basis that carries the strong share of the energy
+# also moves those that are somewhat smaller, and lifting them would only cost bits.
+_SPREAD, _SPREAD_WITH_BASIS, _STRONG_SHARE = 2.0, 5.0, 1 / 3
+# A tensor's columns are judged by this many of its rows.
+_GLANCE = 128
+# The bound is on the true piece. Lifted, it may lose this many times that share of its energy, which saves bits
+# wherever the largest rows lose less than the others.
+_LIFTED_SLACK = 1.12
 
 
 class CompactCodec(Codec):
     def __init__(self, form: Form, preamble: bytes, *, lossy: bool, target: Target | None = None) -> None:
         super().__init__(form, preamble, lossy=lossy)
-        self._basis = _parse(preamble, form) if preamble else None
+        self._columns, self._spread = columns_of(form), _SPREAD
+        self._basis, self._codes = _parse(preamble, self._columns) if preamble else (None, None)
         self._target = target or Target(error=0.5)
 
     def prepare(self, read: Callable[[int, int], Values]) -> None:
-        basis, most = find_basis(self.form, read, _LOW_RANK_BITS * self.form.count), _FACTOR_BITS * self.form.count
-        if basis and 8 * len(vectors := squeezed(basis.codes.view(np.uint8).ravel())) <= most:
+        self.preamble = _PREAMBLE.pack(0, 0)
+        if not self._columns:
+            return
+        sample = sample_rows(self.form.count // self._columns, self._columns, read)
+        rough = uneven_columns(self._columns, 0, sample.ravel(), _SPREAD, _GLANCE)
+        if rough is None or rough.min() * _SPREAD_WITH_BASIS >= 1:
+            self._choose_basis(sample, _SPREAD_WITH_BASIS)
+        if self._basis and self._basis.share >= _STRONG_SHARE:
+            self._spread = _SPREAD_WITH_BASIS
+        elif rough is not None:
+            self._codes = column_codes(0, sample.ravel(), rough)
+            self._choose_basis(sample, _SPREAD)
+            self.preamble += b"" if self._codes is None else squeezed(self._codes)
+
+    def _choose_basis(self, sample: Values, spread: float) -> None:
+        """Lifts the sample in place, and starts the preamble with its basis."""
+        if self.form.element == "float32" and _is_pruned(sample):  # a narrower type rounds many steps to zero
+            return
+        if lifts := Lifts.find(self._columns, 0, sample.ravel(), self._codes, spread):
+            lifts.lift(sample.ravel())
+        count = self.form.count
+        basis = find_basis(count // self._columns, sample, _LOW_RANK_BITS * count)
+        if basis and 8 * len(vectors := squeezed(basis.codes.view(np.uint8).ravel())) <= _FACTOR_BITS * count:
             self._basis, self.preamble = basis, _PREAMBLE.pack(basis.rank, basis.scale) + vectors
         else:
             self._basis, self.preamble = None, _PREAMBLE.pack(0, 0)
@@ -45,29 +78,36 @@ class CompactCodec(Codec):
         return self._encode(first, values, decoded, sparing=True)
 
     def decode(self, first: int, frame: Any, out: Values) -> None:
-        weights, streams = self._parts(first, frame, len(out))
+        lifts, weights, streams = self._parts(first, frame, len(out))
         if self._basis and weights is not None:
             self._basis.fill(first, weights, out)
         else:
             out.fill(0)
         streams.add_to(out)
+        if lifts:
+            lifts.undo(out)
 
     def peak(self, first: int, frame: Any, count: int) -> float:
-        weights, streams = self._parts(first, frame, count)
-        return streams.peak(count) + (self._basis.peak if self._basis and weights is not None else 0.0)
+        lifts, weights, streams = self._parts(first, frame, count)
+        peak = streams.peak() + (self._basis.peak if self._basis and weights is not None else 0.0)
+        return lifts.peak(peak) if lifts else peak
 
-    def _parts(self, first: int, frame: Any, count: int) -> tuple[Values | None, Streams]:
+    def _parts(self, first: int, frame: Any, count: int) -> tuple[Lifts | None, Values | None, Streams]:
+        lifts, frame = Lifts.split(frame, self._columns, first, count, self._codes)
         view = memoryview(frame)
         end = PART_OVERHEAD + int.from_bytes(view[:PART_OVERHEAD], "little")
         streams = Streams.parse(view[end:], count)
         if end == PART_OVERHEAD:
-            return None, streams
+            return lifts, None, streams
         if not (basis := self._basis):
             raise PeerError("a compact frame has weights, but its tensor has no vectors")
-        (weights,) = expand_all(view[:end], [basis.rank * basis.rows_in(first, count)])
-        return weights.view(np.int8).reshape(basis.rank, -1), streams
+        (weights,) = expand_all(view[:end], [basis.rank * rows_in(self._columns, first, count)])
+        return lifts, weights.view(np.int8).reshape(basis.rank, -1), streams
 
     def _encode(self, first: int, values: Values, decoded: Values | None, *, sparing: bool) -> bytes:
+        head, given = b"", values
+        if lifts := Lifts.find(self._columns, first, values, self._codes, self._spread):
+            head, values = lifts.pack(shared=True), lifts.lifted(values)
         known = scratch.known[: len(values)] if decoded is None else decoded
         part = self._low_rank_part(first, values, known, sparing=sparing)
         if part == _NO_WEIGHTS:
@@ -76,12 +116,16 @@ class CompactCodec(Codec):
                 decoded.fill(0)
         else:
             total, energy = subtract(values, known, rest := scratch.rest[: len(values)])
-        spent = 8 * (len(part) / len(values) + len(self.preamble) / self.form.count)
-        bits, most_lost = self._target.bits - spent, self._target.error**2 * total
-        streams, packed = dead_zone.encode(rest, energy, most_lost, bits, unbiased=self._target.unbiased)
+        spent = 8 * ((len(head) + len(part)) / len(values) + len(self.preamble) / self.form.count)
+        share, unbiased = self._target.error**2, self._target.unbiased
+        true = dead_zone.Unlifted(lifts, share * sum_of_squares(given)) if lifts else None
+        most_lost, bits = share * total * (_LIFTED_SLACK if lifts else 1), self._target.bits - spent
+        streams, packed = dead_zone.encode(rest, energy, most_lost, bits, true, unbiased=unbiased)
         if decoded is not None:
             streams.add_to(decoded)
-        return part + packed
+            if lifts:
+                lifts.undo(decoded)
+        return head + part + packed
 
     def _low_rank_part(self, first: int, values: Values, decoded: Values, *, sparing: bool) -> bytes:
         if self._basis:
@@ -94,11 +138,20 @@ class CompactCodec(Codec):
         return _NO_WEIGHTS
 
 
-def _parse(preamble: bytes, form: Form) -> Basis | None:
+def _is_pruned(sample: Values) -> bool:
+    """Tells whether so many zeros lie in rows and columns that move that no piece could use a basis."""
+    moved = sample[:: -(-len(sample) // 16)] != 0
+    return bool(np.count_nonzero(moved) < _PRUNED_SHARE * moved.any(0).sum() * moved.any(1).sum())
+
+
+def _parse(preamble: bytes, columns: int) -> tuple[Basis | None, Values | None]:
+    """Returns a tensor's basis and its columns' codes."""
     if len(preamble) < _PREAMBLE.size:
         raise PeerError("a compact preamble is cut short")
-    (rank, scale), columns = _PREAMBLE.unpack_from(preamble), columns_of(form)
-    if rank and not (columns and rank <= MOST_RANK and LEAST <= scale < 1e30):
+    (rank, scale), parts = _PREAMBLE.unpack_from(preamble), preamble[_PREAMBLE.size :]
+    if rank and not (columns >= LEAST_COLUMNS and rank <= MOST_RANK and LEAST <= scale < 1e30):
         raise PeerError("a compact preamble has an impossible rank or scale")
-    vectors = expand_all(preamble[_PREAMBLE.size :], [rank * columns] if rank else [])
-    return Basis(vectors[0].view(np.int8).reshape(rank, columns), scale) if rank else None
+    end = PART_OVERHEAD + int.from_bytes(parts[:PART_OVERHEAD], "little") if rank else 0
+    vectors = expand_all(parts[:end], [rank * columns] if rank else [])
+    codes = expand_all(parts[end:], [columns] if columns and parts[end:] else [])
+    return Basis(vectors[0].view(np.int8).reshape(rank, columns), scale) if rank else None, codes[0] if codes else None

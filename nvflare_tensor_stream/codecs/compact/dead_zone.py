@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import PeerError
 from ..base import PIECE_VALUES, Bytes, Values
+from ..lifts import Lifts
 from ..parts import PART_OVERHEAD, expand_all, squeezed
 from . import kernels
 
@@ -45,15 +46,16 @@ class Streams(NamedTuple):
         if not exact <= levels <= tokens <= count:
             raise PeerError("a compact frame has more values than its piece")
         parts = expand_all(packed[_HEAD.size :], (tokens, levels, 4 * exact))
-        return cls(parts[0], parts[1], parts[2].copy().view("<f4"), *sizes)
+        streams = cls(parts[0], parts[1], parts[2].copy().view("<f4"), *sizes)
+        if not kernels.fits(*streams[:3], count):
+            raise PeerError("a compact frame's values do not fit its piece")
+        return streams
 
     def add_to(self, out: Values) -> None:
-        if not kernels.unpack(*self, out):
-            raise PeerError("a compact frame's values do not fit its piece")
+        kernels.unpack(*self, out)
 
-    def peak(self, count: int) -> float:
-        """No less than the largest magnitude. It raises as `add_to` does."""
-        self.add_to(scratch.rest[:count])
+    def peak(self) -> float:
+        """Returns no less than the largest magnitude."""
         highest = abs(self.two) + abs(self.step) * int(self.levels.max(initial=0))
         return 1.001 * float(np.max([abs(self.one), highest, np.abs(self.exact).max(initial=0)]))
 
@@ -63,18 +65,28 @@ class Streams(NamedTuple):
             return Streams(self.tokens, self.levels, self.exact * np.float32(gain), *sizes)
 
 
+class Unlifted(NamedTuple):
+    """The bound on a lifted piece as it will be decoded."""
+
+    lifts: Lifts
+    most_lost: float
+
+    def dots(self, values: Values, streams: Streams) -> tuple[float, float, float]:
+        (sent := scratch.sent[: len(values)]).fill(0)
+        streams.add_to(sent)
+        return self.lifts.dots(values, sent)
+
+
 def encode(
-    rest: Values, energy: float, most_lost: float, least_bits: float, *, unbiased: bool
+    rest: Values, energy: float, most_lost: float, least_bits: float, true: Unlifted | None, *, unbiased: bool
 ) -> tuple[Streams, bytes]:
     """The streams, and the same packed. `energy` is the values' sum of squares, and `most_lost` is one too.
 
     Values that are sent as zero make the decoded piece too short. If it is to be `unbiased`, the others make up for it.
     """
-    # Scaling up what is sent turns an error of D into one of D / (1 - D), both as shares of the energy.
-    allowed = most_lost * energy / (most_lost + energy) if unbiased and energy else most_lost
     entropy = max(least_bits, _LEAST_BITS)
     for _ in range(3):  # regular values compress to less than their entropy suggests
-        streams = _within(rest, energy, allowed, entropy, unbiased=unbiased)
+        streams = _within(rest, energy, most_lost, entropy, true, unbiased=unbiased)
         packed = streams.pack()
         if (spent := 8 * len(packed) / len(rest)) >= _AIM * least_bits:
             break
@@ -82,18 +94,36 @@ def encode(
     return streams, packed
 
 
-def _within(values: Values, energy: float, allowed: float, entropy: float, *, unbiased: bool) -> Streams:
-    """Streams that lose no more than is allowed before they are scaled. A sample gives the first edge to try."""
+def _within(
+    values: Values, energy: float, most_lost: float, entropy: float, true: Unlifted | None, *, unbiased: bool
+) -> Streams:
+    """Returns streams that lose no more than is allowed, lifted or not. A sample gives the first edge to try."""
+    allowed = _allowed(most_lost, energy, unbiased)
     keys, aim, attempt = _sorted_keys(values, max(len(values) // _SAMPLE_VALUES, 1)), _AIM * allowed, 0
     while True:
         edge = kernels.choose_edge(keys, aim / len(values), entropy)
         streams, overlap, length = quantise(values, edge)
-        lost = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
-        if not lost > allowed > 0 or edge == kernels.LEAST_KEY:
-            return streams.scaled(energy / overlap) if unbiased and 0 < overlap < math.inf else streams
-        aim, attempt = aim * _AIM * allowed / lost / 2**attempt, attempt + 1
+        excess, gain = _judge(most_lost, energy, overlap, length, unbiased)
+        if true:
+            true_excess, gain = _judge(true.most_lost, *true.dots(values, streams), unbiased)
+            excess = max(excess, true_excess)
+        if not excess > 1 or edge == kernels.LEAST_KEY:
+            return streams if gain == 1 else streams.scaled(gain)
+        aim, attempt = aim * _AIM / excess / 2**attempt, attempt + 1
         if attempt == 2:  # the sample misleads
             keys, aim = _sorted_keys(values, 1), _AIM * allowed
+
+
+def _allowed(most_lost: float, energy: float, unbiased: bool) -> float:
+    """Returns what streams may lose before they are scaled, which turns a share D of the energy into D / (1 - D)."""
+    return most_lost * energy / (most_lost + energy) if unbiased and energy else most_lost
+
+
+def _judge(most_lost: float, energy: float, overlap: float, length: float, unbiased: bool) -> tuple[float, float]:
+    """Returns what streams lose over what they may, and the gain that they need."""
+    lost = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
+    allowed = _allowed(most_lost, energy, unbiased)
+    return lost / allowed if allowed > 0 else 0, energy / overlap if unbiased and 0 < overlap < math.inf else 1
 
 
 def quantise(values: Values, edge_key: int) -> tuple[Streams, float, float]:
@@ -117,7 +147,7 @@ class _PieceMemory(threading.local):
 
     def __init__(self) -> None:
         self.tokens, self.levels = np.empty(PIECE_VALUES, np.uint8), np.empty(PIECE_VALUES, np.uint8)
-        self.exact, self.known, self.rest = np.empty((3, PIECE_VALUES), np.float32)
+        self.exact, self.known, self.rest, self.sent = np.empty((4, PIECE_VALUES), np.float32)
 
 
 scratch = _PieceMemory()

@@ -1,6 +1,6 @@
 """The loops of `compact`. Importing this module compiles them, and `reference.py` states the same results plainly.
 
-Only `unpack` is given a peer's data whose lengths are unchecked, so only it checks bounds.
+Only `unpack` is given a peer's data whose lengths are unchecked, so only it checks them, with `fits`.
 """
 
 from __future__ import annotations
@@ -194,29 +194,38 @@ def pack(values: Any, edge_key: Any, tokens: Any, levels: Any, exact: Any) -> An
     return used, large, escaped, one, two, step, common + rung_sizes, common + two * rungs + rung_squares
 
 
+@compiled((_BYTES, _BYTES, FLOATS, types.intp))
+def fits(tokens: Any, levels: Any, exact: Any, count: int) -> bool:
+    """Tells whether the three streams fit each other and a piece of `count` values."""
+    places = large = highest = escaped = _U32(0)
+    for index in range(len(tokens)):
+        token = _U32(tokens[index])
+        places = _U32(places + _U32(token >> _U32(2)) + _U32(token < _U32(SKIP)))
+        large, highest = _U32(large + _U32(token >> _U32(1) & _U32(1))), max(highest, token)
+    for index in range(len(levels)):
+        escaped = _U32(escaped + _U32(levels[index] == ESCAPE))
+    # With no more tokens than values, the sums have not wrapped.
+    return bool(max(len(tokens), places) <= count and highest <= SKIP and large == len(levels) and escaped == len(exact))
+
+
 @compiled((_BYTES, _BYTES, FLOATS, types.float32, types.float32, types.float32, NEW_FLOATS))
 def unpack(tokens: Any, levels: Any, exact: Any, one: Any, two: Any, step: Any, out: Any) -> bool:
-    """Adds the values to `out`. False if the three streams do not fit it and each other."""
-    sizes = np.empty(len(levels) + 2, _F32)  # of level 1, then of each higher level in turn
-    sizes[0], sizes[-1], escaped = one, 0, 0
+    """Adds the values to `out`, and tells whether the streams fit. If they do not, it adds nothing."""
+    if not fits(tokens, levels, exact, len(out)):
+        return False
+    sizes = np.empty(len(levels) + 1, _F32)  # of level 1, then of each higher level in turn
+    sizes[0], escaped = one, 0
     for index, level in enumerate(levels):
         if level != ESCAPE:
             sizes[index + 1] = two + _F32(level) * step
-        elif escaped == len(exact):
-            return False
         else:
             sizes[index + 1], escaped = exact[escaped], escaped + 1
     place = large = 0
     for token in tokens:
-        if token >= SKIP:
-            if token != SKIP:
-                return False
-            place += SKIPPED
-            continue
-        is_large = _I64(token) >> 1 & 1
-        place, large = place + (_I64(token) >> 2), large + is_large
-        if place >= len(out) or large > len(levels):
-            return False
-        out[_U64(place)] += sizes[_U64(large * is_large)] * _F32(1 - 2 * (_I64(token) & 1))
-        place += 1
-    return large == len(levels) and escaped == len(exact)
+        place += _I64(token) >> 2  # which is SKIPPED for a SKIP
+        if token != SKIP:
+            is_large = _I64(token) >> 1 & 1
+            large += is_large
+            out[_U64(place)] += sizes[_U64(large * is_large)] * _F32(1 - 2 * (_I64(token) & 1))
+            place += 1
+    return True

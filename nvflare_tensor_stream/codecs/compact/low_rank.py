@@ -13,17 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from ..base import PIECE_VALUES, Form, Values
+from ..base import Values
 from .kernels import sum_of_squares
-from .products import GROUP, as_codes, combine, diagonalise, project
+from .products import GROUP, as_codes, combine, project
 
 MOST_RANK = 32
-MOST_COLUMNS = PIECE_VALUES // 4
 # The sample is runs of rows, from all over the matrix. A fifth of each run is held out.
 _RUNS, _RUN_FIFTHS = 16, 4
 _MOST_SAMPLE_VALUES = 2 << 20
 _BITS_A_CODE = 3
-_LEAST_COLUMNS = 8
+LEAST_COLUMNS = 8
 # Directions are sought this many at a time: a few more than are wanted make those converge sooner.
 _SOUGHT = 2 * GROUP
 _LINE_VALUES = 16
@@ -34,13 +33,10 @@ _ALIKE = 1.1
 class Basis:
     """The vectors and the weights are int8, and one scale serves all their products."""
 
-    def __init__(self, codes: Values, scale: float) -> None:
+    def __init__(self, codes: Values, scale: float, share: float = 0.0) -> None:
         self.codes, self.scale = codes, scale
+        self.share = share  # of the tensor's energy that it carries. Only an encoder knows it
         self.rank, self._columns = codes.shape
-
-    def rows_in(self, first: int, count: int) -> int:
-        """A row that two pieces share has weights in each."""
-        return (first + count - 1) // self._columns - first // self._columns + 1
 
     def weigh(self, first: int, values: Values) -> Values:
         """The weights that come nearest to a piece, one vector's after another."""
@@ -67,19 +63,13 @@ class Basis:
         return _mixed(np.einsum("ki,kj", whitening, whitening) / self.scale, vectors)
 
 
-def columns_of(form: Form) -> int:
-    """0 for a tensor that can have no basis."""
-    columns = math.prod(form.shape[1:])
-    return columns if form.count and _LEAST_COLUMNS <= columns <= MOST_COLUMNS else 0
-
-
-def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float) -> Basis | None:
-    """The vectors that remove more of the step than their bits would in the dead zone, if there are any."""
-    rows, columns = form.shape[0] if form.shape else 0, columns_of(form)
+def find_basis(rows: int, sampled: Values, most_bits: float) -> Basis | None:
+    """Returns the vectors that remove more of the step than their bits would in the dead zone, if there are any."""
+    columns, held_out = sampled.shape[1], len(sampled) // 5 if len(sampled) < rows else 0
     cost = _BITS_A_CODE * (rows + columns)
-    if not columns or not (most := min(int(most_bits / cost), MOST_RANK)):
+    if columns < LEAST_COLUMNS or not (most := min(int(most_bits / cost), MOST_RANK)):
         return None
-    sample, unseen = _sample(rows, columns, read)
+    sample, unseen = sampled[held_out:] if held_out else _padded(sampled), sampled[:held_out]
     inside, outside = _mean_square(sample), _mean_square(unseen)
     if not 1e-15 < (size := math.sqrt(inside + outside)) < 1e15:
         return None
@@ -97,21 +87,21 @@ def find_basis(form: Form, read: Callable[[int, int], Values], most_bits: float)
     if not len(paying := np.flatnonzero(energy[best] > noise * (1 + cost / rows))):
         return None
     best = best[: paying[-1] + 1]
-    return _rounded(vectors[best], np.sqrt(energy[best] / columns), rows / columns)
+    return _rounded(vectors[best], np.sqrt(energy[best] / columns), rows / columns, energy[best].sum() / total)
 
 
-def _sample(rows: int, columns: int, read: Callable[[int, int], Values]) -> tuple[Values, Values]:
-    """Rows to find the vectors from, and rows to judge them by."""
+def sample_rows(rows: int, columns: int, read: Callable[[int, int], Values]) -> Values:
+    """Returns all the rows, or else a sample. Its first fifth is to judge the vectors by, and the rest to find them."""
     held = max(min(_RUN_FIFTHS, _MOST_SAMPLE_VALUES // (5 * _RUNS * columns)), 1)
     runs, run = min(_RUNS, _MOST_SAMPLE_VALUES // (5 * held * columns)), 5 * held
     if rows <= runs * run:
-        return _padded(read(0, rows * columns).reshape(rows, columns)), np.empty((0, columns), np.float32)
-    sample, unseen = _empty(runs * 4 * held, columns), _empty(runs * held, columns)
+        return read(0, rows * columns).reshape(rows, columns).copy()
+    unseen, sample = np.split(sampled := _empty(runs * run, columns), [runs * held])
     for index in range(runs):
         fifths = read(index * (rows - run) // (runs - 1) * columns, run * columns).reshape(held, 5, columns)
         sample.reshape(runs, held, 4, columns)[index] = fifths[:, 1:]
         unseen.reshape(runs, held, columns)[index] = fifths[:, 0]
-    return sample, unseen
+    return sampled
 
 
 def _sums_of_rows(sample: Values, size: float, count: int) -> Values:
@@ -136,10 +126,13 @@ def _directions(sample: Values, size: float, vectors: Values) -> tuple[Values, V
 
 
 def _whitening(vectors: Values) -> tuple[Values, Values]:
-    """The weights that mix the vectors into their principal directions, and their sum of squares along each."""
-    diagonalise(rows := _products(vectors, vectors).astype(np.float64))
-    squares = np.sqrt(np.square(rows).sum(1))
-    return rows / np.where(squares > 1e-6 * squares.max(), squares, np.inf)[:, None] ** 1.5, squares
+    """The weights that mix the vectors into their principal directions, and their sum of squares along each.
+
+    The matrix is too small for LAPACK to start threads.
+    """
+    squares, directions = np.linalg.eigh(_products(vectors, vectors).astype(np.float64))
+    squares = np.abs(squares)
+    return directions.T / np.sqrt(np.where(squares > 1e-6 * squares.max(), squares, np.inf))[:, None], squares
 
 
 def _mean_square(rows: Values) -> float:
@@ -151,12 +144,12 @@ def _energies(rows: Values, vectors: Values) -> Values:
     return np.square(_products(rows, vectors), dtype=np.float64).mean(0)
 
 
-def _rounded(vectors: Values, sizes: Values, tallness: float) -> Basis:
+def _rounded(vectors: Values, sizes: Values, tallness: float, share: float) -> Basis:
     """`sizes` are what each vector adds to a value. The factor with fewer numbers gets the finer ones."""
     scale = max(float(sizes[-1]) / 3, float(sizes[0]) / 100)
     spreads = np.sqrt(sizes / scale * min(max(tallness, 1 / 4), 16) ** 0.5 * vectors.shape[1])
     spreads = np.minimum(spreads, 127 / np.maximum(np.abs(vectors).max(1), 1e-6))
-    return Basis(np.rint(vectors * spreads[:, None]).astype(np.int8), float(np.float32(scale)))
+    return Basis(np.rint(vectors * spreads[:, None]).astype(np.int8), float(np.float32(scale)), share)
 
 
 def _products(rows: Values, vectors: Values) -> Any:

@@ -1,6 +1,6 @@
 """The matrix products of the low-rank part. Importing this module compiles them.
 
-BLAS and LAPACK would start threads that spin beside the pool's and the trainer's.
+NumPy's would start threads that spin beside the pool's and the trainer's, and on one thread they are slower.
 
 `project` and `combine` take a piece: consecutive values of a matrix, of which the first lies in column `start`. They
 check no bounds, and work on tiles that fit the CPU's registers.
@@ -8,7 +8,6 @@ check no bounds, and work on tiles that fit the CPU's registers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,8 +28,6 @@ GROUP = 4
 _WIDTH = GROUP * _LANES
 # The vectors' values in this many columns stay in the cache while all the rows use them.
 _BAND = 512
-# Two rows count as orthogonal once the square of their cosine is below this.
-_ORTHOGONAL, _MOST_SWEEPS = 1e-12, 30
 
 
 def _rows(context: Any, builder: Any, kind: Any, array: Any, at: Any, stride: Any, count: int) -> list[Buffer]:
@@ -173,25 +170,3 @@ def as_codes(weights: Any, rank: int) -> Any:
         for at in range(rank):
             codes[at, row] = np.fmin(np.fmax(np.rint(weights[row, at]), -127), 127)
     return codes
-
-
-@compiled((types.float64[:, ::1],), fastmath={"contract", "reassoc"})
-def diagonalise(rows: Any) -> None:
-    """Turns the rows of a Gram matrix, pair by pair, until each is an eigenvector times its eigenvalue."""
-    least = _ORTHOGONAL**2 * np.square(rows).sum()
-    for _ in range(_MOST_SWEEPS):
-        turned = False
-        for later in range(len(rows)):
-            for earlier in range(later):
-                one, other, dot, first, second = rows[earlier], rows[later], 0.0, 0.0, 0.0
-                for at in range(len(one)):
-                    dot, first, second = dot + one[at] * other[at], first + one[at] ** 2, second + other[at] ** 2
-                if dot * dot > _ORTHOGONAL * first * second and min(first, second) > least:
-                    slope = (second - first) / (2 * dot)
-                    tangent = math.copysign(1, slope) / (abs(slope) + math.sqrt(1 + slope * slope))
-                    cosine, turned = 1 / math.sqrt(1 + tangent * tangent), True
-                    for at in range(len(one)):
-                        x, y = one[at], other[at]
-                        one[at], other[at] = cosine * (x - tangent * y), cosine * (y + tangent * x)
-        if not turned:
-            return

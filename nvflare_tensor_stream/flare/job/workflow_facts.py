@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from nvflare.apis.fl_context import FLContext
+from nvflare.app_common.abstract.aggregator import Aggregator
+from nvflare.app_common.abstract.shareable_generator import ShareableGenerator
 
 from ... import PACKAGE
 from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
@@ -16,6 +18,10 @@ from .persistors import SavesCheckpoints
 # Classes of NVFlare's, by name, since importing some of them takes seconds.
 _ONE_MODEL = ("BaseFedAvg", "ScatterAndGather")
 _FEDOPT = ("FedOpt", "PTFedOptModelShareableGenerator")
+_AVERAGING_WORKFLOWS = ("FedAvg", "Scaffold", "ScatterAndGather")
+_AVERAGING_PARTS = ("InTimeAccumulateWeightedAggregator", "FullModelShareableGenerator", "DiskAggregator")
+# FedOpt's config names a framework's SGD by a path in one of these packages, or by its bare name.
+_OPTIMIZER_PACKAGES = ("torch", "tensorflow", "keras", "SGD")
 # What a subclass may define and still run NVFlare's own rounds.
 _HARMLESS = ("__init__", "__dict__", "__weakref__", "sample_clients")
 
@@ -27,9 +33,16 @@ def has_one_model(workflow: Any) -> bool:
     """
     if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
         return declared
-    own = (kind for kind in type(workflow).__mro__ if not (is_stock(kind) or kind in (ABC, object)))
+    return _runs_as(workflow, _ONE_MODEL)
+
+
+def _runs_as(component: Any, names: Iterable[str]) -> bool:
+    """Tells whether a component is of one of these classes of NVFlare's or ours, with no code of the user's own."""
+    kinds = type(component).__mro__
+    known = [kind for kind in kinds if is_stock(kind) or kind.__module__.partition(".")[0] == PACKAGE]
+    own = (kind for kind in kinds if kind not in (*known, ABC, object))
     methods = (name for kind in own for name, value in vars(kind).items() if hasattr(value, "__get__"))
-    return is_one_of(workflow, _ONE_MODEL) and all(name in _HARMLESS for name in methods)
+    return any(kind.__name__ in names for kind in known) and all(name in _HARMLESS for name in methods)
 
 
 def is_stock(kind: Any) -> bool:
@@ -71,16 +84,26 @@ def is_fedopt(component: Any) -> bool:
 
 
 def bounds_for(components: Iterable[Any], disk_optimizer: str | None) -> Bounds:
-    """The tightest that any server optimiser among them needs. One that is not SGD is taken to be adaptive."""
-    names = [_optimizer_of(component) for component in components if is_fedopt(component)]
-    names += [disk_optimizer] if disk_optimizer else []
-    return min((MOMENTUM if name.lower() == "sgd" else ADAPTIVE for name in names), default=AVERAGING)
+    """Returns the errors that the server can bear. The first component is the workflow.
+
+    The workflow, the aggregator and the shareable generator make the next model. Code of the user's own in any of them
+    may run an adaptive optimiser, and so is taken to.
+    """
+    workflow, *others = components
+    held = (getattr(workflow, name, None) for name in ("aggregator", "shareable_gen"))  # only some workflows have them
+    parts = [*filter(None, held), *(each for each in others if isinstance(each, Aggregator | ShareableGenerator))]
+    if not (_runs_as(workflow, _AVERAGING_WORKFLOWS) and all(_runs_as(part, _AVERAGING_PARTS) for part in parts)):
+        return ADAPTIVE
+    sgd = [_runs_sgd(each) for each in (workflow, *parts) if is_fedopt(each)]
+    sgd += [disk_optimizer.lower() == "sgd"] if disk_optimizer else []
+    return AVERAGING if not sgd else MOMENTUM if all(sgd) else ADAPTIVE
 
 
-def _optimizer_of(fedopt: Any) -> str:
-    """Returns its class's name. A subclass of NVFlare's FedOpt may have left its config out."""
+def _runs_sgd(fedopt: Any) -> bool:
+    """Tells whether a FedOpt's config names its framework's own SGD. A subclass may have left the config out."""
     config = getattr(fedopt, "optimizer_args", None) or {}
-    return str(config.get("path") or config.get("class_path") or config.get("name")).rpartition(".")[2]
+    path = str(config.get("path") or config.get("class_path") or config.get("name")).split(".")
+    return path[0] in _OPTIMIZER_PACKAGES and path[-1] == "SGD"
 
 
 def is_one_of(component: Any, names: Iterable[str]) -> bool:

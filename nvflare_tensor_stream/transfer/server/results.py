@@ -35,8 +35,8 @@ class Packed:
         restore(self._codec, offset, self._frame(offset), self.base.read(offset, length) if self.base else None, piece)
         return piece
 
-    def add_difference(self, offset: int, weight: float, total: Values) -> bool:
-        """Adds `weight` times the piece's difference from the base to `total`, unless the piece has a mask."""
+    def add_difference(self, offset: int, weight: float, total: Values) -> Values | None:
+        """Adds `weight` times the piece's difference from the base to `total`. Returns the masked places it skips."""
         return add_difference(self._codec, offset, self._frame(offset), weight, total)
 
     def _frame(self, offset: int) -> Bytes:

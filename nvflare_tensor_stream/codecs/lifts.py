@@ -1,0 +1,235 @@
+"""Brings a piece's rows and columns to one size before a lossy codec sees it. Importing this module compiles its loops.
+
+Values share a threshold in `compact`, and a scale in an MX block. So those of a small row or column would be sent as
+zero in every round, and it would never train. A code is an int8: the size of a row or a column, in quarter octaves.
+The encoder divides each value by the sizes of its row and its column, and the decoder multiplies it by them.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit, types
+
+from ..mx.compiler import compiled
+from .base import PIECE_VALUES, Form, Values
+from .parts import PART_OVERHEAD, expand, squeezed
+
+# A row ends at the first dimension from the last that gives it this many values. So each expert has rows of its own.
+_LEAST_COLUMNS, _MOST_COLUMNS = 64, PIECE_VALUES // 4
+# A tensor that is no such matrix is cut into rows of this many values.
+_RUN = 256
+# No part has this length, so it tells a frame with lifts from one without.
+_MARK = b"\xff" * PART_OVERHEAD
+_NO_CODES = bytes(PART_OVERHEAD)
+# What each code stands for, by its byte. Each is exact in float32.
+_CODES = np.arange(256).astype(np.int8)
+_SIZES = np.ldexp(np.array([16, 19, 23, 27], np.float32)[_CODES & 3], (_CODES >> 2) - 4)
+# Smaller values become zero, so that a CPU that flushes subnormal ones gets the same bits.
+_TINY = np.float32(2.0**-120)
+
+_FLOATS, _NEW_FLOATS = types.Array(types.float32, 1, "C", readonly=True), types.float32[::1]
+_REORDERED = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
+
+
+def columns_of(form: Form) -> int:
+    """Returns the length of a row of the tensor as a matrix, or 0 if it is none."""
+    lengths = [math.prod(form.shape[axis:]) for axis in range(1, len(form.shape))]
+    columns = min((length for length in lengths if length >= _LEAST_COLUMNS), default=max(lengths, default=0))
+    return columns if form.count and 1 < columns <= _MOST_COLUMNS else 0
+
+
+def rows_in(columns: int, first: int, count: int) -> int:
+    """Returns how many rows a piece touches. A row that two pieces share counts in each."""
+    return (first + count - 1) // columns - first // columns + 1
+
+
+def has_lifts(frame: Any) -> bool:
+    return memoryview(frame)[:PART_OVERHEAD] == _MARK
+
+
+def uneven_columns(columns: int, first: int, values: Values, spread: float, rows: int) -> Values | None:
+    """Returns the columns' rough sizes, or None unless one is `spread` times another in about so many `rows`."""
+    stride = max(len(values) // (columns * rows), 1)
+    codes = _codes(_column_sums(values, first % columns, np.ones(columns, np.float32), stride), spread)
+    return _SIZES[codes] if len(codes) else None
+
+
+def column_codes(first: int, values: Values, rough: Values) -> Values | None:
+    """Returns the columns' codes, from every row. The `rough` sizes keep a few large columns from setting a row's."""
+    codes: Values = _codes(_column_sums(values, first % len(rough), 1 / rough, 1), 1.0)
+    return codes if codes.any() else None
+
+
+class Lifts(NamedTuple):
+    """The codes of the rows that one piece touches, and of all the columns."""
+
+    rows: Values
+    columns: Values
+    start: int  # the column of the piece's first value
+
+    @classmethod
+    def find(cls, width: int, first: int, values: Values, columns: Values | None, spread: float) -> Lifts | None:
+        """Returns lifts with these columns' codes, and with rows' codes if a row is then `spread` times another.
+
+        `width` is from `columns_of`. It returns None if nothing is to be lifted, or if the piece is near overflow.
+        """
+        width = width or _RUN
+        factors = np.ones(width, np.float32) if columns is None else 1 / _SIZES[columns]
+        sums = _row_sums(values, first % width, factors)
+        rows = _codes(sums, spread)
+        if (columns is None and not len(rows)) or not np.isfinite(sums).all():
+            return None
+        return cls._of(rows if len(rows) else None, columns, width, first, len(values))
+
+    @classmethod
+    def split(cls, frame: Any, width: int, first: int, count: int, shared: Values | None) -> tuple[Lifts | None, Any]:
+        """Returns a frame's lifts, and the rest of it. The columns' codes are `shared` unless it has its own."""
+        if not has_lifts(frame):
+            return None, frame
+        view, width, end = memoryview(frame), width or _RUN, PART_OVERHEAD
+        for _ in range(2):
+            end += PART_OVERHEAD + int.from_bytes(view[end : end + PART_OVERHEAD], "little")
+        rows, own = expand(view[PART_OVERHEAD:end], (rows_in(width, first, count), width))
+        return cls._of(rows, shared if own is None else own, width, first, count), view[end:]
+
+    @classmethod
+    def _of(cls, rows: Values | None, columns: Values | None, width: int, first: int, count: int) -> Lifts:
+        rows = np.zeros(rows_in(width, first, count), np.uint8) if rows is None else rows
+        return cls(rows, np.zeros(width, np.uint8) if columns is None else columns, first % width)
+
+    def pack(self, *, shared: bool) -> bytes:
+        """Returns the start of the piece's frame. It leaves out columns' codes that are `shared`."""
+        rows = squeezed(self.rows) if self.rows.any() else _NO_CODES
+        return _MARK + rows + (squeezed(self.columns) if self.columns.any() and not shared else _NO_CODES)
+
+    def lifted(self, values: Values) -> Values:
+        """Returns the lifted piece. It lies in this thread's own memory, until it next calls this."""
+        np.copyto(out := _scratch.lifted[: len(values)], values)
+        self.lift(out)
+        return out
+
+    def lift(self, values: Values) -> None:
+        _scale(values, self.start, 1 / _SIZES[self.rows], 1 / _SIZES[self.columns])
+
+    def undo(self, values: Values) -> None:
+        _scale(values, self.start, _SIZES[self.rows], _SIZES[self.columns])
+
+    def dots(self, first: Values, second: Values) -> tuple[float, float, float]:
+        """Returns the dot products of two lifted pieces as if undone: first and first, both, second and second."""
+        sums: tuple[float, float, float] = _dots(first, second, self.start, _SIZES[self.rows], _SIZES[self.columns])
+        return sums
+
+    def peak(self, lifted: float) -> float:
+        """Returns no less than the largest magnitude after `undo`, given that before it."""
+        gain = 1.001 * float(_SIZES[self.rows].max()) * float(_SIZES[self.columns].max())
+        return lifted * gain if lifted < 2.0**127 else math.inf  # it may have overflowed, and then stays so
+
+
+@njit(inline="always")
+def _row(values: Any, start: int, columns: int, row: int) -> Any:
+    """Returns what a piece has of one of its rows, and the column at which that starts."""
+    origin = row * columns - start
+    return values[max(origin, 0) : origin + columns], max(-origin, 0)
+
+
+@njit(inline="always")
+def _sums(values: Any, factors: Any) -> Any:
+    sizes = squares = np.float32(0)
+    for place in range(len(values)):
+        size = abs(values[place]) * factors[place]
+        sizes, squares = sizes + size, squares + size * size
+    return sizes, squares
+
+
+@compiled((_FLOATS, types.intp, _FLOATS), **_REORDERED)
+def _row_sums(values: Any, start: int, factors: Any) -> Any:
+    """Returns each row's count of values, sum of magnitudes and sum of squares, with the columns times `factors`."""
+    sums = np.empty((3, -(-(start + len(values)) // len(factors))), np.float32)
+    for row in range(sums.shape[1]):
+        own, column = _row(values, start, len(factors), row)
+        sums[0, row] = len(own)
+        sums[1, row], sums[2, row] = _sums(own, factors[column:])
+    return sums
+
+
+@compiled((_FLOATS, types.intp, _FLOATS, types.intp), **_REORDERED)
+def _column_sums(values: Any, start: int, factors: Any, stride: int) -> Any:
+    """Returns the same for each column, from one row of each `stride` that is not zero. All rows weigh the same."""
+    sums, row = np.zeros((3, len(factors)), np.float32), 0
+    while row * len(factors) < start + len(values):
+        own, column = _row(values, start, len(factors), row)
+        total, square = _sums(own, factors[column:])
+        if not 0 < square < np.inf:
+            row += 1
+            continue
+        weight, row = np.float32(len(own)) / total, (row // stride + 1) * stride
+        counts, sizes, squares = sums[0, column:], sums[1, column:], sums[2, column:]
+        for place in range(len(own)):
+            size = abs(own[place]) * weight
+            counts[place] += np.float32(1)
+            sizes[place] += size
+            squares[place] += size * size
+    return sums
+
+
+@compiled((types.float32[:, ::1], types.float64), **_REORDERED)
+def _codes(sums: Any, spread: float) -> Any:
+    """Returns a code for each row or column, or none at all unless two differ by `spread`, and by more than chance.
+
+    Each has two sizes: its mean magnitude, which an outlier hardly moves, and the mean of its magnitudes weighted by
+    themselves, which zeros do not move. It counts as large or small only as far as both say so.
+    """
+    counts, sizes, squares = sums[0], sums[1], sums[2]
+    means, least, most = sizes / counts, np.float32(np.inf), np.float32(0)
+    for mean in means:
+        least, most = mean if 0 < mean < least else least, mean if mean > most else most
+    if not most > spread * least:
+        return np.empty(0, np.uint8)
+    (moved,) = np.nonzero((squares > 0) & (squares < np.inf))
+    codes, tops = np.zeros(len(means), np.uint8), squares / sizes
+    usual_mean, usual_top, lowest, highest = means[moved].sum(), tops[moved].sum(), np.inf, -np.inf
+    for at in moved:
+        one, other = means[at] / usual_mean * len(moved), tops[at] / usual_top * len(moved)
+        octaves = math.log2(max(min(one, other), min(max(one, other), 1)))
+        noise = math.sqrt(tops[at] / sizes[at]) * 0.88  # the standard deviation of that, if the values are normal
+        margin = max(5 * noise + 13 * noise * noise, math.log2(spread) / 2)
+        lowest, highest = min(lowest, octaves + margin), max(highest, octaves - margin)
+        step = max(round(12 * noise), 1)
+        codes[at] = min(max(round(4 * octaves / step) * step, -128), 127) & 0xFF
+    return codes if highest > lowest else codes[:0]
+
+
+@compiled((_NEW_FLOATS, types.intp, _FLOATS, _FLOATS))
+def _scale(values: Any, start: int, rows: Any, columns: Any) -> None:
+    for row in range(len(rows)):
+        own, column = _row(values, start, len(columns), row)
+        factor, factors = rows[row], columns[column:]
+        for place in range(len(own)):
+            value = own[place] * (factor * factors[place])
+            own[place] = np.float32(0) if (abs(value) < _TINY) | (abs(own[place]) < _TINY) else value
+
+
+@compiled((_FLOATS, _FLOATS, types.intp, _FLOATS, _FLOATS), **_REORDERED)
+def _dots(first: Any, second: Any, start: int, rows: Any, columns: Any) -> tuple[float, float, float]:
+    firsts = both = seconds = 0.0
+    for row in range(len(rows)):
+        (xs, column), (ys, _) = _row(first, start, len(columns), row), _row(second, start, len(columns), row)
+        xx = xy = yy = np.float32(0)
+        factors, weight = columns[column:], np.float64(rows[row]) ** 2
+        for place in range(len(xs)):
+            x, y = xs[place] * factors[place], ys[place] * factors[place]
+            xx, xy, yy = xx + x * x, xy + x * y, yy + y * y
+        firsts, both, seconds = firsts + weight * xx, both + weight * xy, seconds + weight * yy
+    return firsts, both, seconds
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.lifted = np.empty(PIECE_VALUES, np.float32)
+
+
+_scratch = _Scratch()
