@@ -123,6 +123,22 @@ def regression(shape: tuple[int, ...], axis: int, sizes: tuple[float, ...]) -> W
     return Workload(model, partial(torch.optim.SGD, lr=0.1), loss, held_out, sites=3, rounds=20, steps=1)
 
 
+def experts(share: float) -> Workload:
+    """Makes one tensor of eight linear experts, the last of which gets this share of the tokens. Each is scored."""
+    model = nn.ParameterList([torch.randn(8, 96, 128)])
+    target, shares = model[0].detach() + 0.3 * torch.randn(8, 96, 128), torch.tensor([(1 - share) / 7] * 7 + [share])
+
+    def loss(_: int) -> Tensor:
+        counts = torch.multinomial(shares, 512, replacement=True).bincount(minlength=8).tolist()
+        errors = (torch.randn(count, 96) @ each for count, each in zip(counts, model[0] - target, strict=True))
+        return sum(each.square().sum() for each in errors) / 1024
+
+    def held_out() -> Tensor:
+        return (model[0] - target).square().mean((1, 2))
+
+    return Workload(model, partial(torch.optim.SGD, lr=1), loss, held_out, sites=3, rounds=20, steps=2)
+
+
 def byte_transformer() -> Workload:
     """Makes a model of two layers that learns from scratch, at each site from one package of Python's library."""
     library, length, width = Path(sysconfig.get_path("stdlib")), 32, 128
@@ -227,7 +243,7 @@ UNEVEN = {
     "rows of 1 and 0.4": partial(regression, (384, 256), 0, (1, 0.4)),
     "columns of 1 to 0.0001": partial(regression, (384, 256), 1, (1, 0.1, 0.01, 0.001, 0.0001)),
     "input channels of 1 to 0.001": partial(regression, (128, 64, 3, 3), 1, (1, 0.1, 0.01, 0.001)),
-    "one expert of eight at 0.1": partial(regression, (8, 96, 128), 0, (1,) * 7 + (0.1,)),
+    "an expert with 1.5% of the tokens": partial(experts, 0.015),
 }
 
 

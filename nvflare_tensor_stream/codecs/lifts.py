@@ -28,6 +28,8 @@ _NO_CODES = bytes(PART_OVERHEAD)
 # What each code stands for, by its byte. Each is exact in float32.
 _CODES = np.arange(256).astype(np.int8)
 _SIZES = np.ldexp(np.array([16, 19, 23, 27], np.float32)[_CODES & 3], (_CODES >> 2) - 4)
+# Sizes are uneven if one lies this many octaves from the usual size, or if the root mean square of all does.
+_FAR, _SCATTERED = 1.1, 1 / 3
 # Smaller values become zero, so that a CPU that flushes subnormal ones gets the same bits.
 _TINY = np.float32(2.0**-120)
 
@@ -51,17 +53,16 @@ def has_lifts(frame: Any) -> bool:
     return memoryview(frame)[:PART_OVERHEAD] == _MARK
 
 
-def uneven_columns(columns: int, first: int, values: Values, spread: float, rows: int) -> Values | None:
-    """Returns the columns' rough sizes, or None unless one is `spread` times another in about so many `rows`."""
-    stride = max(len(values) // (columns * rows), 1)
-    codes = _codes(_column_sums(values, first % columns, np.ones(columns, np.float32), stride), spread)
-    return _SIZES[codes] if len(codes) else None
+def column_codes(columns: int, first: int, values: Values, spread: float, glance: int) -> Values | None:
+    """Returns the columns' codes, or None if they are even in about `glance` of the rows.
 
-
-def column_codes(first: int, values: Values, rough: Values) -> Values | None:
-    """Returns the columns' codes, from every row. The `rough` sizes keep a few large columns from setting a row's."""
-    codes: Values = _codes(_column_sums(values, first % len(rough), 1 / rough, 1), 1.0)
-    return codes if codes.any() else None
+    The codes come from every row. The glance's rough sizes keep a few large columns from setting a row's own.
+    """
+    start, stride = first % columns, max(len(values) // (columns * glance), 1)
+    if not len(rough := _codes(_column_sums(values, start, np.ones(columns, np.float32), stride), spread)):
+        return None
+    codes: Values = _codes(_column_sums(values, start, 1 / _SIZES[rough], 1), 1.0)
+    return codes if len(codes) else None
 
 
 class Lifts(NamedTuple):
@@ -73,7 +74,7 @@ class Lifts(NamedTuple):
 
     @classmethod
     def find(cls, width: int, first: int, values: Values, columns: Values | None, spread: float) -> Lifts | None:
-        """Returns lifts with these columns' codes, and with rows' codes if a row is then `spread` times another.
+        """Returns lifts with these columns' codes, and with rows' codes if the rows are then uneven.
 
         `width` is from `columns_of`. It returns None if nothing is to be lifted, or if the piece is near overflow.
         """
@@ -178,7 +179,7 @@ def _column_sums(values: Any, start: int, factors: Any, stride: int) -> Any:
 
 @compiled((types.float32[:, ::1], types.float64), **_REORDERED)
 def _codes(sums: Any, spread: float) -> Any:
-    """Returns a code for each row or column, or none at all unless two differ by `spread`, and by more than chance.
+    """Returns a code for each row or column, or none unless two differ by `spread` and they are uneven beyond chance.
 
     Each has two sizes: its mean magnitude, which an outlier hardly moves, and the mean of its magnitudes weighted by
     themselves, which zeros do not move. It counts as large or small only as far as both say so.
@@ -191,16 +192,16 @@ def _codes(sums: Any, spread: float) -> Any:
         return np.empty(0, np.uint8)
     (moved,) = np.nonzero((squares > 0) & (squares < np.inf))
     codes, tops = np.zeros(len(means), np.uint8), squares / sizes
-    usual_mean, usual_top, lowest, highest = means[moved].sum(), tops[moved].sum(), np.inf, -np.inf
+    usual_mean, usual_top, is_far, scatter = means[moved].sum(), tops[moved].sum(), False, 0.0
     for at in moved:
         one, other = means[at] / usual_mean * len(moved), tops[at] / usual_top * len(moved)
         octaves = math.log2(max(min(one, other), min(max(one, other), 1)))
         noise = math.sqrt(tops[at] / sizes[at]) * 0.88  # the standard deviation of that, if the values are normal
-        margin = max(5 * noise + 13 * noise * noise, math.log2(spread) / 2)
-        lowest, highest = min(lowest, octaves + margin), max(highest, octaves - margin)
+        is_far |= abs(octaves) > max(5 * noise + 13 * noise * noise, _FAR + noise)
+        scatter += octaves * octaves - 2 * noise * noise
         step = max(round(12 * noise), 1)
         codes[at] = min(max(round(4 * octaves / step) * step, -128), 127) & 0xFF
-    return codes if highest > lowest else codes[:0]
+    return codes if is_far or scatter > _SCATTERED**2 * len(moved) else codes[:0]
 
 
 @compiled((_NEW_FLOATS, types.intp, _FLOATS, _FLOATS))

@@ -10,7 +10,7 @@ import numpy as np
 from ..mx import kernels
 from ..mx.formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, block_count
 from .base import FLOATS, Bytes, Codec, Form, Values
-from .lifts import Lifts, column_codes, columns_of, has_lifts, uneven_columns
+from .lifts import Lifts, column_codes, columns_of, has_lifts
 from .parts import expand_all, squeeze_all
 
 # Four bits carry a value well beside one that is up to this many times as large.
@@ -58,8 +58,7 @@ class MXCodec(Codec):
 
     def _lifts(self, first: int, values: Values) -> Lifts | None:
         """Returns a piece's lifts. Its rows need none unless a block can lie in two of them."""
-        rough = uneven_columns(self._columns, first, values, _SPREAD, _GLANCE) if self._columns else None
-        columns = None if rough is None else column_codes(first, values, rough)
+        columns = column_codes(self._columns, first, values, _SPREAD, _GLANCE) if self._columns else None
         if columns is None and self._columns % BLOCK == 0:
             return None
         return Lifts.find(self._columns, first, values, columns, _SPREAD)

@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import PeerError
 from .. import Target
 from ..base import Codec, Form, Values
-from ..lifts import Lifts, column_codes, columns_of, rows_in, uneven_columns
+from ..lifts import Lifts, column_codes, columns_of, rows_in
 from ..parts import PART_OVERHEAD, expand_all, squeezed
 from . import dead_zone
 from .dead_zone import Streams, scratch
@@ -26,9 +26,8 @@ _LOW_RANK_BITS, _FACTOR_BITS = 0.4, 0.6
 _MOST_MASKED_SHARE = 1 / 128
 # A tensor counts as pruned if under this share of its values move.
 _PRUNED_SHARE = 3 / 4
-# Rows or columns are lifted if one is this many times another. A basis that carries the strong share of the energy
-# also moves those that are somewhat smaller, and lifting them would only cost bits.
-_SPREAD, _SPREAD_WITH_BASIS, _STRONG_SHARE = 2.0, 5.0, 1 / 3
+# A row or column trains well beside one that is up to this many times as large.
+_SPREAD = 1.5
 # A tensor's columns are judged by this many of its rows.
 _GLANCE = 128
 # The bound is on the true piece. Lifted, it may lose this many times that share of its energy, which saves bits
@@ -39,7 +38,7 @@ _LIFTED_SLACK = 1.12
 class CompactCodec(Codec):
     def __init__(self, form: Form, preamble: bytes, *, lossy: bool, target: Target | None = None) -> None:
         super().__init__(form, preamble, lossy=lossy)
-        self._columns, self._spread = columns_of(form), _SPREAD
+        self._columns = columns_of(form)
         self._basis, self._codes = _parse(preamble, self._columns) if preamble else (None, None)
         self._target = target or Target(error=0.5)
 
@@ -48,28 +47,19 @@ class CompactCodec(Codec):
         if not self._columns:
             return
         sample = sample_rows(self.form.count // self._columns, self._columns, read)
-        rough = uneven_columns(self._columns, 0, sample.ravel(), _SPREAD, _GLANCE)
-        if rough is None or rough.min() * _SPREAD_WITH_BASIS >= 1:
-            self._choose_basis(sample, _SPREAD_WITH_BASIS)
-        if self._basis and self._basis.share >= _STRONG_SHARE:
-            self._spread = _SPREAD_WITH_BASIS
-        elif rough is not None:
-            self._codes = column_codes(0, sample.ravel(), rough)
-            self._choose_basis(sample, _SPREAD)
-            self.preamble += b"" if self._codes is None else squeezed(self._codes)
+        self._codes = column_codes(self._columns, 0, sample.ravel(), _SPREAD, _GLANCE)
+        if not (self.form.element == "float32" and _is_pruned(sample)):  # a narrower type rounds many steps to zero
+            self._choose_basis(sample)
+        self.preamble += b"" if self._codes is None else squeezed(self._codes)
 
-    def _choose_basis(self, sample: Values, spread: float) -> None:
-        """Lifts the sample in place, and starts the preamble with its basis."""
-        if self.form.element == "float32" and _is_pruned(sample):  # a narrower type rounds many steps to zero
-            return
-        if lifts := Lifts.find(self._columns, 0, sample.ravel(), self._codes, spread):
+    def _choose_basis(self, sample: Values) -> None:
+        """Lifts the sample in place, and starts the preamble with its basis if one pays."""
+        if lifts := Lifts.find(self._columns, 0, sample.ravel(), self._codes, _SPREAD):
             lifts.lift(sample.ravel())
         count = self.form.count
         basis = find_basis(count // self._columns, sample, _LOW_RANK_BITS * count)
         if basis and 8 * len(vectors := squeezed(basis.codes.view(np.uint8).ravel())) <= _FACTOR_BITS * count:
             self._basis, self.preamble = basis, _PREAMBLE.pack(basis.rank, basis.scale) + vectors
-        else:
-            self._basis, self.preamble = None, _PREAMBLE.pack(0, 0)
 
     def encode(self, first: int, values: Values, decoded: Values | None) -> bytes:
         return self._encode(first, values, decoded, sparing=False)
@@ -106,7 +96,7 @@ class CompactCodec(Codec):
 
     def _encode(self, first: int, values: Values, decoded: Values | None, *, sparing: bool) -> bytes:
         head, given = b"", values
-        if lifts := Lifts.find(self._columns, first, values, self._codes, self._spread):
+        if lifts := Lifts.find(self._columns, first, values, self._codes, _SPREAD):
             head, values = lifts.pack(shared=True), lifts.lifted(values)
         known = scratch.known[: len(values)] if decoded is None else decoded
         part = self._low_rank_part(first, values, known, sparing=sparing)

@@ -33,9 +33,8 @@ _ALIKE = 1.1
 class Basis:
     """The vectors and the weights are int8, and one scale serves all their products."""
 
-    def __init__(self, codes: Values, scale: float, share: float = 0.0) -> None:
+    def __init__(self, codes: Values, scale: float) -> None:
         self.codes, self.scale = codes, scale
-        self.share = share  # of the tensor's energy that it carries. Only an encoder knows it
         self.rank, self._columns = codes.shape
 
     def weigh(self, first: int, values: Values) -> Values:
@@ -87,7 +86,7 @@ def find_basis(rows: int, sampled: Values, most_bits: float) -> Basis | None:
     if not len(paying := np.flatnonzero(energy[best] > noise * (1 + cost / rows))):
         return None
     best = best[: paying[-1] + 1]
-    return _rounded(vectors[best], np.sqrt(energy[best] / columns), rows / columns, energy[best].sum() / total)
+    return _rounded(vectors[best], np.sqrt(energy[best] / columns), rows / columns)
 
 
 def sample_rows(rows: int, columns: int, read: Callable[[int, int], Values]) -> Values:
@@ -144,12 +143,12 @@ def _energies(rows: Values, vectors: Values) -> Values:
     return np.square(_products(rows, vectors), dtype=np.float64).mean(0)
 
 
-def _rounded(vectors: Values, sizes: Values, tallness: float, share: float) -> Basis:
+def _rounded(vectors: Values, sizes: Values, tallness: float) -> Basis:
     """`sizes` are what each vector adds to a value. The factor with fewer numbers gets the finer ones."""
     scale = max(float(sizes[-1]) / 3, float(sizes[0]) / 100)
     spreads = np.sqrt(sizes / scale * min(max(tallness, 1 / 4), 16) ** 0.5 * vectors.shape[1])
     spreads = np.minimum(spreads, 127 / np.maximum(np.abs(vectors).max(1), 1e-6))
-    return Basis(np.rint(vectors * spreads[:, None]).astype(np.int8), float(np.float32(scale)), share)
+    return Basis(np.rint(vectors * spreads[:, None]).astype(np.int8), float(np.float32(scale)))
 
 
 def _products(rows: Values, vectors: Values) -> Any:
