@@ -27,12 +27,13 @@ ROUNDS = 4
 _BURST_BYTES = MIB  # what the shaped link lets through at once
 
 
-def exact() -> list[bool]:
+def raw() -> list[bool]:
     return _of_noise(Case("raw", 192, mbit=1000, disk=True, own_model=True))
 
 
-def exact_and_slow() -> list[bool]:
-    return _of_noise(Case("raw", 64, clients=3, mbit=150, disk=True, frozen=0.5, own_model=True), "--trained 37.5%")
+def lossless() -> list[bool]:
+    case = Case("lossless", 64, clients=3, mbit=150, disk=True, frozen=0.5, own_model=True)
+    return _of_noise(case, "--trained 37.5%")
 
 
 def mxfp4() -> list[bool]:
@@ -68,7 +69,7 @@ def lora() -> list[bool]:
 
 
 def external() -> list[bool]:
-    return _of_fine_tuning("raw", 2000, "--external", launch_external_process=True)
+    return _of_fine_tuning("lossless", 2000, "--external", launch_external_process=True)
 
 
 def _of_noise(case: Case, flags: str = "") -> list[bool]:
@@ -174,4 +175,4 @@ def _blocks(files: list[Path]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, exact, exact_and_slow, mxfp4, adam, plain, compact, bf16, lora, external))
+    sys.exit(main(__doc__, raw, lossless, mxfp4, adam, plain, compact, bf16, lora, external))

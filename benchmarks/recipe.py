@@ -73,11 +73,10 @@ def whole_job() -> list[bool]:
     return [verdict("a whole job with compact, of plain NVFlare's bytes", sum(ours) / sum(plain), at_most=0.03)]
 
 
-def slow_link() -> list[bool]:
-    """At 100 Mbit/s, with the default codec. Plain NVFlare sends the same on any link, so it runs on loopback."""
-    plain, ours = _bytes(None, "bfloat16", rounds=4, steps=10), _bytes("raw", "bfloat16", rounds=4, steps=10, mbit=100)
+def exact_bf16() -> list[bool]:
+    plain, ours = _bytes(None, "bfloat16", rounds=4, steps=10), _bytes("lossless", "bfloat16", rounds=4, steps=10)
     share = max(mine / theirs for mine, theirs in zip(ours, plain, strict=True))
-    return [verdict("the largest exact bf16 round at 100 Mbit/s, of plain NVFlare's bytes", share, at_most=0.35)]
+    return [verdict("the largest exact bf16 round, of plain NVFlare's bytes", share, at_most=0.35)]
 
 
 def large_folder() -> list[bool]:
@@ -92,7 +91,7 @@ def large_folder() -> list[bool]:
         model.save_pretrained(folder, max_shard_size="1GB")
         del model, parameter
         gib = sum(path.stat().st_size for path in Path(folder).iterdir()) / (1 << 30)
-        for label, arguments in (("raw", {}), ("compact", {"codec": "compact"}), ("LoRA", {"lora": {"r": 16}})):
+        for label, arguments in (("lossless", {}), ("compact", {"codec": "compact"}), ("LoRA", {"lora": {"r": 16}})):
             recipe = StreamingFedAvgRecipe(model=folder, min_clients=2, train_script=SITE / "nudge.py", **arguments)
             with _simulated(recipe, 2) as run:
                 peak = run.peaks[run.server] / MIB
@@ -105,7 +104,7 @@ def _loss(model: torch.nn.Module, rows: list[dict]) -> float:
     return float(model.float().eval()(**torch.utils.data.default_collate(rows)).loss)
 
 
-def _bytes(codec: str | None, dtype: str, rounds: int, steps: int, mbit: int = 0) -> list[int]:
+def _bytes(codec: str | None, dtype: str, rounds: int, steps: int) -> list[int]:
     """Each round's, by the kernel's counter. The first has all that came before it. No codec is plain NVFlare."""
     download(DISTILGPT2)
     common = {"min_clients": 2, "num_rounds": rounds, "train_script": TRAINER}
@@ -115,7 +114,7 @@ def _bytes(codec: str | None, dtype: str, rounds: int, steps: int, mbit: int = 0
     else:
         model = {"class_path": "fine_tuner.Model", "args": {"source": DISTILGPT2, "kind": CAUSAL, "dtype": dtype}}
         recipe = FedAvgRecipe(model=model, server_expected_format="pytorch", **common)
-    with _simulated(recipe, rounds, mbit) as run:
+    with _simulated(recipe, rounds) as run:
         marks = [*run.marks("start"), *run.marks("end")]
     sent = [end - start for start, end in itertools.pairwise([0, *(mark["bytes"] for mark in marks[1:])])]
     seconds = ", ".join(f"{end['time'] - start['time']:.0f}" for start, end in itertools.pairwise(marks))
@@ -125,12 +124,12 @@ def _bytes(codec: str | None, dtype: str, rounds: int, steps: int, mbit: int = 0
 
 
 @contextmanager
-def _simulated(recipe: FedAvgRecipe, rounds: int, mbit: int = 0) -> Iterator[Run]:
+def _simulated(recipe: FedAvgRecipe, rounds: int) -> Iterator[Run]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         recipe._job.to_server(Probe(str(folder / "marks.jsonl")))
         recipe.export(name)
-        run = simulate(folder / recipe.name, folder, 2, mbit, OFFLINE)
+        run = simulate(folder / recipe.name, folder, 2, 0, OFFLINE)
         if len(run.marks("saved")) != rounds:
             raise RuntimeError(f"the job did not finish:\n{(folder / 'log.txt').read_text()[-6000:]}")
         yield run
@@ -138,4 +137,4 @@ def _simulated(recipe: FedAvgRecipe, rounds: int, mbit: int = 0) -> Iterator[Run
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    sys.exit(main(__doc__, variants, whole_job, slow_link, large_folder))
+    sys.exit(main(__doc__, variants, whole_job, exact_bf16, large_folder))

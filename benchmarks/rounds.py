@@ -12,8 +12,10 @@ from .workload import Case, record
 PLOT = Path("workspace/benchmark.png")
 GIGABIT = 1000
 TENSOR_MIB = 4 * Case.mib  # down to two clients and back
+ORDINARY = {"mib": 256, "mbit": GIGABIT}
 SLOW = {"mib": 128, "mbit": 100}
 LOSSY = ("mxfp4", "compact")
+_APART = True, False
 
 _settings = argparse.Namespace(runs=RUNS, replay=Path("workspace/replay"))  # the command line can change them
 _results: defaultdict[Case, list[Result]] = defaultdict(list)
@@ -37,7 +39,62 @@ def once(variant: str, **changes: object) -> Result:
     return compare(Case(variant, **changes), runs=1)[0]
 
 
-def exact() -> list[bool]:
+def _replayed(**changes: object) -> dict[str, object]:
+    """Returns the settings of a case whose updates are those of real fine-tuning. It records them if need be."""
+    record(folder := _settings.replay.resolve())
+    return {"replay": folder, **changes}
+
+
+def _speedups(settings: dict[str, object], *cases: dict[str, object]) -> list[float]:
+    """Returns how many times as fast as tuned NVFlare each case is. Each is the recipe, unless it says otherwise.
+
+    On a slow link NVFlare's rounds only wait, so one short run of it is enough.
+    """
+    ours = [Case(**{"variant": "lossless", "disk": True, **settings, **case}) for case in cases]
+    if 0 < settings.get("mbit", 0) < GIGABIT:
+        tuned, results = once("tuned", rounds=3, **settings), compare(*ours)
+    else:
+        tuned, *results = compare(Case("tuned", **settings), *ours)
+    return [tuned.seconds / result.seconds for result in results]
+
+
+def default() -> list[bool]:
+    """The default codec on real links."""
+    recipe, line = _speedups(_replayed(**ORDINARY), {}, {"disk": False})
+    (on_noise,), (narrow,) = _speedups(ORDINARY, {}), _speedups(_replayed(mib=256, mbit=200, dtype="bfloat16"), {})
+    return [
+        verdict("real fp32 updates at 1 Gbit/s, times as fast as tuned", recipe, at_least=3),
+        verdict("the same with the one line", line, at_least=1.6),
+        verdict("noise at 1 Gbit/s, times as fast as tuned", on_noise, at_least=2.2),
+        verdict("real bf16 updates at 200 Mbit/s, times as fast as tuned", narrow, at_least=7),
+        *_client_disk("lossless", once("lossless", disk=True, **_replayed(**ORDINARY))),
+    ]
+
+
+def loopback() -> list[bool]:
+    coded, raw = _speedups(_replayed(mib=256), {}, {"variant": "raw"})
+    return [
+        verdict("real updates on loopback, times as fast as tuned", coded, at_least=1.5),
+        verdict("the same with raw", raw, at_least=2),
+    ]
+
+
+def lossy() -> list[bool]:
+    """The lossy codecs on a slow link."""
+    mx, dense = _speedups(SLOW, *({"variant": codec} for codec in LOSSY))
+    (real,), replayed = _speedups(_replayed(**SLOW), {"variant": "compact"}), _replayed(disk=True, **SLOW)
+    share = once("compact", disk=True, **SLOW).later_share
+    return [
+        verdict("mxfp4 at 100 Mbit/s, times as fast as tuned", mx, at_least=13),
+        verdict("compact on noise, the same", dense, at_least=30),
+        verdict("compact on real updates, the same", real, at_least=40),
+        verdict("compact on noise, bytes over the tensors' after the first round", share, at_most=0.055),
+        *_client_disk("compact on real updates", once("compact", **replayed)),
+    ]
+
+
+def raw() -> list[bool]:
+    """The one line with no coding, on loopback."""
     plain, tuned, raw = compare(Case("plain"), Case("tuned"), Case("raw"))
     peer = min(plain.seconds, tuned.seconds)
     return [
@@ -69,12 +126,14 @@ def packed() -> list[bool]:
 
 
 def external() -> list[bool]:
-    """Each trainer is a process of its own. Loopback's rate and counter take in the socket to it."""
+    """Each trainer is a process of its own. Loopback's counter takes in the socket to it."""
+    exact, within = compare(*(Case("lossless", **_replayed(disk=True, external=out, **ORDINARY)) for out in _APART))
     tuned = once("tuned", mbit=GIGABIT, external=True)
-    ours, inside = compare(*(Case("mxfp4", mbit=GIGABIT, disk=True, external=apart) for apart in (True, False)))
+    ours, inside = compare(*(Case("mxfp4", mbit=GIGABIT, disk=True, external=apart) for apart in _APART))
     near, raw = once("tuned", external=True), once("raw", external=True)
     return [
-        verdict("mxfp4, a round over that with the trainer in process", ours.seconds / inside.seconds, at_most=1.15),
+        verdict("lossless, a round over that with the trainer in process", exact.seconds / within.seconds, at_most=1.15),
+        verdict("mxfp4, the same", ours.seconds / inside.seconds, at_most=1.15),
         verdict("mxfp4 on disk at 1 Gbit/s, times as fast as tuned", tuned.seconds / ours.seconds, at_least=3.5),
         verdict("mxfp4, bytes over tuned's", ours.mib / tuned.mib, at_most=0.14),
         verdict("the job process's MiB", max(ours.client_mib, raw.client_mib), at_most=350),
@@ -90,36 +149,6 @@ def own_model() -> list[bool]:
     return [verdict("raw, a site's MiB beyond the trainer's model", raw.client_mib - Case.mib, at_most=350)]
 
 
-def _on_slow_link(**changes: object) -> tuple[float, Result]:
-    """How many times as fast `compact` on disk is as the faster peer, and its result.
-
-    One run of plain NVFlare shows whether it beats tuned. Both only wait for the link.
-    """
-    slow = SLOW | changes
-    tuned, _, ours = compare(Case("tuned", rounds=3, **slow), *(Case(codec, disk=True, **slow) for codec in LOSSY))
-    return min(tuned.seconds, once("plain", rounds=2, **slow).seconds) / ours.seconds, ours
-
-
-def compact() -> list[bool]:
-    (speedup, _), whole = _on_slow_link(), once("compact")
-    return [
-        verdict("compact, a usual round's bytes over the tensors'", whole.mib / TENSOR_MIB, at_most=0.055),
-        verdict("compact, the same for all rounds after the first", whole.later_share, at_most=0.055),
-        verdict("compact on disk at 100 Mbit/s, times as fast as the faster peer", speedup, at_least=14),
-    ]
-
-
-def replay() -> list[bool]:
-    """The slow link again, with the updates of real fine-tuning in place of noise."""
-    record(folder := _settings.replay.resolve())
-    speedup, ours = _on_slow_link(replay=folder)
-    print(f"compact on the replay takes {ours.later_share:.2%} of the tensors' bytes after the first round")
-    return [
-        verdict("compact on the replay at 100 Mbit/s, times as fast as the faster peer", speedup, at_least=22),
-        *_client_disk("compact on the replay", ours),
-    ]
-
-
 def sampled() -> list[bool]:
     shares = {codec: once(codec, mib=32, clients=4, sampled=2, rounds=30).later_share for codec in LOSSY}
     return [
@@ -129,9 +158,9 @@ def sampled() -> list[bool]:
 
 
 def small() -> list[bool]:
-    plain, tuned, raw = compare(*(Case(variant, mib=11, rounds=6) for variant in ("plain", "tuned", "raw")))
-    print(f"raw with an 11 MiB model is {tuned.seconds / raw.seconds:.1f} times as fast as tuned")
-    return [verdict("raw with an 11 MiB model, times as fast as plain", plain.seconds / raw.seconds, at_least=3)]
+    plain, tuned, ours = compare(*(Case(variant, mib=11, rounds=6) for variant in ("plain", "tuned", "lossless")))
+    print(f"lossless with an 11 MiB model is {tuned.seconds / ours.seconds:.1f} times as fast as tuned")
+    return [verdict("lossless with 11 MiB, times as fast as plain", plain.seconds / ours.seconds, at_least=3)]
 
 
 def others() -> list[bool]:
@@ -146,7 +175,7 @@ def others() -> list[bool]:
 
 def clients() -> list[bool]:
     growth = once("raw", clients=8, rounds=3).server_mib / once("raw").server_mib
-    results = {codec: once(codec, clients=8, rounds=3, disk=True) for codec in LOSSY}
+    results = {codec: once(codec, clients=8, rounds=3, disk=True) for codec in ("lossless", *LOSSY)}
     verdicts = [verdict("raw, server memory with 8 clients over that with 2", growth, at_most=1.15)]
     for codec, result in results.items():
         verdicts.append(verdict(f"{codec} on disk, server MiB with 8 clients", result.server_mib, at_most=350))
@@ -160,9 +189,10 @@ def _server_writes(result: Result, sites: int) -> bool:
 
 
 def _client_disk(label: str, result: Result) -> list[bool]:
+    """A site keeps its copy of the model, and the step that it has fetched ahead, which is smaller than a model."""
     return [
-        verdict(f"{label}, models that a client writes in a round", result.client_written, at_most=1.05),
-        verdict(f"{label}, most models in a client's working folder", result.client_kept, at_most=1.05),
+        verdict(f"{label}, models that a client writes in a round", result.client_written, at_most=2.05),
+        verdict(f"{label}, most models in a client's working folder", result.client_kept, at_most=2.05),
     ]
 
 
@@ -210,6 +240,6 @@ if __name__ == "__main__":
     flags = argparse.ArgumentParser(add_help=False)
     flags.add_argument("--runs", type=_positive, metavar="N", help=f"a time is the median of this many ({RUNS})")
     flags.add_argument("--replay", type=Path, metavar="DIR", help=f"keeps the recorded updates ({_settings.replay})")
-    parts = exact, packed, external, own_model, compact, replay, sampled, small, others, clients, drift, frozen
+    parts = default, loopback, lossy, raw, packed, external, own_model, sampled, small, others, clients, drift, frozen
     parts += reporting, plot
     sys.exit(main(__doc__, *parts, flags=flags, settings=_settings))

@@ -5,7 +5,6 @@ from collections import Counter
 
 import torch
 from nvflare.apis.filter import Filter
-from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from safetensors.torch import load_file, save_file
@@ -79,7 +78,7 @@ class Rounds(Runner):
         manifest, tensors = split(content_of(result := FLModelUtils.to_shareable(model)))
         transfers.upload(Outgoing(manifest, tensors, model_kind(result), steps, metrics), link)
         self.clients[site].end_task()
-        replace_content(result := Shareable(result), {KEY: manifest.pack()})
+        replace_content(result, {KEY: manifest.pack()})
         result.set_cookie_jar(task.get_cookie_jar())
         return lambda: self.runner.process_submission(self.sites[site], "train", task_id, result, self.context(site))
 
