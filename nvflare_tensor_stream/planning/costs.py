@@ -10,15 +10,12 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codecs import COMPACT, FINE, RAW
-from ..scratch.blobs import OWN_FILE_BYTES
+from ..codecs import COMPACT, FINE, LOSSLESS, RAW, TABLE
 from ..system.units import seconds_on_link
-from ..system.workers import BUDGET_BYTES
-from ..transfer.link.window import SLOW_RATE
 from .sizes import WIDTHS, Model
 
 PLAIN = "nvflare"
-CODECS = (RAW, FINE, "mxfp4", COMPACT)
+CODECS = (LOSSLESS, RAW, FINE, "mxfp4", COMPACT)
 LEAST, LIKELY, MOST = range(3)
 _MIB = 1 << 20
 
@@ -30,13 +27,9 @@ _LIKELY_BITS_OF_FINE_TUNING = 0.7  # with compact
 _IF_NARROW = (0.2, 0.8, 1.0)
 # A new adapter's steps are large at first, and travel in mxint8.
 _LARGE_ROUNDS = 2
-# What compression leaves of an exact update on a slow link, and of a whole model, by the bytes of a value.
-_OF_AN_UPDATE = {2: (0.05, 0.3, 0.85), 4: (0.5, 0.72, 0.9), 8: (0.5, 0.85, 1.0)}
+# What `lossless` leaves of an update, and of a whole model, by the bytes of a value.
+_OF_AN_UPDATE = {2: (0.05, 0.25, 0.85), 4: (0.4, 0.6, 0.85), 8: (0.5, 0.85, 1.0)}
 _OF_A_MODEL = {2: (0.65, 0.8, 1.0), 4: (0.8, 0.9, 1.0), 8: (0.5, 0.95, 1.0)}
-# A link is judged once it has held a transfer this long. One that is near the threshold may be judged either way.
-_JUDGED_SECONDS, _THRESHOLD = 0.5, (1.3, 1.0, 0.8)
-# Sites share a link unevenly, so one may seem slow for a moment at this many times the threshold.
-_UNEVEN = 1.7
 # A guessed adapter's size, over the guess.
 _GUESS = (0.4, 1.0, 2.0)
 _BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 10_000  # NVFlare's own messages too
@@ -46,12 +39,11 @@ _SITE_RATE, _RESULT_RATE, _SAVE_RATE = 0.5e9, 1.5e9, 0.5e9
 _PLAIN_RATE, _PLAIN_SLEEPS = 0.3e9, 2.5
 
 _SERVER_BYTES, _BYTES_A_SITE, _SITE_BYTES = 225 * _MIB, 10 * _MIB, 300 * _MIB
-_LOSSY_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # for their imports
+_CODEC_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # for their imports
 # Copies of the model in the server's memory with NVFlare's own aggregator: in all, and for each site.
 _STOCK_COPIES, _PLAIN_COPIES_A_SITE = 4, (0.5, 2.5, 3.6)
 _PLAIN_SITE_COPIES = (0.6, 1.2, 2.4)
 _BUFFERS = {None: 0, "sgd": 1, "adagrad": 1, "adam": 2}
-_JOB_BYTES = 4 * _MIB  # what a thread decodes at a time
 # Indexes, the journal, and files that are kept in whole blocks.
 _DISK_MARGIN, _DISK_BYTES = 1.03, 64 << 10
 
@@ -87,11 +79,6 @@ class Job:
         """A result's size over its task's."""
         return 2 if self.fp32_results and self.width == 2 else 1
 
-    def is_slow(self, case: int = LIKELY) -> bool:
-        """Whether exact transfers are compressed."""
-        lasts = seconds_on_link(self.model.nbytes, self.site_rate) > _JUDGED_SECONDS / _THRESHOLD[case]
-        return lasts and self.site_rate < 8 * SLOW_RATE * _THRESHOLD[case]
-
     def saved_models(self, case: int) -> int:
         return 1 + (case == MOST if self.best_model is None else self.best_model)
 
@@ -123,12 +110,14 @@ def costs(job: Job, codec: str, case: int = LIKELY) -> Costs:
         first = early = later = _Round(*(_sent(job, case, n * job.model.named_bytes) for n in (1, job.widening)))
     else:
         later = _updates(job, codec, case)
-        early = _updates(job, FINE, case) if job.new_adapter and codec != RAW else later
-        first = _Round(_first_download(job, case), early.up)
+        early = _updates(job, FINE, case) if job.new_adapter and TABLE[codec].lossy else later
+        first = _Round(_first_download(job, codec, case), early.up)
     earlies = min(job.rounds, _LARGE_ROUNDS) - 1
     counts = (1, earlies, job.rounds - 1 - earlies)
     sent = [job.sites * sum(each) for each in (first, early, later)]
-    seconds = [_seconds(job, codec, each) for each in (first, early, later)]
+    seconds = [_seconds(job, codec, each) for each in (early, early, later)]
+    if codec != PLAIN:  # nothing goes ahead of the first round
+        seconds[0] += max(seconds_on_link(first.down, job.site_rate), _site_work(job))
     job_bytes, job_seconds = (sum(map(operator.mul, counts, figures)) for figures in (sent, seconds))
     room = _plain_room(job, case) if codec == PLAIN else _room(job, codec, case)
     return Costs(sent[0], seconds[0], sent[2], seconds[2], job_bytes, job_seconds, *room)
@@ -174,8 +163,8 @@ def _sent(job: Job, case: int, nbytes: float) -> float:
     return _scale(job, case) * nbytes + _BYTES_A_TRANSFER + _BYTES_A_TENSOR * len(job.model.tensors)
 
 
-def _first_download(job: Job, case: int) -> float:
-    share = 0 if job.cached else _OF_A_MODEL[job.width][case] if job.is_slow(case) else 1
+def _first_download(job: Job, codec: str, case: int) -> float:
+    share = 0 if job.cached else 1 if codec == RAW else _OF_A_MODEL[job.width][case]
     return _sent(job, case, share * sum(tensor.nbytes for tensor in job.model.tensors if not tensor.zero))
 
 
@@ -186,8 +175,8 @@ def _updates(job: Job, codec: str, case: int) -> _Round:
 
 def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
     model, width = job.model, widening * job.width
-    exact = widening * (_OF_AN_UPDATE[width][case] if job.is_slow(case) else 1)
-    if codec == RAW:
+    exact = widening * (1 if codec == RAW else _OF_AN_UPDATE[width][case])
+    if not TABLE[codec].lossy:
         return job.trained * exact * model.nbytes
     bits = _BITS[codec][case]
     if codec == COMPACT and job.optimizer:
@@ -199,14 +188,22 @@ def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
 
 
 def _seconds(job: Job, codec: str, round: _Round) -> float:
-    """Each way takes as long as the slowest of a site's link, the server's link and the CPUs."""
-    model = job.model
+    """Returns a round's time. A transfer takes as long as the slowest of a site's link, the server's and the CPUs.
+
+    NVFlare sends one way after the other. With sending ahead, the next download crosses beside the upload.
+    """
+    down, up = (seconds_on_link(nbytes, job.site_rate) for nbytes in round)
+    saving = job.model.named_bytes / _SAVE_RATE
     if codec == PLAIN:
-        work, rest = job.sites * model.named_bytes / _PLAIN_RATE, _PLAIN_SLEEPS + model.named_bytes / _SAVE_RATE
-    else:
-        changed = job.trained * model.nbytes
-        work, rest = changed / _SITE_RATE, max(model.named_bytes / _SAVE_RATE, job.sites * changed / _RESULT_RATE)
-    return job.training_seconds + sum(max(seconds_on_link(nbytes, job.site_rate), work) for nbytes in round) + rest
+        work = job.sites * job.model.named_bytes / _PLAIN_RATE
+        return job.training_seconds + max(down, work) + max(up, work) + _PLAIN_SLEEPS + saving
+    folding = job.sites * job.trained * job.model.nbytes / _RESULT_RATE
+    return job.training_seconds + max(down, up, 2 * _site_work(job), folding) + saving
+
+
+def _site_work(job: Job) -> float:
+    """Returns the seconds in which a site codes one transfer."""
+    return job.trained * job.model.nbytes / _SITE_RATE
 
 
 def _server_state(job: Job) -> float:
@@ -215,9 +212,9 @@ def _server_state(job: Job) -> float:
 
 
 def _room(job: Job, codec: str, case: int) -> tuple[float, float, float, float]:
-    memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _LOSSY_BYTES * (codec != RAW)
+    memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _CODEC_BYTES * (codec != RAW)
     memory += _TRANSFORMERS_BYTES * job.model.of_transformers
-    return memory, _on_disk(job, _server_disk(job, codec, case)), _SITE_BYTES, _on_disk(job, _site_disk(job, codec))
+    return memory, _on_disk(job, _server_disk(job, codec, case)), _SITE_BYTES, _on_disk(job, _site_disk(job))
 
 
 def _server_disk(job: Job, codec: str, case: int) -> float:
@@ -225,28 +222,18 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
     model, trained = job.model, job.trained * job.model.nbytes
     # The saved models and the next one, the start if it had to be converted, and the old and the new state.
     nbytes = (job.saved_models(case) + 1) * model.named_bytes + model.rewritten * model.nbytes + 2 * _server_state(job)
-    step = _update_bytes(job, FINE if job.new_adapter and codec != RAW else codec, MOST)
-    # The copy that the sites hold, with the step to it. On a fast link, raw needs it only for what is frozen.
-    if codec != RAW or job.is_slow(LEAST):
-        nbytes += model.nbytes + step
-    elif job.server_link / job.sites < 8 * SLOW_RATE * _UNEVEN:
-        nbytes += model.nbytes
-    else:
-        nbytes += model.nbytes - trained
-    result = job.widening * model.nbytes if job.widening > 1 else trained if codec == RAW else step
+    step = _update_bytes(job, FINE if job.new_adapter and TABLE[codec].lossy else codec, MOST)
+    # The copy that the sites hold is the saved model itself, unless the codec is lossy. Then the next one is beside it.
+    nbytes += (model.nbytes + trained) * TABLE[codec].lossy + step * (codec != RAW)
+    result = job.widening * model.nbytes if job.widening > 1 else step
     return nbytes + job.sites * result
 
 
-def _site_disk(job: Job, codec: str) -> float:
-    """Its copy of the model, and beside that either an external trainer's result or what a download is replacing."""
-    model, result = (
-        job.model,
-        job.external * job.widening * job.model.nbytes * (job.trained if job.widening == 1 else 1),
-    )
-    in_work = min(BUDGET_BYTES, max(model.nbytes / 8, 4 * min(model.largest_bytes, _JOB_BYTES)))
-    replaces = model.largest_bytes >= OWN_FILE_BYTES and (codec != RAW or job.is_slow(LEAST))
-    replaced = min(model.largest_bytes + in_work, job.trained * model.named_bytes) if replaces else 0
-    return model.named_bytes + max(result, replaced)
+def _site_disk(job: Job) -> float:
+    """Returns the bytes of a site's copy of the model, of what it fetches ahead, and of an external trainer's result."""
+    model = job.model
+    result = job.external * job.widening * model.nbytes * (job.trained if job.widening == 1 else 1)
+    return (1 + job.trained) * model.named_bytes + result
 
 
 def _plain_room(job: Job, case: int) -> tuple[float, float, float, float]:

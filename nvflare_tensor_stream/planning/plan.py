@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..codecs import RAW
+from ..codecs import LOSSLESS, TABLE
 from ..system.units import duration, rate, size
 from . import costs
 from .costs import CODECS, LEAST, LIKELY, MOST, PLAIN, Costs, Job
@@ -63,10 +63,10 @@ class Plan:
 
     def recommendation(self) -> str:
         codec = costs.recommended(self.job)
-        ours, plain, exact = (costs.costs(self.job, each) for each in (codec, PLAIN, RAW))
+        ours, plain, exact = (costs.costs(self.job, each) for each in (codec, PLAIN, LOSSLESS))
         why = "It is exact, and no other codec would save much time."
-        if codec != RAW:
-            why = f"It is lossy. The exact codec, raw, would take {duration(exact.job_seconds)}."
+        if TABLE[codec].lossy:
+            why = f"It is lossy. The exact codec, lossless, would take {duration(exact.job_seconds)}."
         return (
             f"Use {codec}: about {size(ours.job_bytes)} and {duration(ours.job_seconds)} for the whole job, against "
             f"{size(plain.job_bytes)} and {duration(plain.job_seconds)} with NVFlare alone. {why}"
@@ -101,8 +101,10 @@ class Plan:
             yield "The times leave out training (--training-time) and the sites' start."
         if job.server_link == math.inf:
             yield "The server's link is fast enough for all the sites at once (--server-link)."
-        if job.is_slow():
-            yield "The link is slow enough for exact transfers to be compressed."
+        yield (
+            "The next model is sent ahead, while the results go up. With a filter on the server or a quorum it is not, "
+            "and a round's transfers take up to twice as long."
+        )
         if job.cached:
             yield "The sites have the model in a cache, and skip the first download (--no-cached)."
         else:

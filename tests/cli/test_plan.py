@@ -35,7 +35,7 @@ def plan(capsys):
     return plan
 
 
-@pytest.mark.parametrize("codec", ["raw", "mxint8", "mxfp4", "compact"])
+@pytest.mark.parametrize("codec", ["lossless", "raw", "mxint8", "mxfp4", "compact"])
 @pytest.mark.parametrize("trained", [4, 1])
 def test_bytes_and_a_sites_disk_are_those_of_real_ends(tmp_path, plan, codec, trained):
     save_file(model := random_model(count=4, size=300_000), tmp_path / "model.safetensors")
@@ -50,7 +50,7 @@ def test_bytes_and_a_sites_disk_are_those_of_real_ends(tmp_path, plan, codec, tr
     for key, measured in (("first_round_bytes", sent[0]), ("round_bytes", sent[2])):
         least, most = figures["ranges"][key]
         assert 0.99 * least <= measured <= 1.01 * most
-        assert figures[key] == pytest.approx(measured, rel=0.3 if codec == "compact" else 0.1)
+        assert figures[key] == pytest.approx(measured, rel=0.3 if codec in ("lossless", "compact") else 0.1)
     assert federation.meters[-1].site_disk_bytes <= figures["site_disk_bytes"]
 
 
@@ -64,14 +64,20 @@ def test_the_link_the_servers_link_and_training_set_the_time(plan):
     assert seconds("--link", "10mbit", "--training-time", "10min") == pytest.approx(alone + 600)
 
 
+def test_the_download_crosses_beside_the_upload_in_all_rounds_but_the_first(plan):
+    figures, one_way = plan("1GB", "--link", "10mbit")["codecs"]["raw"], 8e9 / 9.5e6
+    assert figures["round_seconds"] == pytest.approx(one_way, rel=0.01)
+    assert figures["first_round_seconds"] == pytest.approx(2 * one_way, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("arguments", "codec"),
     [
         ("7B --link 200mbit --sites 4", "compact"),
         ("7B --link 1gbit --cached --training-time 5min", "mxint8"),
         ("7B --link 500mbit --cached --training-time 5min", "mxfp4"),
-        ("7B --link 10gbit --training-time 1h", "raw"),
-        ("7B --link 200mbit --lora 8 --training-time 5min", "raw"),
+        ("7B --link 10gbit --training-time 1h", "lossless"),
+        ("7B --link 200mbit --lora 8 --training-time 5min", "lossless"),
     ],
 )
 def test_the_most_exact_codec_that_costs_little_time_is_recommended(plan, capsys, arguments, codec):

@@ -24,14 +24,13 @@ SIGMA, STEP = 0.01, 0.135
 
 
 class Rounds(RuleBasedStateMachine):
-    @initialize(codec=st.sampled_from(["mxfp4", "raw", "zstd"]), rate=st.sampled_from([0.1, 0.3, 0]), seed=seeds)
+    @initialize(codec=st.sampled_from(["mxfp4", "lossless", "raw", "zstd"]), rate=st.sampled_from([0.1, 0.3, 0]), seed=seeds)
     def start(self, codec, rate, seed):
         self.root = Path(tempfile.mkdtemp())
         self.federation = Federation(self.root, codec=codec)
         self.federation.faults = self.faults = Faults(rate, seed)
         self.model, self.lossy = random_model(size=6000), codec == "mxfp4"
-        self.open, self.in_step, self.slow = {}, {}, set()
-        self.federation.is_slow = self.slow.__contains__
+        self.open, self.in_step = {}, {}
         self.nbytes = sum(tensor.nbytes for tensor in self.model.values())
         self.damaged = set()
         self.thawed = False  # a tensor was returned unchanged, so its next step may be an XOR too large to keep
@@ -85,10 +84,6 @@ class Rounds(RuleBasedStateMachine):
         if counted:
             wanted = {name: sent[name] + change[name] for name in sent} if self.lossy else trained
             self.assert_right(task.take(manifest)["DXO"]["data"], change if differences else wanted)
-
-    @rule(site=sites)
-    def change_speed(self, site):
-        self.slow ^= {site}
 
     @rule(site=sites)
     def validate(self, site):
