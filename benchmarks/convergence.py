@@ -95,7 +95,9 @@ def lost(exact: Outcome, lossy: Outcome) -> float:
     return 100 * float((1 - lossy.gain / exact.gain).max())
 
 
-def compare(name: str, make: Callable[[], Workload], codecs: Iterable[str] = ("compact",), seeds: int = 1) -> list[bool]:
+def compare(
+    name: str, make: Callable[[], Workload], codecs: Iterable[str] = ("compact",), seeds: int = 1
+) -> list[bool]:
     """Judges each codec by the mean of the seeds."""
     exact, verdicts = [federate(make, "raw", seed) for seed in range(seeds)], []
     for codec in codecs:

@@ -132,7 +132,9 @@ def external() -> list[bool]:
     ours, inside = compare(*(Case("mxfp4", mbit=GIGABIT, disk=True, external=apart) for apart in _APART))
     near, raw = once("tuned", external=True), once("raw", external=True)
     return [
-        verdict("lossless, a round over that with the trainer in process", exact.seconds / within.seconds, at_most=1.15),
+        verdict(
+            "lossless, a round over that with the trainer in process", exact.seconds / within.seconds, at_most=1.15
+        ),
         verdict("mxfp4, the same", ours.seconds / inside.seconds, at_most=1.15),
         verdict("mxfp4 on disk at 1 Gbit/s, times as fast as tuned", tuned.seconds / ours.seconds, at_least=3.5),
         verdict("mxfp4, bytes over tuned's", ours.mib / tuned.mib, at_most=0.14),

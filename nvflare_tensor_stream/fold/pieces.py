@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..codecs.base import FLOATS, PIECE_VALUES, Bytes, Values, spans
+from ..codecs.base import FLOATS, Bytes, Values
 from ..errors import PayloadError
 from ..scratch.snapshots import same_bytes
 from ..tensors.facts import is_zero

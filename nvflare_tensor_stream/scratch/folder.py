@@ -133,13 +133,13 @@ class Folder:
     def create(self, nbytes: int, use: Use = Use.SCRATCH) -> DiskFile:
         """A file with its space reserved."""
         self.check_room(nbytes)
+        file = DiskFile(self.path / secrets.token_hex(12), nbytes)
+        if use != Use.KEPT:  # before it exists, or another thread's sweep could take it
+            self._temporary.add(file.name)
+            weakref.finalize(file, self._expire, file.name)
         with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
-            name = self._reserve(nbytes, 0o666 if use == Use.PUBLISHED else 0o600)
+            _reserve(file, 0o666 if use == Use.PUBLISHED else 0o600)
         self.usage.note_added(nbytes)
-        file = DiskFile(self.path / name, nbytes)
-        if use != Use.KEPT:
-            self._temporary.add(name)
-            weakref.finalize(file, self._expire, name)
         return file
 
     def keep(self, file: DiskFile) -> None:
@@ -179,21 +179,6 @@ class Folder:
         self.prepare()
         if nbytes > shutil.disk_usage(self.path).free:
             raise OSError("No space left on device")
-
-    def _reserve(self, nbytes: int, mode: int) -> str:
-        path = self.path / secrets.token_hex(12)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        try:
-            if nbytes and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, 0, nbytes)
-            else:
-                os.ftruncate(descriptor, nbytes)
-        except OSError:
-            _unlink(path)
-            raise
-        finally:
-            os.close(descriptor)
-        return path.name
 
     def _expire(self, name: str) -> None:
         if name in self._temporary:
@@ -238,6 +223,20 @@ class Folder:
     def remove(self) -> None:
         self._removed = True
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _reserve(file: DiskFile, mode: int) -> None:
+    descriptor = os.open(file.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        if file.nbytes and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, file.nbytes)
+        else:
+            os.ftruncate(descriptor, file.nbytes)
+    except OSError:
+        _unlink(file.path)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def _unlink(path: Path) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+import numpy as np
 import torch
 from nvflare.apis.filter import Filter
 from nvflare.app_common.abstract.fl_model import FLModel
@@ -17,6 +18,7 @@ from nvflare_tensor_stream.journal import Failure, NotAhead, Transfer
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.quota import Quota
+from nvflare_tensor_stream.tensors.spec import WEIGHTS_PREFIX
 from nvflare_tensor_stream.transfer.client.client import Client
 from nvflare_tensor_stream.transfer.client.upload import Outgoing
 from nvflare_tensor_stream.wire import calls
@@ -50,6 +52,7 @@ class Rounds(Runner):
         self.clients, self.open, self.faults, self.site_quota = {}, {}, None, None
         self.bytes_ahead = Counter()  # by site and the round that makes the model: of all that came, whole or not
         self.trained_on = {}  # by site and round
+        self.before_pull_ahead = {}  # by site: what is called first
 
     def sampled(self, round):
         """Waits for a round's task, and returns its sites. There are none if the job ends first."""
@@ -62,7 +65,9 @@ class Rounds(Runner):
         name, task_id, task = self.runner.process_task_request(self.sites[site], self.context(site))
         assert name == "train"
         if site not in self.clients:
-            self.clients[site] = Client(Folder(self.root / site, self.site_quota and Quota(self.site_quota)), self.options)
+            self.clients[site] = Client(
+                Folder(self.root / site, self.site_quota and Quota(self.site_quota)), self.options
+            )
         ticket, round = convert(task.get_header(KEY)["ticket"], Ticket, ""), task.get_header("current_round")
         transfers, manifest = self.clients[site].open(ticket, bool, ignore), Manifest.parse(task[KEY], self.options)
         tensors, _ = transfers.download(manifest, self._link(site, "down", ticket, round))
@@ -91,9 +96,15 @@ class Rounds(Runner):
                 client.prefetch.finish()
 
     def came_ahead(self, site):
-        """Returns the bytes of each whole tensor that a site has fetched ahead of its next task."""
+        """Returns each whole fp32 tensor that a site has fetched ahead of its next task."""
         blobs = self.clients[site].prefetch.finish() if self.clients[site].prefetch else {}
-        return {name: blob.extent.read(0, blob.extent.nbytes).tobytes() for name, blob in blobs.items()}
+        raw = {
+            name.removeprefix(WEIGHTS_PREFIX): blob.extent.read(0, blob.extent.nbytes) for name, blob in blobs.items()
+        }
+        return {name: torch.tensor(np.frombuffer(data, np.float32)) for name, data in raw.items()}
+
+    def has_failed(self):
+        return any(each.fatal for each in records(self.folder, Failure))
 
     def play(self, train, rounds=None):
         """Runs the job. `train(site, round, model)` returns the arguments of `upload`."""
@@ -122,14 +133,22 @@ class Rounds(Runner):
         self.abort()
 
     def _link(self, site, direction, ticket, round):
+        def is_ahead(request):
+            return ticket.ahead and ticket.ahead.encode() in request
+
         def deliver(request):
             reply = self.server.answer(direction, f"{site}.job", request)
-            if ticket.ahead and ticket.ahead.encode() in request:
+            if is_ahead(request):
                 chunk = calls.parse_response(reply)[1]
                 self.bytes_ahead[site, round] += len(chunk.data[0]) if isinstance(chunk, calls.Chunk) else 0
             return reply
 
-        return lambda request, _: self.faults(deliver, request) if self.faults else deliver(request)
+        def call(request, _):
+            if site in self.before_pull_ahead and is_ahead(request):
+                self.before_pull_ahead[site]()
+            return self.faults(deliver, request) if self.faults else deliver(request)
+
+        return call
 
 
 def weighted_mean(results):

@@ -110,7 +110,7 @@ class SendingAhead(RuleBasedStateMachine):
 
     def hand_in(self, site):
         self.to_hand_in.pop(site)()
-        if self.is_spoiled and not (self.to_fetch or self.to_train) or self.job.has_failed():
+        if (self.is_spoiled and not (self.to_fetch or self.to_train)) or self.job.has_failed():
             self.fail()
         elif not (self.to_fetch or self.to_train or self.to_hand_in):
             self.end_round()

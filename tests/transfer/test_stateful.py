@@ -24,7 +24,9 @@ SIGMA, STEP = 0.01, 0.135
 
 
 class Rounds(RuleBasedStateMachine):
-    @initialize(codec=st.sampled_from(["mxfp4", "lossless", "raw", "zstd"]), rate=st.sampled_from([0.1, 0.3, 0]), seed=seeds)
+    @initialize(
+        codec=st.sampled_from(["mxfp4", "lossless", "raw", "zstd"]), rate=st.sampled_from([0.1, 0.3, 0]), seed=seeds
+    )
     def start(self, codec, rate, seed):
         self.root = Path(tempfile.mkdtemp())
         self.federation = Federation(self.root, codec=codec)

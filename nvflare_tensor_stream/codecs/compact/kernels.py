@@ -205,7 +205,9 @@ def fits(tokens: Any, levels: Any, exact: Any, count: int) -> bool:
     for index in range(len(levels)):
         escaped = _U32(escaped + _U32(levels[index] == ESCAPE))
     # With no more tokens than values, the sums have not wrapped.
-    return bool(max(len(tokens), places) <= count and highest <= SKIP and large == len(levels) and escaped == len(exact))
+    return bool(
+        max(len(tokens), places) <= count and highest <= SKIP and large == len(levels) and escaped == len(exact)
+    )
 
 
 @compiled((_BYTES, _BYTES, FLOATS, types.float32, types.float32, types.float32, NEW_FLOATS))
