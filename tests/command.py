@@ -108,7 +108,8 @@ def free_port():
 def wait_until(condition, seconds=180):
     start = time.monotonic()
     while not condition():
-        assert (waited := time.monotonic() - start) < seconds, "the condition never held"
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never held"
         time.sleep(min(0.002 + waited / 4, 0.1))
 
 

@@ -230,7 +230,7 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
 
 
 def _site_disk(job: Job) -> float:
-    """Returns the bytes of a site's copy of the model, of what it fetches ahead, and of an external trainer's result."""
+    """Returns the bytes of a site's copy of the model, what it fetches ahead, and an external trainer's result."""
     model = job.model
     result = job.external * job.widening * model.nbytes * (job.trained if job.widening == 1 else 1)
     return (1 + job.trained) * model.named_bytes + result

@@ -5,9 +5,10 @@ import re
 from dataclasses import replace
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.journal import Ended, Handover, Started, Timing, Transfer, Unused
+from nvflare_tensor_stream.journal import Ended, Handover, NotAhead, Started, Timing, Transfer, Unused
 from nvflare_tensor_stream.reporting.advice import advise
 from nvflare_tensor_stream.reporting.summary import load_summary
+from nvflare_tensor_stream.system.units import seconds_on_link
 
 from ..ends import Federation, moved, random_model
 from ..test_stored_formats import FIXTURES
@@ -50,6 +51,19 @@ def test_a_round_follows_the_site_that_it_waited_for_in_the_table_the_page_and_t
     for text in (table, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
         assert re.search(r"all +50 s +10% +8% +40% +10% +18% +14%", text)
         assert re.search(r"Exact: very large updates +1.0 KiB +10.6%", text) and report["advice"][0] in text
+
+
+def test_bytes_that_went_ahead_take_time_only_where_they_outlast_the_upload(tmp_path, capsys):
+    first = [transfer("a", "down", 100, 101, no_base=3990), transfer("a", "up", 102, 103, coded=990)]
+    second = [replace(transfer("a", "down", 104, 105, 1, coded=1990), ahead_bytes=1500), NotAhead(106, 1, "a filter")]
+    write_journal(tmp_path, [Started(99, "mxfp4"), *first, *second, Ended(107, "finished")])
+    assert main(["report", str(tmp_path), "--json", "--link", "8kbit"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["saved"]["sent_seconds"] == seconds_on_link(4000 + max(1000, 1500) + 500, 8000)
+    assert [(each["ahead_bytes"], each["not_ahead"]) for each in report["rounds"]] == [(0, None), (1500, "a filter")]
+    assert main(["report", str(tmp_path)]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "25% of the downloads, went ahead" in text and "Sending ahead was off in round 1: a filter." in text
 
 
 def test_the_handover_is_taken_out_of_the_training_of_the_site_that_the_round_waited_for(tmp_path, capsys):
