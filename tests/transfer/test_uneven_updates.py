@@ -19,20 +19,19 @@ def test_every_group_of_weights_keeps_its_gain(name, codec):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_narrow_model_moves_as_far_as_its_sites_did(tmp_path, dtype):
-    """Few weights move, each to the next value. The low-rank part of such an update is under half that spacing."""
+def test_the_part_of_an_upload_that_is_under_a_narrow_weights_spacing_adds_up(tmp_path, dtype):
+    """Every weight is pushed alike, but a site's rounding hides that in the large ones. The low-rank part has it."""
     generator = torch.Generator().manual_seed(0)
-    start = (1 + torch.rand(512, 512, generator=generator) / 2).to(dtype)
-    federation, sums, sites = Federation(tmp_path, codec="compact"), Folder(tmp_path / "sums"), ("a", "b")
-    model, remainders, asked = Mean({"w": start}, sums).result({}), {}, 0.0
-    for _ in range(12):
-        mean = Mean(model, sums)
-        mean.remainders = remainders
-        for site in sites:
-            task = federation.fetch(site, model, audience=sites, packed=True)
-            update = (torch.rand(512, 512, generator=generator) < 0.4) * torch.finfo(dtype).eps
-            result = task.submit({"w": task.model["w"] + update.to(dtype)})
-            mean.add(mean.check(result, lambda _: True, is_difference=False, weight=1), site)
-            asked += update.mean() / len(sites)
+    large = torch.rand(512, 512, generator=generator) < 0.1
+    signs = torch.randn(512, 512, generator=generator).sign()
+    start = (signs * (1.2 + torch.rand(512, 512, generator=generator) / 2) * torch.where(large, 1, 1 / 16)).to(dtype)
+    push, rounds = torch.finfo(dtype).eps / 4, 8
+    federation, sums = Federation(tmp_path, codec="compact"), Folder(tmp_path / "sums")
+    model, remainders = Mean({"w": start}, sums).result({}), {}
+    for _ in range(rounds):
+        (mean := Mean(model, sums)).remainders = remainders
+        task = federation.fetch("a", model, audience=("a",), packed=True)
+        result = task.submit({"w": (task.model["w"].float() + push).to(dtype)})
+        mean.add(mean.check(result, lambda _: True, is_difference=False, weight=1), "a")
         model, remainders = mean.result({}), mean.remainders
-    assert (model["w"].float() - start.float()).mean() / asked == pytest.approx(1, abs=0.03)
+    assert (model["w"].float() - start.float())[large].mean() > 0.1 * rounds * push
