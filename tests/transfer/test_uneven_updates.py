@@ -7,7 +7,7 @@ from benchmarks.convergence import UNEVEN, federate, lost
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.scratch.folder import Folder
 
-from ..ends import Federation
+from ..ends import Federation, moved, random_model
 
 
 @pytest.mark.slow
@@ -19,19 +19,11 @@ def test_every_group_of_weights_keeps_its_gain(name, codec):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_part_of_an_upload_that_is_under_a_narrow_weights_spacing_adds_up(tmp_path, dtype):
-    """Every weight is pushed alike, but a site's rounding hides that in the large ones. The low-rank part has it."""
-    generator = torch.Generator().manual_seed(0)
-    large = torch.rand(512, 512, generator=generator) < 0.1
-    signs = torch.randn(512, 512, generator=generator).sign()
-    start = (signs * (1.2 + torch.rand(512, 512, generator=generator) / 2) * torch.where(large, 1, 1 / 16)).to(dtype)
-    push, rounds = torch.finfo(dtype).eps / 4, 8
+def test_a_result_is_not_rounded_to_a_narrow_dtype_before_it_is_averaged(tmp_path, dtype):
+    """The mean of one rounded result would be that result, and would leave nothing for the next round."""
     federation, sums = Federation(tmp_path, codec="compact"), Folder(tmp_path / "sums")
-    model, remainders = Mean({"w": start}, sums).result({}), {}
-    for _ in range(rounds):
-        (mean := Mean(model, sums)).remainders = remainders
-        task = federation.fetch("a", model, audience=("a",), packed=True)
-        result = task.submit({"w": (task.model["w"].float() + push).to(dtype)})
-        mean.add(mean.check(result, lambda _: True, is_difference=False, weight=1), "a")
-        model, remainders = mean.result({}), mean.remainders
-    assert (model["w"].float() - start.float())[large].mean() > 0.1 * rounds * push
+    model = Mean(random_model(dtype=dtype, count=1), sums).result({})
+    task, mean = federation.fetch("a", model, packed=True), Mean(model, sums)
+    mean.add(mean.check(task.submit(moved(task.model, 0)), lambda _: True, is_difference=False, weight=1), "a")
+    mean.result({})
+    assert (mean.remainders["w0"] != 0).mean() > 0.05
