@@ -51,4 +51,6 @@ def test_the_tutorial_goes_from_nothing_to_better_models(tmp_path):
 
     downloads = [each for each in records(full, Transfer) if (each.round, each.direction) == (0, "down")]
     assert len(downloads) == 2 and all(each.skipped_bytes > 0.99 * each.raw_bytes for each in downloads)
+    later = [each for each in records(full, Transfer) if each.round and each.direction == "down"]
+    assert sum(each.ahead_bytes for each in later) > 0, "the recipe sends ahead with no setting"
     assert max(each.raw_bytes for each in records(lora, Transfer)) < 0.05 * downloads[0].raw_bytes

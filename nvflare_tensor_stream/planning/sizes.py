@@ -53,10 +53,6 @@ class Model:
         return sum(tensor.nbytes * tensor.names for tensor in self.tensors)
 
     @property
-    def largest_bytes(self) -> int:
-        return max(tensor.nbytes for tensor in self.tensors)
-
-    @property
     def dtype(self) -> str:
         counts: Counter[str] = Counter()
         for tensor in self.tensors:

@@ -34,7 +34,7 @@ from nvflare_tensor_stream import enable_streaming
 
 recipe = NumpyFedAvgRecipe(name="job", model=[1.0] * 100, min_clients=2, num_rounds=3, train_script="trainer.py")
 add_experiment_tracking(recipe, "tensorboard")
-enable_streaming(recipe)
+enable_streaming(recipe, codec="raw")
 recipe.execute(SimEnv(num_clients=2, workspace_root="workspace"))
 """
 

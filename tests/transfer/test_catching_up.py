@@ -45,13 +45,14 @@ def test_two_of_four_sites_keep_most_of_the_saving(tmp_path, codec, most, order)
 def test_the_log_is_kept_only_while_it_is_needed_and_smaller_than_the_model(tmp_path, how, step, longest):
     federation, model = Federation(tmp_path, **how, chunk_bytes=1 << 20), random_model(count=1, size=1 << 18)
     rounds, nbytes = iter(range(99)), model["w0"].nbytes
-    model, _ = play(federation, model, next(rounds), "ab")
+    model, tasks = play(federation, model, next(rounds), "ab")
+    whole = share(tasks["b"].down)
     for missed in (1, longest - 1, longest + 2):
         for _ in range(missed):
             model, _ = play(federation, model, next(rounds), "a")
         assert federation.stored_bytes("server") < 2.6 * nbytes
         model, tasks = play(federation, model, next(rounds), "ab")
-        expected = pytest.approx(min((missed + 1) * step, 1), rel=0.12)
+        expected = pytest.approx(whole if missed > longest else (missed + 1) * step, rel=0.12)
         assert (share(tasks["b"].down), "no_base" in federation.meters[-3].fallbacks) == (expected, missed > longest)
 
 

@@ -7,11 +7,11 @@ import stat
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.errors import Retry, TaskOver

@@ -42,8 +42,8 @@ def fold(folder, model, weighted):
     return mean.result({})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_mean_of_packed_results_is_the_mean_of_the_dense_ones(tmp_path, dtype):
+def both_means(tmp_path, dtype):
+    """Returns the model, the mean of packed results, the mean of dense ones, and the dense results."""
     means = []
     for packed in (True, False):
         folder = tmp_path / str(packed)
@@ -51,7 +51,21 @@ def test_the_mean_of_packed_results_is_the_mean_of_the_dense_ones(tmp_path, dtyp
         arrived = list(results(Federation(folder, codec="mxfp4"), model, packed))
         means.append(fold(folder, model, arrived))
         assert all(bool(hasattr(params, "packed") and params.packed()) == packed for params, _ in arrived)
-    assert distance(*means) < 1e-4 * distance(means[0], model)
+    return model, *means, [params for params, _ in arrived]
+
+
+def test_the_mean_of_packed_results_is_the_mean_of_the_dense_ones(tmp_path):
+    model, packed, dense, _ = both_means(tmp_path, torch.float32)
+    assert distance(packed, dense) < 1e-4 * distance(packed, model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_the_two_means_differ_only_by_the_rounding_of_the_dense_results(tmp_path, dtype):
+    model, packed, dense, each = both_means(tmp_path, dtype)
+    for name in model:
+        largest = torch.stack([result[name].float().abs() for result in each]).amax(0)
+        last_place = torch.finfo(dtype).eps * largest.clamp(min=torch.finfo(dtype).tiny)
+        assert ((packed[name].float() - dense[name].float()).abs() <= last_place).all()
 
 
 def test_a_round_writes_the_model_once_and_that_file_is_the_checkpoint(tmp_path, monkeypatch):
