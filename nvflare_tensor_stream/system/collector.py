@@ -35,6 +35,11 @@ def collect(*, however_little: bool = False) -> None:
     trim()
 
 
+def collect_young() -> None:
+    """Frees the cycles that were made lately. It is quick, since it looks at each object only once."""
+    gc.collect(1)
+
+
 def trim() -> None:
     """Returns freed memory to the system. malloc keeps some for each of NVFlare's threads that has held a message."""
     with contextlib.suppress(AttributeError, OSError):  # only glibc has it

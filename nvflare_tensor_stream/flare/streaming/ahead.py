@@ -40,7 +40,11 @@ def sending_ahead(
     takers = set(outlook.sites) & set(outlook.following)
     if obstacle:
         note_off(obstacle)
-    elif takers:
+    elif not takers:  # nothing goes ahead, but the round still ends sooner if the fold keeps up with the uploads
+        fedavg.aggregator.fold_ahead(
+            ahead.begin_round(outlook.sites, (), lambda: False), lambda _: False, lambda _: None
+        )
+    else:
         trusted = all(map(_is_known, (fedavg, *running.handlers(fedavg.fl_ctx))))
 
         def may_send() -> bool:

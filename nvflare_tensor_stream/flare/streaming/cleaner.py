@@ -79,7 +79,9 @@ class ContextCleaner(StreamComponent):
         for task in site.server.assignments():
             if streaming.standing_task(fl_ctx, task.task_id) is None:
                 site.server.release(task.client, task.task_id)
-        if not self._in_round:
+        if self._in_round:
+            collector.collect_young()  # each of NVFlare's replies to a site leaves a buffer of 1 MiB in a cycle
+        else:
             collector.collect(however_little=True)  # no site's result stays on the disk
 
     @on(SERVER, AppEventType.ROUND_STARTED)

@@ -26,7 +26,7 @@ from ...wire.ticket import Ticket
 from ..link.caller import Caller, Link
 from ..link.meter import Meter
 from ..link.threads import Pool
-from ..link.window import Window
+from ..link.window import MOST_BYTES, Window
 from .cache_lookup import LocalModel
 from .destinations import Destinations, Recipient
 from .download import Download, Received
@@ -60,6 +60,8 @@ class Client:
         self._copies.take_back()
         self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+        for window in self.windows.values():
+            window.most_slack_bytes = ticket.slack_bytes or MOST_BYTES
         return ClientTask(self, self._copies, ticket, aborted, on_progress)
 
     def end_task(self) -> None:

@@ -34,7 +34,7 @@ class Link:
     pool: Pool
     aborted: Callable[[], bool]
     clock: Callable[[], float] = time.monotonic
-    # That of a transfer which runs the other way at the same time. Each one's calls queue behind the other's chunks.
+    # That of a transfer which runs the other way at the same time.
     opposite: Window | None = None
 
 
@@ -77,8 +77,7 @@ class Caller:
         return self._reserved_bytes
 
     def has_room(self) -> bool:
-        window, opposite = self._link.window, self._link.opposite
-        fits = self._reserved_bytes + self.room <= window.nbytes + (opposite.nbytes if opposite else 0)
+        fits = self._reserved_bytes + self.room <= self._link.window.beside(self._link.opposite)
         return not self._flights or (fits and len(self._flights) < self._options.window)
 
     def has_reply(self, within_seconds: float = 0.0) -> bool:

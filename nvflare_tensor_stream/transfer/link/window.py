@@ -23,6 +23,7 @@ class Window:
 
     def __init__(self, most_chunk_bytes: int) -> None:
         self.most_chunk_bytes = most_chunk_bytes
+        self.most_slack_bytes = MOST_BYTES
         self.nbytes = _FIRST_BYTES
         self._rate = 0.0
         self._round_trip = math.inf
@@ -31,6 +32,10 @@ class Window:
     def chunk_bytes(self) -> int:
         return min(self.nbytes // _CHUNKS, self.most_chunk_bytes)
 
+    def beside(self, opposite: Window | None) -> int:
+        """Returns the bytes to keep in flight while a transfer runs the other way, behind whose chunks calls queue."""
+        return max(self.nbytes, min(self.nbytes + opposite.nbytes, self.most_slack_bytes)) if opposite else self.nbytes
+
     def note_round_trip(self, seconds: float) -> None:
         """The time that a request and its reply spent on the link, without the time at the server."""
         self._round_trip = min(self._round_trip, max(seconds, 0.0))
@@ -38,7 +43,7 @@ class Window:
     def note_delivery(self, nbytes: int, seconds: float, *, late: bool) -> None:
         """`nbytes` arrived while one full chunk was in flight. A late one shows that the earlier rates are gone."""
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
-        slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes)
+        slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes, self.most_slack_bytes)
         self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
 
     def note_loss(self) -> None:

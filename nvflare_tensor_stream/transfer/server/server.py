@@ -28,6 +28,8 @@ from .sources import Assignment, TaskData
 log = logging.getLogger(__name__)
 
 _MOST_TICKETS = 4
+# While other sites keep the server busy, one needs less in flight. Below the least, messages would cost too much time.
+_SLACK_BYTES, _LEAST_SLACK_BYTES = 8 << 20, 768 << 10
 
 
 class Server:
@@ -71,9 +73,12 @@ class Server:
                 self._end(earlier[1])
             self._by_client.setdefault(assignment.client, []).append(session)
             self._by_token[session.token] = session
+        slack_bytes = 0
         if assignment.packed:  # no model is in memory, so messages are most of what the server uses
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
-        terms = assignment.training, message_bytes, assignment.bounds.error, assignment.hub_model
+            others = len(data.audience) - 1 if data else 0
+            slack_bytes = max(_SLACK_BYTES // max(others, 1), _LEAST_SLACK_BYTES)
+        terms = assignment.training, message_bytes, assignment.bounds.error, assignment.hub_model, slack_bytes
         return Ticket(
             session.token, self._run, *terms, session.is_outlined, session.stream.token if session.stream else ""
         )
