@@ -127,10 +127,9 @@ def _directions(sample: Values, size: float, vectors: Values) -> tuple[Values, V
 def _whitening(vectors: Values) -> tuple[Values, Values]:
     """The weights that mix the vectors into their principal directions, and their sum of squares along each.
 
-    The matrix is too small for LAPACK to start threads.
+    Unlike `svd`, OpenBLAS's `eigh` wakes its threads for a matrix of this size, and they then spin on every core.
     """
-    squares, directions = np.linalg.eigh(_products(vectors, vectors).astype(np.float64))
-    squares = np.abs(squares)
+    directions, squares, _ = np.linalg.svd(_products(vectors, vectors).astype(np.float64))
     return directions.T / np.sqrt(np.where(squares > 1e-6 * squares.max(), squares, np.inf))[:, None], squares
 
 

@@ -1,6 +1,7 @@
 """The matrix products of the low-rank part. Importing this module compiles them.
 
-NumPy's would start threads that spin beside the pool's and the trainer's, and on one thread they are slower.
+NumPy's would start threads that spin beside the pool's and the trainer's. Its threads can only be limited for the whole
+process, and with one of them the codec takes about a sixth longer to encode and half as long again to decode.
 
 `project` and `combine` take a piece: consecutive values of a matrix, of which the first lies in column `start`. They
 check no bounds, and work on tiles that fit the CPU's registers.
