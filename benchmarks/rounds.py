@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from .harness import RUNS, Result, main, measure, median_of, verdict
-from .plot import draw
+from .plot import PEER, draw
 from .workload import Case, record
 
 PLOT = Path("workspace/benchmark.png")
@@ -218,14 +218,16 @@ def reporting() -> list[bool]:
 
 
 def plot() -> list[bool]:
-    near = {variant: once(variant) for variant in ("streamers", "plain", "tuned", "raw")}
-    far = {variant: once(variant, mbit=GIGABIT) for variant in ("plain", "tuned", "float16", "mxfp4")}
-    far["disk"] = once("mxfp4", mbit=GIGABIT, disk=True)
+    """Draws the rounds with real updates. After the parts `default` and `lossy`, it needs only one more run."""
+    ordinary, slow = _replayed(**ORDINARY), _replayed(**SLOW)
+    exact = {PEER: once("tuned", **ordinary), "The one line": once("lossless", **ordinary)}
+    exact["The recipe"] = once("lossless", disk=True, **ordinary)
+    packed = {PEER: once("tuned", rounds=3, **slow)} | {codec: once(codec, disk=True, **slow) for codec in LOSSY}
     panels = {
-        "Seconds a round, loopback": {variant: result.seconds for variant, result in near.items()},
-        "Seconds a round, 1 Gbit/s": {variant: result.seconds for variant, result in far.items()},
-        "MiB sent a round": {variant: result.mib for variant, result in {**near, "mxfp4": far["mxfp4"]}.items()},
-        "Server memory, MiB": {name: result.server_mib for name, result in {**near, "disk": far["disk"]}.items()},
+        "Seconds an exact round: 256 MiB at 1 Gbit/s": {label: each.seconds for label, each in exact.items()},
+        "Server memory for that round, MiB": {label: each.server_mib for label, each in exact.items()},
+        "Seconds a lossy round: 128 MiB at 100 Mbit/s": {label: each.seconds for label, each in packed.items()},
+        "MiB sent in that round": {label: each.mib for label, each in packed.items()},
     }
     draw(PLOT, panels)
     print(f"drew {PLOT}")
