@@ -90,6 +90,8 @@ class Workers:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        # For callers that may be many, such as one for each site. More at once would only take more memory.
+        self.turns = threading.Semaphore(threads)
         self._jobs: SimpleQueue[Job[Any]] = SimpleQueue()
         self._running = 0
         self._lock = threading.Lock()

@@ -25,12 +25,14 @@ class Window:
         self.most_chunk_bytes = most_chunk_bytes
         self.most_slack_bytes = MOST_BYTES
         self.nbytes = _FIRST_BYTES
+        self._withheld_bytes = 0
         self._rate = 0.0
         self._round_trip = math.inf
 
     @property
     def chunk_bytes(self) -> int:
-        return min(self.nbytes // _CHUNKS, self.most_chunk_bytes)
+        """A limit on the slack leaves fewer chunks in flight before it makes them smaller, since each costs time."""
+        return min((self.nbytes + self._withheld_bytes) // _CHUNKS, self.most_chunk_bytes, self.nbytes)
 
     def beside(self, opposite: Window | None) -> int:
         """Returns the bytes to keep in flight while a transfer runs the other way, behind whose chunks calls queue."""
@@ -43,9 +45,12 @@ class Window:
     def note_delivery(self, nbytes: int, seconds: float, *, late: bool) -> None:
         """`nbytes` arrived while one full chunk was in flight. A late one shows that the earlier rates are gone."""
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
-        slack = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes, self.most_slack_bytes)
+        wanted = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes)
+        slack = min(wanted, self.most_slack_bytes)
+        self._withheld_bytes = int(wanted - slack)
         self.nbytes = int(min(max(2 * self._rate * self._round_trip + slack, _LEAST_BYTES), MOST_BYTES))
 
     def note_loss(self) -> None:
         self._rate /= 2
+        self._withheld_bytes //= 2
         self.nbytes = max(self.nbytes // 2, _LEAST_BYTES)

@@ -154,8 +154,9 @@ class ReceivedUpload:
             self._take_outline(chunk)
             return
         try:
-            self._receiver.feed(chunk, self._begin)
-            self._receiver.flush()
+            with workers(self._options.threads).turns:
+                self._receiver.feed(chunk, self._begin)
+                self._receiver.flush()
         finally:
             self._receiver.close()
         self._report()
