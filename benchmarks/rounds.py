@@ -72,10 +72,11 @@ def default() -> list[bool]:
 
 
 def loopback() -> list[bool]:
-    coded, raw = _speedups(_replayed(mib=256), {}, {"variant": "raw"})
+    coded, raw, line = _speedups(_replayed(mib=256), {}, {"variant": "raw"}, {"variant": "raw", "disk": False})
     return [
         verdict("real updates on loopback, times as fast as tuned", coded, at_least=1.5),
         verdict("the same with raw", raw, at_least=2),
+        verdict("the same with raw and the one line", line, at_least=2),
     ]
 
 

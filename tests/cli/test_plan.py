@@ -73,9 +73,11 @@ def test_the_download_crosses_beside_the_upload_in_all_rounds_but_the_first(plan
 @pytest.mark.parametrize(
     ("arguments", "codec"),
     [
-        ("7B --link 200mbit --sites 4", "compact"),
-        ("7B --link 1gbit --cached --training-time 5min", "mxint8"),
-        ("7B --link 500mbit --cached --training-time 5min", "mxfp4"),
+        ("7B --link 100mbit --sites 4", "compact"),
+        ("7B --link 200mbit --sites 4", "mxfp4"),
+        ("7B --link 250mbit --cached --training-time 5min", "mxfp4"),
+        ("7B --link 500mbit --cached --training-time 5min", "mxint8"),
+        ("7B --link 1gbit --cached --training-time 5min", "lossless"),
         ("7B --link 10gbit --training-time 1h", "lossless"),
         ("7B --link 200mbit --lora 8 --training-time 5min", "lossless"),
     ],

@@ -14,6 +14,7 @@ from nvflare.app_common.app_event_type import AppEventType
 
 from nvflare_tensor_stream import ContextCleaner
 from nvflare_tensor_stream.flare.job.events import CLIENT, SERVER, handlers_of
+from nvflare_tensor_stream.system import collector
 
 from ..ends import Federation, moved, random_model
 
@@ -74,3 +75,14 @@ def test_what_exists_at_the_start_is_frozen_until_the_end():
     assert gc.get_freeze_count()
     fire(SERVER, EventType.END_RUN, None)
     assert not gc.get_freeze_count()
+
+
+def test_a_request_within_a_round_frees_the_cycles_that_earlier_replies_left(tmp_path):
+    cleaner, federation, handlers = ContextCleaner(), Federation(tmp_path), handlers_of(ContextCleaner)
+    handlers[SERVER, AppEventType.ROUND_STARTED](cleaner, federation, FLContext())
+    with collector.paused():
+        reply = FLContext()
+        reply.itself, freed = reply, weakref.ref(reply)
+        del reply
+        handlers[SERVER, EventType.BEFORE_PROCESS_TASK_REQUEST](cleaner, federation, FLContext())
+        assert freed() is None

@@ -95,3 +95,12 @@ def test_a_value_that_the_encoder_meets_late_still_sends_its_whole_tensor_exactl
     arrived = task.submit(trained)
     assert_same(arrived["w0"], trained["w0"])
     assert 0 < (arrived["w1"] - trained["w1"]).norm() < 0.15 * (trained["w1"] - task.model["w1"]).norm()
+
+
+def test_the_messages_that_a_server_on_disk_invites_do_not_grow_with_its_sites(tmp_path):
+    federation, in_all = Federation(tmp_path), []
+    client = federation.lasting["a"] = federation.client("a")
+    for sites in ("ab", "abcdefgh"):
+        federation.fetch("a", random_model(), packed=True, audience=tuple(sites))
+        in_all.append(len(sites) * sum(window.most_slack_bytes for window in client.windows.values()))
+    assert in_all[1] <= in_all[0] <= 32 << 20

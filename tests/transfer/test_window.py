@@ -43,3 +43,15 @@ def test_a_loss_halves_it():
     before = window.nbytes
     window.note_loss()
     assert window.nbytes == before // 2
+
+
+@pytest.mark.parametrize("round_trip", [0.0001, 0.15])
+def test_a_limit_on_the_slack_keeps_the_chunks_large_and_a_long_link_full(round_trip):
+    limited, free = Window(CHUNK), Window(CHUNK)
+    limited.most_slack_bytes = CHUNK
+    for window in limited, free:
+        use(window, 1000 * MBIT, round_trip)
+    filling = 2 * 1000 * MBIT * round_trip
+    assert limited.beside(free) == limited.nbytes == pytest.approx(filling + CHUNK, rel=0.01)
+    assert free.beside(limited) == min(free.nbytes + limited.nbytes, MOST_BYTES)
+    assert limited.chunk_bytes == CHUNK
