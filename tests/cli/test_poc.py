@@ -126,7 +126,7 @@ def test_a_killed_server_is_blamed_and_its_download_has_no_working_file(tmp_path
     edit_json(
         job / "app/config/config_fed_server.json", lambda c: c["workflows"][0]["args"].update(aggregator=aggregator)
     )
-    with Command("poc", job, "--codec", "mxfp4", "--port", free_port(), "--workspace", "w", cwd=tmp_path) as poc:
+    with Command("poc", job, "--codec", "raw", "--port", free_port(), "--workspace", "w", cwd=tmp_path) as poc:
         wait_until((tmp_path / "held").exists)
         (log,) = (tmp_path / "w/federation").rglob("localhost/*/log.txt")
         wait_until(lambda: log.read_text().count("Aggregated 1/2") == 2)

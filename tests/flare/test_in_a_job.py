@@ -132,8 +132,7 @@ def test_the_jobs_own_intervals_win(exact):
 def test_working_files_are_outside_the_jobs_folder_and_results_and_dead_jobs_leave_none(exact):
     seen = exact.noted("onlooker")
     assert {len(path.parts) for path in seen["folders"]} == {1}
-    frozen = START["shifted_frozen"].nbytes  # the server keeps it once the sites have returned it unchanged
-    assert seen["bytes"] == [0, frozen, frozen]
+    assert seen["bytes"] == [0, 0, 0]  # even the copy of a frozen tensor is the model's own file
     assert "would be archived with the job" in exact.output
     shared = exact.workspace.with_name("shared")
     assert [path.name for path in shared.iterdir()] == ["tensor_stream_store-site-9-0123456789ab"]
