@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 _MOST_TICKETS = 4
 # While other sites keep the server busy, one needs less in flight. Below the least, messages would cost too much time.
 _SLACK_BYTES, _LEAST_SLACK_BYTES = 8 << 20, 768 << 10
+# With more sites, freed messages pile up in the arenas of many threads, so they are returned to the system this often.
+_FEW_SITES, _TRIM_SECONDS = 2, 0.25
 
 
 class Server:
@@ -60,6 +62,7 @@ class Server:
         self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
         self._by_token: dict[str, Session] = {}
         self._lock = threading.RLock()
+        self._next_trim = 0.0
 
     def assign(self, assignment: Assignment, data: TaskData | None, message_bytes: int) -> Ticket:
         """Opens a task's transfers."""
@@ -92,6 +95,9 @@ class Server:
             if len(packed) > self._options.chunk_bytes:
                 raise PeerError("a message is larger than a chunk")
             session = self._session(request.token, origin)
+            if session.assignment.packed and len(self._by_client) > _FEW_SITES and start > self._next_trim:
+                self._next_trim = start + _TRIM_SECONDS
+                collector.trim()
             reply = session.answer(direction, request, call)
         except TensorStreamError as error:
             cause: Any = "retry" if isinstance(error, Retry) else "over" if isinstance(error, TaskOver) else "error"
