@@ -26,6 +26,9 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 ROUNDS = 4
 _BURST_BYTES = MIB  # what the shaped link lets through at once
 
+# Nothing is sent ahead of the second round, whose server has the probe, and nothing during the last.
+_USUAL = slice(2, -1)
+
 
 def raw() -> list[bool]:
     return _of_noise(Case("raw", 192, mbit=1000, disk=True, own_model=True))
@@ -129,11 +132,11 @@ def _compare(job: Path, codec: str, sites: int, mbit: int, arguments: str) -> li
 
     verdicts = [
         judge("first_round_bytes", sent[0], 0.1),
-        judge("round_bytes", statistics.mean(sent[2:]), 0.1),
+        judge("round_bytes", statistics.mean(sent[_USUAL]), 0.1),
         judge("job_bytes", sum(sent), 0.1),
         judge("server_memory_bytes", run.peaks[run.server], 0.3),
     ]
-    seconds, on_link = statistics.mean(took[2:]), 8 * (statistics.mean(sent[2:]) - _BURST_BYTES) / (1e6 * mbit)
+    seconds, on_link = statistics.mean(took[_USUAL]), 8 * (statistics.mean(sent[_USUAL]) - _BURST_BYTES) / (1e6 * mbit)
     claim = f"  round_seconds {seconds:.1f}, planned {plan['round_seconds']:.1f}"
     if on_link > seconds / 2:
         verdicts.append(verdict(f"{claim}, off by", abs(plan["round_seconds"] / seconds - 1), at_most=0.3))

@@ -190,7 +190,8 @@ def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
 def _seconds(job: Job, codec: str, round: _Round) -> float:
     """Returns a round's time. A transfer takes as long as the slowest of a site's link, the server's and the CPUs.
 
-    NVFlare sends one way after the other. With sending ahead, the next download crosses beside the upload.
+    NVFlare sends one way after the other. With sending ahead, the next download crosses beside the upload, and the
+    site then still has to load it.
     """
     down, up = (seconds_on_link(nbytes, job.site_rate) for nbytes in round)
     saving = job.model.named_bytes / _SAVE_RATE
@@ -198,7 +199,7 @@ def _seconds(job: Job, codec: str, round: _Round) -> float:
         work = job.sites * job.model.named_bytes / _PLAIN_RATE
         return job.training_seconds + max(down, work) + max(up, work) + _PLAIN_SLEEPS + saving
     folding = job.sites * job.trained * job.model.nbytes / _RESULT_RATE
-    return job.training_seconds + max(down, up, 2 * _site_work(job), folding) + saving
+    return job.training_seconds + max(down, up, 2 * _site_work(job), folding) + _site_work(job) + saving
 
 
 def _site_work(job: Job) -> float:
