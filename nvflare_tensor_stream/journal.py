@@ -166,6 +166,27 @@ class Averaged:
 
 
 @dataclass(frozen=True)
+class HubModel:
+    """The job's model, or its adapter's base, is this one on the Hugging Face Hub."""
+
+    time: float
+    name: str
+    commit: str
+    subfolder: str | None
+
+
+@dataclass(frozen=True)
+class SiteModel:
+    """What a site says of its own model has changed."""
+
+    time: float
+    site: str
+    unchecked: str | None  # why it could not be compared with the job's
+    local_count: Whole  # how many tensors it trains and keeps
+    local: list[str] = field(hash=False)  # the first hundred of them
+
+
+@dataclass(frozen=True)
 class Metrics:
     """The numeric metrics in a site's result, as its filters left them."""
 
@@ -221,9 +242,9 @@ class Ended:
     server_disk_bytes: Whole = 0
 
 
-_OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone
+_OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone | SiteModel
 _OfRounds = Round | NotAhead | Closed | Averaged | Kept | Timing
-Record = Started | Resumed | _OfRounds | Unstreamed | Aborting | Ended | _OfSites
+Record = Started | HubModel | Resumed | _OfRounds | Unstreamed | Aborting | Ended | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 

@@ -7,19 +7,24 @@ function for that, and an adapter's folder is read without it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
 from ..options import matcher
+from ..system.atomic import replacing
 from ..system.documents import read_json, read_object
 
 CONFIG, ADAPTER_CONFIG, INDEX = "config.json", "adapter_config.json", ".index.json"
 MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
+BASE = "base_model_name_or_path"  # in an adapter's config
+BASE_FOLDER = "changed_base"  # beside a saved adapter, if the job changed its base
 MODULES = "modules.json"  # sentence-transformers' list of a model's stages
+_LFS_POINTER = b"version https://git-lfs"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _is_beside = matcher(
@@ -34,12 +39,25 @@ _is_beside = matcher(
 )
 
 
-def weights_file(folder: Path) -> Path | None:
-    """The file that holds the weights, or the index of their shards."""
+def weights_names(folder: Path) -> list[str]:
+    """Returns the names that the weights or their index may have, in the order in which transformers tries them."""
     chosen = read_object(folder / CONFIG).get("transformers_weights") if (folder / CONFIG).is_file() else None
     if chosen:
-        return _inside(folder, chosen, folder / CONFIG)
-    found = [path for name in WEIGHT_FILES for end in ("", INDEX) if (path := folder / (name + end)).is_file()]
+        return [_inside(folder, chosen, folder / CONFIG).relative_to(folder).as_posix()]
+    return [name + end for name in WEIGHT_FILES for end in ("", INDEX)]
+
+
+def no_weights(folder: Path) -> ConfigError:
+    """Returns the error for a folder in which `weights_file` finds none."""
+    others = sorted(path.name for path in folder.glob("*.safetensors"))
+    fix = f". It has {others[0]}, which from_pretrained would not open; give that file itself" if others else ""
+    return ConfigError(f"the folder {folder} has no model or adapter, such as a {MODEL_WEIGHTS}{fix}")
+
+
+def weights_file(folder: Path) -> Path | None:
+    """The file that holds the weights, or the index of their shards."""
+    names = weights_names(folder)
+    found = [folder / name for name in names if len(names) == 1 or (folder / name).is_file()]
     if found and not is_adapter(found[0]) and is_adapter(found[-1]):
         raise ConfigError(
             f"{folder} has both a model, {found[0].name}, and an adapter, {found[-1].name}; give each its own folder"
@@ -51,14 +69,25 @@ def is_adapter(weights: Path) -> bool:
     return weights.name.startswith("adapter_model.")
 
 
+def listed_shards(index: Path) -> list[Path]:
+    if not isinstance(places := read_object(index).get("weight_map"), dict):
+        raise ConfigError(f"{index} has no weight_map")
+    return [_inside(index.parent, name, index) for name in dict.fromkeys(map(str, places.values()))]
+
+
 def shards_of(weights: Path) -> list[Path]:
-    if not weights.name.endswith(INDEX):
-        return [weights]
-    if not isinstance(places := read_object(weights).get("weight_map"), dict):
-        raise ConfigError(f"{weights} has no weight_map")
-    shards = [_inside(weights.parent, name, weights) for name in dict.fromkeys(map(str, places.values()))]
-    if missing := next((shard for shard in shards if not shard.is_file()), None):
-        raise ConfigError(f"{weights} lists the shard {missing.name}, which is missing")
+    """Returns the files that hold the weights. It raises if one is missing, or only stands for a file."""
+    shards = listed_shards(weights) if weights.name.endswith(INDEX) else [weights]
+    for shard in shards:
+        if not shard.is_file():
+            raise ConfigError(
+                f"{weights} lists the shard {shard.name}, which is missing"
+                if shard != weights
+                else f"{shard} is missing"
+            )
+        with shard.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ConfigError(f"{shard} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
     return shards
 
 
@@ -78,6 +107,20 @@ def stages(folder: Path) -> list[Path]:
     listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
     paths = (each.get("path") for each in (listed if isinstance(listed, list) else ()) if isinstance(each, dict))
     return [stage for path in paths if path and (stage := _inside(folder, path, folder / MODULES)) != folder]
+
+
+def point_at_base(folder: Path) -> None:
+    """Makes a saved adapter name the base that was saved beside it, if any. PEFT finds that only by its whole path."""
+    base, config = folder.absolute().with_name(BASE_FOLDER), folder / ADAPTER_CONFIG
+    if config.is_file() and (base / MODEL_WEIGHTS).is_file():
+        described = read_object(config)
+        if Path(str(described.get(BASE))).name == BASE_FOLDER and described[BASE] != str(base):
+            write_config(config, {**described, BASE: str(base)})
+
+
+def write_config(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2))
 
 
 def _beside(folder: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ import math
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from ..system.atomic import replacing
 from ..system.documents import BadDocument, parse_json, read_object
 from ..tensors.spec import NUMPY, TORCH, Spec, TensorBytes, describe, is_dtype, is_tensor
 from ..wire.manifest import MAX_DIMENSIONS
-from .contents import CONFIG, WEIGHT_FILES, shards_of, weights_file
+from .contents import CONFIG, no_weights, shards_of, weights_file
 from .converted import put_all
 from .pickled import read_state_dict
 from .ties import Ties, same_content
@@ -89,9 +89,10 @@ def main_dtype(specs: Iterable[Spec]) -> str | None:
     return max(+counts, key=counts.__getitem__, default=None)
 
 
-def describe_model(round: int | None, ties: Ties) -> dict[str, str]:
-    """A checkpoint's metadata. `round` is the one that made the model."""
-    return {**({} if round is None else {"round": str(round)}), **({_TIES: json.dumps(ties)} if ties else {})}
+def describe_model(round: int | None, ties: Ties, local: Collection[str] = ()) -> dict[str, str]:
+    """Returns a checkpoint's metadata. `round` made the model, and it lacks the `local` tensors."""
+    lists = {_TIES: ties, "local": sorted(local)}
+    return ({} if round is None else {"round": str(round)}) | {key: json.dumps(it) for key, it in lists.items() if it}
 
 
 class ModelFile:
@@ -317,7 +318,7 @@ def _repeats(place: Place | None, first: Place | None) -> bool:
 
 def _read_folder(folder: Path, scratch: Path) -> dict[str, Place]:
     if (weights := weights_file(folder)) is None:
-        raise ConfigError(f"{folder} has no {', '.join(WEIGHT_FILES)}, and no index of shards")
+        raise no_weights(folder)
     return _read_shards(weights, scratch)
 
 

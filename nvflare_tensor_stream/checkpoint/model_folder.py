@@ -2,36 +2,71 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from ..system.atomic import link_or_copy, replacing
-from .contents import ADAPTER_WEIGHTS, CONFIG, MODEL_WEIGHTS, side_files
-from .files import main_dtype, read_checkpoint
+from .contents import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_FOLDER,
+    CONFIG,
+    MODEL_WEIGHTS,
+    point_at_base,
+    side_files,
+    write_config,
+)
+from .files import describe_model, main_dtype, read_checkpoint, write_checkpoint
+from .weights import MappedWeights
+
+Conversion = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
+# In the name of the weights of a model that lacks the sites' local tensors. transformers calls this a variant.
+_SHARED = "shared"
 
 
 class ModelFolder:
-    """It copies the start's other files at once, into files without a name, so the start is not needed again."""
+    """It copies the start's other files at once, into files without a name, so the start is not needed again.
 
-    def __init__(self, sources: Sequence[Path], config: dict[str, Any] | None, scratch: Path) -> None:
-        self._config = config  # an adapter has none
+    `config` is transformers', or for an adapter PEFT's.
+    """
+
+    def __init__(self, sources: Sequence[Path], config: dict[str, Any], scratch: Path, *, adapter: bool) -> None:
+        self.convert: Conversion | None = None  # from the job's tensors to those without which the folder cannot open
+        self.convert_finally: Conversion | None = None  # the same for forms that only other programs need
+        self.base: tuple[ModelFolder, Mapping[str, Any]] | None = None  # an adapter's, if no name can stand for it
+        self._config, self._is_adapter, self._scratch = config, adapter, scratch
         self._files: dict[Path, IO[bytes]] = {}
         for name, path in {path.relative_to(at): path for at in sources for path in side_files(at)}.items():
-            if name != Path(CONFIG):
+            if name not in (Path(CONFIG), Path(ADAPTER_CONFIG)):
                 copy = self._files[name] = tempfile.TemporaryFile(dir=scratch.parent)  # noqa: SIM115
                 weakref.finalize(self, copy.close)
                 with path.open("rb") as original:
                     shutil.copyfileobj(original, copy)
 
-    def publish(self, checkpoint: Path, folder: Path) -> None:
-        """The weights come last, so a folder that has them is whole."""
+    def publish(self, checkpoint: Path, folder: Path, *, is_whole: bool = True, is_final: bool = False) -> None:
+        """Writes the folder. The weights come last, so a folder that has them is complete."""
+        places = read_checkpoint(checkpoint, self._scratch, as_numpy=False)
+        self._write_all_but_weights(folder, main_dtype(place.spec for place in places.values()))
+        if self.base:
+            self._write_base(folder.with_name(BASE_FOLDER), *self.base)
+            point_at_base(folder)
+        whole = folder / (ADAPTER_WEIGHTS if self._is_adapter else MODEL_WEIGHTS)
+        shared = whole.with_suffix(f".{_SHARED}{whole.suffix}")
+        target, stale = (whole, shared) if is_whole else (shared, whole)
+        if is_whole and (convert := self.convert or (self.convert_finally if is_final else None)):
+            write_checkpoint(target, convert(MappedWeights.of(places)), describe_model(None, []), link=False)
+        else:
+            with replacing(target) as partial:
+                link_or_copy(checkpoint, partial)
+        stale.unlink(missing_ok=True)
+
+    def _write_all_but_weights(self, folder: Path, dtype: str | None) -> None:
         folder.mkdir(exist_ok=True)
         for name, copy in self._files.items():
             if not (folder / name).exists():
@@ -39,15 +74,18 @@ class ModelFolder:
                 with replacing(folder / name) as partial, partial.open("wb") as file:
                     copy.seek(0)
                     shutil.copyfileobj(copy, file)
-        if self._config is not None:
-            with replacing(folder / CONFIG) as partial:
-                partial.write_text(json.dumps(_describing(self._config, checkpoint), indent=2))
-        with replacing(folder / (ADAPTER_WEIGHTS if self._config is None else MODEL_WEIGHTS)) as partial:
-            link_or_copy(checkpoint, partial)
+        if self._is_adapter:
+            write_config(folder / ADAPTER_CONFIG, self._config)
+        else:
+            write_config(folder / CONFIG, with_dtype(self._config, dtype))
+
+    def _write_base(self, folder: Path, base: ModelFolder, weights: Mapping[str, Any]) -> None:
+        if not (folder / MODEL_WEIGHTS).exists():
+            base._write_all_but_weights(folder, None)
+            write_checkpoint(folder / MODEL_WEIGHTS, weights, describe_model(None, []), link=False)
 
 
-def _describing(config: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """transformers rounds the weights to the config's dtype, and the job may have trained them in a wider one."""
-    dtype = main_dtype(place.spec for place in read_checkpoint(checkpoint, checkpoint, as_numpy=False).values())
+def with_dtype(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+    """Returns the config with the weights' own dtype. transformers would round them to the one that it names."""
     dtypes = {key: dtype for key in _DTYPE_KEYS if key in config and dtype}
     return {key: value for key, value in {**config, **dtypes}.items() if key != "transformers_weights"}

@@ -1,10 +1,11 @@
-"""The weights in a file that `torch.save` wrote, without running code that it names."""
+"""Reads the weights in a `torch.save` file without running code that it names, and writes such a file."""
 
 from __future__ import annotations
 
 import logging
 import zipfile
 from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import torch
 
 from ..data.torch_files import load_safely
 from ..errors import ConfigError
+from ..system.atomic import replacing
 from ..system.documents import MOST_DEPTH
 from .names import examples
+from .weights import check_unchanged
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,13 @@ def read_state_dict(path: Path) -> dict[str, Any]:
     if others:
         log.info("left out of %s, as they are not tensors: %s", path, ", ".join(map(repr, others)))
     return {name: value for name, value in state.items() if name not in others}
+
+
+def write_state_dict(path: Path, weights: Mapping[str, Any]) -> None:
+    """Replaces `path` with a file like those of NVFlare's persistor, which have the tensors under "model"."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        torch.save({"model": {name: torch.as_tensor(value) for name, value in weights.items()}}, file)
+        check_unchanged(weights.values())
 
 
 def _unwrapped(state: Any, path: Path) -> Any:

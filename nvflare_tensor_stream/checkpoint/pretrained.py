@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import logging
 import re
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,19 +20,17 @@ import transformers
 from packaging.version import InvalidVersion, Version
 
 from ..errors import ConfigError, TensorStreamError
+from ..system.documents import read_object
+from .contents import CONFIG
 from .converted import Converted, put_all
 from .files import main_dtype, savable
 from .names import examples
+from .traits import without_training
+from .untrained import Loading, account_for, tied_sources
 from .weights import MappedWeights, Place, places_of
 
-log = logging.getLogger(__name__)
-
 # Release 5 fetches kernels from the Hub unless it is told not to. The oldest that we support has no such argument.
-_WITHOUT_KERNELS = {} if transformers.__version__.startswith("4.") else {"use_kernels": False}
-
-
-# Settings that change only a model's head.
-_OF_THE_HEAD = {"num_labels", "id2label", "label2id", "problem_type"}
+WITHOUT_KERNELS = {} if transformers.__version__.startswith("4.") else {"use_kernels": False}
 
 
 class Choice(NamedTuple):
@@ -45,13 +42,17 @@ class Choice(NamedTuple):
     dtype: str | None
 
 
-class Model(NamedTuple):
+class Pretrained(NamedTuple):
+    """A folder's model, as the job has asked for it."""
+
     places: dict[str, Place]
     dtypes: dict[str, str]  # what each tensor is to be converted to, if a dtype was chosen
     parameters: set[str]
     config: dict[str, Any]
     module: Any  # its tensors are views of files
+    empty: Any  # the same without values
     untrained: list[str]  # a new head's tensors
+    is_resized: bool  # its embedding has other rows than the folder's
 
 
 def is_foreign(config: Mapping[str, Any]) -> bool:
@@ -69,50 +70,80 @@ def find_class(name: str) -> Any:
     return found if is_model else None
 
 
-def as_the_model_has_them(saved: Mapping[str, Place], folder: Path, choice: Choice, scratch: Path) -> Model:
-    """A class or settings of the job's own may bring a new head, or one of another size."""
+def as_the_model_has_them(saved: Mapping[str, Place], folder: Path, choice: Choice, scratch: Path) -> Pretrained:
+    """Loads a folder's model. A class or settings of the job's own may bring a new head, or new tokens."""
     weights, kind = MappedWeights.of(saved), find_class(choice.class_name)
-    try:
-        kind, config = _configure(kind, folder, choice.settings)
-        # The same job must start from the same new head each time, or it could not resume.
-        with torch.random.fork_rng(devices=[]), _converting_on_disk(scratch, saved):
+    settings = {name: value for name, value in choice.settings.items() if name != "vocab_size"}
+    # The same job must start from the same new values each time, or it could not resume.
+    with _explaining(folder, kind), torch.random.fork_rng(devices=[]):
+        kind, config = _configure(kind, folder, settings)
+        with _converting_on_disk(scratch, saved):
             torch.default_generator.manual_seed(0)
             model, report = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=dict(weights),
                 torch_dtype=getattr(torch, main_dtype(place.spec for place in saved.values()) or "float32"),
-                ignore_mismatched_sizes=choice.class_given or bool(choice.settings),
+                ignore_mismatched_sizes=True,
                 output_loading_info=True,
-                **_WITHOUT_KERNELS,
+                **WITHOUT_KERNELS,
             )
-        dtypes = _dtypes(model, choice.dtype) if choice.dtype else {}
-    except (TensorStreamError, OSError):
-        raise
-    except Exception as error:  # a config or a class can fail in any way
-        raise ConfigError(f"transformers cannot load {folder} as {kind.__name__}: {error}") from None
+        loading = _loading(model, report, folder, saved)
+        untrained = account_for(loading, f"{folder} as {kind.__name__}", class_given=choice.class_given)
+        model.load_state_dict({name: model.get_parameter(it) for name, it in tied_sources(loading).items()}, False)
+        tokens = choice.settings.get("vocab_size")
+        if is_resized := tokens is not None and tokens != model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(tokens)
+        dtypes, empty = _dtypes(model, choice.dtype) if choice.dtype else {}, _empty(kind, model.config)
     state = {name: _uncast(tensor, weights.get(name)) for name, tensor in model.state_dict().items()}
-    untrained = _account_for(report, model, choice, f"{folder} as {kind.__name__}")
     savable(state)
     places = dict(zip(state, places_of(state.values()), strict=True))
     written = put_all({name: state[name] for name, place in places.items() if not place}, scratch)
     described = {**json.loads(model.config.to_json_string()), "architectures": [kind.__name__]}
     parameters = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
     found = {name: place or written[name] for name, place in places.items()}
-    return Model(found, dtypes, parameters, described, model, untrained)
+    return Pretrained(found, dtypes, parameters, described, model, empty, untrained, is_resized)
 
 
 def without_weights(folder: Path, choice: Choice) -> Any:
-    """The model, from its config alone."""
-    kind = find_class(choice.class_name)
+    """Returns the model, from its config alone."""
+    with _explaining(folder, kind := find_class(choice.class_name)):
+        return _empty(*_configure(kind, folder, choice.settings))
+
+
+def _empty(kind: Any, config: Any, **settings: Any) -> Any:
+    (config := copy.deepcopy(config)).update(settings)
+    with torch.device("meta"):
+        return kind(config)
+
+
+@contextlib.contextmanager
+def _explaining(folder: Path, kind: Any) -> Iterator[None]:
     try:
-        kind, config = _configure(kind, folder, choice.settings)
-        with torch.device("meta"):
-            return kind(config)
+        yield
     except (TensorStreamError, OSError):
         raise
     except Exception as error:  # a config or a class can fail in any way
         raise ConfigError(f"transformers cannot load {folder} as {kind.__name__}: {error}") from None
+
+
+def _loading(model: Any, report: Mapping[str, Any], folder: Path, saved: Mapping[str, Place]) -> Loading:
+    kind, names = type(model), model.state_dict().keys()
+    missing = set(report["missing_keys"]) & names
+    # Release 4.57 gives only the names of the tensors that have another shape.
+    entries = (
+        it if isinstance(it, tuple | list) else (it, _saved_shape(it, saved)) for it in report["mismatched_keys"]
+    )
+    resized = {name: tuple(shape) for name, shape, *_ in entries if name in names}
+    before = _empty(*_configure(kind, folder, {})).state_dict(keep_vars=True) if missing or resized else {}
+    idle = _empty(kind, model.config, **dict(without_training(model.config.to_dict()))).state_dict() if missing else {}
+    is_own = kind.__name__ in (read_object(folder / CONFIG).get("architectures") or ())
+    return Loading(model, missing - resized.keys(), resized, sorted(report["unexpected_keys"]), before, idle, is_own)
+
+
+def _saved_shape(name: str, saved: Mapping[str, Place]) -> tuple[int, ...]:
+    place = saved.get(name) or saved.get(name.partition(".")[2])
+    return place.spec.shape if place else ()
 
 
 def _dtypes(model: Any, dtype: str) -> dict[str, str]:
@@ -134,7 +165,7 @@ def _is_auto(kind: type) -> bool:
 def _configure(kind: Any, folder: Path, settings: Mapping[str, Any]) -> tuple[Any, Any]:
     reader = transformers.AutoConfig if _is_auto(kind) else kind.config_class
     config, unused = reader.from_pretrained(folder, trust_remote_code=False, return_unused_kwargs=True, **settings)
-    if unknown := [name for name in settings if name in unused]:
+    if unknown := [name for name in settings if name in unused or not hasattr(config, name)]:
         raise ConfigError(f"model_args has {examples(unknown)}, which the config of {folder} has not")
     # A config can name kernels on the Hub, which would be fetched and run.
     config._attn_implementation = config._experts_implementation = "eager"  # noqa: SLF001
@@ -164,26 +195,3 @@ def _uncast(tensor: Any, saved: Any) -> Any:
     """transformers gives a model one dtype, but a file may keep its norms in a wider one."""
     cast = saved is not None and torch.is_tensor(tensor) and saved.dtype.itemsize > tensor.dtype.itemsize
     return saved if cast and torch.equal(saved.to(tensor.dtype), tensor) else tensor
-
-
-def _account_for(report: Mapping[str, Any], model: Any, choice: Choice, what: str) -> list[str]:
-    """The tensors that start from random values. Only what the job asked for may."""
-    resized = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
-    names, unused = set(model.state_dict()), sorted(report["unexpected_keys"])
-    new = sorted({*report["missing_keys"], *resized} & names)
-    body = "" if model.base_model is model else f"{model.base_model_prefix}."
-    if choice.settings.keys() - _OF_THE_HEAD:
-        unasked = new if 2 * len(new) > len(names) else []
-    elif choice.class_given or choice.settings:
-        unasked = [name for name in new if name.startswith(body) and "pooler" not in name.split(".")]
-    else:
-        unasked = new
-    if unasked:
-        found = f", and the folder has {examples(unused)}" if unused else ""
-        fix = "Correct model_class" if choice.class_given else "If that is meant, name the model in model_class"
-        raise ConfigError(f"cannot load {what}: {examples(unasked)} would start untrained{found}. {fix}")
-    if new:
-        log.warning("loading %s, these start untrained: %s", what, examples(new))
-    if unused:
-        log.info("loading %s, these are left out: %s", what, examples(unused))
-    return new

@@ -1,163 +1,210 @@
-"""The model that a job starts from: where it is, and under which names it is sent."""
+"""The model that a job starts from: where its tensors are, under which names they are sent, and its description."""
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ..errors import ConfigError
-from ..options import DTYPES
+from ..options import DTYPES, is_hub_name
 from ..system.documents import read_object
-from . import adapters
-from .contents import ADAPTER_CONFIG, CONFIG, INDEX, MODEL_WEIGHTS, WEIGHT_FILES, is_adapter, stages, weights_file
+from ..wire.description import Description, Source
+from . import adapters, hub, saved_names
+from .contents import ADAPTER_CONFIG, BASE, BASE_FOLDER, CONFIG, MODEL_WEIGHTS, is_adapter, weights_file
 from .converted import put_all
-from .files import read_checkpoint
-from .model_folder import ModelFolder
+from .files import main_dtype, read_checkpoint
+from .model_folder import ModelFolder, with_dtype
+from .request import Request
 from .weights import MappedWeights, Place
 
 if TYPE_CHECKING:
-    from .pretrained import Choice, Model
+    from .pretrained import Choice, Pretrained
 
-_INSTALL = "install transformers on the server: pip install 'nvflare-tensor-stream[transformers]'"
-# What may be a config, a tokenizer, a chat template or a custom model's code. `side_files` later chooses among them.
-_SMALL_FILES = (
-    *(f"*.{end}" for end in ("json", "txt", "model", "spm", "tiktoken", "codes", "tokenizer", "jinja", "py")),
-    *("LICENSE*", "NOTICE*"),
-)
+log = logging.getLogger(__name__)
 
-
-class Changes(NamedTuple):
-    """What a job makes of its checkpoint."""
-
-    model_class: str | None
-    model_args: Mapping[str, Any]
-    dtype: str | None
-    lora: Mapping[str, Any] | None  # as `adapters.settings_of` gives it
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class Start(NamedTuple):
     places: dict[str, Place]
+    description: Description = Description()
     folder: ModelFolder | None = None  # what a result needs beside its weights, if it is a Hugging Face model
     parameters: Collection[str] | None = None  # if the model's class is known
-    adapter: dict[str, Any] | None = None  # PEFT's config, if it is an adapter
-    base: str | None = None  # of a new adapter
+    base: str | None = None  # what tells a new adapter's base from another
 
 
-def read_start(path: Path, scratch: Path, changes: Changes) -> Start:
+def read_start(path: Path, source: Source, scratch: Path, request: Request) -> Start:
+    """Reads the checkpoint at `path`, which the sites and the result know as `source`."""
     weights = weights_file(path) if path.is_dir() else None
     config = _config_of(path, weights) if weights else None
-    if weights and config is not None and (choice := _choice(weights, config, changes)):
-        from .pretrained import as_the_model_has_them
-
-        saved = read_checkpoint(path, scratch, as_numpy=False, guess_head=False)
-        model = as_the_model_has_them(saved, path, choice, scratch)
-        if changes.lora:
-            return _new_adapter(model, path, scratch, changes.lora, changes.dtype)
-        folder = ModelFolder([path], model.config if changes.model_class or changes.model_args else config, scratch)
-        return Start(_cast(model.places, model.dtypes, scratch), folder, model.parameters)
+    if weights and config is not None and (choice := _choice(weights, config, request)):
+        model = _load(path, choice, scratch)
+        if request.lora:
+            return _new_adapter(model, path, source, scratch, request)
+        places = _cast(model.places, model.dtypes, scratch)
+        saved = model.config if request.model_class or request.model_args else config
+        folder = ModelFolder([path], saved, scratch, adapter=False)
+        if saved_names.differ(model.empty):
+            folder.convert_finally = partial(saved_names.as_saved, model.empty, scratch)
+        return Start(places, _describe(path, source, model.config, places), folder, model.parameters)
     places = read_checkpoint(path, scratch, as_numpy=False)
-    _check_needs_no_class(path, changes)
-    places = _cast(places, dict.fromkeys(places, changes.dtype) if changes.dtype else {}, scratch)
-    if weights and is_adapter(weights):
-        described = read_object(path / ADAPTER_CONFIG) if (path / ADAPTER_CONFIG).is_file() else None
-        return Start(places, ModelFolder([path], None, scratch), adapter=described)
-    return Start(places, None if config is None else ModelFolder([path], config, scratch))
+    _check_needs_no_class(path, request)
+    if weights and is_adapter(weights) and (path / ADAPTER_CONFIG).is_file():
+        return _saved_adapter(places, path, scratch, request.dtype)
+    places = _cast_all(places, request.dtype, scratch)
+    if config is None:
+        return Start(places)
+    return Start(places, _describe(path, source, config, places), ModelFolder([path], config, scratch, adapter=False))
 
 
-def check_start(path: Path, changes: Changes) -> None:
+def check_start(path: Path, request: Request) -> None:
     """Raises what `read_start` would, as far as a config shows it. The weights need not be here."""
     weights = weights_file(path) or path / MODEL_WEIGHTS
     config = _config_of(path, weights) if path.is_dir() else None
-    if config is None or (choice := _choice(weights, config, changes)) is None:
-        _check_needs_no_class(path, changes)
-    elif changes.model_class or changes.model_args or changes.lora:
+    if config is None or (choice := _choice(weights, config, request)) is None:
+        _check_needs_no_class(path, request)
+        if (path / ADAPTER_CONFIG).is_file():
+            _adapter_config(path)
+    elif request.model_class or request.model_args or request.lora:
         from .pretrained import without_weights
 
         model = without_weights(path, choice)
-        if changes.lora:
-            adapters.state_on(model, changes.lora)
+        if request.lora:
+            adapters.state_on(model, request.lora)
 
 
-def download(name: str, *, weights: bool = True) -> Path:
-    """Only the files that a job needs, into the Hub's usual cache."""
-    if find_spec("huggingface_hub") is None:
-        raise ConfigError(f"the checkpoint {name} does not exist on this machine. To take it from the Hub, {_INSTALL}")
-    from huggingface_hub import snapshot_download
+def _load(path: Path, choice: Choice, scratch: Path) -> Pretrained:
+    from .pretrained import as_the_model_has_them
 
-    def fetch(*patterns: str) -> Path:
-        with asking_the_hub(name):
-            return Path(snapshot_download(name, allow_patterns=list(patterns)))
-
-    folder = fetch(*_SMALL_FILES)
-    of_stages = [f"{stage.relative_to(folder).as_posix()}/*" for stage in stages(folder)]
-    for file in WEIGHT_FILES if weights else ():
-        stem, _, suffix = file.partition(".")
-        fetch(file, f"{stem}-*[0-9].{suffix}", *of_stages)
-        if (folder / file).is_file() or (folder / (file + INDEX)).is_file():
-            break
-    return folder
+    saved = read_checkpoint(path, scratch, as_numpy=False, guess_head=False)
+    return as_the_model_has_them(saved, path, choice, scratch)
 
 
-@contextlib.contextmanager
-def asking_the_hub(name: str) -> Iterator[None]:
+def _describe(path: Path, source: Source, config: Mapping[str, Any], places: Mapping[str, Place]) -> Description:
+    listed, generation = config.get("architectures"), path / _GENERATION_CONFIG
+    return Description(
+        source,
+        str(listed[0]) if isinstance(listed, list) and listed else None,
+        with_dtype(config, main_dtype(place.spec for place in places.values())),
+        read_object(generation) if generation.is_file() else None,
+    )
+
+
+def _new_adapter(model: Pretrained, path: Path, source: Source, scratch: Path, request: Request) -> Start:
+    """Makes an adapter on the model. Its folder gets the base's tokenizer too."""
+    base = MappedWeights.of(model.places)
+    with tempfile.TemporaryDirectory(dir=scratch.parent) as name:
+        adapter = adapters.make(model.module, request.lora or {}, model.untrained, Path(name), resized=model.is_resized)
+        places = _cast_all(put_all(adapter.tensors, scratch), request.dtype, scratch)
+    config = {**adapter.config, BASE: source.name, "revision": source.commit}
+    # PEFT opens a base by its name and commit alone. A base that has other settings, or lies in a subfolder, is saved.
+    is_saved = bool(request.model_args or source.subfolder)
+    saved = {**config, BASE: BASE_FOLDER, "revision": None} if is_saved else config
+    folder = ModelFolder([path], saved, scratch, adapter=True)
+    folder.convert = adapter.convert
+    if is_saved:
+        folder.base = ModelFolder([path], model.config, scratch, adapter=False), base
+    samples = adapters.sample_base(base, model.untrained, places)
+    described = _describe(path, source, model.config, model.places)
+    described = replace(described, adapter=config, extras=tuple(adapter.extras), base=samples)
+    return Start(places, described, folder, base=adapters.identify(model.places, config))
+
+
+def _saved_adapter(places: dict[str, Place], path: Path, scratch: Path, dtype: str | None) -> Start:
+    """Starts from an adapter's folder. Its base is described too, if the server has it."""
+    config, base = _adapter_config(path), None
+    name = config.get(BASE)
+    described = Description(Source(name, config.get("revision")) if name else None, adapters.class_for(config))
     try:
-        yield
-    except Exception as error:  # the library's, and those of whichever HTTP client it uses
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        base = _base_of(config, scratch)
+    except ConfigError as error:
+        log.warning("the sites' base cannot be compared with the adapter's: %s", error)
+    if base:
+        at, source, model = base
+        extras = adapters.statistics(model.module, (), adapters.PREFIX)
+        places = put_all({name: tensor for name, tensor in extras.items() if name not in places}, scratch) | places
+        samples = adapters.sample_base(MappedWeights.of(model.places), model.untrained, places)
+        described = replace(_describe(at, source, model.config, model.places), extras=tuple(extras), base=samples)
+        config |= {"revision": source.commit}
+        if Path(source.name).name != BASE_FOLDER:  # the folder does not say with which settings its base was loaded
+            described = replace(described, config=None)
+    folder = ModelFolder([path], config, scratch, adapter=True)
+    return Start(_cast_all(places, dtype, scratch), replace(described, adapter=config), folder)
+
+
+def _adapter_config(path: Path) -> dict[str, Any]:
+    if adapters.changes_base(config := read_object(path / ADAPTER_CONFIG)):
         raise ConfigError(
-            f"the checkpoint {name} does not exist on this machine, and cannot be fetched from the Hub ({cause})"
-        ) from None
+            f"the adapter in {path} began with init_lora_weights={config['init_lora_weights']!r}, so it fits only a "
+            "base that was changed for it. Save it as a plain LoRA adapter, with "
+            "save_pretrained(path_initial_model_for_weight_conversion=...)"
+        )
+    return config
+
+
+def _base_of(adapter: Mapping[str, Any], scratch: Path) -> tuple[Path, Source, Pretrained] | None:
+    """Loads an adapter's base from a folder or from the Hub's cache. Returns None if it is in neither."""
+    if not (name := str(adapter.get(BASE) or "")):
+        return None
+    in_cache = hub.cached(name, adapter.get("revision")) if is_hub_name(name) else None
+    path, source = (Path(name), Source(name)) if Path(name).is_dir() or not in_cache else in_cache
+    weights = weights_file(path) if path.is_dir() else None
+    config = _config_of(path, weights) if weights else None
+    request = Request(model_class=adapters.class_for(adapter))
+    if not (weights and config is not None and (choice := _choice(weights, config, request))):
+        return None
+    return path, source, _load(path, choice, scratch)
 
 
 def _config_of(path: Path, weights: Path) -> dict[str, Any] | None:
     return read_object(path / CONFIG) if not is_adapter(weights) and (path / CONFIG).is_file() else None
 
 
-def _check_needs_no_class(path: Path, changes: Changes) -> None:
-    if changes.lora:
+def _check_needs_no_class(path: Path, request: Request) -> None:
+    if request.lora:
         raise ConfigError(
             f"lora starts a new adapter, and needs the folder of one of transformers' models, not {path}. "
             "To train an adapter further, give its folder and leave out lora"
         )
-    if changes.model_class or changes.model_args:
+    if request.model_class or request.model_args:
         raise ConfigError(f"model_class and model_args need a whole model's folder with a {CONFIG}, not {path}")
 
 
-def _choice(weights: Path, config: Mapping[str, Any], changes: Changes) -> Choice | None:
-    given = changes.model_class or adapters.class_for(changes.lora)
-    if (name := _class_to_load(weights, config, given, bool(changes.model_args or changes.lora))) is None:
+def _choice(weights: Path, config: Mapping[str, Any], request: Request) -> Choice | None:
+    given = request.model_class or adapters.class_for(request.lora)
+    if (name := _class_to_load(weights, config, given, bool(request.model_args or request.lora))) is None:
         return None
     from .pretrained import Choice
 
-    return Choice(name, bool(given), changes.model_args, None if changes.lora else changes.dtype)
-
-
-def _new_adapter(model: Model, base: Path, scratch: Path, lora: Mapping[str, Any], dtype: str | None) -> Start:
-    """Its folder gets the base's tokenizer too."""
-    with tempfile.TemporaryDirectory(dir=scratch.parent) as name:
-        adapters.save_new(model.module, lora, model.untrained, folder := Path(name))
-        saved = MappedWeights.of(read_checkpoint(folder, scratch, as_numpy=False))
-        places, described = put_all(saved, scratch), read_object(folder / ADAPTER_CONFIG)
-        places = _cast(places, dict.fromkeys(places, dtype) if dtype else {}, scratch)
-        identity = adapters.identify(model.places, described)
-        return Start(places, ModelFolder([base, folder], None, scratch), adapter=described, base=identity)
+    return Choice(name, bool(given), request.model_args or {}, None if request.lora else request.dtype)
 
 
 def _class_to_load(weights: Path, config: Mapping[str, Any], model_class: str | None, changed: bool) -> str | None:
-    """None for a model that transformers does not have, whose files then hold its own names."""
+    """Returns None for a model that transformers does not have, whose files then hold its own names."""
     folder, listed = weights.parent, config.get("architectures")
     name = model_class or (str(listed[0]) if isinstance(listed, list) and listed else None)
     chosen, model_type = bool(model_class or changed), config.get("model_type")
+    if "_diffusers_version" in config:
+        raise ConfigError(
+            f"{folder} has a model of diffusers, and only transformers' are opened. Load it with diffusers, and give "
+            "that module as the model; or give its weights file, or the folder of an adapter that you made for it"
+        )
     if not (chosen or model_type or (name and find_spec("transformers"))):
         return None
     if find_spec("transformers") is None:
-        obstacle = f"that takes transformers; {_INSTALL}"
+        obstacle = f"that takes transformers; {hub.INSTALL}"
     elif config.get("quantization_config"):
-        obstacle = "it is quantised"
+        obstacle = (
+            "it is quantised, and the server reads only plain weights. Give the model that it was made from, and let "
+            "the sites quantise it with client.load_model(quantization_config=...); or give an adapter's folder"
+        )
     else:
         from . import pretrained
 
@@ -170,6 +217,10 @@ def _class_to_load(weights: Path, config: Mapping[str, Any], model_class: str | 
             obstacle = f"transformers has no model {name!r}, and no code from the folder is run; upgrade transformers"
     as_they_are = "" if chosen else f". To send the tensors under the names that they are saved with, give {weights}"
     raise ConfigError(f"cannot work out the model's names for {folder}: {obstacle}{as_they_are}")
+
+
+def _cast_all(places: dict[str, Place], dtype: str | None, scratch: Path) -> dict[str, Place]:
+    return _cast(places, dict.fromkeys(places, dtype) if dtype else {}, scratch)
 
 
 def _cast(places: dict[str, Place], dtypes: Mapping[str, str], scratch: Path) -> dict[str, Place]:

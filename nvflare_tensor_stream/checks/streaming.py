@@ -39,7 +39,10 @@ ARGUMENTS = {
         "averaged",
         "parameters",
     ),
-    "SafetensorsPersistor": ("checkpoint", "exchange_format", "model_class", "model_args", "dtype", "lora"),
+    "SafetensorsPersistor": (
+        *("checkpoint", "exchange_format", "model_class", "model_args", "dtype", "lora"),
+        *("revision", "subfolder", "local", "module"),
+    ),
     "MXUnpackFilter": (),
     "QuorumFedAvg": (
         *Quorum._fields,

@@ -54,7 +54,7 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
     if lora and module is not None and find_spec("peft"):
         from ..checkpoint.adapters import state_on
 
-        state = state_on(module, {"peft_type": "LORA", **lora.settings()})
+        state = state_on(module, {"peft_type": "LORA", **lora.settings()}) or {}
         named = zip(state, _tensors_of(state), strict=True)
         model = Model([tensor._replace(zero="lora_B" in name or "embedding_A" in name) for name, tensor in named], True)
     elif lora:
@@ -103,7 +103,7 @@ def _on_hub(name: str) -> tuple[Model, Any]:
 
     from ..checkpoint.contents import CONFIG
     from ..checkpoint.files import dtype_of_code
-    from ..checkpoint.start import asking_the_hub
+    from ..checkpoint.hub import asking_the_hub
 
     disable_progress_bars()
     with asking_the_hub(name):

@@ -21,12 +21,14 @@ from ..journal import (
     Failure,
     Gone,
     Handover,
+    HubModel,
     Kept,
     Metrics,
     NotAhead,
     Progress,
     Record,
     Resumed,
+    SiteModel,
     Started,
     Timing,
     Transfer,
@@ -180,6 +182,8 @@ class Summary:
     cache: bool = False
     unused_results: int = 0
     averaged: list[Averaged] = field(default_factory=list)
+    hub_model: HubModel | None = None
+    site_models: dict[str, SiteModel] = field(default_factory=dict)
     gone: list[Gone] = field(default_factory=list)
     resumes: list[Resumed] = field(default_factory=list)
     next_round: int | None = None  # the one that the resume folder would go on with
@@ -263,6 +267,8 @@ class Summary:
             "unused_results": self.unused_results,
             "averaged": {"count": sum(each.count for each in self.averaged), "names": self.averaged_names},
             "unstreamed": self.unstreamed,
+            "hub_model": self.hub_model and vars(self.hub_model),
+            "site_models": [vars(each) for each in self.site_models.values()],
         }
 
 
@@ -328,6 +334,10 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
                 summary.never_ahead = record.why
             else:
                 summary.rounds.setdefault(record.round, Totals()).not_ahead = record.why
+        elif isinstance(record, HubModel):
+            summary.hub_model = record
+        elif isinstance(record, SiteModel):
+            summary.site_models[record.site] = record
         elif isinstance(record, Gone):
             summary.gone.append(record)
         elif isinstance(record, Closed):

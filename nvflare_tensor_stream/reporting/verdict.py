@@ -41,7 +41,7 @@ def failures(summary: Summary) -> list[str]:
 
 
 def findings(summary: Summary, metrics: Sequence[str], link: float | None) -> list[str]:
-    lines = [*_saved(summary, link), *_quality(summary, metrics), *_course(summary)]
+    lines = [*_saved(summary, link), *_quality(summary, metrics), *_models(summary), *_course(summary)]
     return [printable(line) for line in lines]
 
 
@@ -75,6 +75,19 @@ def _quality(summary: Summary, metrics: Sequence[str]) -> Iterator[str]:
         if len(points) > 1:
             first, last = (f"{number(value)} in round {round}" for round, value in (points[0], points[-1]))
             yield f"The sites' mean {name} went from {first} to {last}."
+
+
+def _models(summary: Summary) -> Iterator[str]:
+    models = dict(sorted(summary.site_models.items()))
+    for why in dict.fromkeys(each.unchecked for each in models.values() if each.unchecked):
+        sites = ", ".join(site for site, each in models.items() if each.unchecked == why)
+        yield f"The model at {sites} could not be checked against the job's: {why}."
+    if keeping := {site: each for site, each in models.items() if each.local_count}:
+        most = max(keeping.values(), key=lambda each: each.local_count)
+        yield (
+            f"The saved model is not whole: {', '.join(keeping)} kept {counted(most.local_count, 'local tensor')}, "
+            f"such as {', '.join(most.local[:2])}. The metrics are of the sites' own models."
+        )
 
 
 def _course(summary: Summary) -> Iterator[str]:

@@ -51,6 +51,8 @@ def headline(summary: Summary) -> str:
 def details(summary: Summary) -> list[str]:
     """What follows the tables."""
     total, lines = summary.total, []
+    if model := summary.hub_model:
+        lines.append(f"The job started from {model.name} at the commit {model.commit}.")
     if slowest := summary.slowest_site:
         seconds = {site: own.seconds_per_round for site, own in total.by_site().items()}
         line = f"Slowest site: {slowest}, {duration(seconds.pop(slowest))} of transfers a "

@@ -18,6 +18,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from nvflare.app_common.workflows.fedavg import FedAvg
 
+from nvflare_tensor_stream.flare.job.model_notes import ModelNotes
 from nvflare_tensor_stream.flare.rounds.loop import give_loop, loop_of
 from nvflare_tensor_stream.flare.rounds.resume import Resumption
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Journal, Started
@@ -65,8 +66,8 @@ class Job:
         fl_ctx = self.contexts.new_context()
         self.fire_event(EventType.START_RUN, fl_ctx)
         if self.resume:
-            loop = loop_of(self.fedavg) or give_loop(self.fedavg)
-            self.resumption = loop.resumption = Resumption(str(self.resume), self.fedavg, self.journal, fl_ctx)
+            loop, notes = loop_of(self.fedavg) or give_loop(self.fedavg), ModelNotes(self.journal.add)
+            self.resumption = loop.resumption = Resumption(str(self.resume), self.fedavg, self.journal, fl_ctx, notes)
         self.fedavg.start_controller(fl_ctx)
         self.fire_event(EventType.START_WORKFLOW, fl_ctx)
         finished = False

@@ -56,13 +56,13 @@ class Runner:
             fl_ctx.set_prop(FLContextKey.APP_ROOT, str(self.folder / "app_server"), private=True, sticky=True)
         self.thread = threading.Thread(target=self.runner.run, daemon=True)
         self.thread.start()
-        wait_until(lambda: self.runner.current_wf, 20)
+        wait_until(lambda: self.runner.current_wf or not self.thread.is_alive(), 20)
 
     def context(self, site):
         fl_ctx, peer = self.engine.new_context(), FLContext()
         peer.set_prop(ReservedKey.IDENTITY_NAME, site, private=False)
         peer.set_prop(ReservedKey.RUN_NUM, "job", private=False)
-        peer.set_prop(KEY, server_site(fl_ctx)._greeting.fields, private=False)
+        peer.set_prop(KEY, (server := server_site(fl_ctx)) and server._greeting.fields, private=False)
         fl_ctx.set_peer_context(peer)
         return fl_ctx
 

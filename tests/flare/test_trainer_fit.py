@@ -1,6 +1,5 @@
 """What is settled beside a trainer before it trains. tests/handover/ runs it under the real frameworks."""
 
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from nvflare.app_common.abstract.fl_model import FLModel
 from safetensors.torch import load_file
 
-from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.flare.trainer.fit import TrainerFit
 from nvflare_tensor_stream.tensors.prefixes import renaming
 
@@ -65,33 +63,3 @@ def test_the_hugging_face_trainer_loads_a_task_that_has_a_tied_tensor_once(tmp_p
     assert "lm_head.weight" not in sent and torch.equal(trainer.model.lm_head.weight, sent["transformer.wte.weight"])
     result = fit.returned(FLModel(params=utils.apply_server_key_prefix(utils.extract_params(trainer), prefix)))
     torch.testing.assert_close(result.params, sent, rtol=0, atol=0)
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("transformers")
-@pytest.mark.parametrize("made_late", [False, True])
-@pytest.mark.parametrize(
-    ("own", "message"),
-    [
-        ([{"lora_alpha": 16}], None),
-        ([{"lora_alpha": 1}, {"lora_alpha": 16, "lora_dropout": 0.5}], None),
-        ([{}], "has lora_alpha=8, and the server's adapter has lora_alpha=16"),
-        ([{"lora_alpha": 16, "use_rslora": True}], "has use_rslora=True"),
-    ],
-)
-def test_an_adapter_of_another_scale_is_refused(own, message, made_late):
-    import peft
-
-    gc.collect()
-    fit, configs = TrainerFit(), []
-    task = FLModel(params={"w": 1}, meta={"adapter_config": {"peft_type": "LORA", "r": 37, "lora_alpha": 16}})
-    if made_late:
-        fit.received(task)
-    configs += [peft.LoraConfig(r=37, **each) for each in own]
-    step = fit.returned if made_late else fit.received
-    if message:
-        with pytest.raises(TensorStreamError, match=message):
-            step(task)
-    else:
-        assert step(task) is task
-    configs.clear()

@@ -59,10 +59,10 @@ def run(args: argparse.Namespace) -> int:
 def _headers(path: Path) -> dict[Path, Header]:
     """In a folder, what is not a whole safetensors file is passed over: the Hub's cache has empty ones as markers."""
     from ...checkpoint.files import read_header
-    from ...checkpoint.start import download
+    from ...checkpoint.hub import download
 
     if not path.exists() and is_hub_name(str(path)):
-        path = download(str(path))
+        path = download(str(path))[0]
     if not path.exists():
         raise ConfigError(f"{path} does not exist")
     if not path.is_dir():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint.contents import ADAPTER_CONFIG, point_at_base
 from ...journal import JOURNAL_NAME
 from ...submission import NAME, Note
 from ..following.logs import last_output
@@ -123,6 +124,8 @@ class RemoteJob:
                 raise
             return
         self._download = target
+        for config in target.glob(f"workspace/app_server/*/{ADAPTER_CONFIG}"):
+            point_at_base(config.parent)
         parts = self._admin.try_asking(lambda session: session.list_job_components(self.id))
         if parts and (logs := self._admin.try_asking(lambda session: session.download_job_components(self.id))):
             shutil.move(logs, target / "site_logs")

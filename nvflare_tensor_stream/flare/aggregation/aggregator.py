@@ -55,7 +55,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     Args:
         aggregation_weights: A factor for each site's weight, by name. By default the workflow's.
-        exclude_vars: A regular expression for tensors that keep their global value. By default the workflow's.
+        exclude_vars: A regular expression for tensors that are not averaged. By default the workflow's.
         folder: Where the files go. By default where the streaming components keep theirs.
         optimizer: "sgd", "adam" or "adagrad". Its gradient is the global model minus the sites' mean.
         optimizer_args: Its arguments, as torch.optim names them.

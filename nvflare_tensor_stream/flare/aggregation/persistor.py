@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from msgspec.structs import replace
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
@@ -20,29 +24,35 @@ from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.fuel.utils import fobs
 
 from ... import PACKAGE
-from ...checkpoint import adapters
-from ...checkpoint.contents import shards_of, side_files, weights_file
+from ...checkpoint import modules
+from ...checkpoint.adapters import PREFIX
+from ...checkpoint.contents import BASE
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
-from ...checkpoint.names import check_not_renamed
-from ...checkpoint.start import Changes, Start, check_start, download, read_start
+from ...checkpoint.names import check_not_renamed, examples
+from ...checkpoint.pickled import write_state_dict
+from ...checkpoint.request import Request
+from ...checkpoint.start import Start, read_start
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights, Place, check_unchanged
 from ...errors import ConfigError, PayloadError
-from ...options import DTYPES, is_hub_name
+from ...options import is_hub_name, matcher, patterns
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
 from ...tensors.finite import check_finite
+from ...wire.description import Description, Source
 from ..job.failures import explain
 from ..job.persistors import SavesCheckpoints
 from ..job.workflow_facts import folds_on_disk, is_aborted
 from ..messages.envelope import ADAPTER_KEY, add_to_meta
 from ..patches import best_model, building, running
+from ..streaming.base import server_site
 from ..streaming.sender import is_streamed
-from . import evaluation, stock
+from . import evaluation, first_model, stock
 
 GLOBAL_MODEL = "FL_global_model.safetensors"
 BEST_MODEL = "best_FL_global_model.safetensors"
 _FOLDERS = {GLOBAL_MODEL: "model", BEST_MODEL: "best_model"}
+_TORCH_FILES = DefaultCheckpointFileName.GLOBAL_MODEL, DefaultCheckpointFileName.BEST_GLOBAL_MODEL
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
@@ -53,73 +63,85 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     Args:
         checkpoint: A safetensors file, a .pt state dict, or a Hugging Face model's or adapter's folder or Hub name. As
             with NVFlare's `initial_ckpt`, a relative path is packed into the job, and an absolute one is the server's.
+            A `torch.nn.Module` is written to a file that is packed into the job.
         exchange_format: "pytorch" for tensors or "numpy" for arrays. `enable_streaming` takes it from the recipe.
         model_class: The transformers class that the sites train, or its name. By default the folder's own.
         model_args: Changes to the folder's config, as `from_pretrained` takes them, such as `num_labels`.
         dtype: What the model's floats are converted to. By default they stay as they are.
         lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on this model.
+        revision: The branch, tag or commit of a model on the Hub.
+        subfolder: Where the model is within its folder or its repository.
+        local: Patterns of tensors that stay at each site. The saved model lacks them.
+        module: What an exported job says of the module that `checkpoint` was written from. Leave it out.
     """
 
     __module__ = PACKAGE
 
     def __init__(
         self,
-        checkpoint: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | torch.nn.Module,
         exchange_format: str | None = None,
         model_class: str | type | None = None,
         model_args: Mapping[str, Any] | None = None,
         dtype: str | torch.dtype | None = None,
         lora: Any = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        local: Sequence[str] | None = None,
+        module: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(global_model_file_name=GLOBAL_MODEL, best_global_model_file_name=BEST_MODEL)
+        self.is_temporary = isinstance(checkpoint, torch.nn.Module)  # only this process has the checkpoint
+        if isinstance(checkpoint, torch.nn.Module):
+            if lora is not None:
+                raise ConfigError(
+                    "lora needs the model's name on the Hub or its folder, since each site loads the base"
+                )
+            module = None if modules.is_of_transformers(checkpoint) else modules.facts_of(checkpoint)
+            weakref.finalize(self, shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+            checkpoint = modules.write_module(checkpoint, Path(folder))
+        names = _TORCH_FILES if module else (GLOBAL_MODEL, BEST_MODEL)
+        super().__init__(global_model_file_name=names[0], best_global_model_file_name=names[1])
         if not isinstance(checkpoint, str | os.PathLike) or not os.fspath(checkpoint):
             raise ConfigError(f"checkpoint must be a path, not {checkpoint!r}")
         if exchange_format not in (None, "pytorch", "numpy"):
             raise ConfigError(f"exchange_format must be 'pytorch' or 'numpy', not {exchange_format!r}")
-        if not isinstance(model_args, Mapping | None):
-            raise ConfigError(f"model_args must be a dict such as {{'num_labels': 3}}, not {model_args!r}")
-        self.checkpoint = os.fspath(checkpoint)
-        self.exchange_format = exchange_format
-        self.model_class = None if model_class is None else _class_name(model_class)
-        self.model_args = model_args
-        self.dtype = None if dtype is None else str(dtype).removeprefix("torch.")
-        if self.dtype not in (None, *DTYPES):
-            raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-        self.lora: Mapping[str, Any] | None = None if lora is None else adapters.settings_of(lora)
+        self.checkpoint, self.exchange_format, self.module = os.fspath(checkpoint), exchange_format, module
+        self.local = None if local is None else list(patterns("local", local))
+        chosen = {"revision": revision, "subfolder": subfolder, "model_class": model_class, "model_args": model_args}
+        request = Request.of(self.checkpoint, **chosen, dtype=dtype, lora=lora)
+        self.revision, self.subfolder, self.model_class, self.model_args, self.dtype, self.lora = request
         self._forget()
 
+    @property
+    def _request(self) -> Request:
+        return Request(self.revision, self.subfolder, self.model_class, self.model_args, self.dtype, self.lora)
+
     def _forget(self) -> None:
-        self._downloaded: Path | None = None
+        self._found: tuple[Path, Source] | None = None
         self._first = Start({})
         self._latest: dict[str, Any] = {}
         self._checked: dict[str, Any] = {}  # stands in for the last saved model in `check_finite`
         self._shapes: dict[str, tuple[int, ...]] = {}  # of this round's results
         self._ties: Ties = []
         self._round: int | None = None  # the one that made the global model
+        self._is_final = False  # the saved folders have the names that `save_pretrained` writes
         self._stopped = False
 
     def check(self) -> None:
         """Raises now for what would stop the job on the server. From the Hub it fetches only the small files."""
-        path = Path(self.checkpoint).expanduser()
-        if path.exists():
-            _to_pack(path)
-        elif is_hub_name(self.checkpoint):
-            path = download(self.checkpoint, weights=False)
-        else:
-            return
-        check_start(path, self._changes())
+        first_model.check(self.checkpoint, self._request)
 
     def pack_into(self, job: Any) -> None:
-        """The job then carries its checkpoint, which must be on this machine."""
+        """Makes the job carry its checkpoint, which must be on this machine."""
         path = Path(os.path.abspath(os.path.expanduser(self.checkpoint)))
-        self.lora, self.checkpoint = self._changes(str(path)).lora, path.name
-        for file, folder in _to_pack(path).items():
+        self.lora, self.checkpoint = self.lora and {**self.lora, BASE: str(path)}, path.name
+        for file, folder in first_model.files_to_pack(path, self.subfolder).items():
             job.add_file_to_server(str(file), dest_dir=folder, app_folder_type="config")
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
         building.keep_out_of_custom(job)
         path = Path(self.checkpoint).expanduser()
-        if not path.is_absolute() and path.exists():
+        if self.is_temporary or (not path.is_absolute() and path.exists()):
             self.pack_into(job)
         elif not (path.is_absolute() or is_hub_name(self.checkpoint)):
             raise ConfigError(
@@ -143,8 +165,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 self._stop(problem, fl_ctx)
             else:
                 evaluation.keep_models_on_disk(fl_ctx)
-        elif event == EventType.BEFORE_TASK_DATA_FILTER and self._first.adapter:
-            config = {**self._first.adapter, "inference_mode": False}  # PEFT saves it so that it would not train
+        elif event == EventType.BEFORE_TASK_DATA_FILTER and (adapter := self._first.description.adapter):
+            config = {**adapter, "inference_mode": False}  # PEFT saves it so that it would not train
             add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: config})
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
@@ -163,6 +185,9 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         elif event == AppEventType.GLOBAL_BEST_MODEL_AVAILABLE:
             self._save_best(fl_ctx)
+        elif event == EventType.END_WORKFLOW and not self._stopped and self._first.folder:
+            if self._first.folder.convert_finally and not self._is_final:
+                self._publish_all(fl_ctx, is_final=True)
         elif event == EventType.FATAL_SYSTEM_ERROR:
             self._stopped = True
         elif event == EventType.END_RUN:
@@ -171,31 +196,35 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     def load_model(self, fl_ctx: FLContext) -> ModelLearnable:
         weights = self._weights(self._start(fl_ctx))
         self._latest, self._ties, self._round, self._checked = dict(weights), ties_of(weights), None, {}
+        if self.local and not is_streamed(fl_ctx):
+            raise ConfigError("local needs streaming, which keeps those tensors at the sites; add enable_streaming")
         if not is_streamed(fl_ctx):
             self.log_warning(fl_ctx, "without streaming, NVFlare loads the model to send it; add enable_streaming")
         return make_model_learnable(weights if is_streamed(fl_ctx) else dict(weights), {})
 
     def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
         self._latest, self._round = dict(weights), round
-        for name in _FOLDERS:
-            if (_app_folder(fl_ctx) / name).exists():
-                self._publish(name, fl_ctx)
+        self._publish_all(fl_ctx)
+
+    def description(self) -> Description | None:
+        described = replace(self._first.description, local=tuple(self.local or ()), is_checked=True)
+        return described if self._first.places else None
 
     def parameter_names(self) -> Collection[str] | None:
-        return self._first.parameters
+        return self._first.places.keys() - self.module["fixed"] if self.module else self._first.parameters
 
     def hub_model(self) -> str | None:
-        return self.checkpoint if self._downloaded and not self.lora else None
+        return self.checkpoint if self._found and self._found[1].commit and not self.lora else None
 
     def base_model(self) -> str | None:
         return self._first.base
 
     def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
         self._round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
-        self._latest = self._save(GLOBAL_MODEL, ml, fl_ctx)
+        self._latest = self._save(self.global_model_file_name, ml, fl_ctx)
 
     def get_model_inventory(self, fl_ctx: FLContext) -> dict[str, ModelDescriptor]:
-        paths = [_app_folder(fl_ctx) / name for name in (GLOBAL_MODEL, BEST_MODEL)]
+        paths = [_app_folder(fl_ctx) / name for name in self._file_names()]
         named = {path.name: path for path in paths if path.exists()}
         named = named or {Path(self.checkpoint).name: self._source(fl_ctx)}
         return {name: ModelDescriptor(name, str(path), ModelFormat.PT_CHECKPOINT) for name, path in named.items()}
@@ -211,30 +240,27 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             weights if evaluation.sends_views(running.controller(fl_ctx), fl_ctx) else dict(weights), {}
         )
 
+    def _file_names(self) -> tuple[str, str]:
+        return self.global_model_file_name, self.best_global_model_file_name
+
     def _source(self, fl_ctx: FLContext) -> Path:
-        path, app = Path(self.checkpoint).expanduser(), _app_folder(fl_ctx)
-        candidates = [app / "config" / path, app / "custom" / path, app / path]
-        if found := next((candidate for candidate in candidates if candidate.exists()), None):
-            return found
-        if is_hub_name(self.checkpoint):
-            self._downloaded = self._downloaded or download(self.checkpoint)
-        return self._downloaded or candidates[0]
+        self._found = self._found or first_model.find(self.checkpoint, self._request, _app_folder(fl_ctx))
+        return self._found[0]
 
     def _start(self, fl_ctx: FLContext) -> dict[str, Place]:
         if not self._first.places:
-            source, app = self._source(fl_ctx), _app_folder(fl_ctx)
-            if source.resolve() in [(app / name).resolve() for name in _FOLDERS]:
-                raise ConfigError(f"this job would save over its own checkpoint {source}; start from a copy elsewhere")
-            self._first = read_start(source, _scratch(fl_ctx), self._changes(None if self._downloaded else str(source)))
-            if self._first.folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
+            path, app = self._source(fl_ctx), _app_folder(fl_ctx)
+            if path.resolve() in [(app / name).resolve() for name in self._file_names()]:
+                raise ConfigError(f"this job would save over its own checkpoint {path}; start from a copy elsewhere")
+            first = read_start(path, cast(Any, self._found)[1], _scratch(fl_ctx), self._request)
+            names = [*first.places, *(PREFIX + name for name in first.description.base)]
+            if unmatched := [pattern for pattern in self.local or () if not any(map(matcher([pattern]), names))]:
+                raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
+            if first.folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
                 self.log_warning(fl_ctx, f"the job has its own {app / taken[0]}, so results are saved only as files")
-                self._first = self._first._replace(folder=None)
+                first = first._replace(folder=None)
+            self._first = first
         return self._first.places
-
-    def _changes(self, location: str | None = None) -> Changes:
-        """A new adapter names its base, by which PEFT finds it."""
-        lora = self.lora and {adapters.BASE: location or self.checkpoint, **self.lora}
-        return Changes(self.model_class, self.model_args or {}, self.dtype, lora)
 
     def _weights(self, places: dict[str, Place]) -> MappedWeights:
         weights = MappedWeights.of(as_arrays(places) if self.exchange_format == "numpy" else places)
@@ -248,7 +274,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
 
     def _save_best(self, fl_ctx: FLContext) -> None:
         """A round's metrics are of the model that it started with, which is still the global one."""
-        self._save(BEST_MODEL, fl_ctx.get_prop(AppConstants.GLOBAL_MODEL), fl_ctx)
+        self._save(self.best_global_model_file_name, fl_ctx.get_prop(AppConstants.GLOBAL_MODEL), fl_ctx)
 
     def _save(self, name: str, model: ModelLearnable | None, fl_ctx: FLContext) -> dict[str, Any]:
         """FedAvg still aggregates the results that it has when a job fails or is aborted. They are not saved."""
@@ -264,47 +290,41 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         # After partial updates, the stock aggregator's model has only the tensors that clients sent.
         weights = {**self._latest, **given}
         nbytes = sum(getattr(value, "nbytes", 0) for value in weights.values())
-        with Folder(_app_folder(fl_ctx)).needing(nbytes, advice="Free some space there"):
-            write_checkpoint(_app_folder(fl_ctx) / name, weights, describe_model(self._round, self._ties))
+        path, local = _app_folder(fl_ctx) / name, _local_names(fl_ctx)
+        shared = {key: value for key, value in weights.items() if key not in local}
+        with Folder(path.parent).needing(nbytes, advice="Free some space there"):
+            if self.module:
+                write_state_dict(path, shared)
+            else:
+                write_checkpoint(path, shared, describe_model(self._round, self._ties, local))
             self._publish(name, fl_ctx)
         return weights
 
-    def _publish(self, name: str, fl_ctx: FLContext) -> None:
+    def _publish_all(self, fl_ctx: FLContext, *, is_final: bool = False) -> None:
+        for name in self._file_names():
+            if (_app_folder(fl_ctx) / name).exists():
+                self._publish(name, fl_ctx, is_final=is_final)
+
+    def _publish(self, name: str, fl_ctx: FLContext, *, is_final: bool = False) -> None:
         """Gives a saved file the other forms in which the job asks for it."""
-        path = _app_folder(fl_ctx) / name
+        path, self._is_final = _app_folder(fl_ctx) / name, is_final
         if self._first.folder:
-            self._first.folder.publish(path, path.with_name(_FOLDERS[name]))
+            is_whole = not _local_names(fl_ctx)
+            self._first.folder.publish(path, path.with_name(_FOLDERS[name]), is_whole=is_whole, is_final=is_final)
         # A recipe hands its best_model_filename to the workflow, and to no persistor but its own.
         wanted = Path(getattr(running.controller(fl_ctx), "save_filename", None) or name).name
-        if name == BEST_MODEL and wanted not in (*_FOLDERS, DefaultCheckpointFileName.GLOBAL_MODEL):
-            with replacing(path.with_name(wanted)) as partial:
-                if wanted.lower().endswith(_TORCH_SUFFIXES):
-                    weights = MappedWeights.of(read_checkpoint(path, _scratch(fl_ctx), as_numpy=False))
-                    with partial.open("wb") as file:
-                        torch.save({"model": dict(weights)}, file)
-                else:
+        if name == self.best_global_model_file_name and wanted not in (*self._file_names(), _TORCH_FILES[0]):
+            if self.module or not wanted.lower().endswith(_TORCH_SUFFIXES):
+                with replacing(path.with_name(wanted)) as partial:
                     link_or_copy(path, partial)
+            else:
+                places = read_checkpoint(path, _scratch(fl_ctx), as_numpy=False)
+                write_state_dict(path.with_name(wanted), MappedWeights.of(places))
 
 
-def _to_pack(path: Path) -> dict[Path, str | None]:
-    """Each of a checkpoint's files, and its folder in the job. Every site gets the job, so nothing else goes in it."""
-    if not path.is_dir():
-        return dict.fromkeys((path, *shards_of(path)))
-    if (weights := weights_file(path)) is None:
-        raise ConfigError(f"the folder {path} has no model or adapter, such as a model.safetensors")
-    return {
-        file: str(file.parent.relative_to(path.parent)) for file in (weights, *shards_of(weights), *side_files(path))
-    }
-
-
-def _class_name(given: Any) -> str:
-    path = f"{given.__module__}.{given.__name__}" if isinstance(given, type) else given
-    if not isinstance(path, str) or not path or ("." in path and not path.startswith("transformers.")):
-        raise ConfigError(
-            f"model_class must be one of transformers' models, such as 'BertForSequenceClassification', not {given!r}. "
-            "For a model of your own, start from a file of its state_dict()"
-        )
-    return path.rpartition(".")[2]
+def _local_names(fl_ctx: FLContext) -> Collection[str]:
+    """Returns the tensors that sites have trained and kept, so that the server's values of them are no one's."""
+    return site.model_notes.local if (site := server_site(fl_ctx)) else ()
 
 
 def _app_folder(fl_ctx: FLContext) -> Path:

@@ -16,7 +16,7 @@ from ...checkpoint.names import is_placeholder, joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
 from ...errors import PayloadError
 from ...tensors.spec import TensorBytes, describe, is_tensor
-from ..job.workflow_facts import is_stock
+from ..job.workflow_facts import excluded_by, is_stock
 from ..patches import best_model, running
 from ..rounds.loop import loop_of
 from ..rounds.stopping import drop_unusable_metric, is_selected
@@ -32,8 +32,7 @@ def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[i
     aggregator = getattr(workflow, "aggregator", None)
     if not (known and is_stock(type(workflow)) and (aggregator is None or is_stock(type(aggregator)))):
         return
-    excluded = getattr(aggregator or workflow, "exclude_vars", None)
-    patterns = [each for each in (excluded.values() if isinstance(excluded, dict) else [excluded]) if each]
+    patterns = excluded_by(workflow)
     params = _weights(fl_ctx.get_prop(AppConstants.TRAINING_RESULT))
     tensors = {k: v for k, v in params.items() if is_tensor(v) and not any(re.search(p, str(k)) for p in patterns)}
     tensors |= {name: tensors[given] for name, given in left_out(ties, tensors)}

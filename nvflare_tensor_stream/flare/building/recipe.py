@@ -5,12 +5,12 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from nvflare.apis.dxo import DataKind
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.client.config import ExchangeFormat, TransferType
@@ -19,6 +19,8 @@ from nvflare.recipe.run import Run
 from nvflare.recipe.spec import ExecEnv
 
 from ... import PACKAGE
+from ...checkpoint.contents import point_at_base
+from ...checkpoint.modules import facts_of
 from ...errors import ConfigError, TensorStreamError
 from ...journal import JOURNAL_NAME, Ended, Failure, Record, parse_record
 from ...options import OPTION_NAMES, lists_options
@@ -54,13 +56,16 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
     The arguments that are not described here are those of NVFlare's `FedAvgRecipe`.
 
     Args:
-        model: A name on the Hugging Face Hub, a folder, a checkpoint file, or what NVFlare's recipe takes.
+        model: A name on the Hugging Face Hub, a folder, a checkpoint file, a module, or NVFlare's dict for one.
         min_clients: How many sites train in each round.
         train_script: The script that each site runs.
         lora: A PEFT config, or a dict of its arguments. The job then trains a new adapter on `model`.
         dtype: What the model's floats are converted to, such as "bfloat16". By default they stay as they are.
         model_class: The transformers class that the sites train, or its name. By default the model's own.
         model_args: Changes to the model's config, as `from_pretrained` takes them, such as `num_labels`.
+        revision: The branch, tag or commit of a model on the Hub.
+        subfolder: Where the model is within its folder or its repository.
+        local: Patterns of tensors that stay at each site, such as FedBN's norms. The saved model lacks them.
         min_responses: How many sites' results a round needs. By default, those of all the sites that train in it.
         wait_time_after_min_received: Seconds for which a round that has that many still waits for the others.
         round_timeout: Seconds after which a round ends. With too few results, the job then fails.
@@ -87,6 +92,9 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         dtype: Any = None,
         model_class: str | type | None = None,
         model_args: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        local: Sequence[str] | None = None,
         min_responses: int | None = None,
         wait_time_after_min_received: float = 0,
         round_timeout: float | None = None,
@@ -144,6 +152,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         stock = {name: value for name, value in arguments.items() if name in _STOCK}
         exchange = _one_of(given, "server_expected_format", "exchange_format") or ExchangeFormat.PYTORCH
         self._local: SafetensorsPersistor | None = None  # while the job may yet have to carry its checkpoint
+        self._is_module = isinstance(model, torch.nn.Module)
         stock |= self._start_from(model, given)
         stock["aggregator"], stock["server_expected_format"] = _aggregator(given), exchange
         stock["key_metric_mode"] = key_metric_mode or _best_value(key_metric, stop_cond)
@@ -180,7 +189,9 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
     ) -> Run:
         """A server on this machine reads the model where it lies."""
         persistor = self.model_persistor
-        if not (isinstance(env, SimEnv) or (isinstance(env, PocEnv) and not env.docker_image)):
+        # A POC's server may start after this process has ended, and with it the file that a module was written to.
+        is_lasting = isinstance(env, PocEnv) and not (env.docker_image or self._is_module)
+        if not (isinstance(env, SimEnv) or is_lasting):
             self._pack()
         elif isinstance(persistor, SafetensorsPersistor):
             path = Path(persistor.checkpoint).expanduser()
@@ -210,6 +221,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         if journal and any(isinstance(each, Ended) and each.status == "finished" for each in records):
             for path in (journal.parent / "app_server" / name for name in _RESULTS):
                 if path.is_file() or any(path.glob("*.safetensors")):
+                    point_at_base(path)
                     return path
         raise _unfinished(workspace)
 
@@ -221,17 +233,19 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
     def _start_from(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         """The arguments from which NVFlare's recipe gets its first model."""
         own = {name: given[name] for name in _OF_THE_PERSISTOR if name in given and name != "exchange_format"}
-        if not (model is None or isinstance(model, str | os.PathLike)) or "model_persistor" in given:
-            _check_stock_model(model, own, given)
+        if not isinstance(model, str | os.PathLike | torch.nn.Module | None) or "model_persistor" in given:
+            _check_stock_model(model, own)
             return {"model": model}
+        if self._is_module and "initial_ckpt" in given:  # as in NVFlare's recipe, the file has the module's weights
+            model, own["module"], self._is_module = None, facts_of(model) | {"has_checkpoint": True}, False
         sources = {"model": model, "checkpoint": own.pop("checkpoint", None), "initial_ckpt": given.get("initial_ckpt")}
         if (checkpoint := _one_of(sources, *sources)) is None:
             raise ConfigError("give the recipe a model: a name on the Hugging Face Hub, a folder or a checkpoint file")
         persistor = SafetensorsPersistor(checkpoint, **own)
         persistor.check()
-        path = Path(checkpoint).expanduser()
-        if not path.is_absolute() and path.exists():
-            persistor.checkpoint, self._local = os.path.abspath(path), persistor
+        path = Path(persistor.checkpoint).expanduser()
+        if self._is_module or (not path.is_absolute() and path.exists()):
+            persistor.checkpoint, persistor.is_temporary, self._local = os.path.abspath(path), False, persistor
         return {"model_persistor": persistor, "initial_ckpt": None}
 
     def _pack(self) -> None:
@@ -285,16 +299,10 @@ def _aggregator(given: dict[str, Any]) -> Any:
     return given.get("aggregator") or DiskAggregator(**own)
 
 
-def _check_stock_model(model: Any, own: dict[str, Any], given: dict[str, Any]) -> None:
+def _check_stock_model(model: Any, own: dict[str, Any]) -> None:
     if own:
         raise ConfigError(
-            f"{next(iter(own))} needs model to be a Hub name, a folder or a file, with no model_persistor"
+            f"{next(iter(own))} needs model to be a Hub name, a folder, a file or a module, with no model_persistor"
         )
     if isinstance(model, str | os.PathLike):
         raise ConfigError("model and model_persistor say the same thing; give one of them")
-    transformers = sys.modules.get("transformers")
-    if transformers and isinstance(model, transformers.PreTrainedModel) and "model_persistor" not in given:
-        raise ConfigError(
-            "NVFlare would send the server this model's class, and not its weights. Give its name on the Hub, or "
-            "save it with save_pretrained and give that folder"
-        )

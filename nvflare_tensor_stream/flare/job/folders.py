@@ -9,12 +9,14 @@ import tempfile
 import weakref
 from pathlib import Path
 
+from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
 from ...scratch.claim import ClaimedFolder, clear_abandoned
 from ...scratch.folder import Folder, is_in_memory
 from ...scratch.quota import Quota
 from ...scratch.usage import DiskUse
+from ...site_settings import SiteSettings
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,15 @@ def working_folder(
     clear_abandoned(path for path in found if first or not path.name.endswith(owner))
     quota = _quotas.setdefault(owner, Quota(most_bytes)) if most_bytes else None
     return ClaimedFolder(parent / f"{purpose}-{owner}", quota, _usages.setdefault(owner, DiskUse()))
+
+
+def lasting_root(settings: SiteSettings, fl_ctx: FLContext) -> Path:
+    """Returns a folder of a client's that outlasts the job. The simulator empties its workspace for each run."""
+    if settings.folder:
+        return Path(settings.folder).expanduser()
+    if fl_ctx.get_prop(FLContextKey.SIMULATE_MODE):
+        return Path(settings.user_cache).expanduser()
+    return Path(fl_ctx.get_workspace().get_root_dir()).absolute()
 
 
 def is_archived(path: Path, fl_ctx: FLContext) -> bool:

@@ -13,6 +13,7 @@ from nvflare.app_common.np.np_model_persistor import NPModelPersistor
 
 from ...errors import StorageError
 from ...tensors.facts import Hash
+from ...wire.description import Description
 from ..patches import resume, running
 from .failures import explain
 
@@ -21,6 +22,12 @@ SAVED, BEST = "saved", "best"
 
 class SavesCheckpoints:
     """A persistor of this kind starts from a checkpoint, and saves files that `read_checkpoint` reads."""
+
+    module: Mapping[str, Any] | None  # set if the job was given a module, and so saves .pt files as NVFlare does
+
+    def description(self) -> Description | None:
+        """Returns the model's description, once it has loaded the model."""
+        raise NotImplementedError
 
     def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
         raise NotImplementedError
@@ -70,15 +77,28 @@ def output_files(fedavg: Any) -> dict[str, Path]:
 
 def starts_from_a_file(persistor: Any) -> bool:
     """Otherwise the first model may be drawn at random, and differ each time the job is submitted."""
-    return isinstance(persistor, SavesCheckpoints) or bool(persistor.source_ckpt_file_full_name)
+    if isinstance(persistor, SavesCheckpoints):
+        return not persistor.module or bool(persistor.module.get("has_checkpoint"))
+    return bool(persistor.source_ckpt_file_full_name)
+
+
+def saves_safetensors(persistor: Any) -> bool:
+    return isinstance(persistor, SavesCheckpoints) and not persistor.module
+
+
+def kind_of(persistor: Any) -> str:
+    """Returns the name of the persistor whose files this one writes."""
+    return "PTFileModelPersistor" if getattr(persistor, "module", None) else type(persistor).__name__
 
 
 def describe_model(persistor: Any) -> str | None:
     """What tells the first model from another of the same shapes, where its values cannot."""
-    if isinstance(persistor, SavesCheckpoints):
-        return persistor.base_model()
+    if saves_safetensors(persistor):
+        return str(base) if (base := persistor.base_model()) else None
     if starts_from_a_file(persistor):
         return None
+    if isinstance(persistor, SavesCheckpoints):
+        return str((persistor.module or {})["class"])
     if isinstance(persistor, NPModelPersistor):
         return Hash(repr(persistor.model).encode()).hexdigest()
     return type(persistor.model).__qualname__

@@ -56,6 +56,17 @@ def folds_on_disk(workflow: Any) -> bool:
     return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") and (update is None or is_stock(update))
 
 
+def excluded_by(workflow: Any) -> tuple[str, ...]:
+    """Returns the `exclude_vars` of a workflow, if its aggregator is known to leave those tensors out of the mean."""
+    aggregator = getattr(workflow, "aggregator", None)
+    is_ours = (type(aggregator).__module__, type(aggregator).__name__) == (PACKAGE, "DiskAggregator")
+    if not (is_ours or is_stock(type(workflow if aggregator is None else aggregator))):
+        return ()
+    given = getattr(aggregator, "exclude_vars", None)
+    given = given or (getattr(workflow, "exclude_vars", None) if is_ours or aggregator is None else None)
+    return tuple(getattr(it, "pattern", it) for it in (given.values() if isinstance(given, dict) else [given]) if it)
+
+
 def is_aborted(fl_ctx: FLContext) -> bool:
     """An abort or a failure ends FedAvg's wait, and it may then go on with the few results that it has."""
     signals = fl_ctx.get_run_abort_signal(), getattr(running.controller(fl_ctx), "abort_signal", None)

@@ -22,6 +22,10 @@ LASTING_KEY = "nvflare_tensor_stream_lasting"
 HANDOVER = "nvflare_tensor_stream_handover"
 # In the meta of a task whose model is an adapter: its PEFT config.
 ADAPTER_KEY = "adapter_config"
+# Of all that is said about the model: the server's description, a site's findings, and the same in a trainer's meta.
+MODEL_KEY = "nvflare_tensor_stream_model"
+# Sent with a site's request for a task: the digest of the description that it has.
+DESCRIBED_KEY = "nvflare_tensor_stream_described"
 # In the meta of a trainer's first task in a resumed job: how many rounds its site had trained in the earlier jobs.
 TRAINED_KEY = "nvflare_tensor_stream_trained"
 

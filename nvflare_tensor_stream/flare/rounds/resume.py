@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from ...journal import Journal
 from ...scratch.folder import Folder
 from ...tensors.facts import Hash, whole_hash
 from ..job import job_facts, persistors
+from ..job.model_notes import ModelNotes
 from ..monitoring.monitor import log
 from ..patches import resume
 from ..trainer import late_start
@@ -50,7 +52,8 @@ class KeepsOptimizer:
 class Resumption:
     """A job's use of its resume folder. Each method raises if it cannot do its work, and the job must then stop."""
 
-    def __init__(self, folder: str, fedavg: Any, journal: Journal, fl_ctx: FLContext) -> None:
+    def __init__(self, folder: str, fedavg: Any, journal: Journal, fl_ctx: FLContext, notes: ModelNotes) -> None:
+        self._notes = notes
         self.resumed = False
         self._note = job_facts.note_of(fl_ctx)
         self._history = History(journal, self._note.why)
@@ -74,6 +77,7 @@ class Resumption:
             self._names, self._initial = set(model.params), dict(model.params)
             self._as_numpy = any(isinstance(value, np.ndarray) for value in model.params.values())
             self._folder = folder = RunFolder(self._path)
+            self._notes.run = folder.state.get("run") or secrets.token_hex(16)
             self._history.watch(lambda: self._fedavg.abort_signal.triggered)
             if folder.round is None and folder.state.get("origin") != self._origin:
                 self._history.start(self._path)
@@ -102,7 +106,7 @@ class Resumption:
             if not live.keys() >= self._names:  # a mean in memory has only what the sites sent
                 weights = {**(self._initial or self._read(folder, MODEL, self._as_numpy)), **live}
             outputs = persistors.output_files(fedavg)
-            is_checkpoint = isinstance(fedavg.persistor, persistors.SavesCheckpoints)
+            is_checkpoint = persistors.saves_safetensors(fedavg.persistor) and not self._notes.local
             kind, optimizer = self._optimizer_state()
             remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
             parts: dict[str, Part] = {
@@ -119,6 +123,8 @@ class Resumption:
                 "stop": resume.stop_state(fedavg),
                 "selected": resume.best_metrics(self._selectors),
                 "trained": self._trained,
+                "run": self._notes.run,
+                "local": self._notes.local_by_site,
                 "stopped": stopped,
                 "finished": False,
             }
@@ -149,7 +155,7 @@ class Resumption:
         fl_ctx, persistor = self._fedavg.fl_ctx, self._fedavg.persistor
         job = f"{job_facts.name_of(fl_ctx)!r} of the study {job_facts.study_of(fl_ctx)!r}"
         model = {"layout": layout.hexdigest(), "values": values, "model": persistors.describe_model(persistor)}
-        return {**model, "persistor": type(persistor).__name__, "job": job}
+        return {**model, "persistor": persistors.kind_of(persistor), "job": job}
 
     def _check_is_this_job(self, folder: RunFolder, last: int) -> None:
         state, origin = folder.state, {**self._origin, **folder.state["origin"]}  # an older record names no job
@@ -200,6 +206,7 @@ class Resumption:
             sites = (client.name for client in fedavg.engine.get_clients())
             trained = dict.fromkeys(sites, last + 1 - self._rounds.start)
             roles |= {persistors.BEST: persistors.SAVED} if state["stop"] and persistors.BEST not in folder else {}
+        self._notes.local_by_site = dict(state.get("local") or {})
         self._trained, self._trained_before = Counter(trained), Counter(trained)
         for role, target in persistors.output_files(fedavg).items():
             if roles[role] in folder:

@@ -23,7 +23,7 @@ from ...transfer.client.client import Client, ClientTask, Send
 from ...transfer.link.meter import Meter
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
-from ...wire.message import convert, expect
+from ...wire.message import convert, encode, expect
 from ...wire.past import Past
 from ...wire.ticket import Ticket
 from ..job import job_facts
@@ -31,11 +31,23 @@ from ..job.events import CLIENT, on
 from ..job.failures import explain
 from ..job.folders import STORE, working_folder
 from ..messages.cell import TOPICS, cell_link
-from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, TRAINED_KEY, add_to_meta
+from ..messages.envelope import (
+    DESCRIBED_KEY,
+    FAILURE_KEY,
+    HANDOVER,
+    KEY,
+    LASTING_KEY,
+    MODEL_KEY,
+    TRAINED_KEY,
+    add_to_meta,
+    replace_content,
+)
 from ..monitoring.monitor import log, log_progress, log_transfer, route
 from ..patches import conversion, frameworks, streaming
 from ..trainer import causes, fit, late_start
-from ..trainer.handover.job_side import JobSide
+from ..trainer.handover.job_side import JobSide, uses_client_api
+from ..trainer.local_tensors import LocalTensors
+from ..trainer.site_model import SiteModel
 from .pacing import ClientPacing
 
 _STATE = "nvflare_tensor_stream_task"
@@ -57,6 +69,8 @@ class Pulled:
     address: str = ""
     failure: str | None = None
     missed: late_start.Missed | None = None  # set for the trainer's first task of a run
+    is_training: bool = False
+    local: LocalTensors | None = None
 
 
 class Caches(NamedTuple):
@@ -99,6 +113,7 @@ class ClientSite:
         if greeting.has("sender") and conversion.CONVERSION.is_available(None):
             conversion.keep_kinds()
         fit.install(frameworks.IN_PROCESS)
+        self._model = SiteModel(settings, fl_ctx)
         self._gate = _Gate()
         self._has_trained = False  # in a run whose first rounds it may have missed
         self._errors = causes.TrainerErrors()
@@ -132,6 +147,7 @@ class ClientSite:
             if "past" in header and not self._has_trained:
                 round = fl_ctx.get_prop(FLContextKey.TASK_DATA).get_header(AppConstants.CURRENT_ROUND)
                 pulled.missed = late_start.check_site(convert(header["past"], Past, "the run's past"), round, fl_ctx)
+            pulled.is_training, pulled.local = header.get("training") is True, self._model.open(header, fl_ctx)
             if "ticket" in header:
                 pulled.address = expect(header.get("address"), str, "the server's address")
                 pulled.transfers = self._open(convert(header["ticket"], Ticket, "the task's ticket"), fl_ctx)
@@ -170,6 +186,7 @@ class ClientSite:
     def _greet(self, fl_ctx: FLContext) -> None:
         if streaming.pulls_from_server(fl_ctx):
             fl_ctx.set_prop(KEY, self._greeting.fields, private=False, sticky=False)
+            fl_ctx.set_prop(DESCRIBED_KEY, self._model.digest, private=False, sticky=False)
             fl_ctx.set_prop(_STATE, Pulled(), private=True, sticky=False)
 
     @on(CLIENT, EventType.BEFORE_TASK_EXECUTION)
@@ -180,6 +197,8 @@ class ClientSite:
         self._has_trained |= missed is not None
         if missed and missed.rounds:
             add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {TRAINED_KEY: missed.rounds})
+        if pulled.local:
+            pulled.local.give(fl_ctx.get_prop(FLContextKey.TASK_DATA), for_client_api=uses_client_api(fl_ctx))
         if pulled.transfers:
             self._handover.begin(pulled.transfers, fl_ctx, needs_package=bool(missed and missed.has_schedule))
 
@@ -188,7 +207,22 @@ class ClientSite:
         if pulled := self.pulled(fl_ctx):
             pulled.executed = True
             self._client.buffers.start_keeping()
-            self._handover.end(fl_ctx)
+            local, pulled.local = pulled.local, None
+            try:
+                self._handover.end(fl_ctx)
+            finally:
+                if local:
+                    self._keep_local(local, pulled.is_training, fl_ctx)
+
+    def _keep_local(self, local: LocalTensors, is_training: bool, fl_ctx: FLContext) -> None:
+        result = fl_ctx.get_prop(FLContextKey.TASK_RESULT)
+        try:
+            if isinstance(result, Shareable) and (findings := local.take(result, is_training=is_training)):
+                fl_ctx.set_prop(MODEL_KEY, encode(findings), private=False, sticky=False)
+        except Exception as error:  # NVFlare would log it, and send the result with its local tensors
+            replace_content(result, {})
+            result.set_return_code(ReturnCode.EXECUTION_RESULT_ERROR)
+            log.error(self.report("could not keep its local tensors in", error, fl_ctx))
 
     @on(CLIENT, EventType.BEFORE_SEND_TASK_RESULT)
     def _explain_failure(self, fl_ctx: FLContext) -> None:
@@ -202,7 +236,7 @@ class ClientSite:
     def _finish(self, fl_ctx: FLContext) -> None:
         if self.pulled(fl_ctx):
             self._client.end_task()
-        for key in (_STATE, FAILURE_KEY, LASTING_KEY, HANDOVER):
+        for key in (_STATE, FAILURE_KEY, LASTING_KEY, HANDOVER, MODEL_KEY):
             fl_ctx.remove_prop(key)
 
     @on(CLIENT, EventType.END_RUN)

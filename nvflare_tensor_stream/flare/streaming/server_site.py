@@ -20,18 +20,21 @@ from nvflare.security.logging import is_secure
 from ...errors import ConfigError, StorageError
 from ...journal import Closed
 from ...options import Options, matches
+from ...tensors.facts import Hash
 from ...transfer.link.meter import Meter
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
 from ...wire.calls import UP
 from ...wire.greeting import Greeting
+from ...wire.message import encode
 from ..job import persistors
 from ..job.events import SERVER, on
 from ..job.failures import explain, unexplained
 from ..job.folders import STORE, working_folder
+from ..job.model_notes import ModelNotes
 from ..job.workflow_facts import bounds_for, has_one_model, hub_model
 from ..messages.cell import TOPICS, serve
-from ..messages.envelope import FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, replace_content
+from ..messages.envelope import DESCRIBED_KEY, FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, MODEL_KEY, replace_content
 from ..monitoring.monitor import ServerMonitor, log
 from ..monitoring.progress import ProgressService
 from ..monitoring.recorder import GOOD_CODES
@@ -69,6 +72,7 @@ class ServerSite(Sites):
         self._answered: dict[str, str] = {}
         self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
         self._failures: dict[str, Miss | None] = {}  # of each site's last task
+        self.model_notes = ModelNotes(self._monitor.add)
         self.filter_turns = FilterTurns()
         self.roll_call = RollCall(options.timeout, self._monitor.add, panic)
         self._progress = ProgressService()
@@ -87,6 +91,9 @@ class ServerSite(Sites):
         header: dict[str, Any] = {"greeting": self._greeting.fields}
         if (loop := loop_of(running.controller(fl_ctx))) and (past := loop.past(task.client)):
             header["past"] = to_builtins(past)
+        description, header["training"] = encode(self.model_notes.description(fl_ctx)), task.training
+        if Hash(description).hexdigest() != fl_ctx.get_peer_context().get_prop(DESCRIBED_KEY):
+            header["model"] = description
         problem = self._greeting.mismatch("the server", task.client, theirs)
         if not problem and self.options.streams(task.task_name):
             try:
@@ -184,7 +191,9 @@ class ServerSite(Sites):
             self._panic(problem, fl_ctx)
         else:
             loop = loop_of(fedavg := running.workflows(fl_ctx)[0]) or give_loop(fedavg)
-            self._resumption = loop.resumption = Resumption(folder, fedavg, self._recorder.journal, fl_ctx)
+            self._resumption = loop.resumption = Resumption(
+                folder, fedavg, self._recorder.journal, fl_ctx, self.model_notes
+            )
 
     @on(SERVER, EventType.START_WORKFLOW)
     def _start_workflow(self, fl_ctx: FLContext) -> None:
@@ -208,6 +217,9 @@ class ServerSite(Sites):
         self._recorder.note_result(task.client, task.task_name, task.round, miss.cause if miss else None)
         if miss is None:
             self._monitor.metrics(task, result)
+            if findings := peer.get_prop(MODEL_KEY):
+                sent = result.get("DXO", {}).get("data")
+                self.model_notes.hear(task.client, findings, list(sent) if isinstance(sent, dict) else [])
 
     def _why_failed(self, task: Assignment, code: Any, fl_ctx: FLContext) -> Miss:
         peer = fl_ctx.get_peer_context()
@@ -245,6 +257,10 @@ class ServerSite(Sites):
                 self._resumption.end_job(self._recorder.verdict(fl_ctx) == "finished")
             except StorageError as error:
                 self._panic(explain(error), fl_ctx)
+        try:
+            self.model_notes.mend_stock_files(fl_ctx)
+        except (OSError, RuntimeError) as error:  # torch's, for a full disk
+            self._panic(f"cannot take the sites' local tensors out of the saved model: {explain(error)}", fl_ctx)
         status = self._recorder.verdict(fl_ctx)
         if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
             self._monitor.unstreamed(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)

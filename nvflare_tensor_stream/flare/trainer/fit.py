@@ -1,59 +1,76 @@
-"""Fits a trainer's model to the server's before it trains. This runs beside the trainer, and imports nothing heavy.
+"""Holds a trainer's model to the job's. This runs beside the trainer, and imports nothing heavy by itself.
 
-Only under NVFlare's own integrations is it known which model a task is loaded into. Any other trainer may ignore names
-that it does not know, and renaming its result would then hide that it never loaded the global model.
+It stands between the trainer and NVFlare's `receive` and `send`. It is told which model the trainer has by
+`client.receive`, by NVFlare's integrations, or by the `load_state_dict` call with which a plain script loads its task.
+
+Only under NVFlare's integrations are tensors renamed here. Any other trainer may ignore names that it does not know,
+and renaming its result would then hide that it never loaded the global model.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import gc
 import logging
 import sys
-from collections.abc import Mapping
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any
 
-from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from wrapt import register_post_import_hook
 
 from ... import PACKAGE
 from ...checkpoint.ties import left_out, ties_of
 from ...errors import ConfigError
 from ...tensors.prefixes import Renaming, renaming
-from ..messages.envelope import ADAPTER_KEY
+from ...wire.description import Description
+from ...wire.message import decode, encode
+from ..messages.envelope import MODEL_KEY
 from ..patches import frameworks
 from . import catching_up
+from .local_tensors import Briefing, Remarks, local_matcher
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from ...models.watch import Watch
+
 log = logging.getLogger(PACKAGE)
 
 _SAME = Renaming("", "")
-# What sets the factor on a LoRA adapter's product, with PEFT's defaults. No name or shape shows it.
-_SCALE = {"lora_alpha": 8, "use_rslora": False, "alpha_pattern": {}}
-
-
-def install(api: str) -> None:
-    """`api` is `frameworks.IN_PROCESS` or `frameworks.EXTERNAL`."""
-    if frameworks.CLIENT_API.is_available(api):
-        catching_up.install()
-        fit = TrainerFit()
-        frameworks.surround(api, fit.received, fit.returned)
+_UNKNOWN = "its script loads the task without client.receive, NVFlare's patch or load_state_dict"
 
 
 class TrainerFit:
     def __init__(self) -> None:
+        self.description: Description | None = None  # None in a job that does not stream
+        self.is_local: Callable[[str], bool] = lambda _: False
+        self._briefing: Briefing | None = None
+        self._local: tuple[str, ...] = ()  # the script's own patterns
+        self._task: FLModel | None = None
+        self._watches: list[Watch] = []  # of the models that the current task was loaded into
+        self._compared: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._renaming = _SAME
         self._ties: dict[str, str] = {}  # each tied name that the server lacks, and one that it has of that tensor
         self._settled_names: set[Any] = set()  # the server's, for which those were worked out
-        self._adapter: Mapping[str, Any] | None = None  # the server's config, while no config here has been seen
-        self._adapter_is_settled = False
 
     def received(self, task: FLModel) -> FLModel:
+        """Returns a task as the trainer is to see it. NVFlare gives the same task again until it is answered."""
         catching_up.note_received(task)
-        self._adapter = (task.meta or {}).get(ADAPTER_KEY)
-        self._check_adapter()
+        if task is not self._task:
+            self._task, self._watches = task, []
+        if packed := (task.meta or {}).pop(MODEL_KEY, None):
+            self._briefing = briefing = decode(packed, Briefing, "the model's description")
+            self.description, self.is_local = briefing.description, local_matcher(briefing.description, self._local)
+        is_patchable = frameworks.HF_API in sys.modules and frameworks.HUGGING_FACE.is_available(None)
+        return self.renamed(task, frameworks.hugging_face_state) if is_patchable else task
+
+    def renamed(self, task: FLModel, own_state: Callable[[], Mapping[str, Any]]) -> FLModel:
+        """Returns a task under the names of a patched trainer's model. `own_state` is empty until there is one."""
         names = task.params.keys() if isinstance(task.params, dict) else None
-        if names and names != self._settled_names and (own := _own_state()):
-            self._settled_names, self._renaming = set(names), (found := renaming(names, own)) or _SAME
+        extras = self.description.extras if self.description else ()
+        if names and names != self._settled_names and (own := own_state()):
+            self._settled_names, self._renaming = set(names), (found := renaming(names - extras, own)) or _SAME
             # The Trainer submits its model for evaluation from a file, which has a tied tensor only once.
             self._ties = dict(left_out(ties_of(own), set(map(self._renaming.apply, names))))
             if found:
@@ -62,53 +79,144 @@ class TrainerFit:
         if not names or (self._renaming == _SAME and not self._ties):
             return task
         params = {self._renaming.apply(name): value for name, value in task.params.items()}
-        return _with_params(task, params | {name: params[given] for name, given in self._ties.items()})
+        return _with(task, params=params | {name: params[given] for name, given in self._ties.items()})
+
+    def keep_local(self, patterns: Sequence[str]) -> None:
+        """Adds the script's own patterns of local tensors to the job's."""
+        if patterns and not self._briefing:
+            raise ConfigError("local needs a job with streaming, which keeps those tensors at the site")
+        if patterns and self._briefing and self._briefing.lost:
+            raise ConfigError(self._briefing.lost)
+        self._local = tuple(patterns)
+        self.is_local = local_matcher(self.description or Description(), self._local)
+
+    def meet(self, model: Any) -> None:
+        """Compares the model that is about to get the task with the job's, and starts to watch it."""
+        description, names = self.description, self._params().keys()
+        if not (description and names) or any(_holds(each.binding.model, model) for each in self._watches):
+            return
+        from ...models.binding import bind
+        from ...models.comparison import compare
+        from ...models.watch import Watch
+
+        binding = bind(model, names, is_adapter=bool(description.adapter))
+        if model not in self._compared:
+            self._compared[model] = compare(binding, description)
+        self._watches.append(Watch(binding, names, description.extras, self.is_local))
+
+    @contextlib.contextmanager
+    def ignoring_loads(self) -> Iterator[None]:
+        """Surrounds the building of a model, which the script may still change before it trains."""
+        task, self._task = self._task, None
+        try:
+            yield
+        finally:
+            self._task = task
+
+    def note_loading(self, module: Any, state: Any) -> None:
+        """Meets a module if it is the task that a script is loading into it."""
+        if not (self.description and (names := self._params().keys()) and isinstance(state, Mapping)):
+            return
+        if any(_holds(each.binding.model, module) for each in self._watches):
+            return
+        from ...models.binding import adapted_part
+
+        if adapted_part(module) is not None if self.description.adapter else not names.isdisjoint(state):
+            if self.description.adapter and any(name.startswith("prompt_encoder.") for name in names):
+                raise ConfigError(
+                    "this adapter's prompts come from a network that set_peft_model_state_dict cannot load. Use "
+                    "client.receive(model) and client.send(model, ...)"
+                )
+            self.meet(module)
 
     def returned(self, result: FLModel) -> FLModel:
-        self._check_adapter()
-        self._adapter_is_settled = self._adapter_is_settled or self._adapter is not None
-        if not isinstance(result.params, dict) or (self._renaming == _SAME and not self._ties):
+        """Returns a result as the site's job process is to get it."""
+        if isinstance(params := result.params, dict) and (self._renaming != _SAME or self._ties):
+            back = self._renaming.back()
+            result = _with(result, params={back.apply(name): params[name] for name in params if name not in self._ties})
+        if self.description is None:
             return result
-        back, params = self._renaming.back(), result.params
-        return _with_params(result, {back.apply(name): params[name] for name in params if name not in self._ties})
+        task, watches, withheld = self._params(), self._watches, []
+        self._task, self._watches = None, []
+        # A script may also load the task into a model that it does not train, such as FedProx's reference.
+        watch = watches[0] if len(watches) == 1 else max(watches, key=lambda it: it.is_trained(task), default=None)
+        if watch and isinstance(result.params, dict):
+            watch.check_base()
+            params = watch.completed(result.params, task, is_difference=result.params_type == ParamsType.DIFF)
+            result, withheld = _with(result, params=params), watch.withheld(params, task)
+        unchecked = self._compared[watch.binding.model] if watch else _UNKNOWN
+        remarks = Remarks(unchecked, self._local, tuple(withheld))
+        return _with(result, meta={**(result.meta or {}), MODEL_KEY: encode(remarks)})
 
-    def _check_adapter(self) -> None:
-        """With another scale the sites would train well, and the saved adapter would be wrong."""
-        theirs, peft = self._adapter, sys.modules.get("peft")
-        if self._adapter_is_settled or not (peft and theirs and theirs.get("peft_type") == "LORA"):
-            return
-        wanted = {name: theirs.get(name, usual) for name, usual in _SCALE.items()}
-        alike = (config for config in _instances(peft.LoraConfig) if config.r == theirs.get("r"))
-        own = [{name: getattr(config, name) for name in _SCALE} for config in alike]
-        if own and wanted not in own:
-            name = next(name for name in _SCALE if own[0][name] != wanted[name])
-            raise ConfigError(
-                f"the trainer's LoRA config has {name}={own[0][name]!r}, and the server's adapter has "
-                f"{name}={wanted[name]!r}. Give both the same"
-            )
-        self._adapter_is_settled = bool(own)
+    def _params(self) -> Mapping[str, Any]:
+        return self._task.params if self._task and isinstance(self._task.params, dict) else {}
 
 
-def _own_state() -> Mapping[str, Any]:
-    """Empty until a patched trainer has its model."""
-    patchable = "nvflare.app_opt.hf.api" in sys.modules and frameworks.HUGGING_FACE.is_available(None)
-    if patchable and (state := frameworks.hugging_face_state()):
-        return state
-    if lightning := sys.modules.get("nvflare.app_opt.lightning.api"):
-        for trainer in _instances(lightning.pl.Trainer):
-            patched = any(isinstance(callback, lightning.FLCallback) for callback in trainer.callbacks)
-            if patched and trainer.lightning_module is not None:
-                return dict(trainer.lightning_module.state_dict())
-    return {}
+FIT = TrainerFit()
 
 
-def _with_params(model: FLModel, params: dict[Any, Any]) -> FLModel:
-    """NVFlare keeps the model that it received, and takes a difference from it."""
+@cache
+def install(api: str) -> None:
+    """Puts `FIT` around the Client API. `api` is `frameworks.IN_PROCESS` or `frameworks.EXTERNAL`."""
+    if frameworks.CLIENT_API.is_available(api):
+        catching_up.install()
+        _install_hooks()
+        frameworks.surround(api, lambda task: FIT.received(task), lambda result: FIT.returned(result))
+
+
+@cache
+def _install_hooks() -> None:
+    register_post_import_hook(_hook_torch, "torch")
+    register_post_import_hook(_hook_hugging_face, frameworks.HF_API)
+    register_post_import_hook(_hook_lightning, frameworks.LIGHTNING_API)
+
+
+def _hook_torch(torch: Any) -> None:
+    stock = torch.nn.Module.load_state_dict
+
+    @wraps(stock)
+    def load_state_dict(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        FIT.note_loading(module, state_dict)
+        return stock(module, state_dict, *args, **kwargs)
+
+    torch.nn.Module.load_state_dict = load_state_dict
+
+
+def _hook_hugging_face(api: Any) -> None:
+    def load(model: Any, params: Mapping[str, Any], is_adapter: bool, stock: Callable[[Any], Any]) -> Any:
+        """Runs on every rank. NVFlare would refuse the tensors that go with an adapter and are not PEFT's."""
+        from ...models.binding import AdaptedModel
+
+        FIT.meet(model)
+        if not is_adapter:
+            return stock(params)
+        binding = AdaptedModel(model)
+        others = (params.keys() & binding.state().keys()) - binding.saved_names()
+        report = stock({name: value for name, value in params.items() if name not in others})
+        binding.load_others({name: params[name] for name in others})
+        return report
+
+    if frameworks.HUGGING_FACE.is_available(None):
+        frameworks.around_hugging_face_load(api, load)
+
+
+def _hook_lightning(api: Any) -> None:
+    def fitted(module: Any, task: FLModel) -> FLModel:
+        """Runs on every rank, as a sharded model's `state_dict()` needs."""
+        FIT.meet(module)
+        return FIT.renamed(task, module.state_dict)
+
+    if frameworks.LIGHTNING.is_available(api):
+        frameworks.before_lightning_load(api, fitted)
+
+
+def _holds(model: Any, part: Any) -> bool:
+    return any(each is part for each in model.modules())
+
+
+def _with(model: FLModel, **fields: Any) -> FLModel:
+    """Returns a changed copy. NVFlare keeps the model that it received, and takes a difference from it."""
     changed = copy.copy(model)
-    changed.params = params
+    for name, value in fields.items():
+        setattr(changed, name, value)
     return changed
-
-
-def _instances(kind: type[T]) -> list[T]:
-    """An object refers to its class."""
-    return [each for each in gc.get_referrers(kind, *kind.__subclasses__()) if issubclass(type(each), kind)]

@@ -13,9 +13,9 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from wrapt import register_post_import_hook
 
 from ...messages.envelope import TRAINED_KEY
-from ...patches import schedules
+from ...patches import frameworks, schedules
 
-_HUGGING_FACE, _LIGHTNING = "nvflare.app_opt.hf.api", "nvflare.app_opt.lightning.api"
+_HUGGING_FACE, _LIGHTNING = frameworks.HF_API, frameworks.LIGHTNING_API
 # In a task's meta, which every rank gets: the Lightning trainer was patched after a task had come.
 _LATE_KEY = "nvflare_tensor_stream_patched_late"
 _TASK, _LATE_PATCH = "a task", "a late patch"

@@ -208,6 +208,11 @@ def is_external(fl_ctx: FLContext) -> bool:
     return _mode(running.executor(fl_ctx)) in _APART
 
 
+def uses_client_api(fl_ctx: FLContext) -> bool:
+    """Tells whether the current task is for a script that uses NVFlare's Client API."""
+    return _mode(running.executor(fl_ctx)) is not None
+
+
 def _mode(executor: Any) -> str | None:
     return executor.execution_mode if isinstance(executor, ClientAPIExecutor) else None
 

@@ -1,0 +1,171 @@
+"""A trainer's model under the names by which the job exchanges its tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..checkpoint.adapters import PREFIX, prompt_encoder_state
+from ..checkpoint.modules import own_names, wrapped_child
+from ..checkpoint.names import examples
+from ..checkpoint.ties import left_out, ties_of
+from ..errors import ConfigError
+from ..tensors.prefixes import Renaming, renaming
+from ..tensors.spec import is_tensor
+
+IsLocal = Callable[[str], bool]
+
+
+class WholeModel:
+    """A model whose state dict the job exchanges. `names` are the task's."""
+
+    def __init__(self, model: Any, names: Collection[str]) -> None:
+        self.model, self._names = model, set(names)
+
+    def state(self) -> dict[str, Any]:
+        """Returns all of the model's tensors. One that is trained requires a gradient."""
+        state = self.model.state_dict(keep_vars=True)
+        return {name: state[key] for name, key in self._keys(state).items()}
+
+    def load(self, params: Mapping[str, Any], is_local: IsLocal) -> None:
+        """Loads a task, which must have each of the model's tensors but the local ones, and no other."""
+        state = self.model.state_dict()
+        keys = self._keys(state)
+        ties = ties_of({name: state[key] for name, key in keys.items()})
+        params = {**params, **{name: params[given] for name, given in left_out(ties, params)}}
+        _check_names(params.keys() - keys.keys(), [name for name in keys if name not in params and not is_local(name)])
+        _load(self.model, {keys[name]: value for name, value in params.items()})
+
+    def _keys(self, state: dict[str, Any]) -> dict[str, str]:
+        """Returns the state dict's key for each of the job's names."""
+        if self._names <= state.keys():
+            return {key: key for key in state}
+        own = own_names(self.model, state)
+        back = (renaming(self._names, own) or Renaming("", "")).back()
+        return {back.apply(name): key for name, key in own.items()}
+
+
+class AdaptedModel:
+    """A model with a PEFT adapter. The job exchanges the adapter, and may add some of the base's tensors."""
+
+    def __init__(self, model: Any) -> None:
+        import peft
+
+        if (adapted := adapted_part(model)) is None:
+            raise ConfigError(
+                "the job trains an adapter, and the trainer's model has none. Take the model from client.load_model()"
+            )
+        self.model, self.adapted = model, adapted
+        self.name = "default" if "default" in adapted.peft_config else next(iter(adapted.peft_config))
+        self.config = adapted.peft_config[self.name]
+        # transformers can add an adapter without PEFT's wrapper, and so without its prefix.
+        self._prefix = "" if isinstance(adapted, peft.PeftModel) else PREFIX
+
+    def state(self) -> dict[str, Any]:
+        """Returns all of the model's tensors: the adapter's as PEFT saves them, and the others by their keys."""
+        return dict(pair for part in self._parts() for pair in part.items())
+
+    def saved_names(self) -> set[str]:
+        """Returns the names under which PEFT itself saves and loads the adapter."""
+        return set(self._peft_state(self.adapted.state_dict()))
+
+    def unsent(self, is_sent: Callable[[str], bool]) -> dict[str, Any]:
+        """Returns the model's own tensors that no result has, also those outside the part with the adapter."""
+        live = dict(self.adapted.named_parameters(remove_duplicate=False))
+        live |= self.adapted.named_buffers(remove_duplicate=False)
+        saved = self._peft_state(live)
+        sent = [*saved.values(), *prompt_encoder_state(self.adapted, every=True).values()]
+        sent += [tensor for key, tensor in live.items() if is_sent(self._prefix + key)]
+        own = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        keys, identities = self.model.state_dict().keys(), set(map(id, sent))
+        return {key: tensor for key, tensor in own.items() if key in keys and id(tensor) not in identities}
+
+    def load(self, params: Mapping[str, Any], is_local: IsLocal) -> None:
+        """Loads a task, which must have each of the adapter's tensors but the local ones."""
+        import peft
+
+        saved, others = self._parts()
+        lacking = [name for name in saved if name not in params and not is_local(name)]
+        _check_names(params.keys() - saved.keys() - others.keys(), lacking)
+        if saved:
+            tensors = {name.removeprefix(self._prefix): _tensor(params.get(name, it)) for name, it in saved.items()}
+            with self._unpruned(), _naming_shapes():
+                peft.set_peft_model_state_dict(self.adapted, tensors, self.name)
+        self.load_others({name: value for name, value in params.items() if name not in saved})
+
+    def load_others(self, params: Mapping[str, Any]) -> None:
+        """Loads tensors that PEFT does not save."""
+        if params:
+            _load(self.adapted, {name.removeprefix(self._prefix): value for name, value in params.items()})
+
+    def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the tensors that go through PEFT, and the others."""
+        state = self.adapted.state_dict()
+        # Where a network makes the prompts, it is that network which the sites train.
+        saved = {} if prompt_encoder_state(self.adapted) else self._peft_state(state)
+        held = set(map(id, saved.values()))
+        return saved, {self._prefix + key: tensor for key, tensor in state.items() if id(tensor) not in held}
+
+    def _peft_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        import peft
+
+        with self._unpruned():
+            saved = peft.get_peft_model_state_dict(self.adapted, state, self.name, save_embedding_layers=False)
+        return {self._prefix + name: tensor for name, tensor in saved.items()}
+
+    @contextlib.contextmanager
+    def _unpruned(self) -> Iterator[None]:
+        """Keeps AdaLoRA's tensors at their first size, which is the job's. The ranks that it has dropped are zero."""
+        pruned = self.config.rank_pattern if self.config.peft_type == "ADALORA" else None
+        if pruned:
+            self.config.rank_pattern = None
+        try:
+            yield
+        finally:
+            if pruned:
+                self.config.rank_pattern = pruned
+
+
+Binding = WholeModel | AdaptedModel
+
+
+def bind(model: Any, names: Collection[str], *, is_adapter: bool) -> Binding:
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    return AdaptedModel(model) if is_adapter else WholeModel(model, names)
+
+
+def adapted_part(model: Any) -> Any:
+    """Returns the outermost module that has a PEFT adapter, or None."""
+    found = (each for each in model.modules() if not wrapped_child(each) and getattr(each, "peft_config", None))
+    return next(found, None)
+
+
+def _check_names(unknown: Collection[str], lacking: Collection[str]) -> None:
+    problems = [f"the trainer's model lacks {examples(sorted(unknown))}"] if unknown else []
+    problems += [f"the job's model lacks {examples(lacking)}"] if lacking else []
+    if problems:
+        fix = "Build the job's model" + ", or name in local= the tensors that are this site's own" * (not unknown)
+        raise ConfigError(f"{', and '.join(problems)}. {fix}")
+
+
+def _load(model: Any, params: Mapping[str, Any]) -> None:
+    with _naming_shapes():
+        model.load_state_dict({key: _tensor(value) for key, value in params.items()}, strict=False)
+
+
+def _tensor(value: Any) -> Any:
+    return torch.as_tensor(value) if is_tensor(value) else value
+
+
+@contextlib.contextmanager
+def _naming_shapes() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (lines := [line.strip() for line in str(error).splitlines() if "size mismatch for" in line]):
+            raise
+        raise ConfigError(f"the trainer's model is not the job's: {lines[0]}") from None

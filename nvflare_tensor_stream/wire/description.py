@@ -1,0 +1,49 @@
+"""What the server tells a site about the job's model. A site's own model is built from it, or compared with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+
+class Source(msgspec.Struct, frozen=True):
+    """Where a Hugging Face model's files come from."""
+
+    name: str  # on the Hub, or the path of a folder
+    commit: str | None = None
+    subfolder: str | None = None
+    in_job: str | None = None  # its path within the app's folder, if the job carries it
+
+
+class Sample(msgspec.Struct, frozen=True, array_like=True):
+    """A few values of a tensor, which `checkpoint.traits.sampled` has chosen."""
+
+    shape: tuple[int, ...]
+    values: bytes  # float32
+
+
+class Description(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The model that the server will save. A job that starts from a plain file has only the fields from `local` on."""
+
+    source: Source | None = None  # of the model, or of an adapter's base
+    model_class: str | None = None
+    config: dict[str, Any] | None = None  # transformers'
+    generation_config: dict[str, Any] | None = None
+    adapter: dict[str, Any] | None = None  # PEFT's config
+    # The tensors that go with the adapter although PEFT would not save them, such as BatchNorm's statistics.
+    extras: tuple[str, ...] = ()
+    base: dict[str, Sample] = {}  # the tensors of an adapter's base that do not travel
+
+    local: tuple[str, ...] = ()  # patterns of the tensors that stay at each site
+    excluded: tuple[str, ...] = ()  # regular expressions for those that the server would not average
+    run: str | None = None  # the same in each job of a run that can resume
+    is_checked: bool = False  # the server knows its model, so a site says whether its own was compared
+
+
+class Findings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a site tells the server about its own model, with a result."""
+
+    unchecked: str | None = None  # why it could not be compared with the description
+    local: tuple[str, ...] = ()  # the tensors that the site trains and keeps
+    withheld: tuple[str, ...] = ()  # others that it has trained, and that its script has left out of this result
