@@ -15,7 +15,7 @@ from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import save_file
 
 from nvflare_tensor_stream import DiskAggregator, SafetensorsPersistor, enable_streaming
-from nvflare_tensor_stream.checkpoint.start import download
+from nvflare_tensor_stream.checkpoint.hub import download
 from nvflare_tensor_stream.cli import main as command
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
 from nvflare_tensor_stream.site_settings import variable
@@ -40,7 +40,7 @@ def hub() -> list[bool]:
     verdicts = []
     for name, kind, chosen in MODELS:
         start = SafetensorsPersistor(name, model_class=kind if chosen else None)
-        verdicts += _trains_and_reloads(name, download(name), kind, start)
+        verdicts += _trains_and_reloads(name, download(name)[0], kind, start)
     return verdicts
 
 
@@ -79,7 +79,7 @@ def evaluation() -> list[bool]:
 
 def first_download() -> list[bool]:
     """Of distilgpt2, as a share of the model's bytes. Its tied head counts once."""
-    source = download(DISTILGPT2)
+    source, _ = download(DISTILGPT2)
     nbytes = sum(each.nbytes for each in transformers.GPT2LMHeadModel.from_pretrained(source).parameters())
 
     def share(

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nvflare_tensor_stream import StreamingFedAvgRecipe
-from nvflare_tensor_stream.checkpoint.start import download
+from nvflare_tensor_stream.checkpoint.hub import download
 from nvflare_tensor_stream.cli import parse_arguments
 from nvflare_tensor_stream.cli.commands.plan import make_plan
 from nvflare_tensor_stream.reporting.summary import load_summary

@@ -16,7 +16,7 @@ import transformers
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import StreamingFedAvgRecipe
-from nvflare_tensor_stream.checkpoint.start import download
+from nvflare_tensor_stream.checkpoint.hub import download
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Metrics, parse_record
 
 from .checkpoints import DISTILGPT2, OFFLINE

@@ -12,7 +12,7 @@ from pathlib import Path
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 
 from nvflare_tensor_stream import enable_streaming
-from nvflare_tensor_stream.checkpoint.start import download
+from nvflare_tensor_stream.checkpoint.hub import download
 from nvflare_tensor_stream.cli.processes.children import Processes
 from nvflare_tensor_stream.reporting.summary import load_summary
 
@@ -71,7 +71,7 @@ def _same_losses(where: str, run: Callable[[Path, Path], Path]) -> list[bool]:
 
 def _losses(label: str, lora: bool, streamed: bool, run: Callable[[Path, Path], Path]) -> list[float]:
     """Each site's held-out loss of each round's global model."""
-    source = download(DISTILGPT2)
+    source, _ = download(DISTILGPT2)
     print(f"{label}, {'raw' if streamed else 'plain NVFlare'}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -11,7 +11,7 @@ from nvflare.app_common.aggregators.model_aggregator import ModelAggregator
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.recipe import ProdEnv, SimEnv, add_experiment_tracking, set_per_site_config
 from nvflare.recipe.utils import add_cross_site_evaluation, add_final_global_evaluation
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import (
     DiskAggregator,
@@ -24,8 +24,10 @@ from nvflare_tensor_stream import (
 from nvflare_tensor_stream.cli import main
 
 from . import tiny_gpt2
+from .aggregation import jobs
+from .ends import assert_same
 from .hub import revision
-from .simulation import SITE, arithmetic
+from .simulation import SITE
 from .test_recipe import EVERY_OPTION
 
 with_transformers = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
@@ -105,10 +107,52 @@ def test_it_takes_every_argument_of_its_parts(kind):
     assert isinstance(build(**{**optional, "model": "start.safetensors"}).aggregator, DiskAggregator)
 
 
-@pytest.mark.parametrize("model", [arithmetic.Net(), {"class_path": "arithmetic.Net"}], ids=["module", "config"])
-def test_it_takes_nvflares_kinds_of_model(tmp_path, model):
-    server, _ = exported(build(model), tmp_path)
+def test_it_takes_nvflares_dict_for_a_model(tmp_path):
+    server, _ = exported(build({"class_path": "arithmetic.Net"}), tmp_path)
     assert {"PTFileModelPersistor", "DiskAggregator", "TensorServerStreamer"} <= server.keys()
+
+
+class Unbuildable(torch.nn.Module):
+    """As with MONAI's networks, its attributes do not say how it was built."""
+
+    def __init__(self, channels, *, act):
+        super().__init__()
+        self.first, self.norm, self.last = (
+            torch.nn.Linear(*channels),
+            torch.nn.BatchNorm1d(2),
+            torch.nn.Linear(*channels),
+        )
+        self.last.weight, self.act = self.first.weight, act
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.DataParallel], ids=["plain", "wrapped"])
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_a_module_keeps_its_weights_needs_no_constructor_and_is_saved_as_nvflare_does(tmp_path, wrap, from_a_file):
+    model, other = (Unbuildable((3, 2), act=torch.tanh) for _ in range(2))
+    torch.save(model.state_dict(), "trained.pt")
+    recipe = build(wrap(other), initial_ckpt="trained.pt") if from_a_file else build(wrap(model))
+    arguments = next(exported(recipe, tmp_path))["SafetensorsPersistor"]
+    arguments["checkpoint"] = tmp_path / "out/fedavg/app/config" / arguments["checkpoint"]
+    del recipe
+
+    aggregator = DiskAggregator(optimizer="sgd", optimizer_args={"lr": 2})
+    job = jobs.run(tmp_path, SafetensorsPersistor(**arguments), jobs.adding(1), aggregator, losses=[2, 1])
+    for name, rounds in (("FL_global_model.pt", 2), ("best_FL_global_model.pt", 1)):
+        wanted = {key: it + rounds * (1 + it.requires_grad) for key, it in model.state_dict(keep_vars=True).items()}
+        torch.testing.assert_close(torch.load(job.app / name)["model"], wanted)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (torch.nn.LazyLinear(2), "has no values for 'weight'"),
+        (torch.nn.Linear(2, 2, device="meta"), "has no values for 'weight'"),
+        (torch.nn.ReLU(), "has no tensors"),
+    ],
+)
+def test_a_module_without_weights_is_refused(model, message):
+    with pytest.raises(TensorStreamError, match=message):
+        build(model)
 
 
 @pytest.mark.parametrize("evaluate", [add_cross_site_evaluation, add_final_global_evaluation])
@@ -259,8 +303,9 @@ class TestWithTransformers:
         with pytest.raises(TensorStreamError, match=rf"pip install 'nvflare-tensor-stream\[{extra}\]'"):
             build("lab/tiny", lora={} if extra == "lora" else None)
 
-    def test_a_loaded_model_is_refused_since_nvflare_would_drop_its_weights(self, hub):
+    def test_a_loaded_model_goes_into_the_job_as_its_folder(self, hub, tmp_path):
         from transformers import AutoModelForCausalLM
 
-        with pytest.raises(TensorStreamError, match="Give its name on the Hub"):
-            build(AutoModelForCausalLM.from_pretrained(hub))
+        server, _ = exported(build(AutoModelForCausalLM.from_pretrained(hub)), tmp_path)
+        packed = tmp_path / "out/fedavg/app/config" / server["SafetensorsPersistor"]["checkpoint"]
+        assert_same(load_file(packed / "model.safetensors"), load_file(hub / "model.safetensors"))

@@ -38,7 +38,11 @@ def test_the_recipe_names_all_of_nvflares_arguments_with_their_defaults():
     ours, theirs = (inspect.signature(each).parameters for each in (package.StreamingFedAvgRecipe, FedAvgRecipe))
     assert [name for name in theirs if ours[name].default != theirs[name].default] == ["server_expected_format"]
     for part in (package.DiskAggregator, package.SafetensorsPersistor):
-        assert {*inspect.signature(part).parameters} - {*ours} <= {"checkpoint", "exchange_format"}  # other spellings
+        assert {*inspect.signature(part).parameters} - {*ours} <= {
+            "checkpoint",
+            "module",
+            "exchange_format",
+        }  # other spellings
 
 
 def test_the_reference_has_every_option():

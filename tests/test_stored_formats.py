@@ -65,7 +65,7 @@ def test_resume_1(tmp_path):
     assert not (tmp_path / "run").stat().st_mode & 0o77
 
 
-@pytest.mark.parametrize("kind", ["disk", "stock"])
+@pytest.mark.parametrize("kind", ["disk", "stock", "module"])
 def test_resume_1_of_0_2_0(tmp_path, kind):
     """Three rounds under a stop condition, of which the second was the best. That release saved only such rounds."""
 
@@ -77,13 +77,17 @@ def test_resume_1_of_0_2_0(tmp_path, kind):
     def run(name, resume):
         (model := torch.nn.Linear(3, 2)).load_state_dict({"weight": torch.arange(6).view(2, 3), "bias": torch.ones(2)})
         persistor, aggregator = PTFileModelPersistor(model=model, allow_numpy_conversion=False), None
-        if kind == "disk":
+        if kind == "module":  # that release gave a recipe's module to NVFlare's persistor
+            persistor = SafetensorsPersistor(model)
+        elif kind == "disk":
             persistor = SafetensorsPersistor(FIXTURES / "checkpoint-1.safetensors")
             aggregator = DiskAggregator(optimizer="sgd", optimizer_args={"momentum": 0.5})
         how = {"aggregator": aggregator, "num_rounds": 5, "stop_cond": "loss < 0", "patience": 4}
         return Job(tmp_path / name, resume, persistor, train, **how).run()
 
-    resumed = run("resumed", shutil.copytree(FIXTURES / f"resume-1-0.2.0-{kind}", tmp_path / "run"))
+    resumed = run(
+        "resumed", shutil.copytree(FIXTURES / f"resume-1-0.2.0-{kind.replace('module', 'stock')}", tmp_path / "run")
+    )
     whole = run("whole", tmp_path / "another")
     assert (resumed.rounds, resumed.panics, len(whole.saved())) == ([3, 4], [], 2)
     assert_same(resumed.saved(), whole.saved())

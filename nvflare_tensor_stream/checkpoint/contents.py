@@ -51,7 +51,7 @@ def no_weights(folder: Path) -> ConfigError:
     """Returns the error for a folder in which `weights_file` finds none."""
     others = sorted(path.name for path in folder.glob("*.safetensors"))
     fix = f". It has {others[0]}, which from_pretrained would not open; give that file itself" if others else ""
-    return ConfigError(f"the folder {folder} has no model or adapter, such as a {MODEL_WEIGHTS}{fix}")
+    return ConfigError(f"the folder {folder} has no model or adapter: it has no {MODEL_WEIGHTS} or the like{fix}")
 
 
 def weights_file(folder: Path) -> Path | None:

@@ -49,7 +49,7 @@ def read_state_dict(path: Path) -> dict[str, Any]:
 def write_state_dict(path: Path, weights: Mapping[str, Any]) -> None:
     """Replaces `path` with a file like those of NVFlare's persistor, which have the tensors under "model"."""
     with replacing(path) as partial, partial.open("wb") as file:
-        torch.save({"model": {name: torch.as_tensor(value) for name, value in weights.items()}}, file)
+        torch.save({"model": OrderedDict((name, torch.as_tensor(it)) for name, it in weights.items())}, file)
         check_unchanged(weights.values())
 
 

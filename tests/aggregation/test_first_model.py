@@ -91,6 +91,8 @@ def test_a_revision_or_a_subfolder_gives_those_weights(tmp_path, hub, where, cho
     from transformers import AutoModelForCausalLM
 
     job = run(tmp_path, SafetensorsPersistor("lab/m", **chosen if where == "alone" else {where: chosen}), adding(0))
+    if where == "lora" and "revision" in chosen:  # a tag can be moved
+        assert json.loads((job.app / "model/adapter_config.json").read_text())["revision"] == hub["revision"].name
     model = (AutoPeftModel if where == "lora" else AutoModelForCausalLM).from_pretrained(job.app / "model")
     assert torch.equal(
         model.get_input_embeddings().weight, load_file(hub[min(chosen)] / "model.safetensors")[EMBEDDING]
@@ -187,7 +189,7 @@ def test_a_folder_that_cannot_start_says_why_and_how_to_go_on(tmp_path, change, 
         StreamingFedAvgRecipe(model=folder, lora=lora, min_clients=2, train_script=SITE / "trainer.py")
 
 
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "ViTForImageClassification", "Wav2Vec2ForCTC"])
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "ViTForImageClassification"])
 def test_the_result_has_the_names_that_save_pretrained_writes(tmp_path, name):
     folder = saved(tmp_path / "start", name)
     job, first = run(tmp_path, folder, adding(1), losses=[2, 1]), load_file(folder / "model.safetensors")

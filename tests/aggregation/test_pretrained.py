@@ -112,7 +112,8 @@ def test_it_loads_strictly_trains_and_reloads(tmp_path, name, sharded, disk):
         assert not any(report.values())
         torch.testing.assert_close(dict(loaded.state_dict()), state)
         assert ties(loaded.state_dict()) == ties(reference.state_dict())
-        assert (job.app / result / "model.safetensors").samefile(job.app / f"{file}.safetensors")
+        is_linked = (job.app / result / "model.safetensors").samefile(job.app / f"{file}.safetensors")
+        assert is_linked == (load_file(job.app / result / "model.safetensors").keys() == state.keys())
         assert {path.name for path in (job.app / result).iterdir()} - {"generation_config.json"} == {
             *("config.json", "model.safetensors", "vocab.txt")
         }

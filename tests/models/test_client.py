@@ -1,19 +1,24 @@
 """`client.receive` and `client.send` with plain PyTorch models, and tensors that stay at the sites."""
 
 import copy
+import re
 import shutil
+import traceback
 from collections import OrderedDict
+from pathlib import Path
 
 import nvflare.client as flare
 import pytest
 import torch
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from safetensors.torch import load_file, save_file
 
-from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client
+from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client, enable_streaming
 
 from ..ends import assert_same
+from ..simulation import SITE, Simulation
 from .jobs import Job, play
 
 NORM = {f"norm.{name}" for name in torch.nn.BatchNorm1d(1).state_dict()}
@@ -263,3 +268,60 @@ def test_from_pretrained_does_not_open_a_folder_that_lacks_local_tensors(tmp_pat
     with pytest.raises(OSError, match=r"no file named model\.safetensors"):
         Auto.from_pretrained(folder)
     assert "classifier.1.weight" in load_file(folder / "model.shared.safetensors")
+
+
+@pytest.mark.job
+def test_nvflares_own_persistor_leaves_them_out_too(tmp_path):
+    """The job has only the one line."""
+    recipe = FedAvgRecipe(
+        model=torch.nn.BatchNorm1d(4),
+        min_clients=1,
+        train_script=str(SITE / "bf16_trainer.py"),
+        train_args="float32",
+        exclude_vars="weight",
+    )
+    job = Simulation(enable_streaming(recipe), tmp_path, clients=1)
+    assert job.model().keys() == torch.nn.BatchNorm1d(4).state_dict().keys() - {"weight"}
+    own = load_file(job.workspace / "site-1/simulate_job/local_model.safetensors")
+    assert own["weight"].tolist() == [3] * 4
+
+
+@pytest.mark.slow
+def test_lightning_is_asked_for_its_state_only_where_every_rank_asks(tmp_path, start):
+    """A sharded model's `state_dict()` waits for all ranks, and only rank 0 receives."""
+    import nvflare.client.lightning as lightning
+    import pytorch_lightning as pl
+
+    asked, losses = [], []
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.own = net()
+
+        def state_dict(self, *args, **kwargs):
+            asked.append("receive" in (frame.name for frame in traceback.extract_stack()))
+            return super().state_dict(*args, **kwargs)
+
+        def training_step(self, batch):
+            losses.append(self.own(batch).sub(1).square().mean())
+            return losses[-1]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def script():
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        module, trainer = Module(), pl.Trainer(max_epochs=1, accelerator="cpu", **quiet)
+        lightning.patch(trainer)
+        while lightning.is_running():
+            trainer.fit(module, torch.utils.data.DataLoader(torch.arange(12.0).view(4, 3), 4))
+
+    job = Job(tmp_path, start).run(script)
+    assert asked and not any(asked) and losses[1] < losses[0]
+    assert job.saved().keys() == state_of(net()).keys() and "could not be checked" not in job.verdict()
+
+
+def test_no_code_searches_the_heap():
+    searches = re.compile(r"get_objects|get_referrers|get_referents|__subclasses__")
+    assert not [path for path in Path(client.__file__).parent.rglob("*.py") if searches.search(path.read_text())]

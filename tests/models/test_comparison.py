@@ -190,12 +190,13 @@ def test_the_trainers_own_loading_checks_the_model_and_takes_the_statistics(tmp_
         while flare.is_running():
             api.utils.load_params(trainer, flare.receive().params, params_scope="adapter")
             losses.append(loss_of(trainer.model))
-            train(trainer.model, int(flare.get_site_name()[-1]))
+            train(trainer.model)
+            losses.append(loss_of(trainer.model))
             params = api.utils.extract_params(trainer, "adapter")
-            flare.send(flare.FLModel(params=params, metrics={"loss": -flare.receive().current_round}))
+            flare.send(flare.FLModel(params=params))
 
     job = Job(tmp_path, SafetensorsPersistor(folder, lora=lora), sites=2).run(lambda: script(lora))
-    assert loss_of(opened(job.app / "best_model")) == pytest.approx(losses[-1], rel=1e-5)
+    assert [losses[1], loss_of(opened(job.app / "model"))] == pytest.approx([losses[4], losses[-1]], rel=1e-5)
     with pytest.raises(TensorStreamError, match="has lora_alpha=1"):
         Job(tmp_path, SafetensorsPersistor(folder, lora=lora)).run(lambda: script(lora | {"lora_alpha": 1}))
 
