@@ -1,4 +1,4 @@
-"""What comparing a site's model with the job's costs, for an adapter on a 4 GiB base: python -m benchmarks.comparison"""
+"""The cost of comparing a site's model with the job's, on a 4 GiB base: python -m benchmarks.comparison"""
 
 from __future__ import annotations
 

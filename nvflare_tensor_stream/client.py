@@ -4,6 +4,8 @@ model = client.load_model()  # or build your own
 while task := client.receive(model):
     loss = train(model)
     client.send(model, num_examples=len(data), metrics={"loss": loss})
+
+Under torchrun, every rank makes these calls. The model may then be replicated or sharded.
 """
 
 from __future__ import annotations
@@ -27,7 +29,8 @@ def load_model(folder: str | os.PathLike[str] | None = None, **options: Any) -> 
     Args:
         folder: This site's own copy of an adapter's base. By default it is loaded from where the job says.
         options: The site's own arguments for `from_pretrained`, such as `dtype`, `device_map` or
-            `quantization_config`. No code from the Hub is run without `trust_remote_code=True`.
+            `quantization_config`. No code from the Hub is run without `trust_remote_code=True`. With
+            `device_map="meta"` it has no values until `receive`, so that it can be sharded first.
     """
     return _session.load_model(os.fspath(folder) if folder else None, options)
 
@@ -59,7 +62,8 @@ def send(model: Any, *, num_examples: float, metrics: Mapping[str, Any] | None =
 
     Args:
         model: The model that was given to `receive`.
-        num_examples: How much data this site has. It is the result's weight in the average.
+        num_examples: How much data this site has. It is the result's weight in the average. Under torchrun, rank
+            0's number and metrics are sent.
         metrics: Numbers by name. The server takes them to be of the model that was received, and chooses the best
             model by them.
     """

@@ -29,5 +29,9 @@ class TaskOver(TensorStreamError):
     """The job was aborted, or the server no longer waits for this task."""
 
 
+class RankError(TensorStreamError):
+    """Another process of the same trainer has failed or gone. The message quotes nothing of the site's."""
+
+
 class Retry(TensorStreamError):
     """One message was lost or damaged. Sending it again is safe."""

@@ -143,7 +143,7 @@ def test_exported_causal_lm_trains_in_bf16_with_mxfp4(python, gpt2, tmp_path):
     python(JOB_PY, "--export", "--export-dir", "out", *options)
     (exported,) = (tmp_path / "out").iterdir()
     job = exported.rename(tmp_path / "moved")
-    assert {path.name for path in job.glob("*/custom/*")} == {"client.py", "corpus.py", "models.py"}
+    assert {path.name for path in job.glob("*/custom/*")} == {"client.py", "corpus.py", "flags.py", "models.py"}
     client = json.loads((job / "app/config/config_fed_client.json").read_text())
     assert client["executors"][0]["executor"]["args"]["command"][:3] == ["python3", "-u", "custom/client.py"]
 
@@ -164,6 +164,22 @@ def test_causal_lm_trains_an_adapter(python, gpt2, tmp_path):
     adapter = load_file(results / "app_server/model/adapter_model.safetensors")
     assert all("lora_" in name and 4 in tensor.shape and tensor.any() for name, tensor in adapter.items())
     assert json.loads((results / "app_server/model/adapter_config.json").read_text())["r"] == 4
+
+
+@pytest.mark.job
+@pytest.mark.xdist_group("causal_lm")
+def test_causal_lm_shards_an_adapter_and_its_base(python, gpt2, tmp_path, monkeypatch):
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoTokenizer
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    python(JOB_PY, "--model", gpt2, "--lora", 4, "--learning-rate", 0.02, "--clients", 1, "--ranks", 2)
+    results = tmp_path / "workspace/recipes/causal_lm/server/simulate_job"
+    first, second = (record.values["eval_loss"] for record in records(results, Metrics))
+    corpus = runpy.run_path(str(JOBS / "causal_lm/corpus.py"))
+    blocks = corpus["token_blocks"](corpus["documents"](None, "site-1", 1), AutoTokenizer.from_pretrained(gpt2), 64)[1]
+    best = AutoPeftModelForCausalLM.from_pretrained(results / "app_server/best_model")
+    assert best(**corpus["as_batch"](list(blocks))).loss.item() == pytest.approx(second, rel=1e-4) and second < first
 
 
 @pytest.mark.slow

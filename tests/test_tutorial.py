@@ -24,7 +24,8 @@ PAGE = ROOT / "docs/tutorial.md"
 def follow(page, folder, skipped=0, **variables):
     """Saves a page's files, and runs its commands but the first `skipped` blocks. Returns their output."""
     for block in blocks(page, "python"):
-        (folder / re.match(r"# (\S+)", block.text)[1]).write_text(block.text)
+        if name := re.match(r"# (\S+)", block.text):
+            (folder / name[1]).write_text(block.text)
     commands = "".join(block.text for block in blocks(page, "sh")[skipped:])
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", **variables}
     done = subprocess.run(["sh", "-ec", commands], cwd=folder, env=environment, capture_output=True, text=True)

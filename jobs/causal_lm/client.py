@@ -2,26 +2,16 @@
 
 import argparse
 import tempfile
-from urllib.parse import unquote
 
 import corpus
 import models
 import nvflare.client.hf as flare
 import torch
+from flags import parser
 from nvflare.client.tracking import SummaryWriter
 from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from nvflare_tensor_stream.mx import set_seed
-
-parser = argparse.ArgumentParser(description=__doc__)
-# Paths come percent-encoded, because NVFlare splits a script's arguments at every space.
-parser.add_argument("--model", type=unquote)
-parser.add_argument("--data", type=unquote)
-parser.add_argument("--dtype")
-parser.add_argument("--result-dtype")
-parser.add_argument("--learning-rate", type=float)
-for flag in ("--train-layers", "--lora", "--clients", "--steps", "--batch-size", "--length", "--seed"):
-    parser.add_argument(flag, type=int)
 
 
 class LossByRound(TrainerCallback):

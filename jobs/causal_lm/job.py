@@ -15,6 +15,7 @@ from nvflare_tensor_stream.options import CODECS
 NAME = "causal_lm"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 OPTIMIZERS = {"sgd": {"lr": 0.7, "momentum": 0.9, "nesterov": True}, "adam": {"lr": 3e-4}, "adagrad": {"lr": 3e-4}}
+TORCHRUN = "python3 -u -m torch.distributed.run --standalone --local-addr 127.0.0.1"
 TRAINER_ARGS = "model data dtype learning_rate train_layers lora clients steps batch_size length seed"
 
 
@@ -48,6 +49,7 @@ def parse_args() -> argparse.Namespace:
     add("--optimizer-args", type=json.loads, metavar="JSON", help="""changes to its settings, as in '{"lr": 0.5}'""")
     add("--resume", type=absolute, metavar="DIR", help="the server keeps each round here, and goes on from the last")
     add("--cache", type=absolute, metavar="DIR", help="sites keep the first model for later jobs that name this DIR")
+    add("--ranks", type=positive, metavar="N", help="shard each site's model over N processes with FSDP2")
     add("--clients", type=positive, default=2, metavar="N", help="sites (%(default)s)")
     add("--rounds", type=positive, default=2, metavar="N", help="rounds (%(default)s)")
     add("--steps", type=positive, default=10, metavar="N", help="batches a round (%(default)s)")
@@ -63,6 +65,8 @@ def parse_args() -> argparse.Namespace:
 
     if args.lora and args.train_layers:
         parser.error("--lora trains no layer of the model itself; leave out --train-layers")
+    if args.ranks and args.checkpoint and os.path.isfile(args.checkpoint):
+        parser.error("with --ranks, --checkpoint must be a Hugging Face folder, such as an earlier job's model")
     if args.learning_rate is None:
         args.learning_rate = 1e-3 if args.lora else 1e-4
     if not 0 < args.learning_rate < math.inf:
@@ -127,7 +131,8 @@ def build_recipe(args: argparse.Namespace):
         **start,
         min_clients=args.clients,
         num_rounds=args.rounds,
-        train_script="client.py",
+        train_script="sharded.py" if args.ranks else "client.py",
+        command=f"{TORCHRUN} --nproc-per-node {args.ranks}" if args.ranks else "python3 -u",
         train_args=" ".join(flags),
         launch_external_process=True,
         key_metric="eval_loss",
@@ -147,7 +152,7 @@ def simulate(recipe, args: argparse.Namespace) -> None:
 
     from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // args.clients, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // (args.clients * (args.ranks or 1)), 1)))
     # NVFlare starts `python3` for each trainer, and it has to be this environment's.
     os.environ["PATH"] = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
     result = recipe.trained_model(recipe.run(SimEnv(num_clients=args.clients, workspace_root=args.workspace)))

@@ -19,20 +19,23 @@ def load(name: str, lora: int | None, train_layers: int | None, result_dtype: st
     else:  # the weights come from the server
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).float()
     if train_layers:
-        _freeze_all_but_last(model, train_layers)
+        freeze_all_but_last(model, train_layers)
     if result_dtype == "bf16":
         model.register_state_dict_post_hook(_round_adapter if lora else _round_all)
     return model
 
 
-def _freeze_all_but_last(model: torch.nn.Module, layers: int) -> None:
+def layers_of(model: torch.nn.Module) -> torch.nn.ModuleList:
+    depth = model.config.num_hidden_layers
+    return next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth)
+
+
+def freeze_all_but_last(model: torch.nn.Module, layers: int) -> None:
     """Leaves the last transformer layers to train, with what follows them: the final norm and an untied head.
 
     Frozen tensors are returned like the rest: the stream sees that they have not changed, and skips them.
     """
-    depth = model.config.num_hidden_layers
-    stack = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth)
-    first = next(stack[max(depth - layers, 0)].parameters())
+    first = next(layers_of(model)[-layers:].parameters())
     reached = False
     for parameter in model.parameters():
         reached = reached or parameter is first

@@ -145,14 +145,11 @@ def statistics(model: Any, saved: Collection[str], prefix: str = "") -> dict[str
     }
 
 
-def prompt_encoder_state(adapted: Any, *, every: bool = False) -> dict[str, Any]:
-    """Returns the tensors of a network that makes the prompts, as in P-tuning. PEFT saves only what it has made.
-
-    With `every`, a plain table of prompts counts too.
-    """
+def prompt_encoder_state(adapted: Any) -> dict[str, Any]:
+    """Returns the tensors of a network that makes the prompts, as in P-tuning. PEFT saves only what it has made."""
     encoders = getattr(adapted, "prompt_encoder", None)
-    state = encoders.state_dict(prefix="prompt_encoder.", keep_vars=every) if encoders else {}
-    return dict(state) if every or len(state) > 1 else {}
+    state = encoders.state_dict(prefix="prompt_encoder.") if encoders else {}
+    return dict(state) if len(state) > 1 else {}
 
 
 def sample_base(state: Mapping[str, Any], untrained: Collection[str], travelling: Collection[str]) -> dict[str, Sample]:

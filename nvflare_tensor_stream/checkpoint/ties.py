@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,8 +18,10 @@ Ties = list[list[str]]  # the names of each tied tensor
 def ties_of(weights: Mapping[str, Any]) -> Ties:
     names: dict[Hashable, list[str]] = defaultdict(list)
     for name, value in weights.items():
-        with contextlib.suppress(PayloadError):
+        try:
             names[TensorBytes(name, value).memory() if is_tensor(value) else object()].append(name)
+        except PayloadError:  # one without plain memory, such as a sharded one
+            names[id(value)].append(name)
     return [tied for tied in names.values() if len(tied) > 1]
 
 

@@ -27,12 +27,15 @@ def sampled(tensor: Any) -> Any:
     """Returns a few short runs of a tensor's values in fp32, or None unless it is a plain tensor of floats."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.dtype not in _FLOATS or tensor.is_meta:
         return None
-    tensor, count = tensor.detach(), tensor.numel()
+    return tensor.detach().take(sample_positions(tensor.numel()).to(tensor.device)).to("cpu", torch.float32)
+
+
+def sample_positions(count: int) -> Any:
+    """Returns the indices of the sampled values in a flattened tensor."""
     if count <= _RUNS * _RUN_VALUES:
-        return tensor.flatten().to("cpu", torch.float32, copy=True)
+        return torch.arange(count)
     starts = torch.arange(1, 2 * _RUNS, 2) * ((count - _RUN_VALUES) // (2 * _RUNS))
-    positions = (starts[:, None] + torch.arange(_RUN_VALUES)).flatten()
-    return tensor.take(positions.to(tensor.device)).to("cpu", torch.float32)
+    return (starts[:, None] + torch.arange(_RUN_VALUES)).flatten()
 
 
 def samples_of(tensors: Mapping[str, Any]) -> dict[str, Sample]:

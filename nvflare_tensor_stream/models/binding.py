@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -14,9 +15,12 @@ from ..checkpoint.names import examples
 from ..checkpoint.ties import left_out, ties_of
 from ..errors import ConfigError
 from ..tensors.prefixes import Renaming, renaming
-from ..tensors.spec import is_tensor
+from ..tensors.spec import is_sharded, is_tensor
+from .boxes import held
 
 IsLocal = Callable[[str], bool]
+# For each adapted model: its state dict's keys, and PEFT's name for each that it saves. PEFT takes long to find those.
+_KEYS: weakref.WeakKeyDictionary[Any, tuple[set[str], dict[str, str]]] = weakref.WeakKeyDictionary()
 
 
 class WholeModel:
@@ -32,7 +36,7 @@ class WholeModel:
 
     def load(self, params: Mapping[str, Any], is_local: IsLocal) -> None:
         """Loads a task, which must have each of the model's tensors but the local ones, and no other."""
-        state = self.model.state_dict()
+        state = self.model.state_dict(keep_vars=True)
         keys = self._keys(state)
         ties = ties_of({name: state[key] for name, key in keys.items()})
         params = {**params, **{name: params[given] for name, given in left_out(ties, params)}}
@@ -74,14 +78,13 @@ class AdaptedModel:
 
     def unsent(self, is_sent: Callable[[str], bool]) -> dict[str, Any]:
         """Returns the model's own tensors that no result has, also those outside the part with the adapter."""
-        live = dict(self.adapted.named_parameters(remove_duplicate=False))
-        live |= self.adapted.named_buffers(remove_duplicate=False)
-        saved = self._peft_state(live)
-        sent = [*saved.values(), *prompt_encoder_state(self.adapted, every=True).values()]
-        sent += [tensor for key, tensor in live.items() if is_sent(self._prefix + key)]
-        own = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        keys, identities = self.model.state_dict().keys(), set(map(id, sent))
-        return {key: tensor for key, tensor in own.items() if key in keys and id(tensor) not in identities}
+        state = self.adapted.state_dict(keep_vars=True)
+        keys = {*self._peft_keys(state)[0].values(), *(key for key in state if key.startswith("prompt_encoder."))}
+        own = _live(self.adapted, state)
+        sent = {id(tensor) for key, tensor in own.items() if key in keys or is_sent(self._prefix + key)}
+        own = own if self.model is self.adapted else _live(self.model, self.model.state_dict())
+        distinct = {id(tensor): (key, tensor) for key, tensor in reversed(own.items()) if id(tensor) not in sent}
+        return {key: _own_part(tensor) for key, tensor in reversed(distinct.values())}
 
     def load(self, params: Mapping[str, Any], is_local: IsLocal) -> None:
         """Loads a task, which must have each of the adapter's tensors but the local ones."""
@@ -90,11 +93,12 @@ class AdaptedModel:
         saved, others = self._parts()
         lacking = [name for name in saved if name not in params and not is_local(name)]
         _check_names(params.keys() - saved.keys() - others.keys(), lacking)
-        if saved:
+        keys, made = self._peft_keys(self.adapted.state_dict(keep_vars=True)) if saved else ({}, {})
+        if made:
             tensors = {name.removeprefix(self._prefix): _tensor(params.get(name, it)) for name, it in saved.items()}
             with self._unpruned(), _naming_shapes():
                 peft.set_peft_model_state_dict(self.adapted, tensors, self.name)
-        self.load_others({name: value for name, value in params.items() if name not in saved})
+        self.load_others({keys.get(name, name): value for name, value in params.items() if name not in made})
 
     def load_others(self, params: Mapping[str, Any]) -> None:
         """Loads tensors that PEFT does not save."""
@@ -103,18 +107,33 @@ class AdaptedModel:
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the tensors that go through PEFT, and the others."""
-        state = self.adapted.state_dict()
+        state = self.adapted.state_dict(keep_vars=True)
         # Where a network makes the prompts, it is that network which the sites train.
         saved = {} if prompt_encoder_state(self.adapted) else self._peft_state(state)
-        held = set(map(id, saved.values()))
-        return saved, {self._prefix + key: tensor for key, tensor in state.items() if id(tensor) not in held}
+        identities = set(map(id, saved.values()))
+        return saved, {self._prefix + key: tensor for key, tensor in state.items() if id(tensor) not in identities}
 
     def _peft_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Returns the tensors that PEFT saves, under its names."""
+        keys, made = self._peft_keys(state)
+        return {name: state[key] for name, key in keys.items()} | made
+
+    def _peft_keys(self, state: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+        """Returns the key of each tensor that PEFT saves as it is, and the tensors that it makes to save them."""
         import peft
 
+        if (known := _KEYS.get(self.adapted)) and known[0] == state.keys():
+            return known[1], {}
+        # PEFT would gather a sharded tensor, so it is shown one without values. Tied tensors become two objects.
+        shown = {key: _stand_in(tensor) for key, tensor in state.items()}
+        key_of = {id(tensor): key for key, tensor in shown.items()}
         with self._unpruned():
-            saved = peft.get_peft_model_state_dict(self.adapted, state, self.name, save_embedding_layers=False)
-        return {self._prefix + name: tensor for name, tensor in saved.items()}
+            saved = peft.get_peft_model_state_dict(self.adapted, shown, self.name, save_embedding_layers=False)
+        keys = {self._prefix + name: key_of[id(it)] for name, it in saved.items() if id(it) in key_of}
+        made = {self._prefix + name: it for name, it in saved.items() if id(it) not in key_of}
+        if not made:
+            _KEYS[self.adapted] = set(state), keys
+        return keys, made
 
     @contextlib.contextmanager
     def _unpruned(self) -> Iterator[None]:
@@ -157,8 +176,24 @@ def _load(model: Any, params: Mapping[str, Any]) -> None:
         model.load_state_dict({key: _tensor(value) for key, value in params.items()}, strict=False)
 
 
+def _live(model: Any, keys: Collection[str]) -> dict[str, Any]:
+    """Returns the model's own tensor for each key of its state dict, where a hook may have put a copy."""
+    pairs = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+    return {key: tensor for key, tensor in pairs if key in keys}
+
+
+def _stand_in(value: Any) -> Any:
+    if is_sharded(value):
+        return torch.empty(value.shape, device="meta")
+    return value.detach() if torch.is_tensor(value) else value
+
+
+def _own_part(tensor: Any) -> Any:
+    return held(tensor).requires_grad_(tensor.requires_grad) if is_sharded(tensor) else tensor
+
+
 def _tensor(value: Any) -> Any:
-    return torch.as_tensor(value) if is_tensor(value) else value
+    return torch.as_tensor(value) if is_tensor(value) and not torch.is_tensor(value) else value
 
 
 @contextlib.contextmanager

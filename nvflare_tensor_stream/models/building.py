@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import copy
+import tempfile
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
-from ..checkpoint import adapters
+from ..checkpoint import adapters, hub
+from ..checkpoint.files import read_checkpoint
+from ..checkpoint.weights import MappedWeights
 from ..errors import ConfigError
 from ..options import is_hub_name
 from ..wire.description import Description, Source
 from .binding import bind
+from .materialising import BASES
 
+_OF_LOADING = ("device_map", "trust_remote_code", "use_kernels")
 # A config can name kernels on the Hub with these, and transformers would fetch and run them.
 _KERNELS = ("attn_implementation", "experts_implementation")
 
@@ -34,7 +40,10 @@ def build(description: Description, params: Mapping[str, Any], folder: str | Non
 
     options = {"trust_remote_code": False, **WITHOUT_KERNELS, **options}
     kind = find_class(description.model_class or "")
-    if kind is None:
+    is_empty = is_without_values(options)
+    if is_empty:
+        model = _without_values(kind, description, folder, options)
+    elif kind is None:
         model = _with_own_code(description, folder, options)
     elif description.adapter:
         model = _base(kind, description, folder, options)
@@ -48,9 +57,16 @@ def build(description: Description, params: Mapping[str, Any], folder: str | Non
         config = adapters.config_of(description.adapter, trust_remote_code=options["trust_remote_code"])
         config.base_model_name_or_path = None  # PEFT takes the model's, and warns if that is another
         model = peft.get_peft_model(model, config)
-    if description.adapter or kind is None:
+        if is_empty:
+            BASES[model] = _base_views(description, folder)
+    if (description.adapter or kind is None) and not is_empty:
         bind(model, params, is_adapter=bool(description.adapter)).load(params, lambda _: True)
     return model.eval()
+
+
+def is_without_values(options: Mapping[str, Any]) -> bool:
+    """Tells whether the site asks for a model on the meta device."""
+    return str(options.get("device_map")) == "meta"
 
 
 def location(source: Source | None, folder: str | None) -> tuple[str, dict[str, Any]]:
@@ -73,6 +89,38 @@ def _from_task(kind: Any, description: Description, params: Mapping[str, Any], o
             tensor.data = tensor.data.clone()
     model.name_or_path = model.config.name_or_path = description.source.name if description.source else ""
     return model
+
+
+def _without_values(kind: Any, description: Description, folder: str | None, options: dict[str, Any]) -> Any:
+    """Builds the model with its parameters on the meta device. Its buffers are real, since no task has all of those."""
+    from accelerate import init_empty_weights
+    from transformers import AutoConfig
+
+    if kind is None:
+        raise ConfigError(f'device_map="meta" needs one of transformers\' own classes, not {description.model_class!r}')
+    options = {name: value for name, value in options.items() if name not in _OF_LOADING}
+    if description.config is None:
+        name, where = location(description.source, folder)
+        description = replace(description, config=AutoConfig.from_pretrained(name, **where).to_dict())
+    with init_empty_weights(include_buffers=False):
+        if issubclass(kind, torch.nn.Module):
+            model = kind._from_config(**_configured(kind, description, options))  # noqa: SLF001
+        else:
+            model = kind.from_config(**_configured(kind, description, options))
+    model.tie_weights()
+    return model
+
+
+def _base_views(description: Description, folder: str | None) -> Mapping[str, Any]:
+    """Returns the tensors of an adapter's base, as views of its files."""
+    from ..checkpoint.pretrained import Choice, as_the_model_has_them
+
+    name, where = location(description.source, folder)
+    path = Path(name) if Path(name).is_dir() else hub.download(name, where["revision"], where["subfolder"])[0]
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, choice = Path(temporary, "converted"), Choice(str(description.model_class), True, {}, None)
+        saved = read_checkpoint(path, scratch, as_numpy=False, guess_head=False)
+        return MappedWeights.of(as_the_model_has_them(saved, path, choice, scratch).places)
 
 
 def _base(kind: Any, description: Description, folder: str | None, options: dict[str, Any]) -> Any:
@@ -105,8 +153,10 @@ def _with_own_code(description: Description, folder: str | None, options: dict[s
 
 def _configured(kind: Any, description: Description, options: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments for `from_pretrained`: the job's config, with those of the site's options that it has."""
+    from transformers import CONFIG_MAPPING
+
     settings = _without_kernels(copy.deepcopy(description.config))
-    config = kind.config_class.from_dict(settings)
+    config = (getattr(kind, "config_class", None) or CONFIG_MAPPING[settings["model_type"]]).from_dict(settings)
     own = {name for name in options if name in settings and not name.endswith("dtype")}
     config.update({name: options[name] for name in own})
     dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32"

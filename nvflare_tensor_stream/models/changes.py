@@ -33,8 +33,8 @@ class Fingerprint:
             return now is None or torch.equal(now, self._sample) or not is_rounding_of(now, self._sample)
         if self._sample is None or (now := sampled(tensor)) is None:
             return tensor.shape != self._layout[1]
-        if now.shape != self._sample.shape:
-            return True
+        if now.shape != self._sample.shape or torch.equal(now, self._sample):
+            return now.shape != self._sample.shape
         # Merging an adapter into a frozen matrix and taking it out again leaves errors of the last place.
         most = 4 * torch.finfo(tensor.dtype).eps * self._sample.norm()
         return not is_rounding_of(now, self._sample) and bool((now - self._sample).norm() > most)

@@ -15,10 +15,12 @@ import torch
 from ..checkpoint import adapters
 from ..checkpoint.modules import is_of_transformers, own_names
 from ..checkpoint.names import examples
-from ..checkpoint.traits import base_name, is_for_training, is_rounding_of, sampled
+from ..checkpoint.traits import base_name, is_for_training, is_rounding_of, sample_positions, sampled
 from ..errors import ConfigError
+from ..tensors.spec import is_sharded
 from ..wire.description import Description
 from .binding import AdaptedModel, Binding
+from .boxes import Box, held
 
 _FIX = "Take the model from client.load_model(), or give the job and the trainer the same"
 # Settings of transformers that say where a model came from, how it is run or what it returns, and not what it computes.
@@ -123,14 +125,28 @@ def _compare_base(base: Any, description: Description) -> str | None:
         return "the server does not have the adapter's base"
     state = base.state_dict()
     own = {base_name(name): state[key] for name, key in own_names(base, state).items()}
-    found = {name: values for name in description.base if (values := sampled(own.get(name))) is not None}
     wanted = {name: torch.tensor(np.frombuffer(it.values, np.float32)) for name, it in description.base.items()}
     # A quantiser may pack a matrix into floats of another shape.
-    found = {name: it for name, it in found.items() if own[name].numel() == np.prod(description.base[name].shape)}
-    if others := [name for name, values in found.items() if not is_rounding_of(values, wanted[name])]:
+    alike = (name for name, it in description.base.items() if getattr(own.get(name), "shape", None) == it.shape)
+    found = {name: pair for name in alike if (pair := _sampled_here(own[name], wanted[name]))}
+    if others := [name for name, pair in found.items() if not is_rounding_of(*pair)]:
         source = description.source
         which = f", {source.name}" + (f" at the commit {source.commit}" if source.commit else "") if source else ""
         raise ConfigError(
             f"the trainer's base is not the job's{which}: the values of {examples(others)} differ. {_FIX}"
         )
     return None if found else "none of its base's tensors is in a form that can be compared"
+
+
+def _sampled_here(tensor: Any, wanted: Any) -> tuple[Any, Any] | None:
+    """Returns those of a tensor's sampled values that this rank holds, and the same of the wanted ones."""
+    if not is_sharded(tensor):
+        return None if (values := sampled(tensor)) is None else (values, wanted)
+    box, own = Box.of(tensor), held(tensor)
+    if sampled(own) is None or not box.count:
+        return None
+    index = torch.stack(torch.unravel_index(sample_positions(tensor.numel()), tensor.shape), 1) - torch.tensor(
+        box.starts
+    )
+    is_here = ((index >= 0) & (index < torch.tensor(box.shape))).all(1)
+    return own[tuple(index[is_here].T.to(own.device))].float().cpu(), wanted[is_here]

@@ -39,6 +39,7 @@ _SITE_RATE, _RESULT_RATE, _SAVE_RATE = 0.5e9, 1.5e9, 0.5e9
 _PLAIN_RATE, _PLAIN_SLEEPS = 0.3e9, 2.5
 
 _SERVER_BYTES, _BYTES_A_SITE, _SITE_BYTES = 225 * _MIB, 10 * _MIB, 300 * _MIB
+_BYTES_A_RANK = 32 * _MIB  # for the piece that it moves
 _CODEC_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # for their imports
 # Copies of the model in the server's memory with NVFlare's own aggregator: in all, and for each site.
 _STOCK_COPIES, _PLAIN_COPIES_A_SITE = 4, (0.5, 2.5, 3.6)
@@ -64,6 +65,7 @@ class Job:
     fp32_results: bool = False  # the trainers return a 16-bit model in fp32
     best_model: bool | None = None  # the server keeps one. If that is not known, it is the top of a range
     carries_its_start: bool = False  # the job may have its checkpoint packed into it
+    ranks: int = 1  # the processes over which a site shards the model
 
     @property
     def site_rate(self) -> float:
@@ -133,6 +135,11 @@ def recommended(job: Job) -> str:
 def stock_server_bytes(job: Job) -> float:
     """The memory of a server that streams, but has NVFlare's own aggregator and persistor."""
     return _SERVER_BYTES + _STOCK_COPIES * job.model.named_bytes
+
+
+def rank_bytes(job: Job) -> float:
+    """Returns one rank's share of the model's weights, or of its base's."""
+    return max(job.model.nbytes, job.model.start_bytes * job.new_adapter) / job.ranks
 
 
 def resume_folder_bytes(job: Job) -> float:
@@ -215,7 +222,8 @@ def _server_state(job: Job) -> float:
 def _room(job: Job, codec: str, case: int) -> tuple[float, float, float, float]:
     memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _CODEC_BYTES * (codec != RAW)
     memory += _TRANSFORMERS_BYTES * job.model.of_transformers
-    return memory, _on_disk(job, _server_disk(job, codec, case)), _SITE_BYTES, _on_disk(job, _site_disk(job))
+    site = _SITE_BYTES + (job.ranks > 1) * job.ranks * _BYTES_A_RANK
+    return memory, _on_disk(job, _server_disk(job, codec, case)), site, _on_disk(job, _site_disk(job))
 
 
 def _server_disk(job: Job, codec: str, case: int) -> float:
@@ -233,7 +241,7 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
 def _site_disk(job: Job) -> float:
     """Returns the bytes of a site's copy of the model, what it fetches ahead, and an external trainer's result."""
     model = job.model
-    result = job.external * job.widening * model.nbytes * (job.trained if job.widening == 1 else 1)
+    result = job.external * job.widening * model.nbytes * (job.trained if job.widening == job.ranks == 1 else 1)
     return (1 + job.trained) * model.named_bytes + result
 
 
@@ -242,4 +250,4 @@ def _plain_room(job: Job, case: int) -> tuple[float, float, float, float]:
     server = _SERVER_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.widening * job.sites) * nbytes
     server += _TRANSFORMERS_BYTES * job.model.of_transformers
     disk = _on_disk(job, job.saved_models(case) * job.model.named_bytes)
-    return server, disk, _SITE_BYTES + _PLAIN_SITE_COPIES[case] * nbytes, 0
+    return server, disk, _SITE_BYTES + (_PLAIN_SITE_COPIES[case] + (job.ranks > 1)) * nbytes, 0  # rank 0 gathers one

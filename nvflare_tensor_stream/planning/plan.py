@@ -38,6 +38,7 @@ class Plan:
             "codecs": {codec: figures(codec) for codec in _WAYS},
             "recommended": costs.recommended(self.job),
             "lines": self.lines(),
+            "rank_bytes": round(costs.rank_bytes(self.job)),
             "resume_folder_bytes": round(costs.resume_folder_bytes(self.job)),
             "server_pod_bytes": {codec: round(costs.server_pod_bytes(self.job, codec)) for codec in CODECS},
             "assumptions": list(self.assumptions()),
@@ -81,6 +82,7 @@ class Plan:
         arguments = {"model": self.source, "min_clients": job.sites, "num_rounds": job.rounds}
         arguments |= {"train_script": "client.py", "codec": codec, "dtype": self.dtype, "optimizer": job.optimizer}
         arguments |= {"lora": self.lora and self.lora.settings(), "launch_external_process": job.external}
+        arguments |= {"command": job.ranks > 1 and f"torchrun --standalone --nproc-per-node {job.ranks}"}
         written = (f"{name}={_literal(value)}" for name, value in arguments.items() if value)
         return [line, f"recipe = StreamingFedAvgRecipe({', '.join(written)})"]
 
@@ -113,6 +115,11 @@ class Plan:
             yield f"The trainers return the model in {job.model.dtype}. In fp32 it takes more (--fp32-results)."
         if not job.external:
             yield "Each trainer runs in NVFlare's job process. A process of its own needs more disk (--external)."
+        if job.ranks > 1:
+            yield (
+                f"Each of a site's {job.ranks} ranks holds {size(costs.rank_bytes(job))} of the weights, and its share "
+                "of the gradients and the optimiser. They call client.receive and client.send."
+            )
         yield "A site's memory is what it needs beside its trainer's own model, optimiser and data."
         yield (
             "The server uses StreamingFedAvgRecipe or DiskAggregator. With NVFlare's own aggregator it needs about "

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 TORCH, NUMPY, SCALAR = "torch", "numpy", "scalar"
 MAX_DTYPE_CHARS = 1024
 WEIGHTS_PREFIX = "DXO/data/"
+SHARDED = (
+    "a DTensor, of which this rank has only a shard; on every rank, call receive(model) and send(model, ...) of "
+    "nvflare_tensor_stream.client"
+)
 
 _NUMPY_TYPES = (np.ndarray, np.number, np.bool_)
 _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
@@ -137,6 +141,11 @@ def is_torch(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_sharded(value: Any) -> bool:
+    """Tells whether a value is a `DTensor`."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
 def widened(value: Any) -> Any:
     """A tensor of a float dtype that NumPy lacks, in fp32. Anything else as it is."""
     narrow = is_torch(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
@@ -204,6 +213,8 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 def _torch_problem(tensor: torch.Tensor) -> str | None:
     import torch
 
+    if is_sharded(tensor):
+        return SHARDED
     if tensor.is_nested:
         return "a nested tensor; send its parts as a list"
     if tensor.layout != torch.strided:

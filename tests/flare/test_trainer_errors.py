@@ -48,7 +48,7 @@ def told(make, caplog, tmp_path):  # noqa: F811
     [
         (IN_PROCESS, TRACEBACK[-1]),
         ([*printed(["loss 0.5", *TRACEBACK, "bye"]), EXITED], TRACEBACK[-1]),
-        ([*printed([*(f"[rank0]: {line}" for line in TRACEBACK), *TORCHRUN]), EXITED], TRACEBACK[-1]),
+        ([*printed([*(f"[rank0]: {line}" for line in TRACEBACK), *TORCHRUN]), EXITED], f"on rank 0, {TRACEBACK[-1]}"),
         ([*printed(["loss 0.5"]), EXITED], "trainer process group exited (rc=-9)"),
     ],
     ids=["in process", "external", "torchrun", "killed"],

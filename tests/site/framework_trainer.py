@@ -24,12 +24,20 @@ def note_place(optimizer, step):
     torch.save((optimizer.param_groups[0]["lr"], step), folder / f"{framework}-{rank}-place.pt")
 
 
+def note_mapped():
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "tensor_stream_store" in line]
+    (folder / f"mapped-{rank}.txt").write_text(str(len(mapped)))
+
+
 def hugging_face():
     import nvflare.client.hf as flare
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Saving(TrainerCallback):
         on_step_begin = on_step_end = staticmethod(save)
+
+        def on_train_begin(self, *_, **__):
+            note_mapped()
 
         def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
             note_place(optimizer, state.global_step)

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--training-time", metavar="TIME", type=duration, default=0.0, help="of a round, such as 90s or 10min")
     add("--optimizer", type=str.lower, choices=("sgd", "adam", "adagrad"), help="the server's; sgd has momentum")
     add("--external", action="store_true", help="each trainer is a process of its own, as under torchrun")
+    add("--ranks", metavar="N", type=positive, default=1, help="shard each site's model over this many processes")
     add("--fp32-results", action="store_true", help="the trainers return a 16-bit model in fp32")
     add("--cached", action=switch, help="whether the sites have the model already (default: only a Hub model)")
     add("--best-model", action=switch, help="whether the server keeps a best model (default: show both)")
@@ -66,11 +67,12 @@ def make_plan(args: argparse.Namespace) -> Plan:
         args.training_time,
         new_adapter=bool(lora),
         cached=not lora and (kind == HUB if args.cached is None else args.cached),
-        external=args.external,
+        external=args.external or args.ranks > 1,
         optimizer=args.optimizer,
         fp32_results=args.fp32_results,
         best_model=args.best_model,
         carries_its_start=kind == PATH,
+        ranks=args.ranks,
     )
     return Plan(job, args.model, kind, args.dtype, lora)
 

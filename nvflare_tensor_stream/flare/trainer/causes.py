@@ -9,18 +9,21 @@ import builtins
 import logging
 import re
 import sys
+from collections import defaultdict
 from typing import NamedTuple
 
 from nvflare.security.logging import is_secure
 
-from ...errors import ConfigError, PayloadError, TensorStreamError
+from ...errors import ConfigError, PayloadError, RankError, TensorStreamError
 from ...system.tracebacks import TRACEBACK, TracebackReader
 
-_PREFIX = re.compile(r"^(\[identity=[^\]]*\]: |\[rank\d+\]: )")
+_PREFIX = re.compile(r"^\[identity=[^\]]*\]: ")
+_RANK = re.compile(r"(?:\[rank(\d+)\]: ?)?(.*)", re.DOTALL)  # torch puts it before each line of a rank's traceback
+_RANK_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")  # torchrun's, for the first to end
 _RUNNERS = ("ClientAPIExecutor", "ClientRunner", "TaskScriptRunner")
 _EXIT = re.compile(r"trainer process group exited \(rc=-?\d+\)")
 _TYPE = re.compile(r"(?:[\w<>]+\.)*(\w+)(?=:|$)", re.ASCII)
-_OUR_REFUSAL = f"{ConfigError.__module__}.{ConfigError.__name__}"
+_IN_OUR_WORDS = tuple(f"{kind.__module__}.{kind.__name__}" for kind in (ConfigError, RankError))
 
 
 class Cause(NamedTuple):
@@ -29,6 +32,7 @@ class Cause(NamedTuple):
     kind: str  # the error's type
     text: str
     is_safe: bool  # the text is in our own words, and quotes nothing that the trainer or a filter made
+    rank: str | None = None  # of a trainer with several processes
 
     @classmethod
     def of(cls, error: Exception) -> Cause:
@@ -43,7 +47,8 @@ class Cause(NamedTuple):
 
     def told(self, *, send_text: bool) -> str:
         """Returns what may leave the site. `send_text` is the site's setting `send_error_text`."""
-        return self.text if (send_text or self.is_safe) and not is_secure() else f"{self.kind}; see its log"
+        text = self.text if (send_text or self.is_safe) and not is_secure() else f"{self.kind}; see its log"
+        return text if self.rank is None or self.kind == RankError.__name__ else f"on rank {self.rank}, {text}"
 
 
 class TrainerErrors(logging.Handler):
@@ -53,14 +58,13 @@ class TrainerErrors(logging.Handler):
         super().__init__()
         self._exception: Cause | None = None
         self._error: Cause | None = None  # one without a traceback
-        self._output = TracebackReader()
+        self._output: dict[str | None, TracebackReader] = defaultdict(TracebackReader)  # by rank
+        self._of_ranks: dict[str, Cause] = {}  # in the order in which they failed
         logging.getLogger("nvflare").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.endswith("ExternalProcessBackend"):  # it logs a trainer's output a line at a time
-            line = _PREFIX.sub("", record.getMessage())
-            if (traceback := self._output.read(line)) and "ChildFailedError" not in line:  # that is torchrun's
-                self._exception = _cause_in(traceback)
+            self._read(_PREFIX.sub("", record.getMessage()))
         elif record.levelno >= logging.ERROR and record.name.endswith(_RUNNERS):
             message = _PREFIX.sub("", self.format(record))
             if TRACEBACK in message:
@@ -69,9 +73,22 @@ class TrainerErrors(logging.Handler):
             text = exited[0] if exited else message.partition("\n")[0]
             self._error = self._error or Cause("an error", text, bool(exited))
 
+    def _read(self, output: str) -> None:
+        rank, line = _RANK.findall(output)[0]
+        if (traceback := self._output[rank].read(line)) and "ChildFailedError" not in line:  # that is torchrun's
+            if rank:
+                self._of_ranks.setdefault(rank, _cause_in(traceback)._replace(rank=rank))
+            else:
+                self._exception = _cause_in(traceback)
+        elif (ended := _RANK_EXIT.search(line)) and ended[2] not in self._of_ranks and not self._exception:
+            # It left no traceback, and the others' errors are only what followed from its end.
+            cause = Cause("an error", f"the process ended (rc={ended[1]})", True, ended[2])
+            self._of_ranks = {ended[2]: cause}
+
     def take(self) -> Cause | None:
         """Returns what went wrong since the last call."""
-        found, self._exception, self._error = self._exception or self._error, None, None
+        first = min(self._of_ranks.values(), key=lambda cause: cause.kind == RankError.__name__, default=None)
+        found, self._exception, self._error, self._of_ranks = first or self._exception or self._error, None, None, {}
         return found
 
     def close(self) -> None:
@@ -101,6 +118,6 @@ def _cause_in(traceback: str) -> Cause:
         or isinstance(getattr(builtins, found[1], None), type)
         or re.search(rf"^ +.*\braise (\w+\.)*{found[1]}\b", traceback, re.MULTILINE)
     ):
-        is_ours = found[0] == _OUR_REFUSAL
+        is_ours = found[0] in _IN_OUR_WORDS
         return Cause(found[1], last[found.start(1) :], True) if is_ours else Cause(found[0], last, False)
     return Cause("an error", last, False)

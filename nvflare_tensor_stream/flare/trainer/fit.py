@@ -25,11 +25,12 @@ from ... import PACKAGE
 from ...checkpoint.ties import left_out, ties_of
 from ...errors import ConfigError
 from ...tensors.prefixes import Renaming, renaming
+from ...tensors.spec import SHARDED, is_sharded
 from ...wire.description import Description
 from ...wire.message import decode, encode
 from ..messages.envelope import MODEL_KEY
 from ..patches import frameworks
-from . import catching_up
+from . import by_reference, catching_up
 from .local_tensors import Briefing, Remarks, local_matcher
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class TrainerFit:
     def __init__(self) -> None:
         self.description: Description | None = None  # None in a job that does not stream
         self.is_local: Callable[[str], bool] = lambda _: False
-        self._briefing: Briefing | None = None
+        self.briefing: Briefing | None = None
         self._local: tuple[str, ...] = ()  # the script's own patterns
         self._task: FLModel | None = None
         self._watches: list[Watch] = []  # of the models that the current task was loaded into
@@ -60,10 +61,25 @@ class TrainerFit:
         if task is not self._task:
             self._task, self._watches = task, []
         if packed := (task.meta or {}).pop(MODEL_KEY, None):
-            self._briefing = briefing = decode(packed, Briefing, "the model's description")
-            self.description, self.is_local = briefing.description, local_matcher(briefing.description, self._local)
+            self._brief(decode(packed, Briefing, "the model's description"))
         is_patchable = frameworks.HF_API in sys.modules and frameworks.HUGGING_FACE.is_available(None)
         return self.renamed(task, frameworks.hugging_face_state) if is_patchable else task
+
+    def adopt(self, task: FLModel, briefing: Briefing | None) -> None:
+        """Takes on another rank the task that rank 0 has received."""
+        self._task, self._watches = task, []
+        if briefing:
+            self._brief(briefing)
+
+    def end_task(self) -> None:
+        """Checks on another rank what `returned` checks on rank 0."""
+        watches, self._task, self._watches = self._watches, None, []
+        for watch in watches:
+            watch.check_base()
+
+    def _brief(self, briefing: Briefing) -> None:
+        self.briefing, self.description = briefing, briefing.description
+        self.is_local = local_matcher(briefing.description, self._local)
 
     def renamed(self, task: FLModel, own_state: Callable[[], Mapping[str, Any]]) -> FLModel:
         """Returns a task under the names of a patched trainer's model. `own_state` is empty until there is one."""
@@ -83,16 +99,16 @@ class TrainerFit:
 
     def keep_local(self, patterns: Sequence[str]) -> None:
         """Adds the script's own patterns of local tensors to the job's."""
-        if patterns and not self._briefing:
+        if patterns and not self.briefing:
             raise ConfigError("local needs a job with streaming, which keeps those tensors at the site")
-        if patterns and self._briefing and self._briefing.lost:
-            raise ConfigError(self._briefing.lost)
+        if patterns and self.briefing and self.briefing.lost:
+            raise ConfigError(self.briefing.lost)
         self._local = tuple(patterns)
         self.is_local = local_matcher(self.description or Description(), self._local)
 
     def meet(self, model: Any) -> None:
         """Compares the model that is about to get the task with the job's, and starts to watch it."""
-        description, names = self.description, self._params().keys()
+        description, names = self.description, self.task_params().keys()
         if not (description and names) or any(_holds(each.binding.model, model) for each in self._watches):
             return
         from ...models.binding import bind
@@ -115,7 +131,7 @@ class TrainerFit:
 
     def note_loading(self, module: Any, state: Any) -> None:
         """Meets a module if it is the task that a script is loading into it."""
-        if not (self.description and (names := self._params().keys()) and isinstance(state, Mapping)):
+        if not (self.description and (names := self.task_params().keys()) and isinstance(state, Mapping)):
             return
         if any(_holds(each.binding.model, module) for each in self._watches):
             return
@@ -131,12 +147,14 @@ class TrainerFit:
 
     def returned(self, result: FLModel) -> FLModel:
         """Returns a result as the site's job process is to get it."""
+        for name in (name for name, value in _params_of(result).items() if is_sharded(value)):
+            raise ConfigError(f"cannot send {name!r}: it is {SHARDED}")
         if isinstance(params := result.params, dict) and (self._renaming != _SAME or self._ties):
             back = self._renaming.back()
             result = _with(result, params={back.apply(name): params[name] for name in params if name not in self._ties})
         if self.description is None:
             return result
-        task, watches, withheld = self._params(), self._watches, []
+        task, watches, withheld = self.task_params(), self._watches, []
         self._task, self._watches = None, []
         # A script may also load the task into a model that it does not train, such as FedProx's reference.
         watch = watches[0] if len(watches) == 1 else max(watches, key=lambda it: it.is_trained(task), default=None)
@@ -148,8 +166,8 @@ class TrainerFit:
         remarks = Remarks(unchecked, self._local, tuple(withheld))
         return _with(result, meta={**(result.meta or {}), MODEL_KEY: encode(remarks)})
 
-    def _params(self) -> Mapping[str, Any]:
-        return self._task.params if self._task and isinstance(self._task.params, dict) else {}
+    def task_params(self) -> Mapping[str, Any]:
+        return _params_of(self._task)
 
 
 FIT = TrainerFit()
@@ -180,6 +198,7 @@ def _hook_torch(torch: Any) -> None:
         return stock(module, state_dict, *args, **kwargs)
 
     torch.nn.Module.load_state_dict = load_state_dict
+    by_reference.install(torch.distributed, lambda: FIT.task_params())
 
 
 def _hook_hugging_face(api: Any) -> None:
@@ -208,6 +227,10 @@ def _hook_lightning(api: Any) -> None:
 
     if frameworks.LIGHTNING.is_available(api):
         frameworks.before_lightning_load(api, fitted)
+
+
+def _params_of(model: FLModel | None) -> Mapping[str, Any]:
+    return model.params if model and isinstance(model.params, dict) else {}
 
 
 def _holds(model: Any, part: Any) -> bool:

@@ -1,7 +1,11 @@
-"""The state behind the functions of `nvflare_tensor_stream.client`."""
+"""The state behind the functions of `nvflare_tensor_stream.client`.
+
+Every rank of a trainer runs all of this. Only rank 0 talks to NVFlare, and it tells the others of each task.
+"""
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 import tempfile
@@ -11,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvflare.app_common.abstract.fl_model import FLModel, MetaKey
+from nvflare.app_common.abstract.fl_model import FLModel, MetaKey, ParamsType
 from nvflare.client import api as flare
 from nvflare.client.config import ConfigKey, TransferType
 
@@ -19,14 +23,18 @@ from ...checkpoint.converted import put_all
 from ...checkpoint.names import examples
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError
-from ...models import building
+from ...models import building, scattering
 from ...models.binding import Binding, bind
+from ...models.gathering import gather
+from ...models.materialising import materialise
+from ...models.ranks import Ranks
 from ...options import matcher, patterns
-from ...tensors.spec import is_tensor
+from ...tensors.spec import is_sharded, is_tensor
 from ...wire.description import Description
 from ..messages.envelope import ADAPTER_KEY
 from ..patches import frameworks
 from . import fit
+from .handover import trainer_side
 
 
 class Task(FLModel):
@@ -46,18 +54,25 @@ class Session:
     """One trainer's use of the Client API."""
 
     def __init__(self) -> None:
+        self._ranks = Ranks()
+        self._site: str | None = None
         self._task: Task | None = None
         self._last: tuple[Binding, set[str]] | None = None  # the model and the names of the last training result
         self._trained: dict[str, Any] | None = None  # that result, once an evaluation has replaced it in the model
 
     def site_name(self) -> str:
-        _start()
-        return str(flare.get_site_name())
+        """Returns the site's name. The first call connects to NVFlare, and to the other ranks."""
+        if self._site is None:
+            self._ranks.join()
+            self._site = self._ranks.first(_connect)
+        return self._site
 
     def load_model(self, folder: str | None, options: dict[str, Any]) -> Any:
-        task = self._first_task()
+        params = self._first_task().params or {}
+        if not building.is_without_values(options):
+            params = scattering.completed(params, self._ranks)
         with fit.FIT.ignoring_loads():
-            return building.build(fit.FIT.description or Description(), task.params or {}, folder, options)
+            return building.build(fit.FIT.description or Description(), params, folder, options)
 
     def load_processor(self, folder: str | None, options: dict[str, Any]) -> Any:
         self._first_task()
@@ -70,23 +85,17 @@ class Session:
         return AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **where, **options})
 
     def receive(self, model: Any, local: Sequence[str]) -> Task | None:
-        if (given := self._next_task()) is None:
+        if (task := self._next_task()) is None:
             return None
-        if self._task and self._task.params is given.params:
-            raise ConfigError("receive was called twice; answer each task with send")
-        task = Task(given, flare.get_task_name(), is_training=not flare.is_evaluate())
-        params, is_adapter = task.params or {}, ADAPTER_KEY in task.meta
-        binding = bind(model, params, is_adapter=is_adapter)
-        if local := patterns("local", local):
-            names = binding.state().keys()
-            if unmatched := [pattern for pattern in local if not any(map(matcher([pattern]), names))]:
-                raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
-        fit.FIT.keep_local(local)
+        params, found = task.params or {}, []
         if not task.is_training and self._last and self._trained is None:
-            self._trained = _on_disk(self._state(*self._last))
-        fit.FIT.meet(model)
+            self._trained = self._whole(self._state(*self._last), on_disk=True)
+        self._ranks.each(lambda: found.append(self._prepare(model, task, patterns("local", local))))
+        binding = found[0]
+        if self._ranks.size > 1 or any(map(is_sharded, model.parameters())):
+            params = self._scatter(binding, params)
         if params:  # a job without a first model starts from the sites' own
-            binding.load(params, fit.FIT.is_local)
+            self._ranks.each(lambda: binding.load(params, fit.FIT.is_local))
         self._task = task
         return task
 
@@ -95,57 +104,121 @@ class Session:
             raise ConfigError("send answers a task, so call receive first")
         weight, metrics = _weight(num_examples), _numbers(metrics)
         result = FLModel(metrics=metrics or {}, meta={MetaKey.NUM_STEPS_CURRENT_ROUND: weight})
+        self._ranks.each(lambda: fit.FIT.end_task() if self._ranks.rank else None)
         if task.is_training:
             binding = bind(model, task.params or {}, is_adapter=ADAPTER_KEY in task.meta)
             self._last, self._trained = (binding, set(task.params or binding.state())), None
-            params = _as_exchanged(self._state(*self._last), task)
-            result = FLModel(params=params, metrics=metrics, meta=result.meta, current_round=task.current_round)
+            kind, params = self._result(self._state(*self._last), task.params or {})
+            result = FLModel(kind, params, metrics=metrics, meta=result.meta, current_round=task.current_round)
         self._task = task.params = None  # the script's variable must not keep the task's files
-        flare.send(result)
+        self._answer(result)
 
-    def _first_task(self) -> FLModel:
+    def _prepare(self, model: Any, task: Task, local: Sequence[str]) -> Binding:
+        """Checks a model and makes it ready for a task."""
+        if self._task and self._task.params is task.params:
+            raise ConfigError("receive was called twice; answer each task with send")
+        binding = bind(model, task.params or {}, is_adapter=ADAPTER_KEY in task.meta)
+        names = binding.state().keys() if local else ()
+        if unmatched := [pattern for pattern in local if not any(map(matcher([pattern]), names))]:
+            raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
+        fit.FIT.keep_local(local)
+        materialise(binding, task.params or {})
+        fit.FIT.meet(model)
+        return binding
+
+    def _scatter(self, binding: Binding, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies this rank's part of the task into the model. Returns the params with the model's own tensors."""
+        state = binding.state()
+        targets = {name: state[name] for name in params if torch.is_tensor(state.get(name)) and is_tensor(params[name])}
+        scattering.fill(targets, params, self._ranks)
+        return {**params, **targets}
+
+    def _first_task(self) -> Task:
         if (task := self._next_task()) is None:
             sys.exit(0)  # the job has ended without a task for this site
         return task
 
-    def _next_task(self) -> FLModel | None:
+    def _next_task(self) -> Task | None:
         """Returns the next task that has a model to train or to measure, and answers the others."""
-        _start()
-        while flare.is_running() and (task := flare.receive()):
-            if flare.is_submit_model():
-                # A site that has not trained has no model of its own, and submits an empty one.
-                trained = self._trained or (self._state(*self._last) if self._last else {})
-                flare.send(FLModel(params={name: _on_host(value) for name, value in trained.items()}))
-            elif flare.is_evaluate() and not task.params:
-                flare.send(FLModel(metrics={}))
-            else:
+        self.site_name()
+        while task := self._any_task():
+            if task.params or task.is_training:
                 return task
+            if self._ranks.first(flare.is_submit_model):
+                # A site that has not trained has no model of its own, and submits an empty one.
+                if (trained := self._trained) is None:
+                    trained = self._whole(self._state(*self._last)) if self._last else {}
+                self._answer(FLModel(params={name: _on_host(value) for name, value in trained.items()}))
+            else:
+                self._answer(FLModel(metrics={}))
         return None
+
+    def _answer(self, result: FLModel) -> None:
+        self._ranks.first(lambda: flare.send(result))
+
+    def _any_task(self) -> Task | None:
+        """Waits for a task on rank 0, and returns it on every rank."""
+        if self._ranks.size == 1:
+            return _waiting_task()
+        own = []
+
+        def tell() -> tuple[Task, Any] | None:
+            own.append(task := _waiting_task())
+            if task is None:
+                return None
+            (told := copy.copy(task)).params = scattering.listed(task.params or {})
+            return told, fit.FIT.briefing
+
+        if (heard := self._ranks.first(tell)) is None or self._ranks.rank == 0:
+            return own[0] if own else None
+        task, briefing = heard
+        task.params = scattering.opened(task.params)
+        fit.FIT.adopt(task, briefing)
+        return task
 
     def _state(self, binding: Binding, names: set[str]) -> dict[str, Any]:
         """Returns the tensors that the job exchanges, and the local ones, which the site's job process keeps."""
-        state = binding.state()
-        wanted = (name for name in state if name in names or fit.FIT.is_local(name))
-        return {name: state[name].detach() if torch.is_tensor(state[name]) else state[name] for name in wanted}
+        return {name: value for name, value in binding.state().items() if name in names or fit.FIT.is_local(name)}
+
+    def _whole(self, state: dict[str, Any], minus: Mapping[str, Any] = {}, *, on_disk: bool = False) -> dict[str, Any]:
+        """Returns a state on rank 0, with no shards. With `on_disk` it is a copy that takes no memory."""
+        whole = gather(state, self._ranks, trainer_side.allocate, minus) if any(map(is_sharded, state.values())) else {}
+        if self._ranks.rank:
+            return {}
+        plain = {name: it.detach() if torch.is_tensor(it) else it for name, it in state.items() if name not in whole}
+        plain |= {name: _on_host(plain[name]) - torch.as_tensor(minus[name]) for name in plain if name in minus}
+        whole |= _on_disk(plain) if on_disk else plain
+        return {name: whole[name] for name in state}
+
+    def _result(self, state: dict[str, Any], task: Mapping[str, Any]) -> tuple[ParamsType, dict[str, Any]]:
+        """Returns a result's kind and its tensors, in the task's form. They may stay on a GPU."""
+        is_difference = self._ranks.first(_sends_differences)
+        if is_difference:  # NVFlare would subtract whole tensors, in memory
+            state = {name: value for name, value in state.items() if name in task}
+        params = self._whole(state, task if is_difference else {})
+        params |= {name: it.numpy(force=True) for name, it in params.items() if isinstance(task.get(name), np.ndarray)}
+        return ParamsType.DIFF if is_difference else ParamsType.FULL, params
 
 
-def _start() -> None:
+def _connect() -> str:
+    """Starts the Client API unless the script has, and returns the site's name."""
     try:
         flare.get_context()
     except RuntimeError:
-        flare.init()
+        flare.init(0)
     if frameworks.EXTERNAL.partition(":")[0] in sys.modules:  # the job may not have launched this trainer
         fit.install(frameworks.EXTERNAL)
+    return str(flare.get_site_name())
 
 
-def _as_exchanged(params: dict[str, Any], task: Task) -> dict[str, Any]:
-    """Returns the tensors in the task's form. They may stay on a GPU, unless NVFlare is to subtract the task."""
-    given = task.params or {}
-    if flare.get_config().get(ConfigKey.TASK_EXCHANGE, {}).get(ConfigKey.TRANSFER_TYPE) == TransferType.DIFF:
-        params = {name: _on_host(value) for name, value in params.items()}
-    return {
-        name: it.numpy(force=True) if isinstance(given.get(name), np.ndarray) else it for name, it in params.items()
-    }
+def _waiting_task() -> Task | None:
+    if not (flare.is_running() and (given := flare.receive())):
+        return None
+    return Task(given, flare.get_task_name(), is_training=not (flare.is_evaluate() or flare.is_submit_model()))
+
+
+def _sends_differences() -> bool:
+    return bool(flare.get_config().get(ConfigKey.TASK_EXCHANGE, {}).get(ConfigKey.TRANSFER_TYPE) == TransferType.DIFF)
 
 
 def _on_host(value: Any) -> Any:

@@ -37,7 +37,7 @@ def put_in_files(
 
     The files named in `spare` are written over, which is faster than making new ones, or else deleted.
     """
-    distinct, space = list(manifest.distinct), Space(folder, Use.KEPT)
+    distinct = list(manifest.distinct)
     found = extents_behind([tensors[index].flat for index in distinct], folder)
     extents = {index: extent for index, extent in zip(distinct, found, strict=True) if extent}
     unwritten = [index for index in distinct if index not in extents]
@@ -49,14 +49,19 @@ def put_in_files(
 
     with folder.needing(sum(tensors[index].nbytes for index in unwritten)):
         in_use = {extent.file.name for extent in extents.values()}
-        spare = [name for name in spare if name not in in_use]
-        extents.update(_reused({index: tensors[index].nbytes for index in unwritten}, spare, folder))
-        homeless = {index: tensors[index].nbytes for index in unwritten if index not in extents}
-        folder.check_room(sum(homeless.values()))
-        extents.update((index, space.take_aligned(nbytes)) for index, nbytes in homeless.items())
+        sizes = {index: tensors[index].nbytes for index in unwritten}
+        extents |= allocate(sizes, folder, [name for name in spare if name not in in_use])
         for _ in workers.map(write, unwritten, lambda index: tensors[index].nbytes):
             pass
     return extents
+
+
+def allocate(sizes: dict[int, int], folder: Folder, spare: Sequence[str]) -> dict[int, Extent]:
+    """Returns a place of each size, in one of the `spare` files or else in a new one."""
+    extents, space = _reused(sizes, spare, folder), Space(folder, Use.KEPT)
+    homeless = {index: nbytes for index, nbytes in sizes.items() if index not in extents}
+    folder.check_room(sum(homeless.values()))
+    return extents | {index: space.take_aligned(nbytes) for index, nbytes in homeless.items()}
 
 
 def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict[int, Extent]:

@@ -27,6 +27,7 @@ from ...messages.envelope import HANDOVER, content_of
 from ...messages.payload import join, split
 from ...patches import conversion, frameworks, trainer
 from .. import fit
+from .references import allocate as allocate_in
 from .references import put_in_files, references, resolve, with_content
 
 _REPLY_SECONDS = 10.0
@@ -35,8 +36,12 @@ _REPLY_SECONDS = 10.0
 def install() -> None:
     fit.install(frameworks.EXTERNAL)
     if trainer.IN_TRAINER.is_available(None):
-        side = TrainerSide()
-        trainer.intercept(side, side.introduce)
+        trainer.intercept(_SIDE, _SIDE.introduce)
+
+
+def allocate(sizes: dict[int, int]) -> dict[int, Extent] | None:
+    """Returns places for the current task's result, or None if it does not go through files."""
+    return _SIDE.allocate(sizes)
 
 
 class _JobsFolder(Folder):
@@ -65,6 +70,14 @@ class TrainerSide:
         if HANDOVER in shareable:
             shareable = with_content(shareable, self._task(*resolve(shareable, self._folder)))
         return FLModelUtils.from_shareable(shareable)
+
+    def allocate(self, sizes: dict[int, int]) -> dict[int, Extent] | None:
+        if self._header is None:
+            return None
+        spare, self._header["spare"] = self._header["spare"], []
+        with self._folder.needing(sum(sizes.values())):
+            self._folder.note_foreign_files()
+            return allocate_in(sizes, self._folder, spare)
 
     def to_shareable(self, model: FLModel) -> Shareable:
         """A failure goes to the job process as the result, so the trainer lives on and the server learns the cause."""
@@ -111,3 +124,6 @@ class TrainerSide:
         data = bytes_of(manifest, extents, memory)
         self._buffers.note_given(specs, data)
         return join(manifest, enumerate(tensors_of(manifest, data)))
+
+
+_SIDE = TrainerSide()
