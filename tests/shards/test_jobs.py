@@ -113,6 +113,7 @@ def test_a_rank_that_fails_is_named_and_leaves_nothing_behind(tmp_path):
     assert causes["site-1"] == "on rank 1, KeyError; see its log", job.output[-8000:]
     assert causes["site-2"] == "on rank 1, the process ended (rc=-9)"
     assert "it is a DTensor" in causes["site-3"] and "call receive(model) and send(model, ...)" in causes["site-3"]
+    assert "heartbeat timed out" not in job.log("site-3"), "rank 0 ends by itself"
     assert not [path for path in (tmp_path / "working").rglob("*") if path.is_file()]
     left = (each.info for each in psutil.process_iter(["cwd", "cmdline"]))
     assert not [each for each in left if str(each["cwd"]).startswith(str(tmp_path))]

@@ -9,6 +9,7 @@ import copy
 import math
 import sys
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -206,8 +207,10 @@ def _connect() -> str:
         flare.get_context()
     except RuntimeError:
         flare.init(0)
-    if frameworks.EXTERNAL.partition(":")[0] in sys.modules:  # the job may not have launched this trainer
-        fit.install(frameworks.EXTERNAL)
+    if type(flare.get_context().api).__module__ == frameworks.EXTERNAL.partition(":")[0]:
+        fit.install(frameworks.EXTERNAL)  # the job may not have launched this trainer
+        # NVFlare's threads would keep a rank that has raised alive, and the others waiting. `atexit` runs too late.
+        threading._register_atexit(flare.shutdown)  # type: ignore[attr-defined]  # noqa: SLF001
     return str(flare.get_site_name())
 
 
