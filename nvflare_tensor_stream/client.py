@@ -45,7 +45,7 @@ def load_processor(folder: str | os.PathLike[str] | None = None, **options: Any)
     return _session.load_processor(os.fspath(folder) if folder else None, options)
 
 
-def receive(model: Any, *, local: Sequence[str] = ()) -> Task | None:
+def receive(model: Any, local: Sequence[str] = ()) -> Task | None:
     """Waits for the next task, loads it into the model, and returns it. Returns None once the job has ended.
 
     It raises unless the model is the job's. A request for the site's trained model is answered without returning.
@@ -57,7 +57,7 @@ def receive(model: Any, *, local: Sequence[str] = ()) -> Task | None:
     return _session.receive(model, local)
 
 
-def send(model: Any, *, num_examples: float, metrics: Mapping[str, Any] | None = None) -> None:
+def send(model: Any, num_examples: float, metrics: Mapping[str, Any] | None = None) -> None:
     """Answers the current task: with the trained tensors and the metrics, or for an evaluation with the metrics alone.
 
     Args:

@@ -92,6 +92,15 @@ def test_the_most_exact_codec_that_costs_little_time_is_recommended(plan, capsys
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_ranks_share_the_weights_and_write_a_whole_result(tmp_path, plan):
+    save_file(random_model(count=4, size=300_000), path := tmp_path / "model.safetensors")
+    one, four = (plan(path, "--trained", "25%", *how) for how in (["--external"], ["--ranks", 4]))
+    assert 4 * four["rank_bytes"] == one["rank_bytes"] == one["model"]["bytes"]
+    more = four["codecs"]["raw"]["site_disk_bytes"] - one["codecs"]["raw"]["site_disk_bytes"]
+    assert more == pytest.approx(0.75 * one["model"]["bytes"], rel=0.05)
+    assert 'launch_external_process=True, command="torchrun --standalone --nproc-per-node 4"' in four["lines"][1]
+
+
 def test_a_size_loads_neither_torch_nor_nvflare():
     code = "import sys; from nvflare_tensor_stream.cli import main; main(['plan', '7B']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client, enable_streaming
 
+from ..aggregation.jobs import first_model
 from ..ends import assert_same
 from ..simulation import SITE, Simulation
 from .jobs import Job, play
@@ -147,6 +148,11 @@ def test_an_evaluation_gets_metrics_and_leaves_the_trained_model_to_be_submitted
 def test_without_streaming_nothing_can_be_local():
     with pytest.raises(TensorStreamError, match="local needs a job with streaming"):
         play(training(local="norm.*"), tasks_of(("train", state_of(net()))), pytest.fail)
+
+
+def test_nor_can_a_job_without_streaming_promise_it(tmp_path, start):
+    with pytest.raises(TensorStreamError, match="local needs a workflow on the server, and enable_streaming"):
+        first_model(tmp_path, SafetensorsPersistor(start, local="norm.*"))
 
 
 def unchanged_script(seen, loads=lambda name: True, sends=lambda name, round: True):

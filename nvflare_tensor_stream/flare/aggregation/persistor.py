@@ -196,8 +196,10 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
     def load_model(self, fl_ctx: FLContext) -> ModelLearnable:
         weights = self._weights(self._start(fl_ctx))
         self._latest, self._ties, self._round, self._checked = dict(weights), ties_of(weights), None, {}
-        if self.local and not is_streamed(fl_ctx):
-            raise ConfigError("local needs streaming, which keeps those tensors at the sites; add enable_streaming")
+        if self.local and not server_site(fl_ctx):
+            raise ConfigError(
+                "local needs a workflow on the server, and enable_streaming, to keep tensors at the sites"
+            )
         if not is_streamed(fl_ctx):
             self.log_warning(fl_ctx, "without streaming, NVFlare loads the model to send it; add enable_streaming")
         return make_model_learnable(weights if is_streamed(fl_ctx) else dict(weights), {})
