@@ -75,7 +75,7 @@ def adapter() -> list[bool]:
         binding = AdaptedModel(peft.get_peft_model(model, peft.get_peft_config(LORA)))
 
         def check() -> None:
-            if why := compare(binding, start.description):
+            if why := compare(binding, start.description, start.places, lambda _: False):
                 raise RuntimeError(f"the model was not compared: {why}")
             for _ in range(ROUNDS):
                 Watch(binding, start.places, (), lambda _: False).check_base()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigError, PayloadError
+from .adapters import plain
 from .files import describe_model, write_checkpoint
 from .names import examples
 from .ties import ties_of
@@ -47,12 +49,40 @@ def is_of_transformers(module: Any) -> bool:
     return getattr(sys.modules.get("transformers"), kind.__name__, None) is kind and hasattr(kind, "save_pretrained")
 
 
+def is_as_configured(module: Any) -> bool:
+    """Tells whether `from_pretrained` would give a model back whole: its config builds its very tensors and ties."""
+
+    def layout(model: Any) -> Any:
+        state = model.state_dict(keep_vars=True)
+        firsts = {id(tensor): name for name, tensor in reversed(state.items())}
+        return {name: (getattr(it, "shape", None), firsts[id(it)]) for name, it in state.items()}
+
+    if not is_of_transformers(module := unwrapped(module)):
+        return False
+    with torch.device("meta"):
+        return bool(layout(type(module)(copy.deepcopy(module.config))) == layout(module))
+
+
+def adapted_part(model: Any) -> Any:
+    """Returns the outermost module that has a PEFT adapter, or None."""
+    found = (each for each in model.modules() if not wrapped_child(each) and getattr(each, "peft_config", None))
+    return next(found, None)
+
+
+def adapter_name(adapted: Any) -> str:
+    """Returns which of a model's adapters is the job's."""
+    return "default" if "default" in adapted.peft_config else str(next(iter(adapted.peft_config)))
+
+
 def facts_of(module: Any) -> dict[str, Any]:
-    """Returns what the server needs to know of a module beside its tensors: its class, and which are not trained."""
+    """Returns what the server needs beside a module's tensors: its class, its adapter, and what is frozen."""
     module = unwrapped(module)
     trained = {name for name, each in module.named_parameters(remove_duplicate=False) if each.requires_grad}
     names = own_names(module, module.state_dict())
-    return {"class": type(module).__qualname__, "fixed": [name for name, key in names.items() if key not in trained]}
+    facts = {"class": type(module).__qualname__, "fixed": [name for name, key in names.items() if key not in trained]}
+    if (adapted := adapted_part(module)) is None:
+        return facts
+    return {**facts, "adapter": plain(adapted.peft_config[adapter_name(adapted)].to_dict())}
 
 
 def write_module(module: Any, folder: Path) -> Path:
@@ -63,7 +93,7 @@ def write_module(module: Any, folder: Path) -> Path:
         raise ConfigError(f"the model has no values for {examples(empty)}. Load its weights, or run a batch through it")
     if not state:
         raise ConfigError(f"the model {type(module).__name__} has no tensors")
-    if is_of_transformers(module):
+    if is_as_configured(module):
         module.save_pretrained(path := folder / "first_model")
         return path
     weights = {name: state[key] for name, key in own_names(module, state).items()}

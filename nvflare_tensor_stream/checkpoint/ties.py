@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..codecs.base import Readable, spans
@@ -39,6 +39,11 @@ def left_out(ties: Iterable[list[str]], present: Collection[str]) -> Iterator[tu
     for names in ties:
         if given := next((name for name in names if name in present), None):
             yield from ((name, given) for name in names if name not in present)
+
+
+def tied_to(is_chosen: Callable[[str], bool], ties: Ties) -> list[str]:
+    """Returns the other names of the chosen tensors."""
+    return [name for names in ties if any(map(is_chosen, names)) for name in names if not is_chosen(name)]
 
 
 def same_content(first: Readable, second: Readable, nbytes: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -10,15 +11,16 @@ from typing import Any
 import torch
 
 from ..checkpoint.adapters import PREFIX, prompt_encoder_state
-from ..checkpoint.modules import own_names, wrapped_child
+from ..checkpoint.modules import adapted_part, adapter_name, own_names
 from ..checkpoint.names import examples
-from ..checkpoint.ties import left_out, ties_of
+from ..checkpoint.ties import Ties, left_out, ties_of
 from ..errors import ConfigError
 from ..tensors.prefixes import Renaming, renaming
 from ..tensors.spec import is_sharded, is_tensor
 from .boxes import held
 
 IsLocal = Callable[[str], bool]
+_COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # `torch.compile` puts this into the keys of what it wraps
 # For each adapted model: its state dict's keys, and PEFT's name for each that it saves. PEFT takes long to find those.
 _KEYS: weakref.WeakKeyDictionary[Any, tuple[set[str], dict[str, str]]] = weakref.WeakKeyDictionary()
 
@@ -41,7 +43,13 @@ class WholeModel:
         ties = ties_of({name: state[key] for name, key in keys.items()})
         params = {**params, **{name: params[given] for name, given in left_out(ties, params)}}
         _check_names(params.keys() - keys.keys(), [name for name in keys if name not in params and not is_local(name)])
-        _load(self.model, {keys[name]: value for name, value in params.items()})
+        loaded = (name for name, value in params.items() if fits(state[keys[name]], value) or not is_local(name))
+        _load(self.model, {keys[name]: params[name] for name in loaded})
+
+    def ties(self) -> Ties:
+        """Returns the names of each tied tensor. Unlike `state`, it waits for no other rank."""
+        own = _live(self.model, None)
+        return ties_of({name: own[key] for name, key in self._keys(own).items()})
 
     def _keys(self, state: dict[str, Any]) -> dict[str, str]:
         """Returns the state dict's key for each of the job's names."""
@@ -63,7 +71,7 @@ class AdaptedModel:
                 "the job trains an adapter, and the trainer's model has none. Take the model from client.load_model()"
             )
         self.model, self.adapted = model, adapted
-        self.name = "default" if "default" in adapted.peft_config else next(iter(adapted.peft_config))
+        self.name = adapter_name(adapted)
         self.config = adapted.peft_config[self.name]
         # transformers can add an adapter without PEFT's wrapper, and so without its prefix.
         self._prefix = "" if isinstance(adapted, peft.PeftModel) else PREFIX
@@ -71,6 +79,9 @@ class AdaptedModel:
     def state(self) -> dict[str, Any]:
         """Returns all of the model's tensors: the adapter's as PEFT saves them, and the others by their keys."""
         return dict(pair for part in self._parts() for pair in part.items())
+
+    def ties(self) -> Ties:
+        return ties_of(self.state())
 
     def saved_names(self) -> set[str]:
         """Returns the names under which PEFT itself saves and loads the adapter."""
@@ -81,7 +92,7 @@ class AdaptedModel:
         state = self.adapted.state_dict(keep_vars=True)
         keys = {*self._peft_keys(state)[0].values(), *(key for key in state if key.startswith("prompt_encoder."))}
         own = _live(self.adapted, state)
-        sent = {id(tensor) for key, tensor in own.items() if key in keys or is_sent(self._prefix + key)}
+        sent = {id(tensor) for key, tensor in own.items() if key in keys or is_sent(self._name(key))}
         own = own if self.model is self.adapted else _live(self.model, self.model.state_dict())
         distinct = {id(tensor): (key, tensor) for key, tensor in reversed(own.items()) if id(tensor) not in sent}
         return {key: _own_part(tensor) for key, tensor in reversed(distinct.values())}
@@ -93,17 +104,28 @@ class AdaptedModel:
         saved, others = self._parts()
         lacking = [name for name in saved if name not in params and not is_local(name)]
         _check_names(params.keys() - saved.keys() - others.keys(), lacking)
-        keys, made = self._peft_keys(self.adapted.state_dict(keep_vars=True)) if saved else ({}, {})
+        state = self.adapted.state_dict(keep_vars=True)
+        keys, made = self._peft_keys(state) if saved else ({}, {})
         if made:
             tensors = {name.removeprefix(self._prefix): _tensor(params.get(name, it)) for name, it in saved.items()}
             with self._unpruned(), _naming_shapes():
                 peft.set_peft_model_state_dict(self.adapted, tensors, self.name)
-        self.load_others({keys.get(name, name): value for name, value in params.items() if name not in made})
+        own = saved | others
+        loaded = (name for name in params if name not in made and (fits(own[name], params[name]) or not is_local(name)))
+        _load(self.adapted, {keys.get(name) or self._key(name, state): params[name] for name in loaded})
 
     def load_others(self, params: Mapping[str, Any]) -> None:
         """Loads tensors that PEFT does not save."""
         if params:
-            _load(self.adapted, {name.removeprefix(self._prefix): value for name, value in params.items()})
+            state = self.adapted.state_dict()
+            _load(self.adapted, {self._key(name, state): value for name, value in params.items()})
+
+    def _name(self, key: str) -> str:
+        return self._prefix + _COMPILED.sub("", key)
+
+    def _key(self, name: str, state: Mapping[str, Any]) -> str:
+        key = name.removeprefix(self._prefix)
+        return key if key in state else next(each for each in state if self._name(each) == name)
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the tensors that go through PEFT, and the others."""
@@ -111,7 +133,7 @@ class AdaptedModel:
         # Where a network makes the prompts, it is that network which the sites train.
         saved = {} if prompt_encoder_state(self.adapted) else self._peft_state(state)
         identities = set(map(id, saved.values()))
-        return saved, {self._prefix + key: tensor for key, tensor in state.items() if id(tensor) not in identities}
+        return saved, {self._name(key): tensor for key, tensor in state.items() if id(tensor) not in identities}
 
     def _peft_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Returns the tensors that PEFT saves, under its names."""
@@ -129,8 +151,8 @@ class AdaptedModel:
         key_of = {id(tensor): key for key, tensor in shown.items()}
         with self._unpruned():
             saved = peft.get_peft_model_state_dict(self.adapted, shown, self.name, save_embedding_layers=False)
-        keys = {self._prefix + name: key_of[id(it)] for name, it in saved.items() if id(it) in key_of}
-        made = {self._prefix + name: it for name, it in saved.items() if id(it) not in key_of}
+        keys = {self._name(name): key_of[id(it)] for name, it in saved.items() if id(it) in key_of}
+        made = {self._name(name): it for name, it in saved.items() if id(it) not in key_of}
         if not made:
             _KEYS[self.adapted] = set(state), keys
         return keys, made
@@ -157,10 +179,9 @@ def bind(model: Any, names: Collection[str], *, is_adapter: bool) -> Binding:
     return AdaptedModel(model) if is_adapter else WholeModel(model, names)
 
 
-def adapted_part(model: Any) -> Any:
-    """Returns the outermost module that has a PEFT adapter, or None."""
-    found = (each for each in model.modules() if not wrapped_child(each) and getattr(each, "peft_config", None))
-    return next(found, None)
+def fits(own: Any, given: Any) -> bool:
+    """Tells whether two tensors have one shape. A site's local tensor may have another than the server's."""
+    return getattr(own, "shape", None) == getattr(given, "shape", None)
 
 
 def _check_names(unknown: Collection[str], lacking: Collection[str]) -> None:
@@ -176,10 +197,10 @@ def _load(model: Any, params: Mapping[str, Any]) -> None:
         model.load_state_dict({key: _tensor(value) for key, value in params.items()}, strict=False)
 
 
-def _live(model: Any, keys: Collection[str]) -> dict[str, Any]:
-    """Returns the model's own tensor for each key of its state dict, where a hook may have put a copy."""
+def _live(model: Any, keys: Collection[str] | None) -> dict[str, Any]:
+    """Returns the model's own tensor for each key, or all of them. In a state dict, a hook may have put a copy."""
     pairs = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
-    return {key: tensor for key, tensor in pairs if key in keys}
+    return {key: tensor for key, tensor in pairs if keys is None or key in keys}
 
 
 def _stand_in(value: Any) -> Any:

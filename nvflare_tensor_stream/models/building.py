@@ -64,6 +64,20 @@ def build(description: Description, params: Mapping[str, Any], folder: str | Non
     return model.eval()
 
 
+def processor(source: Source | None, folder: str | None, options: dict[str, Any]) -> Any:
+    """Returns the model's tokenizer or processor."""
+    if not (folder or source):
+        raise ConfigError("load_processor needs a job whose model is one of transformers', or a folder")
+    from transformers import AutoProcessor
+
+    name, where = location(source, folder)
+    found = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **where, **options})
+    # Where there are no files of a tokenizer, transformers makes one that drops all text.
+    if hasattr(found, "get_vocab") and found.get_vocab().keys() <= set(found.all_special_tokens):
+        raise ConfigError(f"{name} has no tokenizer. Give load_processor the Hub name or the folder of one")
+    return found
+
+
 def is_without_values(options: Mapping[str, Any]) -> bool:
     """Tells whether the site asks for a model on the meta device."""
     return str(options.get("device_map")) == "meta"
@@ -82,7 +96,9 @@ def location(source: Source | None, folder: str | None) -> tuple[str, dict[str, 
 def _from_task(kind: Any, description: Description, params: Mapping[str, Any], options: dict[str, Any]) -> Any:
     """Loads the model from the task alone, so the site downloads nothing."""
     state = {name: torch.as_tensor(value) for name, value in params.items()}
-    model = kind.from_pretrained(None, state_dict=dict(state), **_configured(kind, description, options))
+    # A site's own `num_labels` gives it a head of its own, which `receive` accepts only if that is local.
+    options = {"ignore_mismatched_sizes": True, **_configured(kind, description, options)}
+    model = kind.from_pretrained(None, state_dict=dict(state), **options)
     given = {tensor.data_ptr() for tensor in state.values()}
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor.data) is torch.Tensor and tensor.data_ptr() in given:  # training must not write into the task
@@ -128,7 +144,9 @@ def _base(kind: Any, description: Description, folder: str | None, options: dict
     name, where = location(description.source, folder)
     if description.config is None:
         return kind.from_pretrained(name, **where, **options)
-    return kind.from_pretrained(name, ignore_mismatched_sizes=True, **where, **_configured(kind, description, options))
+    return kind.from_pretrained(
+        name, **{"ignore_mismatched_sizes": True, **where, **_configured(kind, description, options)}
+    )
 
 
 def _with_own_code(description: Description, folder: str | None, options: dict[str, Any]) -> Any:
@@ -157,7 +175,7 @@ def _configured(kind: Any, description: Description, options: dict[str, Any]) ->
 
     settings = _without_kernels(copy.deepcopy(description.config))
     config = (getattr(kind, "config_class", None) or CONFIG_MAPPING[settings["model_type"]]).from_dict(settings)
-    own = {name for name in options if name in settings and not name.endswith("dtype")}
+    own = {name for name in options if hasattr(config, name) and not name.endswith(("dtype", "quantization_config"))}
     config.update({name: options[name] for name in own})
     dtype = settings.get("dtype") or settings.get("torch_dtype") or "float32"
     usual = {} if {"dtype", "torch_dtype"} & options.keys() else {"torch_dtype": getattr(torch, dtype)}

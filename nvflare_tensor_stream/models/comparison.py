@@ -6,20 +6,20 @@ import copy
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..checkpoint import adapters
-from ..checkpoint.modules import is_of_transformers, own_names
+from ..checkpoint.modules import adapted_part, adapter_name, is_of_transformers, own_names
 from ..checkpoint.names import examples
 from ..checkpoint.traits import base_name, is_for_training, is_rounding_of, sample_positions, sampled
 from ..errors import ConfigError
 from ..tensors.spec import is_sharded
 from ..wire.description import Description
-from .binding import AdaptedModel, Binding
+from .binding import AdaptedModel, Binding, IsLocal
 from .boxes import Box, held
 
 _FIX = "Take the model from client.load_model(), or give the job and the trainer the same"
@@ -37,26 +37,44 @@ _OF_THE_START = re.compile(
 )
 
 
-def compare(binding: Binding, description: Description) -> str | None:
-    """Raises `ConfigError` for a difference. Returns why a part could not be compared, if one could not."""
+def compare(binding: Binding, description: Description, names: Collection[str], is_local: IsLocal) -> str | None:
+    """Raises `ConfigError` for a difference. Returns why a part could not be compared, if one could not.
+
+    `names` are the task's.
+    """
     model = binding.model
     if isinstance(binding, AdaptedModel):
-        _compare_adapter(adapters.plain(binding.config.to_dict()), description.adapter or {})
+        _check_is_alone(binding, is_local)
+        _compare_adapter(binding.config, description.adapter or {})
         model = binding.adapted.get_base_model() if hasattr(binding.adapted, "get_base_model") else binding.adapted
+    elif description.inner_adapter and (adapted := adapted_part(model)) is not None:
+        _compare_adapter(adapted.peft_config[adapter_name(adapted)], description.inner_adapter)
     if (core := _of_transformers(model)) is not None:
         _compare_class(core, description.model_class)
-        _compare_settings(core.config, description.config)
+        _compare_settings(core.config, description.config, has_local=any(map(is_local, names)))
     if isinstance(binding, AdaptedModel):
-        return _compare_base(model, description)
+        return _compare_base(model, description, is_local)
     return "its model is not one of transformers'" if description.config and core is None else None
 
 
-def _compare_adapter(own: Mapping[str, Any], described: Mapping[str, Any]) -> None:
-    if adapters.changes_base(own):
+def _check_is_alone(binding: AdaptedModel, is_local: IsLocal) -> None:
+    """Raises if the adapter would be trained on top of another adapter, or of a base that it has changed."""
+    config, active = binding.config, binding.adapted.active_adapters
+    for other in set(active() if callable(active) else active) - {binding.name}:
+        if not all(is_local(name) for name in binding.state() if other in name.split(".")):
+            raise ConfigError(
+                f"the trainer's model also has the adapter {other!r} active, and the saved model will not. Merge it "
+                "into the job's base, or name its tensors in local="
+            )
+    if adapters.changes_base(vars(config)):
         raise ConfigError(
-            f"the trainer's adapter has init_lora_weights={own['init_lora_weights']!r}, which changes the base, and "
+            f"the trainer's adapter has init_lora_weights={config.init_lora_weights!r}, which changes the base, and "
             f"the job's adapter is for the base as it is. {_FIX}"
         )
+
+
+def _compare_adapter(config: Any, described: Mapping[str, Any]) -> None:
+    own = adapters.plain(config.to_dict())
     wanted = adapters.plain(adapters.config_of(described, trust_remote_code=False).to_dict())
     for name, ours, theirs in _differences({"peft_type": None, **own}, wanted, _OF_THE_START.fullmatch):
         raise ConfigError(f"the trainer's adapter has {name}={ours!r:.200}, and the job's has {theirs!r:.200}. {_FIX}")
@@ -82,7 +100,8 @@ def _compare_class(core: Any, wanted: str | None) -> None:
         )
 
 
-def _compare_settings(config: Any, described: Mapping[str, Any] | None) -> None:
+def _compare_settings(config: Any, described: Mapping[str, Any] | None, *, has_local: bool) -> None:
+    """With `has_local` tensors a site may have a head, and so labels, of its own."""
     from transformers import GenerationConfig
 
     if described is None:
@@ -94,7 +113,8 @@ def _compare_settings(config: Any, described: Mapping[str, Any] | None) -> None:
     for name, ours, theirs in _differences(own, wanted, lambda it: it in of_generation or _OF_THE_RUN.fullmatch(it)):
         if name.endswith("problem_type") and not (ours and theirs):  # transformers fills it in from the first batch
             continue
-        if name.endswith("id2label") and len(ours) == len(theirs) and (_are_unnamed(ours) or _are_unnamed(theirs)):
+        if name.endswith("id2label") and (has_local or len(ours) != len(theirs) or _are_unnamed(ours, theirs)):
+            # Another count of labels shows in the head's shape, if the job has that head.
             continue
         raise ConfigError(
             f"the trainer's model has {name}={ours!r:.200}, and the job's has {theirs!r:.200}. {_FIX} setting, with "
@@ -115,19 +135,26 @@ def _differences(
             yield name, ours, wanted[name]
 
 
-def _are_unnamed(labels: Mapping[str, str]) -> bool:
-    return all(label == f"LABEL_{number}" for number, label in labels.items())
+def _are_unnamed(*sets: Mapping[str, str]) -> bool:
+    """Tells whether any of these sets of labels has only transformers' placeholders."""
+    return any(all(label == f"LABEL_{number}" for number, label in labels.items()) for labels in sets)
 
 
-def _compare_base(base: Any, description: Description) -> str | None:
+def _compare_base(base: Any, description: Description, is_local: IsLocal) -> str | None:
     """A tensor that the site has quantised or left on its disk is passed over."""
     if not description.base:
         return "the server does not have the adapter's base"
     state = base.state_dict()
     own = {base_name(name): state[key] for name, key in own_names(base, state).items()}
-    wanted = {name: torch.tensor(np.frombuffer(it.values, np.float32)) for name, it in description.base.items()}
-    # A quantiser may pack a matrix into floats of another shape.
-    alike = (name for name, it in description.base.items() if getattr(own.get(name), "shape", None) == it.shape)
+    described = {name: it for name, it in description.base.items() if not is_local(adapters.PREFIX + name)}
+    alike = [name for name, it in described.items() if getattr(own.get(name), "shape", None) == it.shape]
+    # A quantiser may pack a module's matrix into another shape, or under other names.
+    is_quantised = getattr(getattr(base, "config", None), "quantization_config", None)
+    packed = {name.rpartition(".")[0] for name, it in own.items() if is_quantised or not _has_floats(it)}
+    others = [name for name in sorted(described.keys() - alike) if name.rpartition(".")[0] not in packed]
+    if others := [name for name in others if name in own or description.config]:  # else its class is not known
+        raise ConfigError(f"the trainer's base lacks the job's {examples(others)}, or has another shape there. {_FIX}")
+    wanted = {name: torch.tensor(np.frombuffer(described[name].values, np.float32)) for name in alike}
     found = {name: pair for name in alike if (pair := _sampled_here(own[name], wanted[name]))}
     if others := [name for name, pair in found.items() if not is_rounding_of(*pair)]:
         source = description.source
@@ -150,3 +177,8 @@ def _sampled_here(tensor: Any, wanted: Any) -> tuple[Any, Any] | None:
     )
     is_here = ((index >= 0) & (index < torch.tensor(box.shape))).all(1)
     return own[tuple(index[is_here].T.to(own.device))].float().cpu(), wanted[is_here]
+
+
+def _has_floats(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_sharded(tensor)
+    return is_plain and tensor.is_floating_point()

@@ -24,7 +24,7 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Description(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The model that the server will save. A job that starts from a plain file has only the fields from `local` on."""
+    """The model that the server will save. A job that starts from a plain file has only the last group of fields."""
 
     source: Source | None = None  # of the model, or of an adapter's base
     model_class: str | None = None
@@ -35,6 +35,7 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     extras: tuple[str, ...] = ()
     base: dict[str, Sample] = {}  # the tensors of an adapter's base that do not travel
 
+    inner_adapter: dict[str, Any] | None = None  # PEFT's config, if a module that travels whole has an adapter
     local: tuple[str, ...] = ()  # patterns of the tensors that stay at each site
     excluded: tuple[str, ...] = ()  # regular expressions for those that the server would not average
     run: str | None = None  # the same in each job of a run that can resume

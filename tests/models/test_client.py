@@ -331,3 +331,54 @@ def test_lightning_is_asked_for_its_state_only_where_every_rank_asks(tmp_path, s
 def test_no_code_searches_the_heap():
     searches = re.compile(r"get_objects|get_referrers|get_referents|__subclasses__")
     assert not [path for path in Path(client.__file__).parent.rglob("*.py") if searches.search(path.read_text())]
+
+
+def aliased():
+    model = net()
+    model.again = torch.nn.ModuleList([model.norm])
+    model.forward = lambda batch: model.norm(model.inner(batch))
+    return model
+
+
+@pytest.mark.parametrize("way", ["the job", "the site", "the job, whose file does not show the tie"])
+def test_a_local_tensor_does_not_leave_under_another_name(tmp_path, way):
+    def script():
+        flare.init()
+        while flare.is_running():
+            flare.send(FLModel(params={name: it + 1 for name, it in flare.receive().params.items()}))
+
+    save_file(
+        {name: it.clone() for name, it in aliased().state_dict().items()}, start := tmp_path / "start.safetensors"
+    )
+    persistor = SafetensorsPersistor(start if "file" in way else aliased(), local="norm.*" if "job" in way else None)
+    job = Job(tmp_path, persistor).run(
+        script if way == "the job" else training(aliased, local="norm.*" * ("site" in way) or ())
+    )
+    assert [sorted(result["data"]) for result in job.results] == [["inner.bias", "inner.weight"]] * 2
+
+
+@pytest.mark.parametrize("rename", ["module.{}".format, str.upper])
+def test_nor_in_a_result_whose_names_are_not_the_jobs(tmp_path, start, rename):
+    def script():
+        flare.init()
+        flare.send(FLModel(params={rename(name): it for name, it in flare.receive().params.items()}))
+
+    with pytest.raises(TensorStreamError, match="could be local tensors under other names"):
+        Job(tmp_path, SafetensorsPersistor(start, local="norm.*")).run(script)
+
+
+def test_the_resume_folders_model_lacks_the_local_tensors_too(tmp_path, start):
+    Job(tmp_path, start, resume=tmp_path / "run").run(training(local="norm.*"))
+    assert load_file(tmp_path / "run/round-1.model.safetensors").keys() == {"inner.weight", "inner.bias"}
+
+
+def test_a_bf16_model_answers_a_task_of_arrays():
+    results = []
+
+    def script():
+        client.receive(model := net().bfloat16())
+        client.send(model, 1)
+
+    arrays = {name: it.numpy() for name, it in state_of(net()).items()}
+    play(script, tasks_of(("train", arrays)), results.append)
+    assert results[0]["DXO"]["data"]["inner.bias"].tolist() == net().inner.bias.bfloat16().tolist()

@@ -1,5 +1,6 @@
 """Scripts that build their own model, as NVFlare documents them, against the job's."""
 
+import copy
 import json
 import shutil
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 
 from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client
 
+from ..aggregation.jobs import first_model
 from .jobs import Job
 from .kinds import loss_of, saved, train
 from .test_saved_is_trained import LM, opened
@@ -261,3 +263,72 @@ def test_load_model_takes_no_kernel_from_the_jobs_config(tmp_path, base):
         lambda: (used.append(client.load_model().config._attn_implementation), plain(load(base))())
     )
     assert used == ["sdpa"]
+
+
+def other_head(model):
+    model.lm_head = torch.nn.Linear(16, 7, bias=False)
+
+
+def fewer_layers(model):
+    del model.model.layers[1].mlp
+
+
+@pytest.mark.parametrize(("change", "message"), [(other_head, "'lm_head.weight'"), (fewer_layers, "layers.1.mlp")])
+def test_a_base_with_a_reshaped_or_missing_tensor_is_stopped(tmp_path, base, change, message):
+    change((model := load(base, LM)).get_base_model())
+    assert message in refusal(tmp_path, SafetensorsPersistor(base, lora=LM), model)
+
+
+def test_so_is_a_second_active_adapter(tmp_path, base):
+    (model := load(base, LM)).add_adapter("earlier", copy.deepcopy(model.peft_config["default"]))
+    model.base_model.set_adapter(["default", "earlier"])
+    assert "also has the adapter 'earlier' active" in refusal(tmp_path, SafetensorsPersistor(base, lora=LM), model)
+
+
+def sending(make):
+    def script():
+        model = make()
+        while client.receive(model):
+            train(model)
+            client.send(model, num_examples=1)
+
+    return script
+
+
+def test_the_adapter_inside_a_module_is_compared_too(tmp_path, base):
+    with pytest.raises(TensorStreamError, match="has lora_alpha=64, and the job's has 8"):
+        Job(tmp_path, SafetensorsPersistor(load(base, LM))).run(sending(lambda: load(base, {**LM, "lora_alpha": 64})))
+
+
+def test_an_adapter_may_have_a_compiled_block(tmp_path, base):
+    layers = (model := load(base, LM)).get_base_model().model.layers
+    layers[0] = torch.compile(layers[0], backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        job = Job(tmp_path, SafetensorsPersistor(base, lora=LM)).run(sending(lambda: model))
+        assert loss_of(opened(job.app / "model")) == pytest.approx(loss_of(model), rel=1e-5)
+
+
+def test_each_site_may_have_a_local_head_with_its_own_labels(tmp_path):
+    start = SafetensorsPersistor(saved(tmp_path / "start", "BertForSequenceClassification"), local="classifier.*")
+    job = Job(tmp_path, start).run(sending(lambda: client.load_model(num_labels=5)))
+    assert job.own_model("site-1")["classifier.bias"].shape == (5,) and "classifier.bias" not in job.saved()
+
+
+def test_a_model_that_came_without_its_tokenizer_gives_none(tmp_path):
+    model = load(saved(tmp_path / "start", "GPT2LMHeadModel"))
+    with pytest.raises(TensorStreamError, match="has no tokenizer"):
+        Job(tmp_path, SafetensorsPersistor(model)).run(client.load_processor)
+
+
+@pytest.mark.parametrize("change", ["a head with a bias", "an untied head", "an added adapter"])
+def test_a_transformers_model_that_is_not_as_its_config_says_keeps_every_tensor(tmp_path, base, change):
+    import peft
+
+    model = load(base)
+    if "head" in change:
+        model.lm_head = torch.nn.Linear(16, 50, bias="bias" in change)
+    else:
+        model.add_adapter(peft.LoraConfig())
+    first = first_model(tmp_path, persistor := SafetensorsPersistor(model))
+    torch.testing.assert_close(dict(first), dict(model.state_dict()))
+    assert persistor.global_model_file_name == "FL_global_model.pt"

@@ -32,7 +32,7 @@ from ...checkpoint.names import check_not_renamed, examples
 from ...checkpoint.pickled import write_state_dict
 from ...checkpoint.request import Request
 from ...checkpoint.start import Start, read_start
-from ...checkpoint.ties import Ties, ties_of
+from ...checkpoint.ties import Ties, tied_to, ties_of
 from ...checkpoint.weights import MappedWeights, Place, check_unchanged
 from ...errors import ConfigError, PayloadError
 from ...options import is_hub_name, matcher, patterns
@@ -96,7 +96,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 raise ConfigError(
                     "lora needs the model's name on the Hub or its folder, since each site loads the base"
                 )
-            module = None if modules.is_of_transformers(checkpoint) else modules.facts_of(checkpoint)
+            module = None if modules.is_as_configured(checkpoint) else modules.facts_of(checkpoint)
             weakref.finalize(self, shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
             checkpoint = modules.write_module(checkpoint, Path(folder))
         names = _TORCH_FILES if module else (GLOBAL_MODEL, BEST_MODEL)
@@ -209,7 +209,9 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._publish_all(fl_ctx)
 
     def description(self) -> Description | None:
-        described = replace(self._first.description, local=tuple(self.local or ()), is_checked=True)
+        local = (*self.local, *tied_to(matcher(self.local), self._ties)) if self.local else ()
+        described = replace(self._first.description, local=local, is_checked=True)
+        described = replace(described, inner_adapter=(self.module or {}).get("adapter"))
         return described if self._first.places else None
 
     def parameter_names(self) -> Collection[str] | None:

@@ -31,7 +31,7 @@ from ..trainer import late_start
 from .history import History
 from .place import check_place
 
-_OPTIMIZER, _REMAINDERS = "optimizer", "remainders"
+_OPTIMIZER, _REMAINDERS, _LOCAL = "optimizer", "remainders", "local"
 _ADVICE = "Free some space there, or give resume a folder that the server can write to"
 
 
@@ -104,13 +104,16 @@ class Resumption:
         with self._using_the_disk(model):
             live = weights = model.params
             if not live.keys() >= self._names:  # a mean in memory has only what the sites sent
-                weights = {**(self._initial or self._read(folder, MODEL, self._as_numpy)), **live}
+                weights = {**(self._initial or self._read_model(folder)), **live}
             outputs = persistors.output_files(fedavg)
-            is_checkpoint = persistors.saves_safetensors(fedavg.persistor) and not self._notes.local
+            is_checkpoint = persistors.saves_safetensors(fedavg.persistor)
+            local = {name: weights[name] for name in self._notes.local if name in weights}
+            shared = {name: value for name, value in weights.items() if name not in local} if local else weights
             kind, optimizer = self._optimizer_state()
             remainders = fedavg.aggregator.remainders if isinstance(fedavg.aggregator, KeepsOptimizer) else {}
             parts: dict[str, Part] = {
-                MODEL: outputs[persistors.SAVED] if is_checkpoint else weights,
+                MODEL: outputs[persistors.SAVED] if is_checkpoint else shared,
+                **({_LOCAL: local} if local else {}),
                 **{role: saved for role, saved in outputs.items() if saved.exists()},
                 **({_OPTIMIZER: optimizer} if optimizer else {}),
                 **({_REMAINDERS: remainders} if remainders else {}),
@@ -196,7 +199,7 @@ class Resumption:
         return bool(state["stopped"]) and resume.would_stop(self._fedavg, state["stop"])
 
     def _restore(self, folder: RunFolder, last: int, model: FLModel) -> None:
-        fedavg, state, weights = self._fedavg, folder.state, self._read(folder, MODEL, self._as_numpy)
+        fedavg, state, weights = self._fedavg, folder.state, self._read_model(folder)
         live = {name: weights[name] for name in state["live"] or weights}
         model.params = MappedWeights(live) if isinstance(model.params, MappedWeights) else live
         learnable = make_model_learnable(model.params, model.meta)
@@ -224,6 +227,12 @@ class Resumption:
     def _optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
         aggregator = self._fedavg.aggregator
         return aggregator.optimizer_state() if isinstance(aggregator, KeepsOptimizer) else (None, {})
+
+    def _read_model(self, folder: RunFolder) -> MappedWeights:
+        """Returns the kept model, with the server's values of the sites' local tensors, which lie apart."""
+        weights = self._read(folder, MODEL, self._as_numpy)
+        weights.update(self._read(folder, _LOCAL, self._as_numpy) if _LOCAL in folder else {})
+        return weights
 
     def _read(self, folder: RunFolder, role: str, as_numpy: bool) -> MappedWeights:
         return MappedWeights.of(read_checkpoint(folder.file(role), self._path / ".unused", as_numpy=as_numpy))

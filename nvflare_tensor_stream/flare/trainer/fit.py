@@ -22,8 +22,9 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from wrapt import register_post_import_hook
 
 from ... import PACKAGE
-from ...checkpoint.ties import left_out, ties_of
+from ...checkpoint.ties import left_out, tied_to, ties_of
 from ...errors import ConfigError
+from ...options import matcher
 from ...tensors.prefixes import Renaming, renaming
 from ...tensors.spec import SHARDED, is_sharded
 from ...wire.description import Description
@@ -48,6 +49,7 @@ class TrainerFit:
         self.is_local: Callable[[str], bool] = lambda _: False
         self.briefing: Briefing | None = None
         self._local: tuple[str, ...] = ()  # the script's own patterns
+        self._tied: tuple[str, ...] = ()  # the other names that its model has for local tensors
         self._task: FLModel | None = None
         self._watches: list[Watch] = []  # of the models that the current task was loaded into
         self._compared: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
@@ -79,7 +81,10 @@ class TrainerFit:
 
     def _brief(self, briefing: Briefing) -> None:
         self.briefing, self.description = briefing, briefing.description
-        self.is_local = local_matcher(briefing.description, self._local)
+        self._match_local()
+
+    def _match_local(self) -> None:
+        self.is_local = local_matcher(self.description or Description(), (*self._local, *self._tied))
 
     def renamed(self, task: FLModel, own_state: Callable[[], Mapping[str, Any]]) -> FLModel:
         """Returns a task under the names of a patched trainer's model. `own_state` is empty until there is one."""
@@ -104,7 +109,7 @@ class TrainerFit:
         if patterns and self.briefing and self.briefing.lost:
             raise ConfigError(self.briefing.lost)
         self._local = tuple(patterns)
-        self.is_local = local_matcher(self.description or Description(), self._local)
+        self._match_local()
 
     def meet(self, model: Any) -> None:
         """Compares the model that is about to get the task with the job's, and starts to watch it."""
@@ -116,8 +121,11 @@ class TrainerFit:
         from ...models.watch import Watch
 
         binding = bind(model, names, is_adapter=bool(description.adapter))
+        if patterns := (*description.local, *self._local):
+            self._tied = (*{*self._tied, *tied_to(matcher(patterns), binding.ties())},)
+            self._match_local()
         if model not in self._compared:
-            self._compared[model] = compare(binding, description)
+            self._compared[model] = compare(binding, description, names, self.is_local)
         self._watches.append(Watch(binding, names, description.extras, self.is_local))
 
     @contextlib.contextmanager
@@ -135,7 +143,7 @@ class TrainerFit:
             return
         if any(_holds(each.binding.model, module) for each in self._watches):
             return
-        from ...models.binding import adapted_part
+        from ...checkpoint.modules import adapted_part
 
         if adapted_part(module) is not None if self.description.adapter else not names.isdisjoint(state):
             if self.description.adapter and any(name.startswith("prompt_encoder.") for name in names):
@@ -163,7 +171,7 @@ class TrainerFit:
             params = watch.completed(result.params, task, is_difference=result.params_type == ParamsType.DIFF)
             result, withheld = _with(result, params=params), watch.withheld(params, task)
         unchecked = self._compared[watch.binding.model] if watch else _UNKNOWN
-        remarks = Remarks(unchecked, self._local, tuple(withheld))
+        remarks = Remarks(unchecked, (*self._local, *self._tied), tuple(withheld))
         return _with(result, meta={**(result.meta or {}), MODEL_KEY: encode(remarks)})
 
     def task_params(self) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ import numpy as np
 from nvflare.apis.dxo import DataKind
 from nvflare.apis.shareable import Shareable
 
+from ...checkpoint.names import examples
 from ...checkpoint.weights import MappedWeights, Place
 from ...errors import ConfigError
 from ...options import matcher
@@ -102,6 +103,12 @@ class LocalTensors:
         params, is_model = dxo["data"], dxo.get("kind") != DataKind.METRICS
         local = [name for name in params if is_model and is_named(str(name))]
         local += [name for name in self._changed(dxo) if name not in local]
+        unknown = [name for name in params if is_model and name not in self._names and name not in local]
+        if unknown and self._names and (self._description.local or remarks.local):
+            raise ConfigError(
+                f"the result has {examples(unknown)}, which the task has not. They could be local tensors under other "
+                "names, so nothing is sent. Return the task's own names"
+            )
         if said or local:
             shared = {name: value for name, value in params.items() if name not in local} if local else params
             result["DXO"] = {**dxo, "data": shared, "meta": meta}

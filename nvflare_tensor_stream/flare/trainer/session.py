@@ -25,12 +25,12 @@ from ...checkpoint.names import examples
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError
 from ...models import building, scattering
-from ...models.binding import Binding, bind
+from ...models.binding import Binding, bind, fits
 from ...models.gathering import gather
 from ...models.materialising import materialise
 from ...models.ranks import Ranks
 from ...options import matcher, patterns
-from ...tensors.spec import is_sharded, is_tensor
+from ...tensors.spec import is_sharded, is_tensor, widened
 from ...wire.description import Description
 from ..messages.envelope import ADAPTER_KEY
 from ..patches import frameworks
@@ -77,13 +77,7 @@ class Session:
 
     def load_processor(self, folder: str | None, options: dict[str, Any]) -> Any:
         self._first_task()
-        from transformers import AutoProcessor
-
-        source = (fit.FIT.description or Description()).source
-        if not (folder or source):
-            raise ConfigError("load_processor needs a job whose model is one of transformers', or a folder")
-        name, where = building.location(source, folder)
-        return AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **where, **options})
+        return building.processor((fit.FIT.description or Description()).source, folder, options)
 
     def receive(self, model: Any, local: Sequence[str]) -> Task | None:
         if (task := self._next_task()) is None:
@@ -131,7 +125,8 @@ class Session:
         """Copies this rank's part of the task into the model. Returns the params with the model's own tensors."""
         state = binding.state()
         targets = {name: state[name] for name in params if torch.is_tensor(state.get(name)) and is_tensor(params[name])}
-        scattering.fill(targets, params, self._ranks)
+        filled = {name: it for name, it in targets.items() if fits(it, params[name]) or not fit.FIT.is_local(name)}
+        scattering.fill(filled, params, self._ranks)
         return {**params, **targets}
 
     def _first_task(self) -> Task:
@@ -197,7 +192,9 @@ class Session:
         if is_difference:  # NVFlare would subtract whole tensors, in memory
             state = {name: value for name, value in state.items() if name in task}
         params = self._whole(state, task if is_difference else {})
-        params |= {name: it.numpy(force=True) for name, it in params.items() if isinstance(task.get(name), np.ndarray)}
+        params |= {
+            name: widened(it).numpy(force=True) for name, it in params.items() if isinstance(task.get(name), np.ndarray)
+        }
         return ParamsType.DIFF if is_difference else ParamsType.FULL, params
 
 
