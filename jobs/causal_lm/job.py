@@ -135,6 +135,7 @@ def build_recipe(args: argparse.Namespace):
         command=f"{TORCHRUN} --nproc-per-node {args.ranks}" if args.ranks else "python3 -u",
         train_args=" ".join(flags),
         launch_external_process=True,
+        shutdown_timeout=30 if args.ranks else 0,  # so that the ranks end by themselves
         key_metric="eval_loss",
         codec=args.codec,
         bits=args.bits,

@@ -22,6 +22,7 @@ from .converted import put_all
 from .files import main_dtype, read_checkpoint
 from .model_folder import ModelFolder, with_dtype
 from .request import Request
+from .ties import ties_of
 from .weights import MappedWeights, Place
 
 if TYPE_CHECKING:
@@ -53,7 +54,9 @@ def read_start(path: Path, source: Source, scratch: Path, request: Request) -> S
         folder = ModelFolder([path], saved, scratch, adapter=False)
         if saved_names.differ(model.empty):
             folder.convert_finally = partial(saved_names.as_saved, model.empty, scratch)
-        return Start(places, _describe(path, source, model.config, places), folder, model.parameters)
+        ties = tuple(map(tuple, ties_of(model.empty.state_dict(keep_vars=True))))
+        described = replace(_describe(path, source, model.config, places), ties=ties)
+        return Start(places, described, folder, model.parameters)
     places = read_checkpoint(path, scratch, as_numpy=False)
     _check_needs_no_class(path, request)
     if weights and is_adapter(weights) and (path / ADAPTER_CONFIG).is_file():

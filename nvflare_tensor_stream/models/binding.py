@@ -46,10 +46,14 @@ class WholeModel:
         loaded = (name for name, value in params.items() if fits(state[keys[name]], value) or not is_local(name))
         _load(self.model, {keys[name]: params[name] for name in loaded})
 
-    def ties(self) -> Ties:
-        """Returns the names of each tied tensor. Unlike `state`, it waits for no other rank."""
+    def live(self) -> dict[str, Any]:
+        """Returns the model's parameters and buffers. Unlike `state`, it waits for no other rank."""
         own = _live(self.model, None)
-        return ties_of({name: own[key] for name, key in self._keys(own).items()})
+        return {name: own[key] for name, key in self._keys(own).items()}
+
+    def ties(self) -> Ties:
+        """Returns the names of each tied tensor."""
+        return ties_of(self.live())
 
     def _keys(self, state: dict[str, Any]) -> dict[str, str]:
         """Returns the state dict's key for each of the job's names."""

@@ -95,7 +95,7 @@ def location(source: Source | None, folder: str | None) -> tuple[str, dict[str, 
 
 def _from_task(kind: Any, description: Description, params: Mapping[str, Any], options: dict[str, Any]) -> Any:
     """Loads the model from the task alone, so the site downloads nothing."""
-    state = {name: torch.as_tensor(value) for name, value in params.items()}
+    state = {name: torch.as_tensor(value).data for name, value in params.items()}
     # A site's own `num_labels` gives it a head of its own, which `receive` accepts only if that is local.
     options = {"ignore_mismatched_sizes": True, **_configured(kind, description, options)}
     model = kind.from_pretrained(None, state_dict=dict(state), **options)
@@ -185,4 +185,6 @@ def _configured(kind: Any, description: Description, options: dict[str, Any]) ->
 def _without_kernels(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {name: _without_kernels(it) for name, it in settings.items() if not any(key in name for key in _KERNELS)}
+    return {
+        name: _without_kernels(it) for name, it in settings.items() if not any(key in str(name) for key in _KERNELS)
+    }

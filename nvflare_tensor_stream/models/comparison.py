@@ -15,12 +15,14 @@ import torch
 from ..checkpoint import adapters
 from ..checkpoint.modules import adapted_part, adapter_name, is_of_transformers, own_names
 from ..checkpoint.names import examples
+from ..checkpoint.ties import Ties
 from ..checkpoint.traits import base_name, is_for_training, is_rounding_of, sample_positions, sampled
 from ..errors import ConfigError
-from ..tensors.spec import is_sharded
+from ..tensors.spec import is_sharded, is_tensor
 from ..wire.description import Description
-from .binding import AdaptedModel, Binding, IsLocal
+from .binding import AdaptedModel, Binding, IsLocal, WholeModel
 from .boxes import Box, held
+from .changes import Fingerprint
 
 _FIX = "Take the model from client.load_model(), or give the job and the trainer the same"
 # Settings of transformers that say where a model came from, how it is run or what it returns, and not what it computes.
@@ -55,6 +57,20 @@ def compare(binding: Binding, description: Description, names: Collection[str], 
     if isinstance(binding, AdaptedModel):
         return _compare_base(model, description, is_local)
     return "its model is not one of transformers'" if description.config and core is None else None
+
+
+def check_ties(binding: Binding, ties: Ties, description: Description, params: Mapping[str, Any]) -> None:
+    """Raises if the model has one tensor where the task has two, or two where the job's config ties them."""
+    for first, *others in ([name for name in names if is_tensor(params.get(name))] or [""] for names in ties):
+        if apart := [it for it in others if Fingerprint(params[first], whole=False).differs_from(params[it])]:
+            raise ConfigError(f"the trainer's model ties {first!r} to {examples(apart)}, and the job's values differ")
+    known = binding.live().keys() if description.ties and isinstance(binding, WholeModel) else set()
+    for names in description.ties:
+        if set(names) <= known and not any(set(names) <= set(own) for own in ties):
+            raise ConfigError(
+                f"the job's model ties {examples(names)}, and the trainer's has them apart. Tie them again after "
+                "sharding, or give the job model_args={'tie_word_embeddings': False}"
+            )
 
 
 def _check_is_alone(binding: AdaptedModel, is_local: IsLocal) -> None:

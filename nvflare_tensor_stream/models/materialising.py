@@ -26,15 +26,15 @@ def materialise(binding: Binding, names: Collection[str]) -> None:
     empty = {name: it for name, it in (*model.named_parameters(), *model.named_buffers()) if it.is_meta}
     if not empty:
         return
-    state = binding.state()
+    before = binding.state()
     base = BASES.pop(binding.adapted, {}) if isinstance(binding, AdaptedModel) else {}
     sources = {
         id(tensor): source
-        for name, tensor in state.items()
+        for name, tensor in before.items()
         if (source := base.get(base_name(name).removeprefix(PREFIX))) is not None and source.shape == tensor.shape
     }
     sent = {base_name(name) for name in names}
-    filled = {id(tensor) for name, tensor in state.items() if base_name(name) in sent} | sources.keys()
+    filled = {id(tensor) for name, tensor in before.items() if base_name(name) in sent} | sources.keys()
     if lacking := [name for name, tensor in empty.items() if id(tensor) not in filled]:
         raise ConfigError(
             f"{examples(lacking)} would have no values, since the task has none for them. Build the model with "
@@ -47,5 +47,6 @@ def materialise(binding: Binding, names: Collection[str]) -> None:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         torch.utils.swap_tensors(tensor, torch.nn.Parameter(made, tensor.requires_grad) if is_parameter else made)
     model.to(device)  # FSDP then takes note of the new memory
-    for tensor in (tensor for tensor in empty.values() if id(tensor) in sources):
-        copy_part(tensor, sources[id(tensor)])
+    state = binding.state()  # moving a model replaces its buffers
+    for name in (name for name, tensor in before.items() if id(tensor) in sources):
+        copy_part(state[name], sources[id(before[name])])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +20,7 @@ T = TypeVar("T")
 
 # A rank waits for its next task for as long as the other sites train. A rank that has gone is noticed at once.
 _PATIENCE = timedelta(days=365)
+_FIRST_FAILURE = "nvflare_tensor_stream/first_failure"  # a key in the store that all ranks share
 
 
 class Ranks:
@@ -28,6 +31,7 @@ class Ranks:
 
     def __init__(self) -> None:
         self.rank, self.size, self._group = 0, 1, None
+        self.call = ""  # the function of `client` that this rank is in
 
     def join(self) -> None:
         """Finds the other ranks. Under torchrun it starts the default process group, unless the script has."""
@@ -41,6 +45,7 @@ class Ranks:
         if dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            sys.excepthook = partial(self._report, sys.excepthook, dist.distributed_c10d._get_default_store())  # noqa: SLF001
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and returns all their results. If it raises on one, this raises on all."""
@@ -52,12 +57,17 @@ class Ranks:
             # The text of any other error may quote the site's data, and the next rank's message may leave the site.
             text = f": {error}" if isinstance(error, ConfigError) else ""
             with contextlib.suppress(RankError):
-                self._share((f"rank {self.rank} failed with {type(error).__name__}{text}", None))
+                self._share((f"rank {self.rank} failed with {type(error).__name__}{text}", self.call, None))
             raise
-        outcomes = self._share((None, result))
-        for failure in filter(None, (failure for failure, _ in outcomes)):
+        failures, calls, results = zip(*self._share((None, self.call, result)), strict=True)
+        for failure in filter(None, failures):
             raise RankError(failure)
-        return [result for _, result in outcomes]
+        for rank in (rank for rank, call in enumerate(calls) if call != calls[0]):
+            raise ConfigError(
+                f"rank 0 called client.{calls[0]} while rank {rank} called client.{calls[rank]}. Every rank has to "
+                "make the same calls"
+            )
+        return list(results)
 
     def first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and returns its result on every rank."""
@@ -74,6 +84,23 @@ class Ranks:
             dist.recv(tensor.view(-1).view(torch.uint8), peer, self._group)
         return tensor
 
+    def _report(self, stock: Callable[..., Any], store: Any, kind: type, error: BaseException, trace: Any) -> None:
+        """Prints an uncaught error, or the rank that caused it. The job process sees only its own node's output."""
+        own, cause = f"rank {self.rank} failed with {kind.__name__}", None
+        with contextlib.suppress(RuntimeError):  # the store has gone with node 0
+            if kind is RuntimeError and not store.check([_FIRST_FAILURE]):
+                own = next((f"rank {peer} has gone" for peer in range(self.size) if self._has_gone(peer)), own)
+            cause = store.compare_set(_FIRST_FAILURE, "", own).decode()
+        if issubclass(kind, RuntimeError) and cause and not cause.startswith(f"rank {self.rank} "):
+            kind, error = RankError, RankError(cause).with_traceback(trace)
+        stock(kind, error, trace)
+
+    def _has_gone(self, peer: int) -> bool:
+        try:
+            return peer != self.rank and dist.irecv(torch.empty(1, device="cpu"), peer, self._group, tag=1) is None
+        except RuntimeError:  # gloo refuses at once to receive on a connection that has closed
+            return True
+
     def _share(self, own: Any) -> list[Any]:
         """Returns every rank's value. All go through rank 0, which so can tell which rank has gone."""
         if self.rank:
@@ -84,7 +111,7 @@ class Ranks:
             try:
                 values.append(self._receive_value(peer))
             except RankError as error:
-                values.append((str(error), None))
+                values.append((str(error), "", None))
         for peer in range(1, self.size):
             with contextlib.suppress(RankError):  # the next call finds that it has gone
                 self._send_value(values, peer)

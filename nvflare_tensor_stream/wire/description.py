@@ -30,6 +30,7 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     model_class: str | None = None
     config: dict[str, Any] | None = None  # transformers'
     generation_config: dict[str, Any] | None = None
+    ties: tuple[tuple[str, ...], ...] = ()  # the names of each tensor that the config ties, if the model travels whole
     adapter: dict[str, Any] | None = None  # PEFT's config
     # The tensors that go with the adapter although PEFT would not save them, such as BatchNorm's statistics.
     extras: tuple[str, ...] = ()

@@ -158,6 +158,7 @@ def test_the_hugging_face_trainer_under_torchrun_and_lightning(tmp_path):
     final = load_file(simulation.saved("FL_global_model.safetensors"))
     assert [record.way for record in simulation.records(journal.Handover)] == ["files"] * 4
     assert int((tmp_path / "mapped-1.txt").read_text()) >= 4, "the other rank maps the widest layers too"
+    assert (tmp_path / "wrapper.txt").read_text() == "DistributedDataParallel", "although it evaluates first"
 
     # Each has its weights before and after its one step of each round.
     first, second, lit = (torch.load(tmp_path / f"{n}.pt") for n in ("hugging_face-0", "hugging_face-1", "lightning-0"))

@@ -332,3 +332,32 @@ def test_a_transformers_model_that_is_not_as_its_config_says_keeps_every_tensor(
     first = first_model(tmp_path, persistor := SafetensorsPersistor(model))
     torch.testing.assert_close(dict(first), dict(model.state_dict()))
     assert persistor.global_model_file_name == "FL_global_model.pt"
+
+
+def test_a_tie_that_only_one_side_has_is_stopped(tmp_path, base):
+    apart = load(base)
+    apart.lm_head.weight = torch.nn.Parameter(apart.lm_head.weight.detach() + 1)
+    assert "and the trainer's has them apart" in refusal(tmp_path, base, apart)
+    assert "and the job's values differ" in refusal(tmp_path, SafetensorsPersistor(apart), load(base))
+
+
+@pytest.mark.parametrize("server_has_it", [True, False])
+def test_an_adapter_on_the_meta_device_gets_its_bases_buffers(tmp_path, server_has_it):
+    kind, lora = "ResNetForImageClassification", {"target_modules": ["convolution"]}
+    train(trained := load(saved(tmp_path / "first", kind), kind=kind))
+    trained.save_pretrained(folder := tmp_path / "base")
+    load(folder, lora, kind).save_pretrained(tmp_path / "adapter")
+    own, losses = (
+        shutil.copytree(folder, tmp_path / "own") if server_has_it else shutil.move(folder, tmp_path / "own"),
+        [],
+    )
+
+    def script():
+        model = client.load_model(own, device_map="meta")
+        assert all(parameter.is_meta for parameter in model.get_base_model().classifier.parameters())
+        while client.receive(model):
+            losses.append(loss_of(model))
+            client.send(model, num_examples=1)
+
+    Job(tmp_path, tmp_path / "adapter").run(script)
+    assert losses == pytest.approx([loss_of(trained)] * 2)

@@ -41,10 +41,11 @@ def two_nodes(tmp_path, *arguments):
     node = f"{TORCHRUN} --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     hidden = f'mount -t tmpfs none {tmp_path / "working"} && exec {node} --node-rank 1 --nproc-per-node 2 "$@"'
     bare = "env -i PATH=$PATH OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo"
-    (tmp_path / "nodes.sh").write_text(
-        f'{bare} {shlex.join([*private, "sh", "-c", hidden, "sh"])} "$@" &\n{node} --node-rank 0 "$@"\nwait\n'
+    script = tmp_path / f"{'-'.join(arguments)}.sh"
+    script.write_text(
+        f'{bare} {shlex.join([*private, "sh", "-c", hidden, "sh"])} "$@" >{script}.log 2>&1 &\n{node} --node-rank 0 "$@"\nwait\n'
     )
-    return {"command": f"sh {tmp_path / 'nodes.sh'}", "train_args": " ".join(arguments)}
+    return {"command": f"sh {script}", "train_args": " ".join(arguments)}
 
 
 def recipe_for(tmp_path, sites, **arguments):
@@ -94,7 +95,8 @@ def test_every_layout_gives_the_model_of_one_process(tmp_path):
     torch.testing.assert_close(job.model(), mean)
     torch.testing.assert_close(torch.load(tmp_path / "filtered.pt"), dict(results[0]))
     assert {each.way for each in job.records(journal.Handover)} == {"files"} and not job.records(journal.SiteModel)
-    assert [job.log(f"site-{number}").count("has seen the end") for number in (1, 2, 3)] == [4, 3, 2]
+    logs = [job.log(f"site-{number}") for number in (1, 2, 3)] + [next(tmp_path.glob("*.sh.log")).read_text()]
+    assert [log.count("has seen the end") for log in logs] == [4, 1, 2, 2]
 
     from nvflare.app_common.decomposers import common_decomposers, numpy_decomposers
     from nvflare.app_opt.pt.decomposers import TensorDecomposer
@@ -106,13 +108,17 @@ def test_every_layout_gives_the_model_of_one_process(tmp_path):
 
 
 def test_a_rank_that_fails_is_named_and_leaves_nothing_behind(tmp_path):
-    sites = [ranks(2, "fail", how) for how in ("raises", "dies", "sends_a_shard")]
+    sites = [ranks(2, "fail", how) for how in ("raises", "dies", "sends_a_shard", "sends_alone")]
+    sites += [two_nodes(tmp_path, "fail", how) for how in ("raises", "is_killed")]
     recipe = recipe_for(tmp_path, sites, min_responses=1, codec="mxfp4")
-    job = Simulation(recipe, tmp_path, clients=3, **LOOPBACK)
+    job = Simulation(recipe, tmp_path, clients=len(sites), **LOOPBACK)
     causes = {each.site: each.message for each in job.records(journal.Failure)}
     assert causes["site-1"] == "on rank 1, KeyError; see its log", job.output[-8000:]
     assert causes["site-2"] == "on rank 1, the process ended (rc=-9)"
     assert "it is a DTensor" in causes["site-3"] and "call receive(model) and send(model, ...)" in causes["site-3"]
+    assert "rank 0 called client.send while rank 1 called client.receive" in causes["site-4"]
+    assert causes["site-5"] == "RankError: rank 2 failed with KeyError"
+    assert causes["site-6"] in ("RankError: rank 2 has gone", "RankError: rank 1 has gone")  # torchrun ends both
     assert "heartbeat timed out" not in job.log("site-3"), "rank 0 ends by itself"
     assert not [path for path in (tmp_path / "working").rglob("*") if path.is_file()]
     left = (each.info for each in psutil.process_iter(["cwd", "cmdline"]))

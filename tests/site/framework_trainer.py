@@ -38,15 +38,17 @@ def hugging_face():
 
         def on_train_begin(self, *_, **__):
             note_mapped()
+            (folder / "wrapper.txt").write_text(type(trainer.model_wrapped).__name__)
 
         def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
             note_place(optimizer, state.global_step)
 
     torch.distributed.init_process_group("gloo")
     settings = TrainingArguments(folder / "output", use_cpu=True, report_to=[], ddp_backend="gloo", learning_rate=0.01)
-    trainer = Trainer(model, settings, train_dataset=rows, callbacks=[Saving()])
+    trainer = Trainer(model, settings, train_dataset=rows, eval_dataset=rows, callbacks=[Saving()])
     flare.patch(trainer, local_steps=1, server_key_prefix="model.")
     while flare.is_running():
+        trainer.evaluate()
         trainer.train()
 
 

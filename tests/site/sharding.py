@@ -98,7 +98,11 @@ def fail(how):
     client.receive(model)
     if how == "sends a shard" and dist.get_rank() == 0:
         flare.send(flare.FLModel(params=model.state_dict()))
-    if how == "raises" and dist.get_rank() == 1:
+    if how == "sends alone":
+        client.receive(model) if dist.get_rank() else client.send(model, num_examples=1)
+    if how == "is killed" and dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "raises" and dist.get_rank() == dist.get_world_size() - 1:
         raise KeyError("patient 7")
     if how == "dies" and dist.get_rank() == 1:  # as it writes, so that the result's files exist
         os.pwrite = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

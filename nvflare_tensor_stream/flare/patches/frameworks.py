@@ -71,3 +71,16 @@ def before_lightning_load(api: Any, fitted: Callable[[Any, Any], Any]) -> None:
         stock(callback, module, fitted(module, task))
 
     api.FLCallback._update_model = fit_and_load
+
+
+@HUGGING_FACE.uses(_STATE, "trainer")
+@HUGGING_FACE.uses(_INTEGRATION, "_HFTaskState._prepare_train_call")
+def before_hugging_face_training(api: Any, prepare: Callable[[Any], None]) -> None:
+    """Has `prepare` called with the Trainer before each round's training, on every rank."""
+    stock = api._HFTaskState._prepare_train_call
+
+    def prepare_and_go_on(state: Any, *args: Any) -> None:
+        prepare(state.trainer)
+        stock(state, *args)
+
+    api._HFTaskState._prepare_train_call = prepare_and_go_on

@@ -117,13 +117,14 @@ class TrainerFit:
         if not (description and names) or any(_holds(each.binding.model, model) for each in self._watches):
             return
         from ...models.binding import bind
-        from ...models.comparison import compare
+        from ...models.comparison import check_ties, compare
         from ...models.watch import Watch
 
         binding = bind(model, names, is_adapter=bool(description.adapter))
-        if patterns := (*description.local, *self._local):
-            self._tied = (*{*self._tied, *tied_to(matcher(patterns), binding.ties())},)
-            self._match_local()
+        ties, patterns = binding.ties(), (*description.local, *self._local)
+        self._tied = (*{*self._tied, *tied_to(matcher(patterns), ties)},)
+        self._match_local()
+        check_ties(binding, ties, description, self.task_params())
         if model not in self._compared:
             self._compared[model] = compare(binding, description, names, self.is_local)
         self._watches.append(Watch(binding, names, description.extras, self.is_local))
@@ -225,6 +226,16 @@ def _hook_hugging_face(api: Any) -> None:
 
     if frameworks.HUGGING_FACE.is_available(None):
         frameworks.around_hugging_face_load(api, load)
+        frameworks.before_hugging_face_training(api, _allow_replication)
+
+
+def _allow_replication(trainer: Any) -> None:
+    """Lets the Trainer wrap its model in DDP, although it has evaluated first, as NVFlare's loop does.
+
+    accelerate marks an evaluated model as prepared and then never wraps it, so only rank 0's data would count.
+    """
+    if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model:
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
 
 
 def _hook_lightning(api: Any) -> None:

@@ -69,18 +69,18 @@ class Session:
         return self._site
 
     def load_model(self, folder: str | None, options: dict[str, Any]) -> Any:
-        params = self._first_task().params or {}
+        params = self._first_task("load_model").params or {}
         if not building.is_without_values(options):
             params = scattering.completed(params, self._ranks)
         with fit.FIT.ignoring_loads():
             return building.build(fit.FIT.description or Description(), params, folder, options)
 
     def load_processor(self, folder: str | None, options: dict[str, Any]) -> Any:
-        self._first_task()
+        self._first_task("load_processor")
         return building.processor((fit.FIT.description or Description()).source, folder, options)
 
     def receive(self, model: Any, local: Sequence[str]) -> Task | None:
-        if (task := self._next_task()) is None:
+        if (task := self._next_task("receive")) is None:
             return None
         params, found = task.params or {}, []
         if not task.is_training and self._last and self._trained is None:
@@ -97,6 +97,7 @@ class Session:
     def send(self, model: Any, num_examples: Any, metrics: Mapping[str, Any] | None) -> None:
         if (task := self._task) is None:
             raise ConfigError("send answers a task, so call receive first")
+        self._ranks.call = "send"
         weight, metrics = _weight(num_examples), _numbers(metrics)
         result = FLModel(metrics=metrics or {}, meta={MetaKey.NUM_STEPS_CURRENT_ROUND: weight})
         self._ranks.each(lambda: fit.FIT.end_task() if self._ranks.rank else None)
@@ -129,14 +130,15 @@ class Session:
         scattering.fill(filled, params, self._ranks)
         return {**params, **targets}
 
-    def _first_task(self) -> Task:
-        if (task := self._next_task()) is None:
+    def _first_task(self, call: str) -> Task:
+        if (task := self._next_task(call)) is None:
             sys.exit(0)  # the job has ended without a task for this site
         return task
 
-    def _next_task(self) -> Task | None:
+    def _next_task(self, call: str) -> Task | None:
         """Returns the next task that has a model to train or to measure, and answers the others."""
         self.site_name()
+        self._ranks.call = call
         while task := self._any_task():
             if task.params or task.is_training:
                 return task
