@@ -5,7 +5,7 @@ import torch
 from nvflare.app_common.abstract.fl_model import FLModel
 
 from nvflare_tensor_stream import TensorStreamError
-from nvflare_tensor_stream.flare.trainer import fit
+from nvflare_tensor_stream.flare.trainer import fit, hooks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 
@@ -16,7 +16,7 @@ class Server:
     """Stands in for the Client API. It sends the rounds from `first` on, as a site does in a resumed job."""
 
     def __init__(self, first, module, monkeypatch):
-        fit.install(fit.frameworks.IN_PROCESS)
+        hooks.install(fit.frameworks.IN_PROCESS)
         self.round, self.first, self.task, self.fit = first, first, None, fit.TrainerFit()
         answers = {"init": None, "clear": None, "get_config": {}, "is_train": True, "is_evaluate": False}
         for name, answer in {**answers, "is_submit_model": False}.items():

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from nvflare_tensor_stream import DiskAggregator, QuorumFedAvg, SafetensorsPersistor, client
 from nvflare_tensor_stream.flare.messages.envelope import KEY, MODEL_KEY
 from nvflare_tensor_stream.flare.patches import frameworks
-from nvflare_tensor_stream.flare.trainer import fit
+from nvflare_tensor_stream.flare.trainer import fit, hooks
 from nvflare_tensor_stream.flare.trainer.session import Session
 from nvflare_tensor_stream.flare.trainer.site_model import SiteModel
 from nvflare_tensor_stream.journal import Failure
@@ -53,7 +53,7 @@ def play(script, tasks, answer, site="site-1", transfer="FULL"):
     api._InProcessClientAPI__receive = next_task
     api.event_manager = SimpleNamespace(fire_event=lambda _, result: answer(copy.deepcopy(result)))
     DataBus().put_data(CLIENT_API_KEY, api)
-    fit.install(frameworks.IN_PROCESS)
+    hooks.install(frameworks.IN_PROCESS)
     with (
         mock.patch.multiple(flare, default_context=None, context_dict={}),
         mock.patch.object(fit, "FIT", fit.TrainerFit()),

@@ -42,9 +42,8 @@ def two_nodes(tmp_path, *arguments):
     hidden = f'mount -t tmpfs none {tmp_path / "working"} && exec {node} --node-rank 1 --nproc-per-node 2 "$@"'
     bare = "env -i PATH=$PATH OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo"
     script = tmp_path / f"{'-'.join(arguments)}.sh"
-    script.write_text(
-        f'{bare} {shlex.join([*private, "sh", "-c", hidden, "sh"])} "$@" >{script}.log 2>&1 &\n{node} --node-rank 0 "$@"\nwait\n'
-    )
+    second = f'{bare} {shlex.join([*private, "sh", "-c", hidden, "sh"])} "$@" >{script}.log 2>&1'
+    script.write_text(f'{second} &\n{node} --node-rank 0 "$@"\nwait\n')
     return {"command": f"sh {script}", "train_args": " ".join(arguments)}
 
 

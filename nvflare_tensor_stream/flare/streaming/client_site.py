@@ -44,7 +44,7 @@ from ..messages.envelope import (
 )
 from ..monitoring.monitor import log, log_progress, log_transfer, route
 from ..patches import conversion, frameworks, streaming
-from ..trainer import causes, fit, late_start
+from ..trainer import causes, hooks, late_start
 from ..trainer.handover.job_side import JobSide, uses_client_api
 from ..trainer.local_tensors import LocalTensors
 from ..trainer.site_model import SiteModel
@@ -112,7 +112,7 @@ class ClientSite:
         self._handover = JobSide(self._client, self.report, fl_ctx)
         if greeting.has("sender") and conversion.CONVERSION.is_available(None):
             conversion.keep_kinds()
-        fit.install(frameworks.IN_PROCESS)
+        hooks.install(frameworks.IN_PROCESS)
         self._model = SiteModel(settings, fl_ctx)
         self._gate = _Gate()
         self._has_trained = False  # in a run whose first rounds it may have missed

@@ -34,7 +34,7 @@ from ...tensors.spec import is_sharded, is_tensor, widened
 from ...wire.description import Description
 from ..messages.envelope import ADAPTER_KEY
 from ..patches import frameworks
-from . import fit
+from . import fit, hooks
 from .handover import trainer_side
 
 
@@ -207,7 +207,7 @@ def _connect() -> str:
     except RuntimeError:
         flare.init(0)
     if type(flare.get_context().api).__module__ == frameworks.EXTERNAL.partition(":")[0]:
-        fit.install(frameworks.EXTERNAL)  # the job may not have launched this trainer
+        hooks.install(frameworks.EXTERNAL)  # the job may not have launched this trainer
         # NVFlare's threads would keep a rank that has raised alive, and the others waiting. `atexit` runs too late.
         threading._register_atexit(flare.shutdown)  # type: ignore[attr-defined]  # noqa: SLF001
     return str(flare.get_site_name())

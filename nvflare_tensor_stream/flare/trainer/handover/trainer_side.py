@@ -26,7 +26,7 @@ from ...messages.cell import cell_link
 from ...messages.envelope import HANDOVER, content_of
 from ...messages.payload import join, split
 from ...patches import conversion, frameworks, trainer
-from .. import fit
+from .. import hooks
 from .references import allocate as allocate_in
 from .references import put_in_files, references, resolve, with_content
 
@@ -34,7 +34,7 @@ _REPLY_SECONDS = 10.0
 
 
 def install() -> None:
-    fit.install(frameworks.EXTERNAL)
+    hooks.install(frameworks.EXTERNAL)
     if trainer.IN_TRAINER.is_available(None):
         trainer.intercept(_SIDE, _SIDE.introduce)
 
