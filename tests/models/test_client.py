@@ -295,6 +295,7 @@ def test_nvflares_own_persistor_leaves_them_out_too(tmp_path):
 @pytest.mark.slow
 def test_lightning_is_asked_for_its_state_only_where_every_rank_asks(tmp_path, start):
     """A sharded model's `state_dict()` waits for all ranks, and only rank 0 receives."""
+    import nvflare.app_opt.hf.api  # noqa: F401  (a script may import both integrations)
     import nvflare.client.lightning as lightning
     import pytorch_lightning as pl
 

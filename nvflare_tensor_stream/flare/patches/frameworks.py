@@ -39,13 +39,18 @@ def surround(path: str, received: Callable[[Any], Any], returned: Callable[[Any]
     api.receive, api.send = receive_and_fit, fit_and_send
 
 
+@HUGGING_FACE.uses(_INTEGRATION, "_get_active_state")
+def has_patched_trainer() -> bool:
+    stock: Any = sys.modules[HF_API]
+    return stock._get_active_state() is not None
+
+
 @HUGGING_FACE.uses(_STATE, "trainer", "params_scope", "server_key_prefix")
 @HUGGING_FACE.uses(_INTEGRATION, "_get_active_state", "utils.get_reference_state_dict")
 def hugging_face_state() -> dict[str, Any]:
     """The patched trainer's tensors, under the names that it takes the server to have."""
     stock: Any = sys.modules[HF_API]
-    if (state := stock._get_active_state()) is None:
-        return {}
+    state = stock._get_active_state()
     tensors = stock.utils.get_reference_state_dict(state.trainer, state.params_scope)
     return {f"{state.server_key_prefix or ''}{name}": tensor for name, tensor in tensors.items()}
 

@@ -63,7 +63,9 @@ class TrainerFit:
         if packed := (task.meta or {}).pop(MODEL_KEY, None):
             self._brief(decode(packed, Briefing, "the model's description"))
         is_patchable = frameworks.HF_API in sys.modules and frameworks.HUGGING_FACE.is_available(None)
-        return self.renamed(task, frameworks.hugging_face_state) if is_patchable else task
+        if is_patchable and frameworks.has_patched_trainer():
+            return self.renamed(task, frameworks.hugging_face_state)
+        return task
 
     def adopt(self, task: FLModel, briefing: Briefing | None) -> None:
         """Takes on another rank the task that rank 0 has received."""
@@ -85,7 +87,7 @@ class TrainerFit:
         self.is_local = local_matcher(self.description or Description(), (*self._local, *self._tied))
 
     def renamed(self, task: FLModel, own_state: Callable[[], Mapping[str, Any]]) -> FLModel:
-        """Returns a task under the names of a patched trainer's model. `own_state` is empty until there is one."""
+        """Returns a task under the names of a patched trainer's model."""
         names = task.params.keys() if isinstance(task.params, dict) else None
         extras = self.description.extras if self.description else ()
         if names and names != self._settled_names and (own := own_state()):
