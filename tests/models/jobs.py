@@ -13,6 +13,7 @@ from unittest import mock
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from nvflare.client import api as flare
 from nvflare.client.api_spec import CLIENT_API_KEY
 from nvflare.client.in_process.api import InProcessClientAPI
@@ -71,7 +72,7 @@ class Job(runner.Runner):
     def __init__(self, tmp_path, start, sites=1, rounds=2, resume=None, disk=True, transfer="FULL", **loop):
         self.root, self.results, self.transfer = Path(tempfile.mkdtemp(dir=tmp_path)), [], transfer
         self.names, self.rounds, self.lasting = runner.SITES[:sites], rounds, SiteSettings(folder=str(tmp_path))
-        persistor = start if isinstance(start, SafetensorsPersistor) else SafetensorsPersistor(start)
+        persistor = start if isinstance(start, PTFileModelPersistor) else SafetensorsPersistor(start)
         loop |= {"num_clients": sites, "num_rounds": rounds, "task_check_period": 0.005}
         workflow = QuorumFedAvg(aggregator=DiskAggregator() if disk else None, **loop)
         selector = IntimeModelSelector(key_metric="loss", negate_key_metric=True)

@@ -12,14 +12,13 @@ import pytest
 import torch
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
-from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 from safetensors.torch import load_file, save_file
 
-from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client, enable_streaming
+from nvflare_tensor_stream import SafetensorsPersistor, TensorStreamError, client
 
 from ..aggregation.jobs import first_model
 from ..ends import assert_same
-from ..simulation import SITE, Simulation
 from .jobs import Job, play
 
 NORM = {f"norm.{name}" for name in torch.nn.BatchNorm1d(1).state_dict()}
@@ -276,20 +275,12 @@ def test_from_pretrained_does_not_open_a_folder_that_lacks_local_tensors(tmp_pat
     assert "classifier.1.weight" in load_file(folder / "model.shared.safetensors")
 
 
-@pytest.mark.job
-def test_nvflares_own_persistor_leaves_them_out_too(tmp_path):
-    """The job has only the one line."""
-    recipe = FedAvgRecipe(
-        model=torch.nn.BatchNorm1d(4),
-        min_clients=1,
-        train_script=str(SITE / "bf16_trainer.py"),
-        train_args="float32",
-        exclude_vars="weight",
-    )
-    job = Simulation(enable_streaming(recipe), tmp_path, clients=1)
-    assert job.model().keys() == torch.nn.BatchNorm1d(4).state_dict().keys() - {"weight"}
-    own = load_file(job.workspace / "site-1/simulate_job/local_model.safetensors")
-    assert own["weight"].tolist() == [3] * 4
+@pytest.mark.parametrize("disk", [True, False], ids=["disk", "stock"])
+def test_nvflares_own_persistor_leaves_them_out_too(tmp_path, disk):
+    persistor = PTFileModelPersistor(model=net(), allow_numpy_conversion=False)
+    job = Job(tmp_path, persistor, 2, 3, disk=disk, exclude_vars="norm").run(unchanged_script({}))
+    (saved,) = job.root.rglob("FL_global_model.pt")
+    torch.testing.assert_close(torch.load(saved)["model"], fedbn(3)[1])
 
 
 @pytest.mark.slow
