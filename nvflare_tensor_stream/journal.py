@@ -24,6 +24,7 @@ HISTORY_NAME = "tensor_stream_history.jsonl"
 # That of a job which does not stream. It has no transfers, and serves only the command that runs the job.
 PLAIN_JOURNAL_NAME = "tensor_stream_plain.jsonl"
 FILES, NVFLARE = "files", "nvflare"
+CIPHERTEXTS, TENSORS, VALUES = "ciphertexts", "tensors", "values"
 
 # A larger number is damage, and would overflow the floats of a report.
 Whole = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
@@ -34,6 +35,14 @@ class Started:
     time: float
     codec: str
     cache: bool = False  # the job names one
+
+
+@dataclass(frozen=True)
+class KeyMetrics:
+    """The job chooses its best model, or stops, by these metrics."""
+
+    time: float
+    names: list[str] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,19 @@ class Transfer:
     site_disk_bytes: Whole = 0  # the peak of its working files
     server_disk_bytes: Whole = 0  # and of the server's, with the saved models
     ahead_bytes: Whole = 0  # the part of a download's `wire_bytes` that crossed during the round before
+
+
+@dataclass(frozen=True)
+class Bypass:
+    """A task or a result had content that was not streamed, and went by NVFlare's own transfer."""
+
+    time: float  # when the task was handed out, or the result had arrived
+    site: str
+    task: str
+    round: Whole | None
+    direction: str
+    nbytes: Whole
+    content: str  # what most of it was: CIPHERTEXTS, TENSORS or other VALUES
 
 
 @dataclass(frozen=True)
@@ -128,6 +150,27 @@ class Closed:
     round: Whole
     used: list[str] = field(hash=False)
     left_out: list[str] = field(hash=False)  # the other sites that it sampled
+
+
+@dataclass(frozen=True)
+class Update:
+    """One site's part in a round's mean. A figure is None if it is not known. The last four are estimates."""
+
+    weight: float | None = None  # its share of the mean
+    count: float | None = None  # the NUM_STEPS_CURRENT_ROUND that it gave
+    update_norm: float | None = None
+    agreement: float | None = None  # the cosine between its update and the weighted mean of the others
+    likeness: float | None = None  # the plain mean of its cosines with each of the others
+    consistency: float | None = None  # the cosine with its own update before
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A round's results have been averaged."""
+
+    time: float
+    round: Whole
+    sites: dict[str, Update] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -236,15 +279,31 @@ class Aborting:
 
 
 @dataclass(frozen=True)
+class StopRequest:
+    """An admin has asked the job to end after its current round."""
+
+    time: float
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The job has ended its rounds early for such a request. This round was its last."""
+
+    time: float
+    round: Whole
+
+
+@dataclass(frozen=True)
 class Ended:
     time: float
     status: str  # "finished", "aborted" or "failed"
     server_disk_bytes: Whole = 0
 
 
-_OfSites = Progress | Transfer | Handover | Unused | Metrics | Failure | Gone | SiteModel
-_OfRounds = Round | NotAhead | Closed | Averaged | Kept | Timing
-Record = Started | HubModel | Resumed | _OfRounds | Unstreamed | Aborting | Ended | _OfSites
+_OfSites = Progress | Transfer | Bypass | Handover | Unused | Metrics | Failure | Gone | SiteModel
+_OfRounds = Round | NotAhead | Closed | Updates | Averaged | Kept | Timing | Stopped
+_OfTheJob = Started | KeyMetrics | HubModel | Resumed | Unstreamed | StopRequest | Aborting | Ended
+Record = _OfTheJob | _OfRounds | _OfSites
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Record)}
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from .codecs import COMPACT, LEAST_BITS, LOSSLESS, MOST_BITS, TABLE
 from .errors import ConfigError
+from .system.paths import expanded
 
 T = TypeVar("T")
 CODECS = tuple(TABLE)
@@ -27,6 +28,8 @@ LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
 # Options that the server and every client must set alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
+# Options that only the server takes. Each needs our loop of rounds, and gives it to NVFlare's FedAvg.
+LOOP_OPTIONS = ("resume", "keep_every")
 # Those that a model is trained in.
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)", re.I | re.A)
@@ -42,6 +45,7 @@ class Options:
         bits: The fewest bits a value that "compact" spends, from 0.25 to 4. By default it takes what it needs.
         exact: Shell-style patterns of tensors that a lossy codec must send exactly, such as ["*.bias"].
         resume: A folder on the server that keeps each finished round. A job that is run again goes on from it.
+        keep_every: Also keeps the model of every Nth round, beside the last one and in the same form.
         cache: True lets sites keep the first model for later jobs. False also forbids using their Hub cache.
         cache_bytes: The most that one download may add to a site's cache. The default is 64 GiB.
         tasks: Names or patterns of the tasks to stream. By default every task is streamed.
@@ -74,6 +78,7 @@ class Options:
     cache: bool | str | None = None
     cache_bytes: int = 64 << 30
     threads: int | None = None
+    keep_every: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.codec, str) or self.codec.lower() not in CODECS:
@@ -88,6 +93,7 @@ class Options:
             raise ConfigError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
         if self.folder is not None and not (isinstance(self.folder, str) and self.folder):
             raise ConfigError(f"folder must be a path, not {self.folder!r}")
+        expanded(self.folder or "")
         _check_lasting("resume", self.resume)
         if not isinstance(self.cache, bool):
             _check_lasting("cache", self.cache, ", or true or false")
@@ -100,6 +106,8 @@ class Options:
             _check_whole("max_disk_bytes", self.max_disk_bytes, 1, 1 << 60)
         if self.threads is not None:
             _check_whole("threads", self.threads, 1, 256)
+        if self.keep_every is not None:
+            _check_whole("keep_every", self.keep_every, 1, 1 << 60)
         if self.bits is not None and not (type(self.bits) in (int, float) and LEAST_BITS <= self.bits <= MOST_BITS):
             raise ConfigError(f"bits must be a number from {LEAST_BITS} to {MOST_BITS}, not {self.bits!r}")
         if not isinstance(self.eager, bool):
@@ -130,6 +138,11 @@ class Options:
         if options.bits is not None and not TABLE[options.codec].takes_target:
             raise ConfigError(f"bits applies only to the codec {COMPACT}, and the codec is {options.codec}")
         return options
+
+    @property
+    def for_the_loop(self) -> list[str]:
+        """Those of `LOOP_OPTIONS` that are set."""
+        return [name for name in LOOP_OPTIONS if getattr(self, name)]
 
     def streams(self, task_name: str) -> bool:
         return self.tasks is None or matches(task_name, self.tasks)

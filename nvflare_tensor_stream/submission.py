@@ -1,4 +1,4 @@
-"""What the command `submit` and a job's server say to each other."""
+"""What the command `submit` and a job's server say to each other, and what `submit` leaves for `report`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from typing import Any, NamedTuple
 
 # The name of the note in a job's meta, of the command that reads the journal, and of the job's group of statistics.
 NAME = "nvflare_tensor_stream"
+# The command that asks a job to end after its current round.
+STOP = "nvflare_tensor_stream_stop"
+# In a workspace: the file that marks it as one of ours, the record of a job that is under way, and the folder into
+# which `submit` copies that job's journal.
+WORKSPACE_MARKER, RECORD_NAME, RUNNING_FOLDER = ".nvflare-tensor-stream", "submission.json", "running"
+# The most of a journal that one answer holds.
+MOST_JOURNAL_BYTES = 1 << 20
 _PROPERTIES = "custom_props"
 SERVER_RESTARTED, SITE_DIED = "the server was restarted", "a site's job process died"
 SERVER_KILLED = "the server's job process was killed"

@@ -74,6 +74,9 @@ def token_blocks(texts: list[str], tokenizer, length: int) -> tuple[Subset, Subs
 def _read(path: Path) -> str:
     utf16 = path.read_bytes()[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
+        text = path.read_text(encoding="utf-16" if utf16 else "utf-8-sig")
     except UnicodeError as error:
         raise ValueError(f"{path} is neither UTF-8 nor UTF-16 text; save it as UTF-8 ({error})") from None
+    if "\0" in text:
+        raise ValueError(f"{path} has NULs, as UTF-32 does, or UTF-16 without a byte order mark; save it as UTF-8")
+    return text

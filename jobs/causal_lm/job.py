@@ -26,7 +26,9 @@ def positive(text: str) -> int:
 
 
 def absolute(text: str) -> str:
-    return os.path.abspath(os.path.expanduser(text))
+    if (path := os.path.expanduser(text)).startswith("~"):
+        raise argparse.ArgumentTypeError(f"{text} starts with no user's home on this machine")
+    return os.path.abspath(path)
 
 
 def parse_args() -> argparse.Namespace:
@@ -82,7 +84,7 @@ def parse_args() -> argparse.Namespace:
     for path in filter(None, (__file__, args.model, args.data, args.checkpoint, args.resume, args.cache)):
         if Path(path).resolve().is_relative_to(replaced):
             parser.error(f"{path} is in {replaced}, which would be emptied; move it, or choose another folder")
-    if os.path.isdir(absolute(args.model)):
+    if os.path.isdir(os.path.expanduser(args.model)):
         args.model = absolute(args.model)
     return args
 

@@ -79,7 +79,9 @@ def shards_of(weights: Path) -> list[Path]:
     """Returns the files that hold the weights. It raises if one is missing, or only stands for a file."""
     shards = listed_shards(weights) if weights.name.endswith(INDEX) else [weights]
     for shard in shards:
-        if not shard.is_file():
+        if shard.exists() and not shard.is_file():
+            raise ConfigError(f"{shard} is not a file of weights, but a device, a pipe or a folder")
+        if not shard.exists():
             raise ConfigError(
                 f"{weights} lists the shard {shard.name}, which is missing"
                 if shard != weights

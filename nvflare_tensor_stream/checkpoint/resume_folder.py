@@ -28,6 +28,8 @@ from .files import write_checkpoint
 
 RESUME_VERSION = 1
 RECORD, MODEL = "resume.json", "model"
+# A role of this form, with a round after it, holds that round's saved model. It stays when later rounds are kept.
+FOR_GOOD = "kept-"
 _LOCK = ".lock"
 _MODEL_FILE = re.compile(r"round-\d+\.model\.safetensors")
 _READ_BYTES = 1 << 20
@@ -68,6 +70,9 @@ class RunFolder:
     def __contains__(self, role: str) -> bool:
         return role in self._files
 
+    def rounds_kept_for_good(self) -> list[int]:
+        return [int(role.removeprefix(FOR_GOOD)) for role in self._files if role.startswith(FOR_GOOD)]
+
     def file(self, role: str) -> Path:
         return self.path / self._files[role].name
 
@@ -96,9 +101,10 @@ class RunFolder:
         self._sweep()
         names = {role: self._free_name(round, role, part) for role, part in parts.items()}
         self._commit(self.round, self._files, self.state, [*names.values(), *map(partial_name, names.values())])
-        files: dict[str, _File] = {}
+        files = {role: file for role, file in self._files.items() if role.startswith(FOR_GOOD)}
         for role, part in parts.items():
-            twin = next((files[each] for each in files if isinstance(part, Path) and parts[each] == part), None)
+            twins = (files[each] for each in files if isinstance(part, Path) and parts.get(each) == part)
+            twin = next(twins, None)
             files[role] = twin or self._take(round, role, part, self.path / names[role], files.values())
         sync(self.path)
         self._commit(round, files, state, {file.name for file in {*self._files.values()} - {*files.values()}})

@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,10 +76,22 @@ def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
         strict = ". JSON has no comments and trailing commas" if isinstance(error, json.JSONDecodeError) else ""
         report(f"is not valid {_FORMAT_NAMES[form]}: {' '.join(str(error).split())}", f"correct the syntax{strict}")
     else:
+        for key, value in _not_finite(config, ""):
+            report(f"{key} is {value}, which is not a finite number", "give it a number, or remove it")
         if isinstance(config, dict) and config:
             return config
         report("is empty, or is not a mapping of keys to values", "start from the file in a bundled job")
     return None
+
+
+def _not_finite(value: Any, key: str) -> Iterator[tuple[str, float]]:
+    """Yields each NaN and infinity in a config, with the keys that lead to it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        yield key.removeprefix("."), value
+    for name, item in value.items() if isinstance(value, dict) else ():
+        yield from _not_finite(item, f"{key}.{name}")
+    for index, item in enumerate(value) if isinstance(value, list) else ():
+        yield from _not_finite(item, f"{key}[{index}]")
 
 
 def _is_utf8(file: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import PACKAGE
 from ..errors import ConfigError
-from ..flare.rounds.supported import unresumable_workflows
+from ..flare.rounds.supported import unsupported_workflows
 from ..options import DTYPES, LOSSY_CODECS, OPTION_NAMES, SHARED_OPTIONS, Options, is_hub_name, matches
 from ..policy.fedavg import check_settings
 from ..policy.quorum import Quorum
@@ -72,7 +72,7 @@ def check_streaming(configs: Sequence[SiteConfig]) -> list[Finding]:
     servers = [site for site in sites if site.config.side == "server"]
     for site in sites:
         findings += _check_rivals(site, in_use)
-        findings += _check_resume(site, servers)
+        findings += _check_loop_options(site, servers)
         findings += _check_stock_fedavg(site.config)
         for server in servers if site.config.side == "client" else ():
             findings += _check_pair(server, site)
@@ -227,14 +227,14 @@ def _check_pair(server: _Site, client: _Site) -> Iterator[Finding]:
                 yield Finding("error", client.config.file, problem, f"give {option} the same value in both files")
 
 
-def _check_resume(site: _Site, servers: Sequence[_Site]) -> Iterator[Finding]:
-    if not site.options.resume:
-        return
-    flows = [each.class_path for each in site.config.listed("workflows")]
-    if site.config.side == "server" and (problem := unresumable_workflows(flows)):
-        yield Finding("error", site.config.file, problem, "change the workflow, or remove resume")
-    elif site.config.side == "client" and not any(each.options.resume or "resume" in each.unknown for each in servers):
-        yield Finding("error", site.config.file, "resume is set here, where it does nothing", "set it on the server")
+def _check_loop_options(site: _Site, servers: Sequence[_Site]) -> Iterator[Finding]:
+    flows, file = [each.class_path for each in site.config.listed("workflows")], site.config.file
+    for option in site.options.for_the_loop:
+        is_on_server = any(option in (*each.options.for_the_loop, *each.unknown) for each in servers)
+        if site.config.side == "server" and (problem := unsupported_workflows(option, flows)):
+            yield Finding("error", file, problem, f"change the workflow, or remove {option}")
+        elif site.config.side == "client" and not is_on_server:
+            yield Finding("error", file, f"{option} is set here, where it does nothing", "set it on the server")
 
 
 def _shown(value: Any) -> str:

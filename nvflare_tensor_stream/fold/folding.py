@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..checkpoint.files import ModelFile
@@ -18,6 +19,7 @@ from . import arithmetic
 from .optimizers import Optimizer, OptimizerStep
 from .pieces import can_overflow, folded, optimized, settled
 from .remainders import Rounding
+from .samples import UpdateSamples
 from .slots import Piece, Slot, in_parallel
 
 Batch = list[tuple[tuple[str, Slot], Piece]]
@@ -44,9 +46,16 @@ class Folding:
     """Its tensors can be written in any order, and at different times."""
 
     def __init__(
-        self, layout: Layout, output: Output, remainders: Mapping[str, Any], folder: Folder, workers: Workers
+        self,
+        layout: Layout,
+        output: Output,
+        remainders: Mapping[str, Any],
+        samples: UpdateSamples,
+        folder: Folder,
+        workers: Workers,
     ) -> None:
         self.layout = layout
+        self.samples = samples  # the pass fills them
         self.sources: dict[str, Source] = {}  # the written tensors whose facts are already known
         optimizer, kept = output.optimizer, output.state_metadata
         self._step = optimizer and OptimizerStep(optimizer, layout.specs, layout.trained, folder, kept)
@@ -78,10 +87,11 @@ class Folding:
 
     def _piece(self, name: str, slot: Slot, first: int, count: int, is_unsettled: bool) -> Bytes:
         old, step = slot.current.read(first, count), self._step if name in self.layout.trained else None
+        window = partial(self.samples.window, name, first, count)
         if step:
-            values = optimized(name, slot, step, old, first, count)
+            values = optimized(name, slot, step, old, first, count, window)
         else:
-            values = (settled if is_unsettled else folded)(slot, old, first, count)
+            values = (settled if is_unsettled else folded)(slot, old, first, count, window)
         if values is None:
             self._rounding.unchanged(name, first, count)
             return old

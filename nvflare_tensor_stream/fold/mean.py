@@ -34,6 +34,7 @@ from .optimizers import Optimizer
 from .parameters import is_float
 from .pieces import changed_names, is_moved
 from .placeholders import fits
+from .samples import Sampling, UpdateSamples
 from .slots import Operand, Slot, Term, in_batches, in_parallel
 
 
@@ -75,6 +76,7 @@ class Mean:
                 self._slots[name].twins = [self._slots[twin].current.data for twin in tied]
         self.remainders: Mapping[str, Any] = {}  # of the last round; `result` replaces them
         self.layout: Layout | None = None  # of its result
+        self.samples = UpdateSamples(Sampling({}, []))  # of the updates that its result was made of
 
     @collector.paused()
     def check(
@@ -155,11 +157,13 @@ class Mean:
             begun = Begun(self.begin(self.layout, how), {})
         left = ((name, slot) for name, slot in slots.items() if name not in begun.slots)
         begun.folding.write(in_batches((each, piece) for each in left for piece in each[1].pieces()), self._unsettled)
-        weights, self.remainders = begun.folding.finish()
+        (weights, self.remainders), self.samples = begun.folding.finish(), begun.folding.samples
         return weights
 
     def begin(self, layout: Layout, output: Output) -> Folding:
-        return Folding(layout, output, self.remainders, self._folder, self._workers)
+        counts = {name: spec.count for name, spec in layout.specs.items() if "float" in spec.dtype}
+        samples = UpdateSamples(Sampling(counts, self.ties))
+        return Folding(layout, output, self.remainders, samples, self._folder, self._workers)
 
     def specs(self) -> dict[str, Spec]:
         specs = {name: slot.current.spec for name, slot in self._slots.items()}

@@ -15,6 +15,7 @@ from ..transfer.server.results import Packed
 from . import arithmetic, placeholders
 from .optimizers import OptimizerStep
 from .placeholders import fits
+from .samples import Window
 from .slots import Piece, Slot, Term
 
 # A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
@@ -50,11 +51,11 @@ def _is_unchanged(term: Term, data: Bytes, spec: Spec, old: Bytes | None) -> boo
     return is_zero(data) if old is None else term.tensor.spec.dtype == spec.dtype and same_bytes(data, old)
 
 
-def folded(slot: Slot, old: Bytes, first: int, count: int) -> Values | None:
+def folded(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> Values | None:
     """The mean of a piece, or None if no site changed it."""
     if not slot.terms:
         return None
-    spec, (total, moved, exact) = slot.current.spec, _mean_change(slot, old, first, count)
+    spec, (total, moved, exact) = slot.current.spec, _mean_change(slot, old, first, count, window)
     if not moved:
         return None
     if exact and "float" in spec.dtype:
@@ -62,17 +63,19 @@ def folded(slot: Slot, old: Bytes, first: int, count: int) -> Values | None:
     return arithmetic.moved(spec, old, total)
 
 
-def settled(slot: Slot, old: Bytes, first: int, count: int) -> Values | None:
+def settled(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> Values | None:
     with np.errstate(all="ignore"):
-        if (mean := folded(slot, old, first, count)) is None:
+        if (mean := folded(slot, old, first, count, window)) is None:
             return None
         whole = ((term.weight, term.tensor) for term in slot.terms if not term.is_difference)
         results = ((weight, arithmetic.numbers(it.spec, it.read(first, count), mean.dtype)) for weight, it in whole)
         return placeholders.filled(arithmetic.numbers(slot.current.spec, old, mean.dtype), mean, results)
 
 
-def optimized(name: str, slot: Slot, step: OptimizerStep, old: Bytes, first: int, count: int) -> Values | None:
-    change = _mean_change(slot, old, first, count)[0]
+def optimized(
+    name: str, slot: Slot, step: OptimizerStep, old: Bytes, first: int, count: int, window: Window
+) -> Values | None:
+    change = _mean_change(slot, old, first, count, window)[0]
     return step.apply(name, first, arithmetic.numbers(slot.current.spec, old, change.dtype), change)
 
 
@@ -88,19 +91,27 @@ def is_moved(slot: Slot, pieces: Iterable[Piece]) -> bool:
     return any(change is not None and change.any() for change in changes)
 
 
-def _mean_change(slot: Slot, old: Bytes, first: int, count: int) -> tuple[Values, bool, bool]:
+def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> tuple[Values, bool, bool]:
     """Returns the sites' mean less the global model, whether any site changed the piece, and whether all could cancel.
 
-    A lossy result with no mask has taken no weight to zero.
+    A lossy result with no mask has taken no weight to zero. Each site's change is sampled on the way.
     """
     total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
     for term in slot.terms:
+        sampled, sample = window(term.site)
         if packed := _packed_difference(slot, term):
+            # Its values exist only as they are added. So the sum so far is set aside at the sampled places.
+            others, total[sampled] = total[sampled].copy(), 0
             masked = _add_packed(slot, term, packed, old, first, total)
+            sample[:] = total[sampled] / term.weight
+            total[sampled] += others
             moved, exact = True, exact and masked
         elif (change := _change(slot, term, old, first, count)) is not None:
             total += change * term.weight
             moved = True
+            if sample.size:
+                with np.errstate(over="ignore"):
+                    sample[:] = change[sampled]
     total /= slot.weight
     return total, moved, exact
 

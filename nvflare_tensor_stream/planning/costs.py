@@ -66,6 +66,7 @@ class Job:
     best_model: bool | None = None  # the server keeps one. If that is not known, it is the top of a range
     carries_its_start: bool = False  # the job may have its checkpoint packed into it
     ranks: int = 1  # the processes over which a site shards the model
+    keep_every: int | None = None
 
     @property
     def site_rate(self) -> float:
@@ -80,6 +81,11 @@ class Job:
     def widening(self) -> int:
         """A result's size over its task's."""
         return 2 if self.fp32_results and self.width == 2 else 1
+
+    @property
+    def kept_models(self) -> int:
+        """How many rounds' models `keep_every` keeps."""
+        return self.rounds // self.keep_every if self.keep_every else 0
 
     def saved_models(self, case: int) -> int:
         return 1 + (case == MOST if self.best_model is None else self.best_model)
@@ -143,8 +149,10 @@ def rank_bytes(job: Job) -> float:
 
 
 def resume_folder_bytes(job: Job) -> float:
-    """It holds two rounds while one replaces the other."""
-    return _on_disk(job, 2 * (job.saved_models(MOST) * job.model.named_bytes + _server_state(job)))
+    """It holds two rounds while one replaces the other, and the models of `keep_every`."""
+    return _on_disk(
+        job, (2 * job.saved_models(MOST) + job.kept_models) * job.model.named_bytes + 2 * _server_state(job)
+    )
 
 
 def server_pod_bytes(job: Job, codec: str) -> float:
@@ -153,7 +161,7 @@ def server_pod_bytes(job: Job, codec: str) -> float:
     NVFlare makes the zip once the working files have gone. It has each saved model twice, as a file and in a folder,
     and a start that came with the job.
     """
-    saved, start = job.saved_models(MOST) * job.model.named_bytes, job.model.start_bytes
+    saved, start = (job.saved_models(MOST) + job.kept_models) * job.model.named_bytes, job.model.start_bytes
     packed = _on_disk(job, 3 * saved) + job.carries_its_start * start
     return _DISK_MARGIN * start + max(_on_disk(job, _server_disk(job, codec, MOST)), packed)
 
@@ -230,7 +238,8 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
     """Disk must not fall short, so every update is taken to be as large as it can be."""
     model, trained = job.model, job.trained * job.model.nbytes
     # The saved models and the next one, the start if it had to be converted, and the old and the new state.
-    nbytes = (job.saved_models(case) + 1) * model.named_bytes + model.rewritten * model.nbytes + 2 * _server_state(job)
+    nbytes: float = (job.saved_models(case) + job.kept_models + 1) * model.named_bytes
+    nbytes += model.rewritten * model.nbytes + 2 * _server_state(job)
     step = _update_bytes(job, FINE if job.new_adapter and TABLE[codec].lossy else codec, MOST)
     # The copy that the sites hold is the saved model itself, unless the codec is lossy. Then the next one is beside it.
     nbytes += (model.nbytes + trained) * TABLE[codec].lossy + step * (codec != RAW)

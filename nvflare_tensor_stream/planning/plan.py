@@ -76,12 +76,13 @@ class Plan:
     def lines(self) -> list[str]:
         """To paste. The recipe needs a real model, and for LoRA one that PEFT can adapt."""
         job, codec = self.job, costs.recommended(self.job)
-        line = f'enable_streaming(recipe, codec="{codec}")'
+        line = f'enable_streaming(recipe, codec="{codec}"{f", keep_every={job.keep_every}" * bool(job.keep_every)})'
         if self.kind == SIZE or job.model.guessed:
             return [line]
         arguments = {"model": self.source, "min_clients": job.sites, "num_rounds": job.rounds}
         arguments |= {"train_script": "client.py", "codec": codec, "dtype": self.dtype, "optimizer": job.optimizer}
         arguments |= {"lora": self.lora and self.lora.settings(), "launch_external_process": job.external}
+        arguments |= {"keep_every": job.keep_every}
         arguments |= {"command": job.ranks > 1 and f"torchrun --standalone --nproc-per-node {job.ranks}"}
         written = (f"{name}={_literal(value)}" for name, value in arguments.items() if value)
         return [line, f"recipe = StreamingFedAvgRecipe({', '.join(written)})"]
@@ -125,6 +126,8 @@ class Plan:
             "The server uses StreamingFedAvgRecipe or DiskAggregator. With NVFlare's own aggregator it needs about "
             f"{size(costs.stock_server_bytes(job))} of memory."
         )
+        if job.keep_every:
+            yield f"The server and a resume folder each keep the models of {job.kept_models} rounds (--keep-every)."
         if job.best_model is None:
             yield (
                 "The server needs the larger amount of disk if it keeps a best model, as it does when the sites report "

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from ..errors import ConfigError
 from ..options import is_hub_name
 from ..system.documents import read_object
-from ..system.units import parse_count, parse_size
+from ..system.paths import expanded
+from ..system.units import is_quantity, parse_count, parse_size
 from .sizes import ALL_LINEAR, WIDTHS, Model, Tensor, typical_adapter, typical_model
 
 SIZE, PATH, HUB = "size", "path", "hub"
@@ -32,11 +33,15 @@ class Lora(NamedTuple):
 
 def kind_of(source: str) -> str:
     """A file or folder of that name wins over the other meanings."""
-    if source and Path(source).expanduser().exists():
+    if source and expanded(source).exists():
         return PATH
     if parse_count(source) is not None or parse_size(source) is not None:
         return SIZE
-    if is_hub_name(source) and not source.isdecimal():
+    if is_quantity(source):
+        raise ConfigError(
+            f"{source!r} could be parameters or bytes. Write 7B, 350M or 7e9 for parameters, or 14GB or 13GiB for bytes"
+        )
+    if is_hub_name(source):
         return HUB
     raise ConfigError(f"{source!r} is no file or folder, no name on the Hub, and no size such as 7B or 14GB")
 
@@ -47,7 +52,7 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
     if kind == SIZE:
         model = _of_size(source, dtype or "float32")
     else:
-        model, module = _on_hub(source) if kind == HUB else _at_path(Path(source).expanduser())
+        model, module = _on_hub(source) if kind == HUB else _at_path(expanded(source))
     if not model.values:
         raise ConfigError(f"{source} holds no tensors")
     start_bytes = model.named_bytes

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..journal import Handover, Record, Started, Timing, Transfer
+from ..journal import Bypass, Handover, Record, Started, Timing, Transfer
 
 PARTS = ("waiting", "download", "handover", "training", "upload", "aggregation", "saving")
 FIRST_MODEL, CODED, CATCH_UP, FRAMING, UNRECORDED = "first_model", "coded", "catch_up", "framing", "unrecorded"
@@ -58,19 +58,28 @@ def bytes_by_reason(transfers: Iterable[Transfer]) -> dict[str, int]:
     return dict((+counts).most_common())
 
 
-def time_by_part(timing: Timing, transfers: Sequence[Transfer], handovers: Sequence[Handover]) -> dict[str, float]:
-    """Sites work side by side, so this follows the one that the round waited for: the last to send its result."""
+def time_by_part(
+    timing: Timing, transfers: Sequence[Transfer], bypasses: Sequence[Bypass], handovers: Sequence[Handover]
+) -> dict[str, float]:
+    """Splits a round's time along the site that it waited for, which is the last to send its result.
+
+    NVFlare's own transfers are not timed, so they count as training, unless they follow a streamed upload.
+    """
     own = [each for each in transfers if timing.started <= each.time <= timing.aggregating]
-    up = max((each for each in own if each.direction == "up"), key=_end, default=None)
-    downs = [each for each in own if each.direction == "down" and (not up or each.site == up.site)]
-    down = max(downs, key=_end, default=None)
+    late = [each for each in bypasses if timing.started <= each.time <= timing.aggregating]
+    results: list[Transfer | Bypass] = [*own, *late]
+    last = max((each for each in results if each.direction == "up"), key=_end, default=None)
+    own = [each for each in own if not last or each.site == last.site]
+    down, up = (max((each for each in own if each.direction == way), key=_end, default=None) for way in ("down", "up"))
+    handed_out = (each.time for each in late if last and (each.site, each.direction) == (last.site, "down"))
     # Each part lasts until its moment. One that did not happen has none.
     until = [
-        ("waiting", down.time - down.seconds if down else 0),
+        ("waiting", down.time - down.seconds if down else max(handed_out, default=0)),
         ("download", down.time if down else 0),
-        ("training", up.time - up.seconds if up else 0),
-        ("upload", up.time if up else 0),
-        ("aggregation", timing.received if up else 0),
+        ("training", up.time - up.seconds if up else last.time if last else 0),
+        ("upload", last.time if last else 0),
+        ("aggregation", timing.received if last else 0),
+        ("waiting", timing.received),
         ("saving" if timing.saved_best else "waiting", timing.aggregating),
         ("aggregation", timing.aggregated),
         ("saving", timing.time),
@@ -95,5 +104,5 @@ def summed(rounds: Iterable[dict[str, float] | None]) -> dict[str, float] | None
     return {part: sum(each.get(part, 0.0) for each in known) for part in present} or None
 
 
-def _end(transfer: Transfer) -> float:
+def _end(transfer: Transfer | Bypass) -> float:
     return transfer.time

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 
 from ..codecs import COMPACT, TABLE
+from ..journal import Transfer
 from ..system.units import seconds_on_link, size
 from .accounts import CODED, FIRST_MODEL
 from .savings import savings
@@ -13,6 +14,10 @@ from .summary import Summary
 
 # Fewer bytes are worth a change only if the transfers take this share of a round, and this long.
 _NOTABLE, _NOTABLE_SECONDS = 0.25, 1.0
+# A cache saves once in a job, so it has to save this long.
+_NOTABLE_SECONDS_ONCE = 10.0
+# A transfer that seems slower than this, in bits a second, was waiting for something other than the link.
+_SLOWEST_LINK = 5e6
 _MXFP4_BITS = 4.25
 _EXACT = "codec"  # the journal's reason for the tensors of a job whose codec is exact
 # With fewer bits a value than this, compact might not take fewer.
@@ -23,6 +28,8 @@ def advise(summary: Summary, link: float | None = None) -> list[str]:
     """`link` is each site's in bits a second, if the job is to be judged for another than the one that it ran on."""
     if summary.status in ("failed", "aborted"):
         return list(_after_a_failure(summary))
+    if summary.stopped_after is not None and summary.next_round is not None:
+        return [f"Submit the job again when you want it to go on. It will start with round {summary.next_round}."]
     return [*(_another_codec(summary) if _waits_for_the_link(summary, link) else ()), *_a_cache(summary, link)]
 
 
@@ -43,7 +50,8 @@ def _waits_for_the_link(summary: Summary, link: float | None) -> bool:
         return False
     measured = sum(max(own.seconds for own in totals.by_site().values()) for totals in rounds)
     rest = max(sum(totals.round_seconds or 0 for totals in rounds) - measured, 0)
-    seconds = savings((t for totals in rounds for t in totals.transfers), link).sent_seconds if link else measured
+    seconds = savings((t for totals in rounds for t in totals.transfers), link or _SLOWEST_LINK).sent_seconds
+    seconds = seconds if link else min(seconds, measured)
     return seconds >= max(_NOTABLE * (seconds + rest), _NOTABLE_SECONDS * len(rounds))
 
 
@@ -56,22 +64,29 @@ def _another_codec(summary: Summary) -> Iterator[str]:
     tasks = f"train_tasks={json.dumps(sorted(misnamed))}" if misnamed else ""
     updates = [each for each in total.transfers if each.training or each.task in misnamed]
     saved = sum(t.quantisable_bytes.get(_EXACT, 0) - t.values.get(_EXACT, 0) * _MXFP4_BITS / 8 for t in updates)
-    coded = total.bytes_by_reason.get(CODED, 0) >= _NOTABLE * total.wire_bytes
+    notable = _NOTABLE * (total.wire_bytes + total.unstreamed_bytes)
+    coded = total.bytes_by_reason.get(CODED, 0) >= notable
     if lossy and tasks:
         yield f"Set {tasks}. The codec applies only to the tasks named there, so this job sent every tensor exactly."
-    elif not lossy and saved > _NOTABLE * total.wire_bytes:
+    elif not lossy and saved > notable:
         also = f" and {tasks}" if tasks else ""
         yield f'Set codec="mxfp4"{also} to send about {size(saved)} less, if the results need not be exact.'
     elif codec != COMPACT and coded and (bits := total.bits or 0) >= _LEAST_BITS_FOR_COMPACT:
         yield f'Set codec="compact" to send less. It usually takes under 2 bits a value, and this job took {bits:.1f}.'
 
 
+def _seconds_of(transfer: Transfer, link: float | None) -> float:
+    seconds = seconds_on_link(transfer.wire_bytes, link or _SLOWEST_LINK)
+    return seconds if link else min(seconds, transfer.seconds)
+
+
 def _a_cache(summary: Summary, link: float | None) -> Iterator[str]:
     """A resumed job starts from a model that no cache has."""
     firsts = [each for each in summary.total.transfers if FIRST_MODEL in (each.frame_bytes or ())]
-    seconds = max((seconds_on_link(each.wire_bytes, link) if link else each.seconds for each in firsts), default=0)
+    seconds = max((_seconds_of(each, link) for each in firsts), default=0)
     nbytes = summary.total.bytes_by_reason.get(FIRST_MODEL, 0)
-    notable = nbytes >= _NOTABLE * summary.total.wire_bytes and seconds >= _NOTABLE_SECONDS
+    sent = summary.total.wire_bytes + summary.total.unstreamed_bytes
+    notable = nbytes >= _NOTABLE * sent and seconds >= _NOTABLE_SECONDS_ONCE
     if notable and not (summary.cache or summary.resumes):
         yield (
             "Set cache=True if several jobs will start from this same model. All but the first of them then skip the "

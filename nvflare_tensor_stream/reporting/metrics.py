@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 from ..errors import TensorStreamError
@@ -30,8 +31,17 @@ def ranked(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=key)
 
 
-def of_the_model(names: Iterable[str]) -> list[str]:
-    return [name for name in ranked(names) if _kind(name) != _OF_THE_RUN]
+def of_the_model(names: Iterable[str], key_metrics: Sequence[str] = ()) -> list[str]:
+    """Returns the names that say how good the model is. The job's own `key_metrics` come first."""
+    known = ranked(names)
+    first = [name for name in dict.fromkeys(key_metrics) if name in known]
+    return first + [name for name in known if name not in first and _kind(name) != _OF_THE_RUN]
+
+
+def mean_of(values: Collection[float]) -> float:
+    """Returns the plain mean, also of values whose sum would overflow."""
+    total = sum(values)
+    return total / len(values) if math.isfinite(total) else sum(value / len(values) for value in values)
 
 
 def check_names(wanted: Sequence[str], names: Collection[str]) -> list[str]:

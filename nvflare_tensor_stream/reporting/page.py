@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import takewhile
 
@@ -16,6 +16,14 @@ from .summary import Summary
 
 _PLOTTED_METRICS = 4
 _OPEN_ROWS = 25
+_OF_UPDATES = {
+    "update_norm": ("Size of each site's update", "A red ring marks one that was far larger than the others."),
+    "agreement": (
+        "Agreement with the other sites",
+        "The cosine with the others' mean. It falls as training converges. A red ring marks a reversed update.",
+    ),
+    "weight": ("Weight of each site", "Its share of the round's mean."),
+}
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -40,6 +48,7 @@ th { color: #5b6472; font-weight: 600; border-color: #b8bec7 }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .verdict { background: #f4f7fa; border-left: 4px solid #0072b2; padding: 10px 16px; margin: 12px 0; font-size: 16px }
 .verdict.bad { border-color: #c0392b }
+p.alarm { color: #a5281b; font-weight: 600 }
 p.advice { font-weight: 600; margin-top: 8px }
 details { margin-top: 16px }
 pre { white-space: pre-wrap; font-size: 14px; background: #fde8e4; padding: 8px 12px; margin: 8px 0 }
@@ -49,7 +58,11 @@ pre { white-space: pre-wrap; font-size: 14px; background: #fde8e4; padding: 8px 
 
 def render_page(summaries: Sequence[Summary], wanted: Sequence[str] = (), link: float | None = None) -> str:
     jobs = dict(zip(_labels(summaries), summaries, strict=True))
-    metrics = list(wanted) or of_the_model(name for job in summaries for name in job.metric_names)
+    names, keys = (
+        (name for job in summaries for name in job.metric_names),
+        [n for j in summaries for n in j.key_metrics],
+    )
+    metrics = list(wanted) or of_the_model(names, keys)
     in_rounds = {name for job in summaries for totals in job.rounds.values() for name in totals.metrics}
     plotted = [name for name in metrics if name in in_rounds][: len(wanted) or _PLOTTED_METRICS]
     parts = [_HEAD]
@@ -61,7 +74,7 @@ def render_page(summaries: Sequence[Summary], wanted: Sequence[str] = (), link: 
         quality = _by_site(summaries[0], plotted) if len(jobs) == 1 else _by_bytes(jobs, plotted)
         parts += ['<div class="pair">', *quality, *_comparisons(jobs), "</div>"]
     for label, job in jobs.items():
-        parts += _section(label if len(jobs) > 1 else "Details", job, plotted if len(jobs) > 1 else ())
+        parts += _section(label if len(jobs) > 1 else "Details", job, _by_site(job, plotted) if len(jobs) > 1 else ())
     return "\n".join([*parts, "</body></html>\n"])
 
 
@@ -104,9 +117,10 @@ def _overview(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Grid:
 
 
 def _verdict(label: str, job: Summary, metrics: Sequence[str], link: float | None) -> Iterator[str]:
-    yield f'<section class="verdict{" bad" if job.status in ("failed", "aborted") else ""}">'
+    yield f'<section class="verdict{" bad" if job.status in ("failed", "aborted") or job.outliers else ""}">'
     yield f"<p><strong>{escape(label)}</strong>: {escape(wording.headline(job))}</p>"
     yield from (f"<pre>{escape(entry)}</pre>" for entry in verdict.failures(job))
+    yield from (f'<p class="alarm">{escape(line)}</p>' for line in verdict.alarms(job.outliers))
     yield from (f"<p>{escape(line)}</p>" for line in verdict.findings(job, metrics, link))
     yield from (f'<p class="advice">Next: {escape(printable(line))}</p>' for line in advise(job, link))
     yield "</section>"
@@ -115,6 +129,9 @@ def _verdict(label: str, job: Summary, metrics: Sequence[str], link: float | Non
 def _by_site(job: Summary, metrics: Sequence[str]) -> Iterator[str]:
     for name in (name for name in metrics if name in job.metric_names):
         yield _figure(printable(name), "Each site's own figure, and their mean.", plots.metric_by_site(job, name))
+    for figure, (title, note) in _OF_UPDATES.items():
+        if job.updates_by_site(figure):
+            yield _figure(title, note, plots.updates_by_site(job, figure))
 
 
 def _by_bytes(jobs: Mapping[str, Summary], metrics: Sequence[str]) -> Iterator[str]:
@@ -132,13 +149,13 @@ def _comparisons(jobs: Mapping[str, Summary]) -> Iterator[str]:
         yield _figure("Bits a value", "Of the updates that went in the job's codec.", plots.bits_by_round(jobs))
 
 
-def _section(label: str, job: Summary, plotted: Sequence[str]) -> Iterator[str]:
+def _section(label: str, job: Summary, of_sites: Iterable[str]) -> Iterator[str]:
     yield f"<h2>{escape(label)}</h2>"
     yield f'<p class="note">{escape(printable(job.workspace))}</p>'
     yield from (f"<p>{escape(line)}</p>" for line in wording.details(job))
     if job.total.transfers:
         yield '<div class="pair">'
-        yield from _by_site(job, plotted)
+        yield from of_sites
         if job.time_by_part:
             yield _figure("Where the time went", "Along the site whose result came last.", plots.time_by_part(job))
         yield _figure("Why the bytes were sent", "Both directions, all sites.", _table(wording.reasons_grid(job)))

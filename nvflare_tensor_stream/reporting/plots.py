@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +18,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..system.text import printable
+from .outliers import LARGE, OPPOSED
 from .summary import Summary, Totals
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_MUTED, _INK = "#c3c8cf", "#1d2430"
+_MUTED, _INK, _ALARM = "#c3c8cf", "#1d2430", "#c0392b"
+# A plot shows no more than this many stretches of rounds, and this many bars.
+_MOST_STRETCHES, _MOST_BARS = 400, 60
+# Values that differ by this factor get a logarithmic axis.
+_WIDE = 30
+# matplotlib's arithmetic on an axis overflows well before a float does, so larger values are drawn at this one.
+_LARGEST = 1e300
 _MARKERS = "osD^vP"
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, which can be searched and copied
@@ -95,6 +104,30 @@ def metric_by_site(job: Summary, name: str) -> str:
     return _by_round([*lines, _Line("mean", _INK, means, "--")], printable(name)[:45], from_zero=False)
 
 
+def updates_by_site(job: Summary, figure: str) -> str:
+    """Plots one field of the sites' updates, with a ring around each point that the verdict names for it."""
+    points, kind = job.updates_by_site(figure), {"update_norm": LARGE, "agreement": OPPOSED}.get(figure)
+    named, alarms = {(each.site, each.round) for each in job.outliers if each.kind == kind}, Counter[str]()
+    alarms.update(each.site for each in job.outliers)
+    values = [y for own in points.values() for _, y in own]
+    with _axes("round", {"update_norm": "norm", "agreement": "cosine"}.get(figure, "share")) as axes:
+        _draw(axes, _of_sites(points, lambda site: alarms[site] + points[site][-1][1] / (max(values) or 1) / 2))
+        if rings := [point for site, own in points.items() for point in own if (site, point[0]) in named]:
+            axes.plot(*zip(*_thinned(rings), strict=True), "o", color=_ALARM, fillstyle="none", markersize=11, zorder=4)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        if figure == "agreement":
+            axes.set_ylim(-1.1, 1.1)
+        elif figure == "update_norm" and max(values) > _WIDE * min(values) > 0:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
+        else:
+            axes.set_ylim(0, 1.1 * max(values) or 1)
+        if figure == "weight":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return _svg(axes)
+
+
 def time_by_site(job: Summary) -> str:
     points: dict[str, list[tuple[int, float]]] = {site: [] for site in job.total.by_site()}
     for number, totals in job.rounds.items():
@@ -126,12 +159,15 @@ def _of_sites(points: Mapping[str, Sequence[tuple[int, float]]], standing_out: C
 
 
 def time_by_part(job: Summary) -> str:
-    rounds = {number: parts for number, totals in job.rounds.items() if (parts := totals.time_by_part)}
+    """Plots a bar for each round. In a long job a bar is the mean of several."""
+    rounds = [(number, parts) for number, totals in job.rounds.items() if (parts := totals.time_by_part)]
+    step = -(-len(rounds) // _MOST_BARS)
+    bars = [rounds[start : start + step] for start in range(0, len(rounds), step)]
     with _axes("round", "seconds") as axes:
-        bottoms = [0.0] * len(rounds)
+        middles, bottoms = [fmean(number for number, _ in bar) for bar in bars], [0.0] * len(bars)
         for part, fill in zip(job.time_by_part or (), (_MUTED, *COLOURS), strict=False):
-            heights = [parts.get(part, 0) for parts in rounds.values()]
-            axes.bar(list(rounds), heights, bottom=bottoms, color=fill, label=part)
+            heights = [fmean(parts.get(part, 0) for _, parts in bar) for bar in bars]
+            axes.bar(middles, heights, [0.8 * len(bar) for bar in bars], bottoms, color=fill, label=part)
             bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend(ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.18))
@@ -162,7 +198,7 @@ def _draw(axes: Any, lines: Sequence[_Line]) -> None:
     for index, line in enumerate(line for line in lines if line.points):
         muted = line.colour == _MUTED
         (handle,) = axes.plot(
-            *zip(*line.points, strict=True),
+            *zip(*_thinned(line.points), strict=True),
             color=line.colour,
             linestyle=line.linestyle,
             linewidth=1 if muted else 1.8,
@@ -180,6 +216,18 @@ def _draw(axes: Any, lines: Sequence[_Line]) -> None:
         # Set afterwards, because `legend` drops a label that begins with an underscore.
         for text, label in zip(box.get_texts(), labels, strict=True):
             text.set_text(label)
+
+
+def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Returns the points to draw: of a long line, the lowest and highest of each stretch, so no spike is lost."""
+    step = -(-len(points) // _MOST_STRETCHES)
+    stretches = (points[start : start + step] for start in range(0, len(points), step))
+    kept = (point for each in stretches for point in sorted({min(each, key=_height), max(each, key=_height)}))
+    return [(x, math.copysign(_LARGEST, y) if abs(y) > _LARGEST else y) for x, y in kept]
+
+
+def _height(point: tuple[float, float]) -> float:
+    return point[1]
 
 
 def _svg(axes: Any) -> str:

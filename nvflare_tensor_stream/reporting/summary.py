@@ -8,6 +8,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..journal import (
     HISTORY_NAME,
     JOURNAL_NAME,
     Averaged,
+    Bypass,
     Closed,
     Ended,
     Failure,
@@ -23,6 +25,7 @@ from ..journal import (
     Handover,
     HubModel,
     Kept,
+    KeyMetrics,
     Metrics,
     NotAhead,
     Progress,
@@ -30,14 +33,21 @@ from ..journal import (
     Resumed,
     SiteModel,
     Started,
+    Stopped,
+    StopRequest,
     Timing,
     Transfer,
     Unstreamed,
     Unused,
+    Update,
+    Updates,
     parse_record,
 )
+from ..submission import RECORD_NAME, RUNNING_FOLDER, WORKSPACE_MARKER
 from ..system import documents
 from . import accounts
+from .metrics import mean_of
+from .outliers import Outlier, Outliers
 from .training import tensorboard_metrics
 
 # The search is bounded, so that naming a home folder by mistake is answered at once.
@@ -53,6 +63,8 @@ class Totals:
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
     handovers: list[Handover] = field(default_factory=list)
+    bypasses: list[Bypass] = field(default_factory=list)
+    updates: dict[str, Update] = field(default_factory=dict)  # of a round, by site
     closed: Closed | None = None
     not_ahead: str | None = None  # why the model that this round made, or the rest of it, was not sent ahead
 
@@ -62,7 +74,8 @@ class Totals:
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
-        return accounts.summed(accounts.time_by_part(timing, self.transfers, self.handovers) for timing in self.timings)
+        sent = self.transfers, self.bypasses, self.handovers
+        return accounts.summed(accounts.time_by_part(timing, *sent) for timing in self.timings)
 
     @property
     def round_seconds(self) -> float | None:
@@ -75,6 +88,10 @@ class Totals:
     @property
     def wire_bytes(self) -> int:
         return sum(transfer.wire_bytes for transfer in self.transfers)
+
+    @property
+    def unstreamed_bytes(self) -> int:
+        return sum(bypass.nbytes for bypass in self.bypasses)
 
     @property
     def ahead_bytes(self) -> int:
@@ -136,7 +153,7 @@ class Totals:
         for reported in self.site_metrics.values():
             for name, value in reported.items():
                 values[name].append(value)
-        return {name: sum(numbers) / len(numbers) for name, numbers in values.items()}
+        return {name: mean_of(numbers) for name, numbers in values.items()}
 
     def direction(self, direction: str) -> Totals:
         return Totals([transfer for transfer in self.transfers if transfer.direction == direction])
@@ -147,14 +164,19 @@ class Totals:
             sites[transfer.site].transfers.append(transfer)
         for handover in self.handovers:
             sites[handover.site].handovers.append(handover)
+        for bypass in self.bypasses:
+            sites[bypass.site].bypasses.append(bypass)
+        for site, update in self.updates.items():
+            sites[site].updates[site] = update
         for site, metrics in self.site_metrics.items():
             sites[site].site_metrics[site] = metrics
-        return {site: sites[site] for site in _in_order(sites)}
+        return {site: sites[site] for site in in_order(sites)}
 
     def to_json(self) -> dict[str, Any]:
         names = ("raw_bytes", "wire_bytes", "skipped_bytes", "retries", "error", "site_peak_bytes", "server_peak_bytes")
         return {
             **{name: _finite(getattr(self, name)) for name in names},
+            "unstreamed_bytes": self.unstreamed_bytes,
             "ahead_bytes": self.ahead_bytes,
             "down_seconds": self.direction("down").seconds,
             "up_seconds": self.direction("up").seconds,
@@ -190,6 +212,14 @@ class Summary:
     unstreamed: str | None = None  # why some or all of the models were not streamed
     never_ahead: str | None = None  # why no round of this job can send its model ahead
     server_disk_bytes: int = 0
+    key_metrics: list[str] = field(default_factory=list)
+    is_asked_to_stop: bool = False
+    stopped_after: int | None = None  # the round after which an admin had the last job end
+
+    @cached_property
+    def outliers(self) -> list[Outlier]:
+        judge = Outliers()
+        return [each for number, totals in self.rounds.items() for each in judge.among(number, totals.updates)]
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
@@ -206,7 +236,7 @@ class Summary:
         if fatal := next((failure for failure in self.failures if failure.fatal), None):
             return fatal.message
         return {
-            "finished": "it had finished",
+            "finished": "it had finished" if self.stopped_after is None else "an admin had stopped it",
             "aborted": "it was aborted, by a person or because a site's job process died",
         }.get(self.status, "the server's job process died, or the server was restarted")
 
@@ -216,7 +246,16 @@ class Summary:
             for site, reported in totals.site_metrics.items():
                 if metric in reported:
                     points[site].append((number, reported[metric]))
-        return {site: points[site] for site in _in_order(points)}
+        return {site: points[site] for site in in_order(points)}
+
+    def updates_by_site(self, figure: str) -> dict[str, list[tuple[int, float]]]:
+        """Returns one field of `Update` for each site, with the rounds in which it is known."""
+        points = defaultdict(list)
+        for number, totals in self.rounds.items():
+            for site, update in totals.updates.items():
+                if (value := getattr(update, figure)) is not None:
+                    points[site].append((number, value))
+        return {site: points[site] for site in in_order(points)}
 
     @property
     def averaged_names(self) -> list[str]:
@@ -231,11 +270,12 @@ class Summary:
         def with_metrics(totals: Totals) -> dict[str, Any]:
             return {**totals.to_json(), "metrics": {name: _finite(value) for name, value in totals.metrics.items()}}
 
-        def with_sites(totals: Totals) -> dict[str, Any]:
-            return {
-                **with_metrics(totals),
-                "sites": {site: with_metrics(own) for site, own in totals.by_site().items()},
-            }
+        def with_sites(totals: Totals, *, is_round: bool = False) -> dict[str, Any]:
+            sites = {site: with_metrics(own) for site, own in totals.by_site().items()}
+            for site in sites if is_round else ():
+                update = vars(totals.updates.get(site, Update()))
+                sites[site] |= {name: None if value is None else _finite(value) for name, value in update.items()}
+            return {**with_metrics(totals), "sites": sites}
 
         return {
             "workspace": str(self.workspace),
@@ -251,7 +291,7 @@ class Summary:
             "rounds": [
                 {
                     "round": number,
-                    **with_sites(it),
+                    **with_sites(it, is_round=True),
                     "seconds": it.round_seconds,
                     "time_by_part": it.time_by_part,
                     "not_ahead": it.not_ahead or self.never_ahead,
@@ -261,6 +301,8 @@ class Summary:
                 for number, it in self.rounds.items()
             ],
             "tasks": [{"task": name, **with_sites(totals)} for name, totals in self.tasks.items()],
+            "outliers": [each._asdict() for each in self.outliers],
+            "stopped_after": self.stopped_after,
             "failures": [vars(failure) for failure in self.failures],
             "gone": [vars(each) for each in self.gone],
             "resumes": [vars(each) for each in self.resumes],
@@ -281,8 +323,15 @@ def load_summary(workspace: Path) -> Summary:
     expected = "expected a simulator workspace or a folder from `nvflare job download`"
     if not workspace.exists():
         raise TensorStreamError(f"{workspace} does not exist; {expected}")
-    journals = _journals(workspace)
+    # While `submit` follows a job, the result beside it is of an earlier one.
+    is_ours = (workspace / WORKSPACE_MARKER).is_file()
+    journals = (_journals(workspace / RUNNING_FOLDER) if is_ours else []) or _journals(workspace)
     if not journals:
+        if is_ours and (workspace / RECORD_NAME).is_file():
+            raise TensorStreamError(
+                f"the job of {workspace} has no journal here yet. `submit` copies it once the job has started, if the "
+                "job streams and the admin's role may send it app commands"
+            )
         if not workspace.is_dir():
             raise TensorStreamError(f"{workspace} is a file; {expected}")
         raise TensorStreamError(f"{workspace} has no {JOURNAL_NAME}; {expected}, of a job that ran with streaming on")
@@ -320,13 +369,23 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
             if summary.first_time != record.time:
                 ending = summary.ending
                 summary.failures, summary.gone, progress = [], [], {}
+                summary.is_asked_to_stop, summary.stopped_after = False, None
             summary.codec, summary.cache, summary.status = record.codec, record.cache, "running"
         elif isinstance(record, Resumed):
             summary.resumes.append(replace(record, why=record.why or ending))
             for number in (number for number in summary.rounds if number >= record.round):
-                summary.rounds[number] = Totals(summary.rounds[number].transfers)  # only the lost round's bytes count
+                lost = summary.rounds[number]  # only its bytes count
+                summary.rounds[number] = Totals(lost.transfers, bypasses=lost.bypasses)
         elif isinstance(record, Kept):
             summary.next_round = record.round + 1
+        elif isinstance(record, KeyMetrics):
+            summary.key_metrics = record.names
+        elif isinstance(record, StopRequest):
+            summary.is_asked_to_stop = True
+        elif isinstance(record, Stopped):
+            summary.stopped_after = record.round
+        elif isinstance(record, Updates):
+            summary.rounds.setdefault(record.round, Totals()).updates = record.sites
         elif isinstance(record, Unstreamed):
             summary.unstreamed = record.why
         elif isinstance(record, NotAhead):
@@ -357,7 +416,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
         elif isinstance(record, Failure):
             progress.pop(record.site, None)
             summary.failures.append(record)
-        elif isinstance(record, Transfer | Metrics | Handover):
+        elif isinstance(record, Transfer | Metrics | Handover | Bypass):
             if record.round is None:
                 totals = summary.tasks.setdefault(record.task, Totals())
             else:
@@ -367,6 +426,9 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
             elif isinstance(record, Handover):
                 totals.handovers.append(record)
                 summary.total.handovers.append(record)
+            elif isinstance(record, Bypass):
+                totals.bypasses.append(record)
+                summary.total.bypasses.append(record)
             else:
                 progress.pop(record.site, None)
                 totals.transfers.append(record)
@@ -379,7 +441,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     return summary
 
 
-def _in_order(sites: Iterable[str]) -> list[str]:
+def in_order(sites: Iterable[str]) -> list[str]:
     """Length first puts site-2 before site-10."""
     return sorted(sites, key=lambda name: (len(name), name))
 

@@ -31,10 +31,10 @@ def print_summary(summary: Summary, console: Console, wanted: Sequence[str] = ()
             console.print()
             console.print(as_table(_shortened(grid)))
 
-    metrics = list(wanted) or of_the_model(summary.metric_names)
+    metrics = list(wanted) or of_the_model(summary.metric_names, summary.key_metrics)
     style = _STATUS_STYLES.get(summary.status, "red")
     say((printable(summary.workspace), "bold"), ": ", (wording.headline(summary), style))
-    for entry in verdict.failures(summary):
+    for entry in (*verdict.failures(summary), *verdict.alarms(summary.outliers)):
         say((entry, "red"))
     for line in verdict.findings(summary, metrics, link):
         say(line)
@@ -48,6 +48,7 @@ def print_summary(summary: Summary, console: Console, wanted: Sequence[str] = ()
         say((f"Other metrics, for --metric: {printable(', '.join(others))}", "dim"))
     for name in wanted or metrics[:1]:
         show(wording.metric_grid(summary, name))
+    show(wording.updates_grid(summary))
     if summary.total.transfers:
         for grid in (wording.time_grid(summary), wording.reasons_grid(summary), wording.sites_grid(summary)):
             show(grid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from statistics import median
 
 from ..journal import FILES, NVFLARE
@@ -12,9 +13,10 @@ from ..system.text import printable
 from ..system.units import duration, size
 from .accounts import PARTS, describe
 from .grid import Grid
-from .summary import Summary, Totals
+from .summary import Summary, Totals, in_order
 
 _QUIET_SECONDS = 600
+_MOST_RUNS = 8
 _PARTS = dict(zip(PARTS, ("Wait", "Down", "Handover", "Train", "Up", "Aggregate", "Save"), strict=True))
 _WAYS = {
     FILES: "through files",
@@ -24,6 +26,16 @@ _WAYS = {
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def rounds_in_words(rounds: Sequence[int]) -> str:
+    """Returns a text such as "rounds 1, 4 to 7 and 9" for these rounds, which are in order."""
+    runs = [[round for _, round in run] for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0])]
+    runs = [part for run in runs for part in ([run] if len(run) > 2 else [[round] for round in run])]
+    *first, last = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RUNS]]
+    if more := sum(map(len, runs[_MOST_RUNS:])):
+        first, last = [*first, last], f"{more} more"
+    return f"round{'s' * (len(rounds) > 1)} {', '.join(first)}{' and ' * bool(first)}{last}"
 
 
 def share(totals: Totals) -> str:
@@ -90,13 +102,16 @@ def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
     """A row for each round, then one for each task outside the rounds. Columns that would be all zero are left out."""
     lossy = summary.total.error > 0
     coded = summary.total.bits is not None
-    headers = ["Round", "Tensors", "Sent", "Share", *["Bits"] * coded, "Time", *["Error"] * lossy]
+    mixed = summary.total.unstreamed_bytes > 0
+    headers = ["Round", "Tensors", "Sent", "Share", *["Unstreamed"] * mixed, *["Bits"] * coded, "Time"]
+    headers += ["Error"] * lossy
     rows = []
     for label, totals in (*summary.rounds.items(), *summary.tasks.items()):
         longest = max((own.seconds for own in totals.by_site().values()), default=0.0)
         means = totals.metrics
         rows.append(
             [printable(label), size(totals.raw_bytes), size(totals.wire_bytes), share(totals)]
+            + [size(totals.unstreamed_bytes)] * mixed
             + [f"{totals.bits:.2f}" if totals.bits else "-"] * coded
             + [duration(longest)]
             + [f"{totals.error:.1%}" if totals.error else "exact"] * lossy
@@ -112,6 +127,22 @@ def metric_grid(summary: Summary, name: str) -> Grid:
         ends = (f"{number(value)} in round {round}" for round, value in (points[0], points[-1]))
         rows.append([printable(site), *ends])
     return Grid([printable(name), "First", "Last"], rows)
+
+
+def updates_grid(summary: Summary) -> Grid:
+    """Returns each site's weight, the norm of its update and its agreement, in its last round."""
+    last = {site: (n, each) for n, totals in summary.rounds.items() for site, each in totals.updates.items()}
+    rows = [
+        [
+            printable(site),
+            str(round),
+            "-" if update.weight is None else f"{update.weight:.1%}",
+            number(update.update_norm),
+            "-" if update.agreement is None else f"{update.agreement:.2f}",
+        ]
+        for site, (round, update) in ((site, last[site]) for site in in_order(last))
+    ]
+    return Grid(["Last update", "Round", "Weight", "Norm", "Agreement"], rows)
 
 
 def sites_grid(summary: Summary) -> Grid:

@@ -4,6 +4,8 @@ import re
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)\s*"
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_COUNTS = {"k": 1e3, "thousand": 1e3, "m": 1e6, "mn": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
+_COUNTS |= {"t": 1e12, "tn": 1e12, "trillion": 1e12}
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 # What is left of a link's rate beside the headers of Ethernet, IP and TCP.
 _PAYLOAD_SHARE = 0.95
@@ -59,6 +61,15 @@ def parse_size(text: str) -> float | None:
 
 
 def parse_count(text: str) -> float | None:
-    """The number in a text such as 7B or 350M. None if it is no such text."""
-    found = re.fullmatch(rf"{_NUMBER}([kmbt])", text.strip().lower())
-    return float(found[1]) * 1000 ** (1 + "kmbt".index(found[2])) if found else None
+    """Returns the number in a text such as 7B, 7bn, 350 million, 7e9 or 7,000,000. None if it is no such text."""
+    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.strip().lower())
+    if re.fullmatch(rf"{_NUMBER}(e\+?\d{{1,2}})?", plain):
+        return float(plain.replace(" ", ""))
+    found = re.fullmatch(rf"{_NUMBER}([a-z]+)", plain)
+    # 7,500B is seven and a half billion in much of the world.
+    return float(found[1]) * _COUNTS[found[2]] if found and found[2] in _COUNTS and "," not in text else None
+
+
+def is_quantity(text: str) -> bool:
+    """Tells whether a text is a number with a unit, whether or not we know that unit."""
+    return bool(re.fullmatch(r"[-+]?[\d.,_]*\d[\d.,_]*(e[-+]?\d+)?\s*[a-z]*", text.strip().lower()))

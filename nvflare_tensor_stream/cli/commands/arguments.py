@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
+from typing import TypeVar
 
 from ...system import units
+from ...system.paths import expanded
+
+T = TypeVar("T")
 
 
 def positive(text: str) -> int:
@@ -14,10 +19,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _keeping_the_message(parse: Callable[[str], float]) -> Callable[[str], float]:
+def _keeping_the_message(parse: Callable[[str], T]) -> Callable[[str], T]:
     """argparse shows the message of no other exception."""
 
-    def checked(text: str) -> float:
+    def checked(text: str) -> T:
         try:
             return parse(text)
         except ValueError as error:
@@ -26,5 +31,6 @@ def _keeping_the_message(parse: Callable[[str], float]) -> Callable[[str], float
     return checked
 
 
+local_path = _keeping_the_message(lambda text: os.path.abspath(expanded(text)))
 rate = _keeping_the_message(units.parse_rate)
 duration = _keeping_the_message(units.parse_duration)

@@ -14,6 +14,7 @@ from ...reporting.wording import counted
 from ...scratch.cache import Cache
 from ...scratch.cache_rules import CacheRules
 from ...site_settings import SiteSettings, variable
+from ...system.paths import expanded
 from ...system.text import printable
 from ...system.units import size
 
@@ -39,9 +40,9 @@ def run(args: argparse.Namespace) -> int:
     folder = args.cache or CacheRules.of(SiteSettings.read(os.environ)).folder
     if not folder:
         raise ConfigError(f"{variable('cache')} is off; name a cache's folder there, or with --cache DIR")
-    cache = Cache(Path(folder).expanduser().absolute())
+    cache = Cache(expanded(folder).absolute())
     if args.action == "add":
-        _add(cache, [path.expanduser() for path in args.paths])
+        _add(cache, [expanded(path) for path in args.paths])
     elif not cache.path.is_dir():
         raise ConfigError(f"there is no cache at {cache.path}")
     elif args.action == "list":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...checks import check_job
 from ...reporting.wording import counted
+from ...system.paths import expanded
 from ...system.text import printable
 
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    findings = check_job(args.folder.expanduser())
+    findings = check_job(expanded(args.folder))
     for finding in findings:
         print(finding)
     errors = sum(finding.is_error for finding in findings)

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from ...errors import ConfigError
+from ...system.paths import expanded
 from ...system.text import printable
 from .. import PROGRAM
 from ..staging.bundled import TEMPLATE, bundled_jobs
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     source = _sources()[args.name]
-    folder = (args.folder or Path(args.name)).expanduser()
+    folder = expanded(args.folder or args.name)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists already; name a new or empty folder")
     if source == TEMPLATE.parent:

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fp32-results", action="store_true", help="the trainers return a 16-bit model in fp32")
     add("--cached", action=switch, help="whether the sites have the model already (default: only a Hub model)")
     add("--best-model", action=switch, help="whether the server keeps a best model (default: show both)")
+    add("--keep-every", metavar="N", type=positive, help="the server also keeps the model of every Nth round")
     add("--json", action="store_true", help="print JSON instead of the tables")
     parser.set_defaults(refuse=parser.error)
 
@@ -73,6 +74,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
         best_model=args.best_model,
         carries_its_start=kind == PATH,
         ranks=args.ranks,
+        keep_every=args.keep_every,
     )
     return Plan(job, args.model, kind, args.dtype, lora)
 

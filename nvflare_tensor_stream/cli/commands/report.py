@@ -17,6 +17,7 @@ from ...reporting.metrics import check_names
 from ...reporting.savings import savings
 from ...reporting.summary import Summary, load_summary
 from ...reporting.table import print_summary
+from ...system.paths import expanded
 from ...system.text import printable
 from .arguments import rate
 
@@ -37,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    summaries = [load_summary(workspace.expanduser()) for workspace in args.workspaces]
+    summaries = [load_summary(expanded(workspace)) for workspace in args.workspaces]
     wanted = check_names(args.metric, {name for summary in summaries for name in summary.metric_names})
     if args.html:
-        _write_page(summaries, wanted, args.link, args.html.expanduser())
+        _write_page(summaries, wanted, args.link, expanded(args.html))
     if args.json:
         jobs = [_as_json(summary, args.link) for summary in summaries]
         print(json.dumps(jobs[0] if len(jobs) == 1 else {"workspaces": jobs}, indent=2))
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 def _as_json(summary: Summary, link: float | None) -> dict[str, Any]:
     saved: dict[str, Any] = {"bytes": summary.total.raw_bytes - summary.total.wire_bytes}
     if link:
-        on_link = savings(summary.total.transfers, link)
+        on_link = savings(summary.total.transfers, link, summary.total.bypasses)
         saved |= {"seconds": on_link.tensor_seconds - on_link.sent_seconds, **on_link._asdict()}
     return {**summary.to_json(), "saved": saved, "advice": advise(summary, link)}
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ...errors import ConfigError, TensorStreamError
 from ...system.documents import read_object
+from ...system.paths import expanded
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 10.0
@@ -25,6 +26,10 @@ class RefusedError(TensorStreamError):
     """The server answers with an error."""
 
 
+class ForbiddenError(RefusedError):
+    """The admin's role does not allow the command."""
+
+
 class TokenUsedError(TensorStreamError):
     """A submission's token belongs to another one: to the job `id`, or to one that was deleted."""
 
@@ -35,7 +40,7 @@ class TokenUsedError(TensorStreamError):
 
 def find_kit(given: Path) -> Path:
     """An admin's kit, named by its folder or by the `startup` folder in that."""
-    path = given.expanduser().resolve()
+    path = expanded(given).resolve()
     for kit in (path, path.parent):
         if (kit / "startup" / "fed_admin.json").is_file():
             return kit
@@ -58,7 +63,12 @@ class Admin(contextlib.ExitStack):
 
     def ask(self, question: Callable[[Any], T]) -> T:
         """Calls `question(session)`. A session that has ended can fail in any way, so it is tried on a new one too."""
-        from nvflare.fuel.flare_api.api_spec import SessionClosed, SubmitTokenConflict, SubmitTokenJobDeleted
+        from nvflare.fuel.flare_api.api_spec import (
+            AuthorizationError,
+            SessionClosed,
+            SubmitTokenConflict,
+            SubmitTokenJobDeleted,
+        )
 
         with contextlib.redirect_stdout(self._output):
             if self._session:
@@ -76,7 +86,8 @@ class Admin(contextlib.ExitStack):
             except (SubmitTokenConflict, SubmitTokenJobDeleted) as error:
                 raise TokenUsedError(getattr(error, "existing_job_id", None)) from None
             except Exception as error:
-                raise RefusedError(f"NVFlare reports: {str(error) or type(error).__name__}") from None
+                kind = ForbiddenError if isinstance(error, AuthorizationError) else RefusedError
+                raise kind(f"NVFlare reports: {str(error) or type(error).__name__}") from None
 
     def try_asking(self, question: Callable[[Any], T]) -> T | None:
         """For what this admin may have no right to know, or the server may not have."""

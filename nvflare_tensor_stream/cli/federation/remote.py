@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -9,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint.contents import ADAPTER_CONFIG, point_at_base
-from ...journal import JOURNAL_NAME
-from ...submission import NAME, Note
+from ...journal import HISTORY_NAME, JOURNAL_NAME
+from ...submission import MOST_JOURNAL_BYTES, NAME, Note
 from ..following.logs import last_output
 from ..following.watch import SERVER
 from .admin import Admin, RefusedError
@@ -19,6 +21,7 @@ COMPLETED, ABORTED = "FINISHED:COMPLETED", "FINISHED:ABORTED"
 # Not one of NVFlare's: it lists a job as running for ever if the server was restarted under it.
 LOST = "LOST"
 _HEAD_START_SECONDS = 3.0
+_RUNNER = "ServerRunner"  # the group of statistics that every job has once its workflow has started
 _ERROR_LOG = "ERRORLOG_"
 
 
@@ -30,7 +33,8 @@ class RemoteJob:
     def __init__(self, admin: Admin, id: str) -> None:
         self.id = id
         self.meta: dict[str, Any] = {}
-        self.is_answering = False
+        self.is_up = False  # its process on the server answers
+        self.is_answering = False  # and has our components
         self.is_closing = False  # its process on the server has ended
         self._admin = admin
         self._has_process = False
@@ -39,6 +43,7 @@ class RemoteJob:
         self._download: Path | None = None
         self._journal_offset = 0
         self._rest = ""
+        self._copy: Path | None = None  # the folder that gets its journal while it runs
 
     @property
     def note(self) -> Note:
@@ -76,23 +81,28 @@ class RemoteJob:
         return LOST if restarted and status in ("DISPATCHED", "RUNNING") else status
 
     def probe(self) -> None:
-        """Sets `is_answering`. The server logs an error for each question that comes before the job is ready."""
-        self.is_answering = self._has_process and (self.is_answering or self._is_ready())
+        """Sets `is_up` and `is_answering`."""
+        if not self._has_process:
+            self.is_up = self.is_answering = False
+        elif not self.is_answering and self._may_be_ready():
+            stats = self._stats()
+            self.is_up, self.is_answering = _RUNNER in stats, NAME in stats
 
-    def _is_ready(self) -> bool:
+    def _may_be_ready(self) -> bool:
+        """Tells whether the job can be asked. The server logs an error for each question that comes too early."""
         if self._started_at is None:
             rows = self._admin.site_rows([site for site in self.sites if site in self._logged_in])
             if any((row.get("job_id"), row["status"]) == (self.id, "started") for row in rows):
                 self._started_at = time.monotonic()
             return False
-        return time.monotonic() - self._started_at > _HEAD_START_SECONDS and self._stats() is not None
+        return time.monotonic() - self._started_at > _HEAD_START_SECONDS
 
     def _stats(self) -> Any:
         stats = self._admin.try_asking(lambda session: session.show_stats(self.id, SERVER)) or {}
-        return stats.get(SERVER, stats).get(NAME)
+        return stats.get(SERVER, stats)
 
     def round(self) -> int | None:
-        number = (self._stats() or {}).get("round")
+        number = self._stats().get(NAME, {}).get("round")
         return number if isinstance(number, int) else None
 
     def lines(self) -> list[str]:
@@ -101,12 +111,40 @@ class RemoteJob:
         if self._download and (journal := self._download / "workspace" / JOURNAL_NAME).exists():
             text = journal.read_bytes()[self._journal_offset :].decode("ascii", errors="replace")
         elif self.is_answering and self._has_process:
-            request = {"offset": self._journal_offset}
-            reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
-            text = (reply or {}).get("text", "")
+            text = self._read(JOURNAL_NAME, self._journal_offset)
         self._journal_offset += len(text)
         *whole, self._rest = (self._rest + text).split("\n")
+        if not self._download and any('"kind": "resumed"' in line for line in whole):
+            self._read(HISTORY_NAME, 0)
         return whole
+
+    def copy_journal_to(self, parent: Path) -> None:
+        """Has `lines` copy the running job's journal into a folder of its own there. Other jobs' copies are removed."""
+        self._copy = parent / self.id
+        for other in (path for path in parent.glob("*") if path != self._copy):
+            shutil.rmtree(other, ignore_errors=True)
+
+    def drop_copy(self) -> None:
+        """Removes that copy, which lacks the job's end."""
+        if self._copy:
+            shutil.rmtree(self._copy, ignore_errors=True)
+
+    def _read(self, name: str, offset: int) -> str:
+        """Returns the rest of a running job's journal or history. Commands that share a copy write the same bytes."""
+        text, request = "", {"offset": offset, "history": name == HISTORY_NAME}
+        while True:
+            reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
+            text += (part := (reply or {}).get("text", ""))
+            request["offset"] = offset + len(text)
+            if len(part) < MOST_JOURNAL_BYTES:
+                break
+        if text and self._copy:
+            with contextlib.suppress(OSError):  # the copy is only for `report`
+                self._copy.mkdir(parents=True, exist_ok=True)
+                with open(os.open(self._copy / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                    file.seek(offset)
+                    file.write(text.encode())
+        return text
 
     def close(self) -> None:
         pass
@@ -115,6 +153,10 @@ class RemoteJob:
         """With the error logs of the sites that send theirs. A job that never started has nothing to download."""
         with self._admin.downloading():
             self._fetch(target, required=required)
+
+    def use_download(self, folder: Path) -> None:
+        """Reads the job's end from a download that another command has made."""
+        self._download = folder
 
     def _fetch(self, target: Path, *, required: bool) -> None:
         try:

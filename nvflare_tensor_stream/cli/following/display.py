@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -14,9 +13,22 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from ...journal import Closed, Failure, Gone, Metrics, Progress, Record, Resumed, Transfer
-from ...reporting import wording
-from ...reporting.metrics import of_the_model
+from ...journal import (
+    Closed,
+    Failure,
+    Gone,
+    KeyMetrics,
+    Metrics,
+    Progress,
+    Record,
+    Resumed,
+    StopRequest,
+    Transfer,
+    Updates,
+)
+from ...reporting import verdict, wording
+from ...reporting.metrics import mean_of, of_the_model
+from ...reporting.outliers import Outlier, Outliers
 from ...system.text import printable
 from ...system.units import duration, size
 
@@ -33,6 +45,7 @@ class _Round:
     raw_bytes: int = 0
     wire_bytes: int = 0
     left_out: list[str] = field(default_factory=list)
+    outliers: list[Outlier] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -45,6 +58,8 @@ class Display:
         self._round: _Round | None = None
         self._rounds_done = 0
         self._last_failure = ""
+        self._key_metrics: list[str] = []
+        self._outliers = Outliers()
         self._sites: dict[str, str | Progress] = {}
         self._progress_printed: dict[str, float] = {}
         self._began = time.monotonic()
@@ -87,12 +102,13 @@ class Display:
         parts = [f"round {done.number}", duration(max(0.0, (when or done.last_heard) - done.began))]
         if done.raw_bytes:
             parts.append(f"sent {size(done.wire_bytes)} for {size(done.raw_bytes)}")
-        parts += [
-            f"{printable(name)} {wording.number(fmean(done.metrics[name]))}" for name in of_the_model(done.metrics)
-        ]
+        for name in of_the_model(done.metrics, self._key_metrics):
+            parts.append(f"{printable(name)} {wording.number(mean_of(done.metrics[name]))}")
         if done.left_out:
             parts.append(f"without {', '.join(done.left_out)}")
         self.say("  ".join(parts))
+        for line in verdict.alarms(done.outliers):
+            self.say(f"  {line}", "red")
 
     def add(self, record: Record) -> None:
         if isinstance(record, Progress):
@@ -111,8 +127,14 @@ class Display:
             self.say(f"{record.site} has gone: {record.reason}", "yellow")
         elif isinstance(record, Closed) and self._round:
             self._round.left_out = record.left_out
+        elif isinstance(record, Updates) and self._round:
+            self._round.outliers = self._outliers.among(record.round, record.sites)
+        elif isinstance(record, KeyMetrics):
+            self._key_metrics = record.names
+        elif isinstance(record, StopRequest):
+            self.say("An admin has asked the job to stop after this round.", "yellow")
         elif isinstance(record, Resumed):
-            self._rounds_done = record.round
+            self._rounds_done, self._outliers.is_under_way = record.round, record.round > 0
             self.say(f"Resuming at round {record.round}")
         elif isinstance(record, Transfer | Metrics):
             if isinstance(record, Transfer):

@@ -14,7 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ...journal import Aborting, Ended, Failure, Kept, Record, Round, Started, Timing, parse_record, was_aborted
+from ...journal import (
+    Aborting,
+    Ended,
+    Failure,
+    Kept,
+    Record,
+    Round,
+    Started,
+    StopRequest,
+    Timing,
+    parse_record,
+    was_aborted,
+)
 from ...system.tracebacks import TRACEBACK, TracebackReader, exception_line
 from .display import Display
 from .logs import LogEntry, Tail, job_traceback, last_output, parse_entries, printed_traceback
@@ -55,6 +67,7 @@ class Watch:
         self.site_lost: str | None = None  # one whose job process died
         self.server_exited = False
         self.was_told_to_stop = False  # by an admin
+        self.was_asked_to_stop = False  # after a round, by `submit --stop`
         self._logs = [(site, Tail(path)) for site, path in logs]
         self._journal = journal
         self._since = since
@@ -138,6 +151,8 @@ class Watch:
             self.last_kept = record.round
         elif isinstance(record, Started):
             self._status = "running"
+        elif isinstance(record, StopRequest):
+            self.was_asked_to_stop = True
         elif isinstance(record, Aborting):
             self._aborts.append(record)
         elif isinstance(record, Round) and self.doomed_at is None:

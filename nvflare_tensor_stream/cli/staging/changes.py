@@ -22,9 +22,12 @@ from ...checks.streaming import BUNDLES, streaming_components
 from ...codecs import COMPACT
 from ...errors import ConfigError
 from ...journal import JOURNAL_NAME, PLAIN_JOURNAL_NAME
+from ...options import LOOP_OPTIONS
 from .defaults import default_counts
 
 RECORDER = f"{PACKAGE}.flare.monitoring.recorder.JobRecorder"
+BEST_MODEL = "best_FL_global_model"
+_MOST_SITES = 100_000
 _SITE_COUNTS = ("num_clients", "min_clients")
 Config = dict[str, Any]
 Workflow = tuple[SiteConfig, Component]
@@ -38,6 +41,7 @@ class Changes:
     bits: float | None = None
     resume: str | None = None
     data: str | None = None
+    keep_every: int | None = None
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,10 @@ def _choose_sites(
     usual = max((count for _, _, count in counts), default=0)
     if usual < 2 and not any(key == "num_clients" for _, key, _ in counts):
         usual = 2
+    if (wanted or usual) > _MOST_SITES:
+        raise ConfigError(
+            f"{wanted or usual} sites are more than the {_MOST_SITES} that a job may have; lower --clients"
+        )
     if wanted is not None:
         # A count that meant every site still does; a smaller one is a sample or a quorum, and stays if it can.
         for place, key, count in counts:
@@ -238,7 +246,7 @@ def _arguments(config: SiteConfig, workflow: Component) -> Config:
 
 
 def _adds_streaming(changes: Changes) -> bool:
-    return (changes.codec, changes.bits, changes.resume) != (None, None, None)
+    return (changes.codec, changes.bits, changes.resume, changes.keep_every) != (None,) * 4
 
 
 def _set_options(config: SiteConfig, changes: Changes) -> None:
@@ -246,7 +254,8 @@ def _set_options(config: SiteConfig, changes: Changes) -> None:
     codec = changes.codec or (None if changes.bits is None else COMPACT)
     if not _adds_streaming(changes):
         return
-    given = {"codec": codec, "bits": changes.bits, "resume": changes.resume if config.side == "server" else None}
+    given = {"codec": codec, "bits": changes.bits}
+    given |= {name: getattr(changes, name) for name in LOOP_OPTIONS if config.side == "server"}
     options = {name: value for name, value in given.items() if value is not None}
     for args in map(config.written_args, ours := streaming_components(config)):
         args.update(options)
@@ -267,7 +276,7 @@ def _best_model(configs: Sequence[SiteConfig]) -> str:
     """A recipe gives its best_model_filename to its own persistor, and to the workflow."""
     components = [each for config in configs if config.side == "server" for each in config.components]
     names = (each.args.get(key) for key in ("best_global_model_file_name", "save_filename") for each in components)
-    return str(next((name for name in names if name and name != "FL_global_model.pt"), "best_FL_global_model"))
+    return str(next((name for name in names if name and name != "FL_global_model.pt"), BEST_MODEL))
 
 
 def _number(value: Any) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...checks.files import find_config
 from ...errors import ConfigError
+from ...system.paths import expanded
 from ...system.tracebacks import TRACEBACK
 from ..following.logs import last_output
 from ..processes.children import Processes
@@ -22,7 +23,7 @@ from .workspace import Workspace
 
 def find_job(name: str) -> Path:
     """A folder of that name wins over a bundled job, if it holds a job."""
-    path = Path(name).expanduser().resolve()
+    path = expanded(name).resolve()
     if path.is_file() and (path.name == "job.py" or path.stem == "meta"):
         path = path.parent
     if _has_meta(path) or _is_app(path) or (path / "job.py").is_file():
@@ -63,8 +64,11 @@ def _export(
     script = source / "job.py"
     text = script.read_text(encoding="utf-8", errors="replace")
     # A flag that the script knows goes to it, because it may change more than the configs' numbers.
-    known = {name: value for name, value in vars(changes).items() if value and re.search(f"[\"']--{name}[\"']", text)}
-    arguments = [word for name, value in known.items() for word in (f"--{name}", str(value))]
+    flags = {name: f"--{name.replace('_', '-')}" for name in vars(changes)}
+    known = {
+        name: value for name, value in vars(changes).items() if value and re.search(f"[\"']{flags[name]}[\"']", text)
+    }
+    arguments = [word for name, value in known.items() for word in (flags[name], str(value))]
     # A recipe names its files relative to its own folder. The bundled ones do not, so the user's paths can be.
     cwd = Path.cwd() if source in bundled_jobs().values() else source
     with tempfile.TemporaryDirectory(dir=workspace.root, prefix="export-") as exported:

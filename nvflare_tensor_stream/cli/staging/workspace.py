@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...checkpoint.kept import kept_round
 from ...errors import ConfigError
+from ...submission import RECORD_NAME, RUNNING_FOLDER, WORKSPACE_MARKER
+from ...system.paths import expanded
 
-_MARKER = ".nvflare-tensor-stream"
 _MODEL_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".npy", ".npz", ".h5", ".keras", ".joblib"}
 _TEXT_SUFFIXES = {".json", ".conf", ".yml", ".yaml", ".py", ".sh"}
 
@@ -44,12 +46,27 @@ class Workspace:
         return self.root / "result"
 
     @property
+    def running(self) -> Path:
+        return self.root / RUNNING_FOLDER
+
+    @property
     def submission(self) -> Path:
-        return self.root / "submission.json"
+        return self.root / RECORD_NAME
+
+    @contextlib.contextmanager
+    def try_locking(self) -> Iterator[bool]:
+        """Keeps other commands out of the folder, and yields False if one of them has it."""
+        with (self.root / WORKSPACE_MARKER).open("a") as marker:
+            try:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = True
+            except BlockingIOError:
+                is_locked = False
+            yield is_locked
 
     def check_spares(self, path: Path) -> None:
         """Raises for a folder that the next run would delete, or that this one would fill."""
-        replaced = self.job, self.simulator, self.federation, self.result
+        replaced = self.job, self.simulator, self.federation, self.result, self.running
         if self.root.is_relative_to(path.resolve()) or any(path.resolve().is_relative_to(each) for each in replaced):
             raise ConfigError(
                 f"each run replaces the files of the workspace {self.root}; give --resume a folder of its own"
@@ -61,7 +78,7 @@ def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
     if given is None:
         here = Path.cwd()
         given = (job.parent if here.is_relative_to(job) else here) / "workspace" / f"{job.name}{suffix}"
-    root = given.expanduser().resolve()
+    root = expanded(given).resolve()
     if root.is_relative_to(job) or job.is_relative_to(root):
         raise ConfigError(
             f"the job {job} and the workspace {root} lie one inside the other; choose another --workspace"
@@ -69,27 +86,30 @@ def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
     return root
 
 
+def open_workspace(root: Path) -> Workspace:
+    """Returns the workspace in a folder that is new, empty or one of ours."""
+    if root.exists() and not (root / WORKSPACE_MARKER).is_file() and (not root.is_dir() or any(root.iterdir())):
+        raise ConfigError(f"{root} is not empty and was not made by this command; choose another --workspace")
+    root.mkdir(parents=True, exist_ok=True)
+    (root / WORKSPACE_MARKER).touch()
+    # A federation's private keys stay out of git, whichever repository this lies in.
+    (root / ".gitignore").write_text("*\n")
+    return Workspace(root)
+
+
 @contextlib.contextmanager
 def claim_workspace(root: Path) -> Iterator[Workspace]:
     """Locks the folder, and clears the last run's job and log from it."""
-    if root.exists() and not (root / _MARKER).is_file() and (not root.is_dir() or any(root.iterdir())):
-        raise ConfigError(f"{root} is not empty and was not made by this command; choose another --workspace")
-    root.mkdir(parents=True, exist_ok=True)
-    with (root / _MARKER).open("a") as marker:
-        try:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"another run is using {root}; wait for it or choose another --workspace") from None
-        # A federation's private keys stay out of git, whichever repository this lies in.
-        (root / ".gitignore").write_text("*\n")
-        workspace = Workspace(root)
+    with (workspace := open_workspace(root)).try_locking() as is_locked:
+        if not is_locked:
+            raise ConfigError(f"another run is using {root}; wait for it or choose another --workspace")
         _delete(workspace.job, workspace.log)
         yield workspace
 
 
 def clear_results(workspace: Workspace) -> None:
     """Deletes what the last run made, unless the job that is now staged names a part of it."""
-    results = workspace.simulator, workspace.federation, workspace.result
+    results = workspace.simulator, workspace.federation, workspace.result, workspace.running
     for path in _paths_named_in(workspace.job):
         if any(path.is_relative_to(folder) for folder in results):
             raise ConfigError(
@@ -132,6 +152,7 @@ def find_model(results: Path, name: str | None = None) -> Path | None:
         path
         for path in results.rglob("*")
         if (path.name == name or (path.suffix in _MODEL_SUFFIXES and name in (None, path.stem)))
+        and kept_round(path.name) is None
         and not {"custom", "config", "cross_site_val"} & {*path.relative_to(results).parts}
     ]
     return max(saved, key=lambda path: (path.stem == "FL_global_model", path.stat().st_mtime), default=None)

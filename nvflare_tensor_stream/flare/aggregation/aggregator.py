@@ -265,6 +265,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             if self._optimizer and mean.layout:
                 self._note_only_averaged(set(mean.changed_floats()) - mean.layout.trained)
         self.remainders, self._layout = mean.remainders, mean.layout
+        if streaming := server_site(self._context()):
+            streaming.updates.note_fold(mean.samples, self._taken.weights)
         return weights
 
     def _output(self) -> Output:

@@ -10,12 +10,13 @@ from ...checkpoint.request import Request
 from ...checkpoint.start import check_start
 from ...errors import ConfigError
 from ...options import is_hub_name
+from ...system.paths import expanded
 from ...wire.description import Source
 
 
 def check(checkpoint: str, request: Request) -> None:
     """Raises now for what would stop the job on the server. From the Hub it fetches only the small files."""
-    if (path := Path(checkpoint).expanduser()).exists():
+    if (path := expanded(checkpoint)).exists():
         check_start(path := _inside(path, request), request)
         files_to_pack(path, None)
     elif is_hub_name(checkpoint):
@@ -24,7 +25,7 @@ def check(checkpoint: str, request: Request) -> None:
 
 def find(checkpoint: str, request: Request, app: Path) -> tuple[Path, Source]:
     """Returns where the checkpoint is on the server, and how the sites and the result name it."""
-    path = Path(checkpoint).expanduser()
+    path = expanded(checkpoint)
     candidates = [app / "config" / path, app / "custom" / path, app / path]
     found = next((candidate for candidate in candidates if candidate.exists()), None)
     if found is None and is_hub_name(checkpoint):

@@ -28,6 +28,7 @@ from ...checkpoint import modules
 from ...checkpoint.adapters import PREFIX
 from ...checkpoint.contents import BASE
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
+from ...checkpoint.kept import kept_models
 from ...checkpoint.names import check_not_renamed, examples
 from ...checkpoint.pickled import write_state_dict
 from ...checkpoint.request import Request
@@ -38,6 +39,7 @@ from ...errors import ConfigError, PayloadError
 from ...options import is_hub_name, matcher, patterns
 from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
+from ...system.paths import expanded
 from ...tensors.finite import check_finite
 from ...wire.description import Description, Source
 from ..job.failures import explain
@@ -51,7 +53,6 @@ from . import evaluation, first_model, stock
 
 GLOBAL_MODEL = "FL_global_model.safetensors"
 BEST_MODEL = "best_FL_global_model.safetensors"
-_FOLDERS = {GLOBAL_MODEL: "model", BEST_MODEL: "best_model"}
 _TORCH_FILES = DefaultCheckpointFileName.GLOBAL_MODEL, DefaultCheckpointFileName.BEST_GLOBAL_MODEL
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
@@ -140,7 +141,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
 
     def add_to_fed_job(self, job: Any, ctx: Any, **_: Any) -> Any:
         building.keep_out_of_custom(job)
-        path = Path(self.checkpoint).expanduser()
+        path = expanded(self.checkpoint)
         if self.is_temporary or (not path.is_absolute() and path.exists()):
             self.pack_into(job)
         elif not (path.is_absolute() or is_hub_name(self.checkpoint)):
@@ -260,7 +261,8 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             names = [*first.places, *(PREFIX + name for name in first.description.base)]
             if unmatched := [pattern for pattern in self.local or () if not any(map(matcher([pattern]), names))]:
                 raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
-            if first.folder and (taken := [name for name in _FOLDERS.values() if (app / name).exists()]):
+            folders = map(_folder_name, (GLOBAL_MODEL, BEST_MODEL))
+            if first.folder and (taken := [name for name in folders if (app / name).exists()]):
                 self.log_warning(fl_ctx, f"the job has its own {app / taken[0]}, so results are saved only as files")
                 first = first._replace(folder=None)
             self._first = first
@@ -301,20 +303,21 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 write_state_dict(path, shared)
             else:
                 write_checkpoint(path, shared, describe_model(self._round, self._ties, local))
-            self._publish(name, fl_ctx)
+            self.publish(name, fl_ctx)
         return weights
 
     def _publish_all(self, fl_ctx: FLContext, *, is_final: bool = False) -> None:
-        for name in self._file_names():
-            if (_app_folder(fl_ctx) / name).exists():
-                self._publish(name, fl_ctx, is_final=is_final)
+        app = _app_folder(fl_ctx)
+        kept = (path.name for path in kept_models(app / self.global_model_file_name).values())
+        for name in (*self._file_names(), *kept):
+            if (app / name).exists():
+                self.publish(name, fl_ctx, is_final=is_final)
 
-    def _publish(self, name: str, fl_ctx: FLContext, *, is_final: bool = False) -> None:
-        """Gives a saved file the other forms in which the job asks for it."""
+    def publish(self, name: str, fl_ctx: FLContext, *, is_final: bool = False) -> None:
         path, self._is_final = _app_folder(fl_ctx) / name, is_final
         if self._first.folder:
             is_whole = not _local_names(fl_ctx)
-            self._first.folder.publish(path, path.with_name(_FOLDERS[name]), is_whole=is_whole, is_final=is_final)
+            self._first.folder.publish(path, path.with_name(_folder_name(name)), is_whole=is_whole, is_final=is_final)
         # A recipe hands its best_model_filename to the workflow, and to no persistor but its own.
         wanted = Path(getattr(running.controller(fl_ctx), "save_filename", None) or name).name
         if name == self.best_global_model_file_name and wanted not in (*self._file_names(), _TORCH_FILES[0]):
@@ -324,6 +327,11 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             else:
                 places = read_checkpoint(path, _scratch(fl_ctx), as_numpy=False)
                 write_state_dict(path.with_name(wanted), MappedWeights.of(places))
+
+
+def _folder_name(file_name: str) -> str:
+    """Returns the name of a saved file's folder: `model`, after the same prefix as the file has."""
+    return f"{file_name.removesuffix(GLOBAL_MODEL)}model"
 
 
 def _local_names(fl_ctx: FLContext) -> Collection[str]:

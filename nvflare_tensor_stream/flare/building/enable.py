@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ...errors import ConfigError
-from ...options import OPTION_NAMES, Options, lasting_path, lists_options
+from ...options import LOOP_OPTIONS, OPTION_NAMES, Options, lasting_path, lists_options
 from ...policy.fedavg import check_settings
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ def enable_streaming(
     bits: float | None = None,
     exact: Sequence[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
+    keep_every: int | None = None,
     cache: bool | str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
     tasks: Sequence[str] | None = None,
@@ -71,7 +72,7 @@ def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, 
     """The server's and a client's, if the job can take them. Its persistor is told the recipe's exchange format."""
     from ..aggregation.persistor import SafetensorsPersistor
     from ..patches import building, resume
-    from ..rounds.supported import unresumable
+    from ..rounds.supported import unsupported
     from ..streaming.base import StreamComponent, is_stock_streamer
     from ..streaming.reach import out_of_reach
     from ..streaming.streamers import TensorClientStreamer, TensorServerStreamer
@@ -79,18 +80,17 @@ def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, 
     options = options | {name: lasting_path(options[name]) for name in ("resume", "cache") if name in options}
     if isinstance(options.get("folder"), os.PathLike):
         options["folder"] = os.fspath(options["folder"])
-    Options.merge([options])
+    needs = Options.merge([options]).for_the_loop
     present = [component for each in building.components_by_site(job).values() for component in each.values()]
     if any(is_stock_streamer(component) for component in present):
         raise ConfigError("the job also has NVFlare's own tensor streamers; remove enable_tensor_streaming()")
     if any(isinstance(component, StreamComponent) for component in present):
         raise ConfigError(ALREADY_STREAMED)
     on_server = building.server_components(job)
-    if options.get("resume") and (
-        problem := unresumable(building.workflows_of(job), lambda fedavg: on_server.get(resume.persistor_id(fedavg)))
-    ):
-        raise ConfigError(problem)
-    if options.get("resume") and (workflows := building.workflows_of(job)):
+    if needs:
+        workflows = building.workflows_of(job)
+        if problem := unsupported(needs[0], workflows, lambda fedavg: on_server.get(resume.persistor_id(fedavg))):
+            raise ConfigError(problem)
         check_settings(vars(workflows[0]))
     if warning := out_of_reach([recipe, *building.workflows_of(job)]):
         warnings.warn(warning, stacklevel=3)
@@ -99,4 +99,4 @@ def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, 
     for component in present:
         if isinstance(component, SafetensorsPersistor) and component.exchange_format is None and exchange == "numpy":
             component.exchange_format = "numpy"
-    return TensorServerStreamer(**options), TensorClientStreamer(**{**options, "resume": None})
+    return TensorServerStreamer(**options), TensorClientStreamer(**options | dict.fromkeys(LOOP_OPTIONS))

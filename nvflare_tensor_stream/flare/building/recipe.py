@@ -28,6 +28,7 @@ from ...policy.fedavg import check_settings
 from ...policy.metrics import best_value
 from ...policy.quorum import Quorum
 from ...system.documents import lines
+from ...system.paths import expanded
 from ..aggregation.aggregator import DiskAggregator
 from ..aggregation.persistor import GLOBAL_MODEL, SafetensorsPersistor
 from ..patches import building
@@ -105,6 +106,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         bits: float | None = None,
         exact: Sequence[str] | None = None,
         resume: str | os.PathLike[str] | None = None,
+        keep_every: int | None = None,
         cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         tasks: Sequence[str] | None = None,
@@ -194,7 +196,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         if not (isinstance(env, SimEnv) or is_lasting):
             self._pack()
         elif isinstance(persistor, SafetensorsPersistor):
-            path = Path(persistor.checkpoint).expanduser()
+            path = expanded(persistor.checkpoint)
             if path.is_absolute() and not path.exists():
                 raise ConfigError(f"the model {path} does not exist")
             emptied = Path(env.workspace_root, self.name).resolve() if isinstance(env, SimEnv) else None
@@ -243,7 +245,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
             raise ConfigError("give the recipe a model: a name on the Hugging Face Hub, a folder or a checkpoint file")
         persistor = SafetensorsPersistor(checkpoint, **own)
         persistor.check()
-        path = Path(persistor.checkpoint).expanduser()
+        path = expanded(persistor.checkpoint)
         if self._is_module or (not path.is_absolute() and path.exists()):
             persistor.checkpoint, persistor.is_temporary, self._local = os.path.abspath(path), False, persistor
         return {"model_persistor": persistor, "initial_ckpt": None}

@@ -17,6 +17,7 @@ from ...scratch.folder import Folder, is_in_memory
 from ...scratch.quota import Quota
 from ...scratch.usage import DiskUse
 from ...site_settings import SiteSettings
+from ...system.paths import expanded
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,9 @@ def working_folder(
 def lasting_root(settings: SiteSettings, fl_ctx: FLContext) -> Path:
     """Returns a folder of a client's that outlasts the job. The simulator empties its workspace for each run."""
     if settings.folder:
-        return Path(settings.folder).expanduser()
+        return expanded(settings.folder)
     if fl_ctx.get_prop(FLContextKey.SIMULATE_MODE):
-        return Path(settings.user_cache).expanduser()
+        return expanded(settings.user_cache)
     return Path(fl_ctx.get_workspace().get_root_dir()).absolute()
 
 
@@ -63,7 +64,7 @@ def is_archived(path: Path, fl_ctx: FLContext) -> bool:
 
 def _parent(fl_ctx: FLContext, given: str | None) -> Path:
     if given is not None:
-        parent = Path(given).expanduser().absolute()
+        parent = expanded(given).absolute()
         if not is_archived(parent, fl_ctx):
             return parent
         log.warning("the folder %s would be archived with the job, so working files go to the default place", parent)

@@ -77,6 +77,7 @@ def _leave_out(names: Collection[str], path: Path) -> None:
 
     if path.is_file():
         saved = torch.load(path, mmap=True, weights_only=False)  # this job wrote it
-        saved["model"] = {name: value for name, value in saved["model"].items() if name not in names}
-        with replacing(path) as partial, partial.open("wb") as file:
-            torch.save(saved, file)
+        if saved["model"].keys() & names:
+            saved["model"] = {name: value for name, value in saved["model"].items() if name not in names}
+            with replacing(path) as partial, partial.open("wb") as file:
+                torch.save(saved, file)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.model_persistor import ModelPersistor
 from nvflare.app_common.np.np_model_persistor import NPModelPersistor
 
+from ...checkpoint.kept import kept_name
 from ...errors import StorageError
+from ...scratch.folder import Folder
+from ...system.atomic import link_or_copy, replacing
 from ...tensors.facts import Hash
 from ...wire.description import Description
 from ..patches import resume, running
@@ -30,6 +34,10 @@ class SavesCheckpoints:
         raise NotImplementedError
 
     def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
+        raise NotImplementedError
+
+    def publish(self, name: str, fl_ctx: FLContext) -> None:
+        """Gives a saved file the other forms in which the job asks for it, such as a folder."""
         raise NotImplementedError
 
     def parameter_names(self) -> Collection[str] | None:
@@ -73,6 +81,24 @@ def output_files(fedavg: Any) -> dict[str, Path]:
     folder = Path(resume.output_folder(persistor) or fl_ctx.get_prop(FLContextKey.APP_ROOT))
     names = {SAVED: persistor.global_model_file_name, BEST: persistor.best_global_model_file_name}
     return {role: folder / name for role, name in names.items()}
+
+
+def kept_file(fedavg: Any, round: int) -> Path:
+    """Returns where `keep_every` keeps a round's model."""
+    saved = output_files(fedavg)[SAVED]
+    return saved.with_name(kept_name(saved.name, round))
+
+
+def keep_saved_model(fedavg: Any, round: int) -> None:
+    """Keeps the model that has just been saved, under its round's name."""
+    saved, target = output_files(fedavg)[SAVED], kept_file(fedavg, round)
+    is_ours = isinstance(fedavg.persistor, SavesCheckpoints)
+    with Folder(saved.parent).needing(saved.stat().st_size, "Free some space there, or raise keep_every"):
+        with replacing(target) as partial:
+            # NVFlare's persistors write the next model into the same file.
+            (link_or_copy if is_ours else shutil.copyfile)(saved, partial)
+        if is_ours:
+            fedavg.persistor.publish(target.name, fedavg.fl_ctx)
 
 
 def starts_from_a_file(persistor: Any) -> bool:

@@ -33,10 +33,10 @@ def has_one_model(workflow: Any) -> bool:
     """
     if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
         return declared
-    return _runs_as(workflow, _ONE_MODEL)
+    return runs_as(workflow, _ONE_MODEL)
 
 
-def _runs_as(component: Any, names: Iterable[str]) -> bool:
+def runs_as(component: Any, names: Iterable[str]) -> bool:
     """Tells whether a component is of one of these classes of NVFlare's or ours, with no code of the user's own."""
     kinds = type(component).__mro__
     known = [kind for kind in kinds if is_stock(kind) or kind.__module__.partition(".")[0] == PACKAGE]
@@ -56,6 +56,12 @@ def folds_on_disk(workflow: Any) -> bool:
     return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") and (update is None or is_stock(update))
 
 
+def has_disk_aggregator(workflow: Any) -> bool:
+    """Tells whether a workflow's aggregator is `DiskAggregator`, or of a subclass."""
+    kinds = type(getattr(workflow, "aggregator", None)).__mro__
+    return any((kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") for kind in kinds)
+
+
 def excluded_by(workflow: Any) -> tuple[str, ...]:
     """Returns the `exclude_vars` of a workflow, if its aggregator is known to leave those tensors out of the mean."""
     aggregator = getattr(workflow, "aggregator", None)
@@ -71,6 +77,14 @@ def is_aborted(fl_ctx: FLContext) -> bool:
     """An abort or a failure ends FedAvg's wait, and it may then go on with the few results that it has."""
     signals = fl_ctx.get_run_abort_signal(), getattr(running.controller(fl_ctx), "abort_signal", None)
     return any(signal and signal.triggered for signal in signals)
+
+
+def key_metrics(fl_ctx: FLContext) -> list[str]:
+    """Returns the metrics by which the job chooses its best model, and then those of its stop conditions."""
+    names = [each.key_metric for each in running.handlers(fl_ctx) if is_one_of(each, ["IntimeModelSelector"])]
+    conditions = (each.stop_cond for each in running.workflows(fl_ctx) if is_one_of(each, ["FedAvg"]))
+    names += [str(condition).partition(" ")[0] for condition in conditions if condition]
+    return list(dict.fromkeys(map(str, names)))
 
 
 def known_parameters(workflow: Any) -> Collection[str] | None:
@@ -103,7 +117,7 @@ def bounds_for(components: Iterable[Any], disk_optimizer: str | None) -> Bounds:
     workflow, *others = components
     held = (getattr(workflow, name, None) for name in ("aggregator", "shareable_gen"))  # only some workflows have them
     parts = [*filter(None, held), *(each for each in others if isinstance(each, Aggregator | ShareableGenerator))]
-    if not (_runs_as(workflow, _AVERAGING_WORKFLOWS) and all(_runs_as(part, _AVERAGING_PARTS) for part in parts)):
+    if not (runs_as(workflow, _AVERAGING_WORKFLOWS) and all(runs_as(part, _AVERAGING_PARTS) for part in parts)):
         return ADAPTIVE
     sgd = [_runs_sgd(each) for each in (workflow, *parts) if is_fedopt(each)]
     sgd += [disk_optimizer.lower() == "sgd"] if disk_optimizer else []

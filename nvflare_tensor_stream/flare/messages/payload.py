@@ -53,6 +53,7 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
             aliases[index] = first
 
     def in_skeleton(path: Path, leaf: Any) -> Any:
+        _check_text(path, leaf)
         return marker(tag, indices[path]) if is_tensor(leaf) else _wrapped(tag.encode(), path, leaf)
 
     skeleton = map_leaves(content, in_skeleton)
@@ -84,6 +85,14 @@ def join_result(result: Result) -> dict[Any, Any]:
     content = join(manifest, zip(others, result.tensors(others), strict=True))
     content["DXO"]["data"] = PackedParams.of(result, {key: weights[key] for key in data})
     return content
+
+
+def _check_text(path: Path, leaf: Any) -> None:
+    try:
+        "".join(each for each in (*path, leaf) if isinstance(each, str)).encode()
+    except UnicodeEncodeError:
+        key = path_name(path).removeprefix(WEIGHTS_PREFIX)
+        raise PayloadError(f"cannot carry {key!r}: its name or its text is not valid Unicode; change it") from None
 
 
 def _wrapped(tag: bytes, path: Path, value: Any) -> Any:

@@ -21,6 +21,7 @@ from ...system.units import duration, size
 from ...transfer.link.meter import Meter
 from ...transfer.server.sources import Assignment
 from ..job.folders import run_folder
+from ..messages.bypass import bypassing
 from .analytics import Analytics, tag_prefix
 from .recorder import Recorder
 
@@ -110,6 +111,11 @@ class ServerMonitor:
             case {"way": journal.FILES | journal.NVFLARE as way, "seconds": float(seconds), "peak_bytes": int(peak)}:
                 if 0 <= seconds < math.inf:
                     self.add(journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak))
+
+    def bypass(self, task: Assignment, direction: str, shareable: Shareable) -> None:
+        """Records what a task or a result holds beside its streamed tensors, as NVFlare carries it."""
+        if found := bypassing(shareable):
+            self.add(journal.Bypass(time.time(), task.client, task.task_name, task.round, direction, *found))
 
     def averaged(self, names: list[str]) -> None:
         self.add(journal.Averaged(time.time(), len(names), names[:_MOST_NAMES]))

@@ -12,10 +12,11 @@ from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.app_constant import AppConstants
 
-from ...journal import PLAIN_JOURNAL_NAME, Ended, Failure, Journal, Started
+from ...journal import PLAIN_JOURNAL_NAME, Ended, Failure, Journal, KeyMetrics, Started
 from ..job.events import SERVER, handlers_of, on
 from ..job.failures import PASSING, unexplained
 from ..job.folders import run_folder
+from ..job.workflow_facts import key_metrics
 from .timer import RoundTimer
 
 GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
@@ -45,6 +46,11 @@ class Recorder:
         if self._causes and all(self._causes.values()):  # some workflows finish without any result
             self._fail(": ".join(map(str, min(self._causes.items()))), passing=True)
         return "failed" if self._failed else "finished"
+
+    @on(SERVER, EventType.START_RUN)
+    def _note_key_metrics(self, fl_ctx: FLContext) -> None:
+        if names := key_metrics(fl_ctx):
+            self.add(KeyMetrics(time.time(), names))
 
     @on(SERVER, EventType.FATAL_SYSTEM_ERROR)
     def _note_fatal(self, fl_ctx: FLContext) -> None:

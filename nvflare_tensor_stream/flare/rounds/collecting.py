@@ -48,6 +48,9 @@ class Miss(NamedTuple):
 class Sites:
     """What a round asks and tells about its sites. The streaming components know more, and record it."""
 
+    is_asked_to_stop = False  # by an admin, after the current round
+    has_stopped = False  # a loop has done so, and any later one runs no round
+
     def failure_of(self, site: str) -> Miss | None:
         """Returns why a site's last task failed."""
         return None
@@ -62,6 +65,9 @@ class Sites:
         pass
 
     def close_round(self, round: int, used: set[str], left_out: set[str]) -> None:
+        pass
+
+    def note_stopped(self, round: int) -> None:
         pass
 
     def sending_ahead(self, fedavg: Any, outlook: Outlook) -> AbstractContextManager[None]:

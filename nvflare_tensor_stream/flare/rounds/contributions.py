@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from typing import Any
 
@@ -18,6 +17,7 @@ from nvflare.app_common.workflows import base_fedavg
 
 from ...errors import PayloadError, TensorStreamError
 from ...tensors.finite import check_finite
+from ..job.weights import count_in
 from ..patches import rounds
 
 _WEIGHT_KEY = "effective_fedavg_metric_weight"
@@ -25,11 +25,7 @@ _WEIGHT_KEY = "effective_fedavg_metric_weight"
 
 def steps_of(result: FLModel) -> float:
     """Returns a result's count of steps. As in FedAvg, one that is missing, zero or unusable counts as 1."""
-    steps = (result.meta or {}).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND, 1)
-    try:
-        return float(steps) if 0 < float(steps) < math.inf else 1.0
-    except (TypeError, ValueError, OverflowError):
-        return 1.0
+    return count_in((result.meta or {}).get(FLMetaKey.NUM_STEPS_CURRENT_ROUND)) or 1.0
 
 
 class Contributions:

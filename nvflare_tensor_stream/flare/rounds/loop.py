@@ -20,6 +20,7 @@ from ...policy.fedavg import check_settings
 from ...policy.quorum import Quorum
 from ...tensors.finite import check_finite
 from ...wire.past import Past
+from ..job import persistors
 from ..job.events import set_round
 from ..job.failures import explain, stop_job
 from ..job.workflow_facts import folds_on_disk, is_aborted
@@ -32,11 +33,12 @@ from .stopping import Stopping
 
 
 class Loop:
-    """Runs a workflow's rounds. A job that streams sets `sites`, and one that can resume sets `resumption`."""
+    """Runs a workflow's rounds. A job that streams sets `sites`, and by its options `resumption` and `keep_every`."""
 
     def __init__(self, fedavg: Any, quorum: Quorum) -> None:
         self.sites = Sites()
         self.resumption: Resumption | None = None
+        self.keep_every: int | None = None
         self.is_running = False
         self._fedavg = fedavg
         self._quorum = quorum
@@ -48,7 +50,7 @@ class Loop:
         with self._running():
             model, numbers = self._start()
             aggregator, stopping = fedavg.aggregator or MemoryAggregator(fedavg, model), Stopping(fedavg)
-            for number in numbers:
+            for number in () if self.sites.has_stopped else numbers:
                 self._announce(model, number)
                 sites = fedavg.sample_clients(fedavg.num_clients)
                 with self.sites.sending_ahead(fedavg, self._look_ahead(sites, number == numbers[-1])):
@@ -58,10 +60,12 @@ class Loop:
                 model = fedavg.update_model(model, mean)
                 self._check(model)
                 self._save(model)
-                if self.resumption:
-                    self.resumption.keep(number, model, used, stopped=is_last and number != numbers[-1])
+                self._keep(number, model, used, stopped=is_last and number != numbers[-1])
                 stopping.check_is_reported(mean)
                 if is_last:
+                    break
+                if self.sites.is_asked_to_stop and number != numbers[-1]:
+                    self.sites.note_stopped(number)
                     break
                 if fedavg.memory_gc_rounds and (number + 1) % fedavg.memory_gc_rounds == 0:
                     cleanup_memory()
@@ -175,6 +179,13 @@ class Loop:
         self._check_goes_on()
         self._fedavg.save_model(model)
         self._check_goes_on()
+
+    def _keep(self, number: int, model: FLModel, used: set[str], *, stopped: bool) -> None:
+        """Keeps the saved model for `keep_every`, and the round for `resume`. `stopped` is by `stop_cond`."""
+        if for_good := self.keep_every is not None and (number + 1) % self.keep_every == 0:
+            persistors.keep_saved_model(self._fedavg, number)
+        if self.resumption:
+            self.resumption.keep(number, model, used, stopped=stopped, for_good=for_good)
 
     def _check_goes_on(self) -> None:
         if self._is_aborted():

@@ -6,7 +6,6 @@ import contextlib
 import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,12 +15,13 @@ from nvflare.app_common.abstract.model import make_model_learnable
 from nvflare.app_common.app_constant import AppConstants
 
 from ...checkpoint.files import read_checkpoint, savable
-from ...checkpoint.resume_folder import MODEL, Part, RunFolder
+from ...checkpoint.resume_folder import FOR_GOOD, MODEL, Part, RunFolder
 from ...checkpoint.ties import Ties, ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError
 from ...journal import Journal
 from ...scratch.folder import Folder
+from ...system.paths import expanded
 from ...tensors.facts import Hash, whole_hash
 from ..job import job_facts, persistors
 from ..job.model_notes import ModelNotes
@@ -57,7 +57,7 @@ class Resumption:
         self.resumed = False
         self._note = job_facts.note_of(fl_ctx)
         self._history = History(journal, self._note.why)
-        self._path = Path(folder).expanduser()
+        self._path = expanded(folder)
         self._fedavg = fedavg
         self._rounds = range(0)  # of the whole run
         self._selectors = resume.selectors(fl_ctx)
@@ -98,8 +98,11 @@ class Resumption:
             log.info(f"resumed from {self._path} after round {folder.round}; rounds left: {len(left)}")
             return left
 
-    def keep(self, round: int, model: FLModel, used: Collection[str], *, stopped: bool) -> None:
-        """Keeps a round whose model has just been saved. `stopped` says that it met the stop condition."""
+    def keep(self, round: int, model: FLModel, used: Collection[str], *, stopped: bool, for_good: bool) -> None:
+        """Keeps a round whose model has just been saved. `stopped` says that it met the stop condition.
+
+        With `for_good`, its saved model stays in the folder after later rounds.
+        """
         fedavg, folder = self._fedavg, cast(RunFolder, self._folder)
         with self._using_the_disk(model):
             live = weights = model.params
@@ -115,6 +118,7 @@ class Resumption:
                 MODEL: outputs[persistors.SAVED] if is_checkpoint else shared,
                 **({_LOCAL: local} if local else {}),
                 **{role: saved for role, saved in outputs.items() if saved.exists()},
+                **({f"{FOR_GOOD}{round}": outputs[persistors.SAVED]} if for_good else {}),
                 **({_OPTIMIZER: optimizer} if optimizer else {}),
                 **({_REMAINDERS: remainders} if remainders else {}),
             }
@@ -214,6 +218,8 @@ class Resumption:
         for role, target in persistors.output_files(fedavg).items():
             if roles[role] in folder:
                 folder.restore(roles[role], target)
+        for round in folder.rounds_kept_for_good():
+            folder.restore(f"{FOR_GOOD}{round}", persistors.kept_file(fedavg, round))
         persistors.continue_from(fedavg.persistor, weights, last, fedavg.fl_ctx)
         if isinstance(fedavg.aggregator, KeepsOptimizer):
             fedavg.aggregator.ties = ties_of(self._initial)

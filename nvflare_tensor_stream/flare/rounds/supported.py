@@ -1,4 +1,4 @@
-"""Which jobs can resume: those whose every state we know. It goes by class paths, so that it imports nothing."""
+"""Which jobs can take `resume` and `keep_every`. It goes by class paths, so that it imports nothing."""
 
 from __future__ import annotations
 
@@ -16,28 +16,32 @@ USE_OUR_OPTIMIZER = (
 )
 
 
-def unresumable_workflows(paths: Sequence[str]) -> str | None:
+def unsupported_workflows(option: str, paths: Sequence[str]) -> str | None:
+    """Returns why workflows of these classes cannot take the option, which is one of `LOOP_OPTIONS`."""
     for position, path in enumerate(paths):
         if not _is_one_of(path, _EVALUATIONS if position else _FEDAVG):
+            cannot = "restore the state" if option == "resume" else "keep the models"
             return (
-                f"resume cannot restore the state of the workflow {path.rpartition('.')[2]}: it needs NVFlare's "
+                f"{option} cannot {cannot} of the workflow {path.rpartition('.')[2]}: it needs NVFlare's "
                 f"FedAvg, followed by nothing but evaluation. For a server optimizer, {USE_OUR_OPTIMIZER}"
             )
-    return None if paths else "resume needs a FedAvg workflow, and the job has none; add it before enable_streaming"
+    return None if paths else f"{option} needs a FedAvg workflow, and the job has none; add it before enable_streaming"
 
 
-def unresumable(workflows: Sequence[Any], persistor_of: Callable[[Any], Any]) -> str | None:
-    if problem := unresumable_workflows(list(map(_class_path, workflows))):
+def unsupported(option: str, workflows: Sequence[Any], persistor_of: Callable[[Any], Any]) -> str | None:
+    """Returns why a job cannot take the option. One that can take `resume` can take `keep_every` too."""
+    if problem := unsupported_workflows(option, list(map(_class_path, workflows))):
         return problem
     fedavg, persistor = workflows[0], persistor_of(workflows[0])
-    if fedavg.aggregator is not None and not _is_one_of(_class_path(fedavg.aggregator), ("DiskAggregator",)):
+    is_known = fedavg.aggregator is None or _is_one_of(_class_path(fedavg.aggregator), ("DiskAggregator",))
+    if option == "resume" and not is_known:
         return (
             f"resume cannot restore the state of the aggregator {type(fedavg.aggregator).__name__}; use FedAvg's own, "
             "or DiskAggregator"
         )
     if fedavg.model is not None or not _is_one_of(_class_path(persistor), _PERSISTORS):
-        return f"resume needs FedAvg to get its model from one of {', '.join(_PERSISTORS)}"
-    if persistor.filter_id:
+        return f"{option} needs FedAvg to get its model from one of {', '.join(_PERSISTORS)}"
+    if option == "resume" and persistor.filter_id:
         return f"resume would keep the model as it is, without the persistor's filter {persistor.filter_id!r}"
     return None
 

@@ -46,6 +46,7 @@ class StreamComponent(FLComponent):
         cache: bool | str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
         threads: int | None = None,
+        keep_every: int | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -67,6 +68,7 @@ class StreamComponent(FLComponent):
         self.cache = lasting_path(cache) if isinstance(cache, os.PathLike) else cache
         self.cache_bytes = cache_bytes
         self.threads = threads
+        self.keep_every = keep_every
         Options.parse({**StreamComponent._given(self), **unknown})
         self._site: ServerSite | ClientSite | None = None
         self._acts_as: dict[str, type] = {}

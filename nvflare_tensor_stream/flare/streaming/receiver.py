@@ -56,6 +56,7 @@ class TensorReceiver(StreamComponent):
     @on(SERVER, EventType.BEFORE_TASK_RESULT_FILTER)
     def _receive_result(self, site: ServerSite, fl_ctx: FLContext) -> None:
         result: Shareable = fl_ctx.get_prop(FLContextKey.TASK_RESULT)
+        site.measure_result(fl_ctx)
         if KEY not in result:  # an error reply, or a result without tensors
             return
         client, task_id = fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID)

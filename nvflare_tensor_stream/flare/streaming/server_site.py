@@ -18,13 +18,13 @@ from nvflare.app_common.app_event_type import AppEventType
 from nvflare.security.logging import is_secure
 
 from ...errors import ConfigError, StorageError
-from ...journal import Closed
+from ...journal import Closed, Stopped, StopRequest
 from ...options import Options, matches
 from ...tensors.facts import Hash
 from ...transfer.link.meter import Meter
 from ...transfer.server.server import Server
 from ...transfer.server.sources import Assignment, TaskData
-from ...wire.calls import UP
+from ...wire.calls import DOWN, UP
 from ...wire.greeting import Greeting
 from ...wire.message import encode
 from ..job import persistors
@@ -35,15 +35,16 @@ from ..job.model_notes import ModelNotes
 from ..job.workflow_facts import bounds_for, has_one_model, hub_model
 from ..messages.cell import TOPICS, serve
 from ..messages.envelope import DESCRIBED_KEY, FAILURE_KEY, HANDOVER, KEY, LASTING_KEY, MODEL_KEY, replace_content
+from ..monitoring.admin_service import AdminService
 from ..monitoring.monitor import ServerMonitor, log
-from ..monitoring.progress import ProgressService
 from ..monitoring.recorder import GOOD_CODES
+from ..monitoring.updates import UpdateWatch
 from ..patches import resume, running, streaming
 from ..rounds.collecting import Miss, Sites
 from ..rounds.loop import give_loop, loop_of
 from ..rounds.outlook import NO_LOOP, Outlook
 from ..rounds.resume import Resumption
-from ..rounds.supported import unresumable
+from ..rounds.supported import unsupported
 from .ahead import TakesPackedResults, sending_ahead
 from .filter_turns import FilterTurns
 from .pacing import ServerPacing
@@ -51,6 +52,7 @@ from .reach import NOTHING_STREAMED, out_of_reach
 from .roll_call import RollCall
 
 _ASSIGNED = "nvflare_tensor_stream_assigned"
+_MEASURED = "nvflare_tensor_stream_measured"
 _LATE = "nvflare_tensor_stream_late"
 
 
@@ -73,9 +75,10 @@ class ServerSite(Sites):
         self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
         self._failures: dict[str, Miss | None] = {}  # of each site's last task
         self.model_notes = ModelNotes(self._monitor.add)
+        self.updates = UpdateWatch(self._monitor.add)
         self.filter_turns = FilterTurns()
         self.roll_call = RollCall(options.timeout, self._monitor.add, panic)
-        self._progress = ProgressService()
+        self._admin = AdminService(self._ask_to_stop)
         self._resumption: Resumption | None = None
 
     @on(SERVER, EventType.AFTER_TASK_DATA_FILTER)
@@ -107,11 +110,20 @@ class ServerSite(Sites):
             replace_content(shareable, {KEY: problem})
             self._panic(problem, fl_ctx)
         shareable.set_header(KEY, header)
+        self._monitor.bypass(task, DOWN, shareable)
+
+    @on(SERVER, EventType.BEFORE_TASK_RESULT_FILTER)
+    def measure_result(self, fl_ctx: FLContext) -> None:
+        """Records what NVFlare has carried of a result, the first time that it is called for one."""
+        task = self._latest.get(fl_ctx.get_peer_context().get_identity_name())
+        if task and task.task_id == fl_ctx.get_prop(FLContextKey.TASK_ID) and not fl_ctx.get_prop(_MEASURED):
+            fl_ctx.set_prop(_MEASURED, True, private=True, sticky=False)
+            self._monitor.bypass(task, UP, fl_ctx.get_prop(FLContextKey.TASK_RESULT))
 
     @property
     def followers(self) -> list[Any]:
         """What gets this site's events, after the components."""
-        return [self, self._recorder, self._recorder.timer, self.roll_call, self._progress]
+        return [self, self._recorder, self._recorder.timer, self.roll_call, self._admin, self.updates]
 
     def ignore(self, client: str, task_id: str) -> None:
         """This result came late or twice, so it is not a failure to report."""
@@ -147,6 +159,19 @@ class ServerSite(Sites):
                 self.note_unused(site)
         self._monitor.add(Closed(time.time(), round, sorted(used), sorted(left_out)))
 
+    def note_stopped(self, round: int) -> None:
+        self.has_stopped = True
+        self._monitor.add(Stopped(time.time(), round))
+
+    def _ask_to_stop(self, fl_ctx: FLContext) -> bool:
+        """Has the job end after its current round, if that is one of our loop. No more of its model goes ahead."""
+        if can_stop := any(map(loop_of, running.workflows(fl_ctx))):
+            self.is_asked_to_stop = True
+            self.server.ahead.withdraw()
+            self._monitor.add(StopRequest(time.time()))
+            log.info("an admin has asked the job to stop after its current round")
+        return can_stop
+
     def sending_ahead(self, fedavg: Any, outlook: Outlook) -> AbstractContextManager[None]:
         note_off = partial(self._monitor.not_ahead, fedavg.current_round)
         return sending_ahead(self.server.ahead, self.options, fedavg, outlook, note_off)
@@ -174,26 +199,29 @@ class ServerSite(Sites):
             self._panic(f"on the server, {self._greeting.fields['problem']}", fl_ctx)
         if warning := out_of_reach(running.workflows(fl_ctx)):
             self._monitor.unstreamed(warning)
-        if self.options.resume:
-            self._prepare_to_resume(self.options.resume, fl_ctx)
+        if self.options.for_the_loop:
+            self._prepare_loop(fl_ctx)
         for loop in filter(None, map(loop_of, running.workflows(fl_ctx))):
             loop.sites = self
         for direction, topic in TOPICS.items():
             serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
 
-    def _prepare_to_resume(self, folder: str, fl_ctx: FLContext) -> None:
-        component = fl_ctx.get_engine().get_component
+    def _prepare_loop(self, fl_ctx: FLContext) -> None:
+        """Gives the job's FedAvg our loop, with `resume` and `keep_every`, or stops a job that cannot take them."""
+        options, workflows, component = self.options, running.workflows(fl_ctx), fl_ctx.get_engine().get_component
         try:
-            problem = unresumable(running.workflows(fl_ctx), lambda fedavg: component(resume.persistor_id(fedavg)))
+            problem = unsupported(options.for_the_loop[0], workflows, lambda each: component(resume.persistor_id(each)))
+            if not problem:
+                resume.RESUME.require(fl_ctx)
+                loop = loop_of(fedavg := workflows[0]) or give_loop(fedavg)
+                loop.keep_every = options.keep_every
+                if options.resume:
+                    resumption = Resumption(options.resume, fedavg, self._recorder.journal, fl_ctx, self.model_notes)
+                    self._resumption = loop.resumption = resumption
         except ConfigError as error:
             problem = str(error)
-        if problem := problem or resume.RESUME.missing(fl_ctx):
+        if problem:
             self._panic(problem, fl_ctx)
-        else:
-            loop = loop_of(fedavg := running.workflows(fl_ctx)[0]) or give_loop(fedavg)
-            self._resumption = loop.resumption = Resumption(
-                folder, fedavg, self._recorder.journal, fl_ctx, self.model_notes
-            )
 
     @on(SERVER, EventType.START_WORKFLOW)
     def _start_workflow(self, fl_ctx: FLContext) -> None:
@@ -220,6 +248,7 @@ class ServerSite(Sites):
             if findings := peer.get_prop(MODEL_KEY):
                 sent = result.get("DXO", {}).get("data")
                 self.model_notes.hear(task.client, findings, list(sent) if isinstance(sent, dict) else [])
+            self.updates.note_result(task.client, task.round, result)
 
     def _why_failed(self, task: Assignment, code: Any, fl_ctx: FLContext) -> Miss:
         peer = fl_ctx.get_peer_context()
@@ -250,6 +279,13 @@ class ServerSite(Sites):
         except StorageError as error:
             self._panic(str(error), fl_ctx)
 
+    @on(SERVER, AppEventType.AFTER_LEARNABLE_PERSIST)
+    def _mend_saved_models(self, fl_ctx: FLContext) -> None:
+        try:
+            self.model_notes.mend_stock_files(fl_ctx)
+        except (OSError, RuntimeError) as error:  # torch's, for a full disk
+            self._panic(f"cannot take the sites' local tensors out of the saved model: {explain(error)}", fl_ctx)
+
     @on(SERVER, EventType.ABOUT_TO_END_RUN)
     def _note_outcome(self, fl_ctx: FLContext) -> None:
         if self._resumption:
@@ -257,10 +293,7 @@ class ServerSite(Sites):
                 self._resumption.end_job(self._recorder.verdict(fl_ctx) == "finished")
             except StorageError as error:
                 self._panic(explain(error), fl_ctx)
-        try:
-            self.model_notes.mend_stock_files(fl_ctx)
-        except (OSError, RuntimeError) as error:  # torch's, for a full disk
-            self._panic(f"cannot take the sites' local tensors out of the saved model: {explain(error)}", fl_ctx)
+        self._mend_saved_models(fl_ctx)
         status = self._recorder.verdict(fl_ctx)
         if status == "finished" and not (self._monitor.transfers or (self._resumption and self._resumption.resumed)):
             self._monitor.unstreamed(out_of_reach(running.workflows(fl_ctx)) or NOTHING_STREAMED)

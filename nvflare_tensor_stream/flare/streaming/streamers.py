@@ -24,6 +24,7 @@ class _OtherOptions(TypedDict, total=False):
     bits: float | None
     exact: Sequence[str] | None
     resume: str | os.PathLike[str] | None
+    keep_every: int | None
     cache: bool | str | os.PathLike[str] | None
     cache_bytes: int | None
     train_tasks: Sequence[str] | None

@@ -22,17 +22,25 @@ class Ahead:
         self._next: NextModel | None = None
         self._foreseen: dict[str, bytes] = {}  # the digests that the current task's tensors should have
         self._streams: dict[str, Stream] = {}  # by their tokens
+        self._is_withdrawn = False
         self._lock = threading.Lock()
 
     def begin_round(self, sites: Collection[str], takers: Collection[str], may_send: Callable[[], bool]) -> NextModel:
         self._next = NextModel(sites, takers, self._replicas, workers(self._options.threads), may_send)
+        self._next.feed.is_withdrawn |= self._is_withdrawn
         return self._next
+
+    def withdraw(self) -> None:
+        """Sends nothing more ahead, because the current round has become the job's last."""
+        self._is_withdrawn = True
+        if model := self._next:
+            model.feed.is_withdrawn = True
 
     def end_round(self, *, failed: bool) -> None:
         """Lets only this round's streams go on, until their sites come for the next task."""
         ended, self._next = self._next, None
         if ended:
-            ended.feed.is_withdrawn = failed
+            ended.feed.is_withdrawn |= failed
             ended.end()
         self._foreseen = ended.digests if ended else {}
         self._close(lambda stream: not (ended and stream.feed is ended.feed))

@@ -49,7 +49,7 @@ class Offer:
 class Feed:
     offers: list[Offer] = field(default_factory=list)
     is_ended: bool = False  # no offer will be added
-    is_withdrawn: bool = False  # the round has failed, so nothing more is sent
+    is_withdrawn: bool = False  # the round has failed or has become the last, so nothing more is sent
 
 
 class Stream:

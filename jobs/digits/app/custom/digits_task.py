@@ -5,6 +5,7 @@ whose they are.
 """
 
 import argparse
+import os
 import re
 import zlib
 from pathlib import Path
@@ -50,7 +51,7 @@ def argument_parser(description: str) -> argparse.ArgumentParser:
 def site_splits(args: argparse.Namespace, site: str) -> tuple[Subset, Subset, Subset]:
     """What this site trains, validates and tests on."""
     if args.data:
-        folder = Path(args.data).expanduser()
+        folder = Path(os.path.expanduser(args.data))
         return split(*read_samples(folder / site if (folder / site).is_dir() else folder, args.features, args.classes))
     train, validation, test = load_splits(args.features, args.classes)
     return site_share(train, site_index(site, args.sites), args.sites), validation, test

@@ -1,0 +1,100 @@
+"""Finds a job that is already on the server, for `submit --follow`, and stops one after its round, for `--stop`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import ConfigError, TensorStreamError
+from ...submission import STOP
+from ...system.documents import read_object
+from ..following.display import Display
+from ..following.watch import Watch
+from ..staging.changes import JobFolder
+from ..staging.workspace import Workspace
+from .admin import Admin, ForbiddenError, RefusedError
+from .follower import Follower
+from .remote import RemoteJob, is_over
+from .supervisor import fingerprint, recorded_job, running_jobs
+
+_CANNOT_STOP = (
+    "cannot stop after a round. That needs the recipe, QuorumFedAvg with streaming, or FedAvg with resume or "
+    "keep_every. `nvflare job abort {id}` ends it at once"
+)
+
+
+def find_submission(
+    admin: Admin, workspace: Workspace, stage: Callable[[], JobFolder], say: Callable[[str], None] | None
+) -> RemoteJob:
+    """Returns the job that the workspace submitted, or else a running one with the files that `stage` returns.
+
+    With `say`, the only running job of the same name will do too, and `say` is told that its files differ.
+    """
+    recorded = recorded_job(admin, workspace)
+    if recorded and not is_over(recorded.status()):
+        return recorded
+    job, running = stage(), running_jobs(admin, admin.ask(lambda session: session.list_jobs()))
+    files, name = fingerprint(job.folder), job.meta.get("name")
+    if same := next((each for each in (*running, recorded) if each and each.note.fingerprint == files), None):
+        return same
+    named = [each for each in running if each.meta.get("name") == name]
+    if not named:
+        raise ConfigError(f"no job named {name!r} is running, and nothing was submitted")
+    if len(named) > 1 or not say:
+        raise ConfigError(
+            f"no running job has this job's files and flags. These have its name: "
+            f"{', '.join(each.id for each in named)}. To choose one, give its id in place of the job's folder"
+        )
+    say(f"Job {named[0].id} has this job's name, but other files or flags.")
+    return named[0]
+
+
+class Stopper(Follower):
+    """Asks a job to stop as soon as it answers. It takes the workspace only for the download."""
+
+    def __init__(self, admin: Admin, workspace: Workspace, display: Display, held: contextlib.ExitStack) -> None:
+        super().__init__(admin, workspace, display)
+        self._held = held
+        self._has_asked = False
+
+    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+        super().read_progress(remote, watch)
+        if not self._has_asked and remote.is_up:
+            self._ask(remote)
+
+    def _ask(self, remote: RemoteJob) -> None:
+        def ask(session: Any) -> bool:
+            return remote.is_answering and bool(session.do_app_command(remote.id, STOP, {})["will_stop"])
+
+        try:
+            will_stop = self._patiently(lambda: self._admin.ask(ask))
+        except ForbiddenError as error:
+            raise TensorStreamError(
+                f"this admin may not stop job {remote.id}: {error}. Use a project admin's kit, or give the role the "
+                'right "app_command" in the server\'s authorization.json'
+            ) from None
+        except RefusedError:
+            if is_over(remote.status()) or remote.is_closing:
+                return
+            raise
+        if not will_stop:
+            raise ConfigError(f"job {remote.id} {_CANNOT_STOP.format(id=remote.id)}")
+        self._has_asked = True
+        self._display.say(f"Job {remote.id} will stop after its current round, even if you end this command.")
+
+    def _download(self, remote: RemoteJob, *, required: bool) -> None:
+        """Downloads the result, unless the command that submitted the job from this workspace has done so."""
+        while not self._held.enter_context(self._workspace.try_locking()):
+            self._held.close()
+            self._display.announce("waiting for the command that is using this workspace")
+            self._pause(0.5)
+        if (
+            recorded := self._patiently(lambda: recorded_job(self._admin, self._workspace))
+        ) and recorded.id == remote.id:
+            self._workspace.submission.unlink()  # or the next `submit` would only fetch this job again
+        meta = self._workspace.result / "meta.json"
+        if not recorded and meta.is_file() and read_object(meta).get("job_id") == remote.id:
+            remote.use_download(self._workspace.result)
+        else:
+            super()._download(remote, required=required)
