@@ -20,6 +20,7 @@ from statistics import mean
 
 from nvflare_tensor_stream.data import load_from_json, save_to_json
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Transfer, parse_record
+from nvflare_tensor_stream.reporting.summary import load_summary
 
 from .harness import verdict
 
@@ -51,7 +52,7 @@ def share(transfers: list[Transfer]) -> float:
 def shares_after_first_round(results: Path) -> Figures:
     later = [each for each in read_transfers(results) if each.round > 0]
     apart = {way: share([each for each in later if each.direction == way]) for way in ("up", "down")}
-    return {"share": share(later), **apart}
+    return {"share": share(later), **apart, "named": len(load_summary(results).outliers)}
 
 
 def digits(seed: int, variant: str, folder: Path, **optimizer: object) -> Figures:
@@ -247,6 +248,8 @@ def main() -> int:
             print(key, json.dumps(results[key]), flush=True)
 
     verdicts = [met for name, variant in chosen for met in report(name, variant, results)]
+    named = sum(results[key].get("named", 0) for key in cases)
+    verdicts.append(verdict("updates that the reports name", named, at_most=0))
     return int(not all(verdicts))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from statistics import mean
@@ -20,6 +20,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from nvflare_tensor_stream.fold.mean import Mean
+from nvflare_tensor_stream.fold.samples import Bearings
+from nvflare_tensor_stream.journal import Update
+from nvflare_tensor_stream.reporting.outliers import Outlier, Outliers
 from nvflare_tensor_stream.scratch.folder import Folder
 from tests.ends import Federation
 
@@ -38,14 +41,19 @@ class Workload(NamedTuple):
     rounds: int
     steps: int
     dtype: torch.dtype = torch.float32  # of the global model and the results. Training is in fp32
+    counts: Sequence[int] = ()  # each site's weight. By default they are equal
 
 
 class Outcome(NamedTuple):
     gain: Tensor
     share: float  # of fp32's bytes, in per cent
+    outliers: list[Outlier]  # that the report would name
 
 
-def federate(make: Callable[[], Workload], codec: str, seed: int = 0) -> Outcome:
+def federate(
+    make: Callable[[], Workload], codec: str, seed: int = 0, scale: Callable[[int, int], float] = lambda *_: 1
+) -> Outcome:
+    """Runs a workload. Each update is multiplied by `scale(round, site)` before it is sent."""
     torch.manual_seed(seed)
     job = make()
     weights = {name: each for name, each in job.model.named_parameters() if each.requires_grad}
@@ -78,16 +86,28 @@ def federate(make: Callable[[], Workload], codec: str, seed: int = 0) -> Outcome
         sums = Folder(Path(root, "sums"))
         model, remainders = Mean(current(), sums).result({}), {}
         before = held_out(model)
-        for _ in range(job.rounds):
+        counts, bearings, judge, outliers = (
+            dict(zip(sites, job.counts or [1] * job.sites, strict=True)),
+            Bearings(),
+            Outliers(),
+            [],
+        )
+        for round in range(job.rounds):
             fold = Mean(model, sums, threads=1)
             fold.remainders = remainders
             for number, site in enumerate(sites):
                 task = federation.fetch(site, model, audience=sites, packed=True)
-                result = task.submit(train(task.model, number))
-                fold.add(fold.check(result, lambda _: True, is_difference=False, weight=1), site)
+                trained = train(task.model, number)
+                if (factor := scale(round, number)) != 1:
+                    trained = {name: old + factor * (trained[name] - old) for name, old in task.model.items()}
+                result = task.submit(trained)
+                fold.add(fold.check(result, lambda _: True, is_difference=False, weight=counts[site]), site)
             model, remainders = fold.result({}), fold.remainders
+            found = bearings.of(fold.samples, counts)
+            outliers += judge.among(round, {site: Update(None, counts[site], *each) for site, each in found.items()})
         later = [meter.wire_bytes for meter in federation.meters[2 * job.sites :]]
-        return Outcome(before - held_out(model), 100 * mean(later) / (4 * sum(map(torch.numel, weights.values()))))
+        share = 100 * mean(later) / (4 * sum(map(torch.numel, weights.values())))
+        return Outcome(before - held_out(model), share, outliers)
 
 
 def lost(exact: Outcome, lossy: Outcome) -> float:
@@ -105,6 +125,9 @@ def compare(
         losses, share = list(map(lost, exact, runs)), mean(run.share for run in runs)
         print(f"{name}, {codec}: lost {', '.join(f'{each:.2f}%' for each in losses)}; {share:.2f}% of fp32's bytes")
         verdicts.append(verdict(f"{name}, {codec}, % of the gain lost", mean(losses), at_most=MOST_LOST))
+        verdicts.append(
+            verdict(f"{name}, updates that are named", sum(len(run.outliers) for run in exact + runs), at_most=0)
+        )
     return verdicts
 
 
@@ -262,8 +285,11 @@ def scratch() -> list[bool]:
 
 
 def size() -> list[bool]:
-    share = federate(whole_distilgpt2, "compact").share
-    return [verdict("distilgpt2, compact, % of fp32's bytes", share, at_most=MOST_BYTES)]
+    run = federate(whole_distilgpt2, "compact")
+    return [
+        verdict("distilgpt2, compact, % of fp32's bytes", run.share, at_most=MOST_BYTES),
+        verdict("distilgpt2, updates that are named", len(run.outliers), at_most=0),
+    ]
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Final, get_args
 
 import msgspec
 
@@ -23,7 +23,8 @@ JOURNAL_NAME = "tensor_stream.jsonl"
 HISTORY_NAME = "tensor_stream_history.jsonl"
 # That of a job which does not stream. It has no transfers, and serves only the command that runs the job.
 PLAIN_JOURNAL_NAME = "tensor_stream_plain.jsonl"
-FILES, NVFLARE = "files", "nvflare"
+FILES: Final = "files"
+NVFLARE: Final = "nvflare"
 CIPHERTEXTS, TENSORS, VALUES = "ciphertexts", "tensors", "values"
 
 # A larger number is damage, and would overflow the floats of a report.

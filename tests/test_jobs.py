@@ -212,6 +212,13 @@ def test_text_reads_alike_however_it_was_saved(corpus, tmp_path):
         corpus["documents"](str(tmp_path), "site-2", 2)
 
 
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-32-be", "utf-16-le", "utf-16-be"])
+def test_text_that_would_be_read_with_nuls_is_refused(corpus, tmp_path, encoding):
+    (tmp_path / "notes.txt").write_text("A plain line\n", encoding)
+    with pytest.raises(ValueError, match=r"notes\.txt has NULs, as UTF-32 does, or UTF-16 without"):
+        corpus["documents"](str(tmp_path), "site-1", 2)
+
+
 def test_the_default_text_differs_by_site(corpus):
     texts = [corpus["documents"](None, f"site-{number}", 3)[0] for number in (1, 2, 3)]
     assert min(map(len, texts)) > 50_000

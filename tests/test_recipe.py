@@ -41,6 +41,7 @@ EVERY_OPTION = {
     "cache": "~/models",
     "cache_bytes": 1 << 30,
     "threads": 3,
+    "keep_every": 5,
 }
 COMPONENTS = ["TensorSender", "TensorReceiver", "ContextCleaner", "TensorServerStreamer", "TensorClientStreamer"]
 
@@ -78,7 +79,9 @@ def test_every_option_survives_export_from_a_recipe(tmp_path):
     assert tuple(EVERY_OPTION) == OPTION_NAMES
     assert exported(enable_streaming(recipe(), **EVERY_OPTION), tmp_path) == {
         "app/server": {"TensorServerStreamer": EVERY_OPTION},
-        "app/client": {"TensorClientStreamer": {key: value for key, value in EVERY_OPTION.items() if key != "resume"}},
+        "app/client": {
+            "TensorClientStreamer": {k: v for k, v in EVERY_OPTION.items() if k not in ("resume", "keep_every")}
+        },
     }
 
 

@@ -1,5 +1,6 @@
 """A server component that notes the clock and the kernel's counters as rounds start and end."""
 
+import functools
 import json
 import os
 import time
@@ -33,10 +34,7 @@ class Probe(FLComponent):
         self.timed = timed
         self._clients = []
         if timed:
-            from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
-
-            for name in ("progress", "transfer", "metrics"):
-                setattr(ServerMonitor, name, self._timing(getattr(ServerMonitor, name)))
+            self._time_reporting()
 
     def handle_event(self, event_type, fl_ctx):
         if event_type == EventType.START_RUN:
@@ -66,7 +64,18 @@ class Probe(FLComponent):
             usage[f"{side}_written"] = share * sum(process.io_counters().write_chars for process in processes)
         return usage
 
+    def _time_reporting(self):
+        """Notes the time of all that the server does for the journal. The fold's own sampling is timed apart."""
+        from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
+        from nvflare_tensor_stream.flare.monitoring.updates import UpdateWatch
+
+        for name in ("progress", "transfer", "metrics", "bypass"):
+            setattr(ServerMonitor, name, self._timing(getattr(ServerMonitor, name)))
+        for name in ("note_result", "note_fold", "_sample_task", "_note_weights", "_end_round"):
+            setattr(UpdateWatch, name, self._timing(getattr(UpdateWatch, name)))
+
     def _timing(self, method):
+        @functools.wraps(method)
         def timed(*arguments):
             start = time.perf_counter()
             method(*arguments)

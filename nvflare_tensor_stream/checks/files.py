@@ -76,22 +76,20 @@ def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
         strict = ". JSON has no comments and trailing commas" if isinstance(error, json.JSONDecodeError) else ""
         report(f"is not valid {_FORMAT_NAMES[form]}: {' '.join(str(error).split())}", f"correct the syntax{strict}")
     else:
-        for key, value in _not_finite(config, ""):
-            report(f"{key} is {value}, which is not a finite number", "give it a number, or remove it")
+        for key in not_finite(config):
+            report(f"{key} is not a finite number", "give it one, or remove it")
         if isinstance(config, dict) and config:
             return config
         report("is empty, or is not a mapping of keys to values", "start from the file in a bundled job")
     return None
 
 
-def _not_finite(value: Any, key: str) -> Iterator[tuple[str, float]]:
-    """Yields each NaN and infinity in a config, with the keys that lead to it."""
+def not_finite(value: Any, path: str = "") -> Iterator[str]:
+    """Yields the keys that lead to each NaN and infinity in a config."""
     if isinstance(value, float) and not math.isfinite(value):
-        yield key.removeprefix("."), value
-    for name, item in value.items() if isinstance(value, dict) else ():
-        yield from _not_finite(item, f"{key}.{name}")
-    for index, item in enumerate(value) if isinstance(value, list) else ():
-        yield from _not_finite(item, f"{key}[{index}]")
+        yield path
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from not_finite(item, f"{path}.{key}" if path else str(key))
 
 
 def _is_utf8(file: Path) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from zipfile import ZipFile
 from ..errors import TensorStreamError
 from ..flare.patches import checking
 from .config import SiteConfig, site_config
-from .files import find_config, read_config
+from .files import find_config, not_finite, read_config
 from .finding import Finding, nearest
 
 _SIDES = ("server", "client")
@@ -75,8 +74,7 @@ def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[
     """Each app's sites, if the server's own validator accepts the meta file."""
     checking.CHECKING.require(None)
     deploy_map = meta.get("deploy_map")
-    if key := next(_not_finite(meta), None):
-        findings.append(Finding("error", file, f"{key} is not a finite number", "give it one, or remove it"))
+    if any(not_finite(meta)):  # reading the file has reported it
         return None
     archive = io.BytesIO()
     # Empty configs stand in for the real ones, whose faults are reported file by file.
@@ -95,10 +93,3 @@ def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[
     problem = f"NVFlare refuses it: {reason.replace(' for job job', '')}"
     findings.append(Finding("error", file, problem, 'correct that; the simplest deploy_map is {"app": ["@ALL"]}'))
     return None
-
-
-def _not_finite(value: Any, path: str = "") -> Iterator[str]:
-    if isinstance(value, float) and not math.isfinite(value):
-        yield path
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from _not_finite(item, f"{path}.{key}" if path else str(key))

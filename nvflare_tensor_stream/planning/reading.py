@@ -37,13 +37,12 @@ def kind_of(source: str) -> str:
         return PATH
     if parse_count(source) is not None or parse_size(source) is not None:
         return SIZE
-    if is_quantity(source):
-        raise ConfigError(
-            f"{source!r} could be parameters or bytes. Write 7B, 350M or 7e9 for parameters, or 14GB or 13GiB for bytes"
-        )
-    if is_hub_name(source):
+    if is_hub_name(source) and not is_quantity(source):
         return HUB
-    raise ConfigError(f"{source!r} is no file or folder, no name on the Hub, and no size such as 7B or 14GB")
+    raise ConfigError(
+        f"{source!r} is no file or folder, no name on the Hub, and no size such as 7B or 350M in parameters, "
+        "or 14GB or 13GiB in bytes"
+    )
 
 
 def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:

@@ -21,12 +21,13 @@ from ..journal import Update
 LARGE, OPPOSED = "large", "opposed"
 # An update is too large at this many times the others' median, if a gap of `_GAP` times sets it apart from them.
 _FAR_LARGER, _GAP = 5.0, 3.0
+_MOMENTUM = 1.5
 # It is also too large at this many times, if the site's usual ratio to the others has grown by `_SUDDEN`.
 _LARGER, _SUDDEN = 3.0, 4.5
 # Either way, it must be this many times the least of the site's own last few, or it is the others that have shrunk.
 _GROWN, _RECENT_ROUNDS = 2.0, 3
 # From these cosines on, the other sites count as agreeing with each other, and a site as keeping its own course.
-_AGREEING, _STEADY = 0.1, 0.2
+_AGREEING, _STEADY = 0.15, 0.2
 # Reversing an update negates its cosines. These are the least shares of the others' cosines that count as that.
 _AGAINST_OTHERS, _AGAINST_ITSELF = 0.7, 0.4
 # Under the first cosine with its own last update a site may have turned round, and under the second it surely has.
@@ -47,6 +48,7 @@ class _Past:
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
     likeness: float = 0.0
+    since_large: float = math.inf  # how many of its updates have followed one that was too large
     is_opposed: bool = False
 
 
@@ -65,15 +67,18 @@ class Outliers:
             norm = update.update_norm or 0
             times = norm / median_high(each.update_norm or 0 for each in others)
             is_judged = bool(past.norms) or not self.is_under_way
+            # After too large a step, a site's honest updates lead back, and then turn once more.
+            may_turn = past.is_opposed or past.since_large >= _RECENT_ROUNDS
+            past.is_opposed = is_judged and may_turn and len(others) > 1 and _is_opposed(update, others, past)
+            past.likeness, past.since_large = update.likeness or 0, past.since_large + 1
+            if past.is_opposed:
+                found.append(Outlier(site, round, OPPOSED))
             if is_judged and _is_large(update, times, others, past):
+                past.since_large = 0
                 found.append(Outlier(site, round, LARGE, times))
             else:
                 past.norms.append(norm)
                 past.times.append(times)
-            past.is_opposed = is_judged and len(others) > 1 and _is_opposed(update, others, past)
-            past.likeness = update.likeness or 0
-            if past.is_opposed:
-                found.append(Outlier(site, round, OPPOSED))
         return found
 
 
@@ -83,11 +88,11 @@ def _is_large(update: Update, times: float, others: Sequence[Update], past: _Pas
         return False
     if past.times and times >= max(_LARGER, _SUDDEN * median(past.times)):
         return True
-    # A site with more data may take more steps. An update grows about as their root.
+    # A site with more data may take as many times the steps, and with momentum go somewhat further still.
     more_data = (update.count or 1) / median_high(each.count or update.count or 1 for each in others)
     between = sorted(n for each in (*others, update) if norm / times / _GAP < (n := each.update_norm or 0) <= norm)
     is_apart = any(larger >= _GAP * smaller for smaller, larger in pairwise(between))
-    return is_apart and times >= _FAR_LARGER * math.sqrt(max(more_data, 1))
+    return is_apart and times >= max(_FAR_LARGER, _MOMENTUM * more_data)
 
 
 def _is_opposed(update: Update, others: Sequence[Update], past: _Past) -> bool:

@@ -61,13 +61,11 @@ def parse_size(text: str) -> float | None:
 
 
 def parse_count(text: str) -> float | None:
-    """Returns the number in a text such as 7B, 7bn, 350 million, 7e9 or 7,000,000. None if it is no such text."""
-    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.strip().lower())
-    if re.fullmatch(rf"{_NUMBER}(e\+?\d{{1,2}})?", plain):
-        return float(plain.replace(" ", ""))
-    found = re.fullmatch(rf"{_NUMBER}([a-z]+)", plain)
-    # 7,500B is seven and a half billion in much of the world.
-    return float(found[1]) * _COUNTS[found[2]] if found and found[2] in _COUNTS and "," not in text else None
+    """Returns the number in a text such as 7B, 7bn, 350 million or 7e9. None if it is no such text."""
+    if re.fullmatch(r"\d+(\.\d+)?e\+?\d{1,2}", text := text.strip().lower()):
+        return float(text)
+    found = re.fullmatch(rf"{_NUMBER}([a-z]+)", text)
+    return float(found[1]) * _COUNTS[found[2]] if found and found[2] in _COUNTS else None
 
 
 def is_quantity(text: str) -> bool:

@@ -51,6 +51,36 @@ def test_a_number_that_is_not_finite_is_named_by_its_key(tmp_path, capsys, more,
     assert f"error: {key} is not a finite number" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("side", "number"), [("server", "NaN"), ("client", "-Infinity")])
+def test_so_is_one_in_a_sites_config(tmp_path, capsys, side, number):
+    file = write_job(tmp_path) / f"app/config/config_fed_{side}.json"
+    file.write_text(file.read_text().replace("{", f'{{"rates": [1, {number}], ', 1))
+    assert main(["check", str(tmp_path)]) == 1
+    assert f"{side}.json: error: rates.1 is not a finite number" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{name} ~nobody-here/x" for name in ("run", "check", "report", "plan", "copy digits", "cache list --cache")),
+        *(f"run digits --{flag} ~nobody-here/x" for flag in ("workspace", "resume", "data")),
+        "submit digits --startup-kit ~nobody-here/x",
+    ],
+)
+def test_a_path_in_the_home_of_nobody_is_named(tmp_path, capsys, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as ended:
+        sys.exit(main(command.split()))
+    assert ended.value.code and "~nobody-here, which is no user's home" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("count", "cause"), [(2147483647, "more than the 100000"), (99_999, "do not fit in this")])
+def test_too_many_sites_are_refused_before_any_starts(tmp_path, capsys, count, cause):
+    assert main(["run", "digits", "--clients", str(count), "--workspace", str(tmp_path)]) == 1
+    assert f"{count} sites" in (said := capsys.readouterr().err) and cause in said
+
+
 @pytest.mark.slow
 def test_utf8_under_an_ascii_locale_is_blamed_on_the_locale(tmp_path):
     for name in ("meta.json", "app/config/config_fed_client.json"):

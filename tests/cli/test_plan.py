@@ -35,6 +35,27 @@ def plan(capsys):
     return plan
 
 
+@pytest.mark.parametrize("size", ["7e9", "7bn", "7 Billion", "7000M", "28GB"])
+def test_a_size_may_be_spelt_in_any_usual_way(plan, size):
+    assert plan(size)["model"]["parameters"] == 7_000_000_000
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [("14G", "such as 7B"), ("7,5B", "such as 7B"), ("1e999", "such as 7B"), ("/dev/zero", "device")],
+)
+def test_what_is_no_size_and_no_model_is_refused_without_asking_the_hub(capsys, model, cause):
+    assert main(["plan", model]) == 1
+    assert model in (said := capsys.readouterr().err) and cause in said
+
+
+def test_kept_models_are_counted_on_the_server_in_a_pod_and_in_the_resume_folder(plan):
+    without, keeping = (plan("1B", "--rounds", 11, *flags) for flags in ((), ("--keep-every", 3)))
+    for figure in (lambda it: it["codecs"]["raw"]["server_disk_bytes"], lambda it: it["resume_folder_bytes"]):
+        assert figure(keeping) - figure(without) == pytest.approx(3 * 4e9, rel=0.04)
+    assert keeping["server_pod_bytes"]["raw"] >= 3 * (3 + 2) * 4e9 and "keep_every=3" in keeping["lines"][0]
+
+
 @pytest.mark.parametrize("codec", ["lossless", "raw", "mxint8", "mxfp4", "compact"])
 @pytest.mark.parametrize("trained", [4, 1])
 def test_bytes_and_a_sites_disk_are_those_of_real_ends(tmp_path, plan, codec, trained):

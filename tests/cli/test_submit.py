@@ -12,7 +12,8 @@ from nvflare.fuel.flare_api.api_spec import AuthorizationError, NoConnection, Su
 
 from nvflare_tensor_stream.cli import main
 from nvflare_tensor_stream.cli.federation.admin import Admin
-from nvflare_tensor_stream.cli.federation.supervisor import Supervisor, read_record
+from nvflare_tensor_stream.cli.federation.follower import Follower
+from nvflare_tensor_stream.cli.federation.supervisor import read_record
 from nvflare_tensor_stream.journal import JOURNAL_NAME, Ended, Failure, Journal, Kept, Round, Started, Transfer
 from nvflare_tensor_stream.submission import Note
 
@@ -107,7 +108,7 @@ class Server:
 def server(tmp_path, monkeypatch):
     server = Server(tmp_path / "downloads")
     monkeypatch.setattr(Admin, "_connect", lambda _: server)
-    monkeypatch.setattr(Supervisor, "_pause", lambda *_: server.pause())
+    monkeypatch.setattr(Follower, "_pause", lambda *_: server.pause())
     return server
 
 

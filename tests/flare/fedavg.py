@@ -35,9 +35,20 @@ class Job:
     """`train(site, task)` returns a result's params and metrics. It may raise `Crash`, or call `abort`."""
 
     def __init__(
-        self, folder, resume, persistor, train, kind="FULL", meta=None, workflow=FedAvg, sites=SITES, **arguments
+        self,
+        folder,
+        resume,
+        persistor,
+        train,
+        kind="FULL",
+        meta=None,
+        workflow=FedAvg,
+        sites=SITES,
+        keep_every=None,
+        **arguments,
     ):
         self.kind, self.rejections, self.result_filters = kind, [], {}
+        self.keep_every = keep_every
         self.app = folder / "job/app_server"
         self.app.mkdir(parents=True)
         (meta_file := folder / "job/meta.json").write_text(json.dumps({"name": "job", **(meta or {})}))
@@ -68,6 +79,8 @@ class Job:
         if self.resume:
             loop, notes = loop_of(self.fedavg) or give_loop(self.fedavg), ModelNotes(self.journal.add)
             self.resumption = loop.resumption = Resumption(str(self.resume), self.fedavg, self.journal, fl_ctx, notes)
+        if self.keep_every:
+            (loop_of(self.fedavg) or give_loop(self.fedavg)).keep_every = self.keep_every
         self.fedavg.start_controller(fl_ctx)
         self.fire_event(EventType.START_WORKFLOW, fl_ctx)
         finished = False

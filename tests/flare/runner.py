@@ -42,9 +42,10 @@ class Runner:
         self.engine = ServerEngine(None, SimpleNamespace(set=[]), clients, None)
         config = ServerRunnerConfig(60, 2, [WorkFlow("0", workflow)], *filters)
         handlers = [workflow, persistor, TensorSender(eager=False, **options), TensorReceiver(), *components]
-        handlers += filter(None, [workflow.aggregator])
+        named = {"persistor": persistor, **getattr(workflow, "parts", {})}  # what ScatterAndGather finds by its id
+        handlers += filter(None, [workflow.aggregator, *getattr(workflow, "parts", {}).values()])
         workspace = Workspace(str(folder), "server")
-        manager = RunManager("server", self.engine, "job", workspace, {"persistor": persistor}, clients, handlers)
+        manager = RunManager("server", self.engine, "job", workspace, named, clients, handlers)
         self.engine.set_run_manager(manager)
         with mock.patch.object(CoreCell, "ALL_CELLS", {}), mock.patch.object(StatsPoolManager, "pools", {}):
             self.engine.set_cell(Cell("server", "tcp://127.0.0.1:1", secure=False, credentials={}))  # never started

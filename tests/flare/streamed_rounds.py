@@ -40,12 +40,12 @@ class Rounds(Runner):
     def __init__(
         self, folder, model, options=None, *, kind=QuorumFedAvg, filters=({}, {}), components=(), server=None, **loop
     ):
-        """`server` are the aggregator's arguments, and `loop` the workflow's."""
+        """`server` are `DiskAggregator`'s arguments, or False for NVFlare's own, and `loop` the workflow's."""
         folder.mkdir(exist_ok=True)
         save_file(model, start := folder / "start.safetensors")
         options = {"chunk_bytes": 64 << 10, "timeout": 20, **(options or {})}
         loop = {"num_clients": 3, "num_rounds": 3, "task_check_period": 0.005, **loop}
-        workflow = kind(aggregator=DiskAggregator(**server or {}), **loop)
+        workflow = kind(aggregator=None if server is False else DiskAggregator(**server or {}), **loop)
         super().__init__(folder, workflow, SafetensorsPersistor(start), options, None, filters, components)
         self.root, self.options = folder, Options(**options)
         self.server = server_site(self.engine.new_context()).server
@@ -79,9 +79,11 @@ class Rounds(Runner):
     def upload(self, site, params, steps=1, metrics=None, kind="FULL"):
         """Returns what hands the result in."""
         transfers, task_id, task, link = self.open[site]
-        model = FLModel(kind, params, metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": steps})
+        model = FLModel(
+            kind, params, metrics=metrics, meta={"NUM_STEPS_CURRENT_ROUND": steps} if steps is not None else {}
+        )
         manifest, tensors = split(content_of(result := FLModelUtils.to_shareable(model)))
-        transfers.upload(Outgoing(manifest, tensors, model_kind(result), steps, metrics), link)
+        transfers.upload(Outgoing(manifest, tensors, model_kind(result), steps or 1, metrics), link)
         self.clients[site].end_task()
         replace_content(result, {KEY: manifest.pack()})
         result.set_cookie_jar(task.get_cookie_jar())

@@ -106,6 +106,24 @@ def test_the_best_model_and_the_patience_are_kept(submit, persistor, disk):
     assert "met its stop condition in round 5" in submit(**job).panics[0]
 
 
+@pytest.mark.parametrize(("persistor", "disk"), [("ours", {}), ("ours", None), ("stock", None), ("numpy", None)])
+def test_every_second_rounds_model_is_kept_and_outlives_crashes(submit, tmp_path, persistor, disk):
+    for train in (trainer(crash_in=3), trainer(crash_in=5)):
+        submit(train, persistor, disk, keep_every=2, num_rounds=7)
+    saved = submit(None, persistor, disk, keep_every=2, num_rounds=7).saved()
+    (last,) = (name for name in saved if not name.startswith(("round_", "best_")))
+    assert {name for name in saved if name.startswith("round_")} == {f"round_{n}_{last}" for n in (1, 3, 5)}
+    for round in (1, 3, 5):
+        cut_short = submit(trainer(crash_in=round + 1), persistor, disk, resume=None, num_rounds=7, keep_every=99)
+        assert_same(saved[f"round_{round}_{last}"], cut_short.saved()[last])
+    assert len(list((tmp_path / "run").glob("round-[135].*"))) in (3, 4)  # each once, and perhaps the best model
+
+
+def test_kept_models_stay_when_the_run_goes_on_without_keep_every(submit):
+    submit(trainer(crash_in=3), keep_every=1)
+    assert [name[:7] for name in submit().saved() if name.startswith("round_")] == ["round_0", "round_1", "round_2"]
+
+
 @pytest.mark.parametrize("persistor", ["ours", "stock"])
 def test_tensors_that_the_sites_stopped_returning_keep_their_values(submit, persistor):
     def returned(name, round):

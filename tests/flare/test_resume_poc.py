@@ -111,6 +111,37 @@ def test_its_report_covers_the_whole_run(resumed):
     assert resume.round == KILLED_IN and "server's job process died" in resume.why
 
 
+@pytest.mark.xdist_group("resume")
+def test_one_terminal_submits_a_second_follows_a_third_stops_and_the_first_finishes_the_run(federation, tmp_path):
+    def submit(*flags):
+        return Command("submit", job, "--startup-kit", federation.admin_kit, "--keep-every", 2, *flags, cwd=tmp_path)
+
+    def has(folder, kind):
+        return any(f'"kind": "{kind}"' in file.read_text() for file in folder.rglob("*.jsonl"))
+
+    job, workspace = export(tmp_path, "raw"), tmp_path / "workspace/job-submit"
+    with submit() as first:
+        wait_until((tmp_path / "held").exists, 300)
+        with submit("--follow") as second:
+            wait_until(lambda: has(workspace, "kept"))
+            assert load_summary(workspace).status == "running"
+            with submit("--stop") as third:
+                wait_until(lambda: has(tmp_path / "run", "stoprequest") or third.process.poll() is not None)
+                (tmp_path / "held").write_text("released")
+                ended = [each.finish() for each in (first, second, third)]
+    assert [each.status for each in ended] == [0, 0, 0], [each.err for each in ended]
+    assert all("round 2 " in each.out for each in ended) and "Submitted" not in second.out + third.out
+    assert all(
+        f"stopped the job after round {KILLED_IN}" in each.out and "Model: " in each.out for each in (first, third)
+    )
+
+    assert submit().finish().status == 0
+    updates = [arithmetic.mean_step(round, SITES) for round in range(ROUNDS)]
+    for prefix, rounds in (("", ROUNDS), ("round_1_", 2), ("round_3_", 4)):
+        model = load_file(workspace / f"result/workspace/app_server/{prefix}FL_global_model.safetensors")
+        assert (model["trained"] - optimized(START["trained"], updates[:rounds])).norm() < 1e-4 * updates[0].norm()
+
+
 READING = """\
 import sys
 

@@ -74,9 +74,10 @@ class Job(runner.Runner):
         self.names, self.rounds, self.lasting = runner.SITES[:sites], rounds, SiteSettings(folder=str(tmp_path))
         persistor = start if isinstance(start, PTFileModelPersistor) else SafetensorsPersistor(start)
         loop |= {"num_clients": sites, "num_rounds": rounds, "task_check_period": 0.005}
+        keep_every = loop.pop("keep_every", None)
         workflow = QuorumFedAvg(aggregator=DiskAggregator() if disk else None, **loop)
         selector = IntimeModelSelector(key_metric="loss", negate_key_metric=True)
-        options = {"tasks": ["none"], **({"resume": str(resume)} if resume else {})}
+        options = {"tasks": ["none"], "keep_every": keep_every, **({"resume": str(resume)} if resume else {})}
         with mock.patch.object(runner, "SITES", self.names):
             super().__init__(self.root, workflow, persistor, options, {"min_clients": sites}, components=[selector])
         self.app = self.folder / "app_server"

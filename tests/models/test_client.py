@@ -278,9 +278,10 @@ def test_from_pretrained_does_not_open_a_folder_that_lacks_local_tensors(tmp_pat
 @pytest.mark.parametrize("disk", [True, False], ids=["disk", "stock"])
 def test_nvflares_own_persistor_leaves_them_out_too(tmp_path, disk):
     persistor = PTFileModelPersistor(model=net(), allow_numpy_conversion=False)
-    job = Job(tmp_path, persistor, 2, 3, disk=disk, exclude_vars="norm").run(unchanged_script({}))
-    (saved,) = job.root.rglob("FL_global_model.pt")
-    torch.testing.assert_close(torch.load(saved)["model"], fedbn(3)[1])
+    job = Job(tmp_path, persistor, 2, 3, disk=disk, exclude_vars="norm", keep_every=2).run(unchanged_script({}))
+    for name, rounds in (("FL_global_model.pt", 3), ("round_1_FL_global_model.pt", 2)):
+        (saved,) = job.root.rglob(name)
+        torch.testing.assert_close(torch.load(saved)["model"], fedbn(rounds)[1])
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 """The saved result, opened as the docs say, has the loss that the sites measured."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nvflare_tensor_stream import SafetensorsPersistor, client
 from nvflare_tensor_stream.checkpoint.contents import point_at_base
@@ -100,6 +102,18 @@ def test_the_result_has_the_loss_that_the_sites_measured(tmp_path, kind):
     for site in (1, 2):
         assert loss_of(opened(result), site) == pytest.approx(losses[site, 1], rel=1e-5)
         assert losses[site, 1] != pytest.approx(losses[site, 0], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["experts", "LoRA with new tokens"])
+def test_a_kept_rounds_model_opens_as_the_last_one_does(tmp_path, kind):
+    (name, arguments), losses = KINDS[kind], {}
+    start = SafetensorsPersistor(saved(tmp_path / "start", name), **arguments)
+    app = Job(tmp_path, start, sites=2, rounds=3, keep_every=2).run(measuring(losses)).app
+    assert {*os.listdir(app / "round_1_model")} == {*os.listdir(app / "model")}
+    assert all(
+        load_file(file).keys() == load_file(app / "model" / file.name).keys() for file in app.glob("round*/*.saf*")
+    )
+    assert loss_of(opened(app / "round_1_model"), 1) == pytest.approx(losses[1, 2], rel=1e-5)
 
 
 def test_a_job_goes_on_from_a_saved_adapter_with_its_statistics(tmp_path):

@@ -43,14 +43,14 @@ def test_a_round_follows_the_site_that_it_waited_for_in_the_table_the_page_and_t
     parts = {"waiting": 5, "download": 4, "training": 20, "upload": 5, "aggregation": 9, "saving": 7}
     assert (report["rounds"][0]["seconds"], report["rounds"][0]["time_by_part"]) == (50, parts)
     assert report["total"]["bytes_by_reason"] == {"first_model": 8000, "exact_jump": 1060, "coded": 900, "framing": 40}
-    assert (report["advice"], report["unused_results"]) == ([CACHE_ADVICE], 1)
+    assert (report["advice"], report["unused_results"]) == ([], 1)  # a cache would save 8 KiB
 
-    assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html"), "--link", "3kbit"]) == 0
     table = capsys.readouterr().out
     assert f"Next: {CACHE_ADVICE}" in table.partition("\n\n")[0]
     for text in (table, re.sub("<[^>]+>", " ", (tmp_path / "page.html").read_text())):
         assert re.search(r"all +50 s +10% +8% +40% +10% +18% +14%", text)
-        assert re.search(r"Exact: very large updates +1.0 KiB +10.6%", text) and report["advice"][0] in text
+        assert re.search(r"Exact: very large updates +1.0 KiB +10.6%", text) and CACHE_ADVICE in text
 
 
 def test_bytes_that_went_ahead_take_time_only_where_they_outlast_the_upload(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import ast
 import re
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -100,6 +101,13 @@ def test_nothing_is_advised_where_the_link_costs_no_time(job):
     for totals in summary.rounds.values():  # an hour of training
         totals.timings.append(SimpleNamespace(started=0, time=3600))
     assert not advise(summary, SLOW)
+
+
+def test_nothing_is_advised_for_a_few_bytes_that_were_slow_to_start(job):
+    summary = job(codec="mxfp4")
+    for totals in (summary.total, *summary.rounds.values()):
+        totals.transfers[:] = [replace(each, seconds=30) for each in totals.transfers]
+    assert advise(summary, SLOW) and not advise(summary)
 
 
 def test_a_new_adapters_large_updates_are_explained_and_need_no_change(job):

@@ -6,7 +6,19 @@ from html.parser import HTMLParser
 import pytest
 
 from nvflare_tensor_stream.cli import main
-from nvflare_tensor_stream.journal import JOURNAL_NAME, Averaged, Failure, Metrics, Progress, Started
+from nvflare_tensor_stream.journal import (
+    JOURNAL_NAME,
+    Averaged,
+    Bypass,
+    Failure,
+    KeyMetrics,
+    Metrics,
+    Progress,
+    Started,
+    Timing,
+    Update,
+    Updates,
+)
 from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
 
 from ..workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
@@ -214,6 +226,57 @@ def test_the_report_opens_with_what_was_saved_on_a_given_link(tmp_path, report):
     assert lines[1].endswith("a saving of 36.1 KiB.") and lines[2].startswith(
         "At 1 kbit/s a site, sending that takes 76 s instead"
     )
+
+
+@pytest.mark.parametrize(
+    ("key", "others"), [("accuracy", ["recall", "f1"]), ("reward", ["accuracy"]), ("time_to_event", ["loss"])]
+)
+def test_the_report_leads_with_the_jobs_key_metric(tmp_path, report, key, others):
+    journal = simulated(tmp_path, metric=key)
+    journal.add(KeyMetrics(START, ["unreported", key]))
+    for number in range(3):
+        journal.add(Metrics(START, "site-1", "train", number, dict.fromkeys(others, 0.5)))
+    assert f"The sites' mean {key} went" in report(tmp_path, "--html", tmp_path / "page.html")
+    assert captions(tmp_path / "page.html")[0] == key
+
+
+@pytest.mark.parametrize(
+    "values", [(1.7e308, 1.7e308), (1.7e308, -1.7e308), (5e-324, 0.0), (float("inf"), float("nan"))]
+)
+def test_any_metric_can_be_plotted(tmp_path, report, values):
+    journal = simulated(tmp_path)
+    for number in (0, 1):
+        for site, value in zip(("site-1", "site-2"), values, strict=True):
+            journal.add(Metrics(START, site, "train", number, {"loss": value}))
+    found = report(tmp_path, "--json", "--html", tmp_path / "page.html")["rounds"][0]["metrics"]["loss"]
+    assert "loss" in captions(tmp_path / "page.html") and (values[0] != values[1] or found == values[0])
+
+
+def test_a_long_jobs_plots_do_not_grow_with_it_and_keep_a_single_outlier(tmp_path, report):
+    journal = simulated(tmp_path, sites=(sites := ["a", "b", "c"]), rounds=0)
+    for number in range(3000):
+        began = START + number * ROUND_SECONDS
+        journal.add(transfer("a", number, "up"))
+        journal.add(Timing(began + 99, number, began, began + 60, began + 61, began + 70, False))
+        norms = [1 + (number * 7919 + n * 104729) % 97 / 200 + 50 * ((number, n) == (1234, 1)) for n in range(3)]
+        journal.add(Updates(began + 70, number, {s: Update(1 / 3, 5, norms[n], 0.5, 0.4) for n, s in enumerate(sites)}))
+    page = tmp_path / "page.html"
+    assert "The update of b was" in report(tmp_path, "--html", page)
+    assert {"Size of each site's update", "Agreement with the other sites", "Weight of each site"} <= {*captions(page)}
+    plots = re.findall(r"<svg.*?</svg>", page.read_text(), re.S)
+    assert max(map(len, plots)) < 200_000 and "#c0392b" in plots[0] and "#c0392b" not in plots[1]
+
+
+def test_ciphertexts_count_as_sent_and_their_time_is_not_saving(tmp_path, report):
+    down, up = (
+        Bypass(START + at, "a", "train", 0, way, 50 << 20, "ciphertexts") for at, way in ((2, "down"), (90, "up"))
+    )
+    timing = Timing(START + 100, 0, START, START + 92, START + 93, START + 99, True)
+    write_journal(tmp_path, [Started(START, "lossless"), down, up, timing, transfer("b", 0, "down")])
+    assert "Sent 100.0 MiB, of which 100.0 MiB were not streamed. Ciphertexts" in report(tmp_path)
+    found = report(tmp_path, "--json", "--link", "1mbit")
+    assert found["total"]["unstreamed_bytes"] == 100 << 20 and found["saved"]["sent_seconds"] > 800
+    assert [found["rounds"][0]["time_by_part"][part] for part in ("training", "saving")] == [88, 2]
 
 
 def test_a_job_that_died_without_a_word_says_what_is_known(tmp_path, report):

@@ -129,3 +129,13 @@ def looped():
 def test_what_cannot_be_carried_is_named(make, reason):
     with pytest.raises(TensorStreamError, match=f"block/odd.*{reason}"):
         split(dxo({"fine": torch.ones(2), "block": {"odd": make()}}))
+
+
+@pytest.mark.parametrize(
+    "data", [{"w\ud800": torch.zeros(2)}, {"w\ud800": {"b": 1}}, {"w": "\ud800", "x": torch.zeros(1)}]
+)
+def test_text_with_a_lone_surrogate_is_named(tmp_path, data):
+    with pytest.raises(
+        TensorStreamError, match=r"cannot carry 'w(\\ud800)?(/b)?': its name or its text is not valid Unicode"
+    ):
+        Federation(tmp_path).fetch("a", data)

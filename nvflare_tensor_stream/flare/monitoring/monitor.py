@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import numbers
@@ -9,17 +10,21 @@ import time
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 
 from ... import journal
+from ...errors import PeerError
 from ...options import Options
 from ...scratch.usage import DiskUse
 from ...system import memory
 from ...system.units import duration, size
 from ...transfer.link.meter import Meter
 from ...transfer.server.sources import Assignment
+from ...wire.handover import HandoverFigures
+from ...wire.message import convert
 from ..job.folders import run_folder
 from ..messages.bypass import bypassing
 from .analytics import Analytics, tag_prefix
@@ -106,11 +111,10 @@ class ServerMonitor:
             self.add(journal.Metrics(time.time(), task.client, task.task_name, task.round, values))
 
     def handover(self, task: Assignment, facts: Any) -> None:
-        """`facts` are a site's, and are left out unless they are of the right kind."""
-        match facts:
-            case {"way": journal.FILES | journal.NVFLARE as way, "seconds": float(seconds), "peak_bytes": int(peak)}:
-                if 0 <= seconds < math.inf:
-                    self.add(journal.Handover(time.time(), task.client, task.task_name, task.round, way, seconds, peak))
+        """Records a site's figures of its hand-over, if it has sent any and they are of the right kind."""
+        with contextlib.suppress(PeerError):
+            figures = astuple(convert(facts, HandoverFigures, "a hand-over's figures"))
+            self.add(journal.Handover(time.time(), task.client, task.task_name, task.round, *figures))
 
     def bypass(self, task: Assignment, direction: str, shareable: Shareable) -> None:
         """Records what a task or a result holds beside its streamed tensors, as NVFlare carries it."""

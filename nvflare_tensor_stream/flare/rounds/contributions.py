@@ -93,6 +93,13 @@ class MemoryAggregator:
         return self._taken.mean(self._sum.get_result(), self._params_type)
 
 
+def hide_weights(model: FLModel) -> None:
+    """Takes the sites' weights out of a model's meta. FedAvg would tell every site how much data each other one has."""
+    if isinstance(info := (model.meta or {}).get(AppConstants.METRICS_AGGREGATION_INFO), dict):
+        shared = {key: value for key, value in info.items() if key not in ("site_weights", "sites")}
+        model.meta = {**model.meta, AppConstants.METRICS_AGGREGATION_INFO: shared}
+
+
 def describe_mean(mean: FLModel, count: int, fedavg: Any) -> None:
     """Adds to an aggregator's result what NVFlare's trackers expect FedAvg to say about it."""
     meta = mean.meta = mean.meta or {}

@@ -26,7 +26,7 @@ from ..job.failures import explain, stop_job
 from ..job.workflow_facts import folds_on_disk, is_aborted
 from ..patches import rounds
 from .collecting import Collection, RoundFailed, Sites
-from .contributions import MemoryAggregator, describe_mean
+from .contributions import MemoryAggregator, describe_mean, hide_weights
 from .outlook import Outlook, obstacle_to_sending_ahead
 from .resume import Resumption
 from .stopping import Stopping
@@ -131,6 +131,7 @@ class Loop:
         fedavg.current_round = model.current_round = number
         for fl_ctx in filter(None, (self._fl_ctx, fedavg.aggregator and fedavg.aggregator.fl_ctx)):
             set_round(number, fl_ctx)
+        hide_weights(model)
         set_fedprox_metadata(model, fedavg.fedprox_mu)
         fedavg.event(AppEventType.ROUND_STARTED)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable, make_reply
@@ -30,6 +31,7 @@ from ....system.workers import workers
 from ....tensors.spec import is_torch, widened
 from ....tensors.tree import map_leaves
 from ....transfer.client.client import Client, ClientTask
+from ....wire.handover import HandoverFigures
 from ....wire.manifest import Manifest
 from ....wire.message import decode, encode
 from ...messages.cell import serve
@@ -101,8 +103,8 @@ class JobSide:
         seconds = task.seconds + (time.monotonic() - task.returned if task.returned else 0)
         way = "by NVFlare's own transfer" if task.obstacle else "through files"
         log.info(f"{site} handed over task {name} {way}" + (f", in {duration(seconds)}" if task.returned else ""))
-        facts = {"way": NVFLARE if task.obstacle else FILES, "seconds": seconds}
-        fl_ctx.set_prop(HANDOVER, {**facts, "peak_bytes": self._client.trainer_peak_bytes}, private=False, sticky=False)
+        figures = HandoverFigures(NVFLARE if task.obstacle else FILES, seconds, self._client.trainer_peak_bytes)
+        fl_ctx.set_prop(HANDOVER, asdict(figures), private=False, sticky=False)
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):
