@@ -91,6 +91,7 @@ class Result:
     later_share: float  # of the tensors' bytes, over all the rounds that are no site's first
     reported_mib: float  # the bytes in our journal
     reporting_seconds: float  # the mean of all rounds
+    updates_seconds: float  # the same for comparing the sites' updates
 
     def __str__(self) -> str:
         return (
@@ -157,6 +158,7 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             later_share=later_mib / (2 * (case.sampled or case.clients) * case.model_mib * len(later) or 1),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
             reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
+            updates_seconds=sum(mark["seconds"] for mark in run.marks("updates")) / case.rounds,
         )
     rounds = [f"{end['time'] - start['time']:.1f}" for start, end in zip(starts, ends, strict=True)]
     print(

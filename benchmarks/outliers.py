@@ -126,12 +126,12 @@ def _sampling_seconds(codec: str, mib: int) -> float:
 
 
 def cost() -> list[bool]:
-    """On loopback, where a round is shortest. The time is of all the journal's figures, and is taken in the server."""
+    """Times the figures inside the server, against a round on loopback with no training, which is the shortest."""
     verdicts = []
     for mib, rounds in ((11, 30), (256, 4)):
         for codec, disk in (("raw", False), ("lossless", True), ("compact", True)):
             result = measure(Case(codec, mib=mib, rounds=rounds, disk=disk, tracked=True))
-            seconds = result.reporting_seconds + (_sampling_seconds(codec, mib) if disk else 0)
+            seconds = result.updates_seconds + (_sampling_seconds(codec, mib) if disk else 0)
             claim = f"{mib} MiB, {codec}, {'on disk' if disk else 'in memory'}, share of a round ({seconds:.4f} s)"
             verdicts.append(verdict(claim, seconds / result.seconds, at_most=0.03))
     return verdicts

@@ -70,16 +70,16 @@ class Probe(FLComponent):
         from nvflare_tensor_stream.flare.monitoring.updates import UpdateWatch
 
         for name in ("progress", "transfer", "metrics", "bypass"):
-            setattr(ServerMonitor, name, self._timing(getattr(ServerMonitor, name)))
+            setattr(ServerMonitor, name, self._timing("reporting", getattr(ServerMonitor, name)))
         for name in ("note_result", "note_fold", "_sample_task", "_note_weights", "_end_round"):
-            setattr(UpdateWatch, name, self._timing(getattr(UpdateWatch, name)))
+            setattr(UpdateWatch, name, self._timing("updates", getattr(UpdateWatch, name)))
 
-    def _timing(self, method):
+    def _timing(self, mark, method):
         @functools.wraps(method)
         def timed(*arguments):
             start = time.perf_counter()
             method(*arguments)
-            self._note("reporting", seconds=time.perf_counter() - start)
+            self._note(mark, name=method.__name__, seconds=time.perf_counter() - start)
 
         return timed
 

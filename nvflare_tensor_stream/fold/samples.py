@@ -17,8 +17,8 @@ from ..options import matcher
 from ..policy.plan import ALWAYS_EXACT
 from ..tensors.spec import is_tensor, is_torch
 
-# A model's sample has about this many values, and each tensor gives at least the smaller number.
-_MODEL_VALUES, _TENSOR_VALUES = 1 << 16, 64
+# A model's sample has about one of this many values, within these limits. Each tensor gives at least the last number.
+_ONE_IN, _FEWEST, _MOST, _OF_A_TENSOR = 256, 1 << 13, 1 << 16, 64
 # A site's direction is remembered as this many sums of its values, with random signs. A cosine is then good to 0.02.
 _SUMS = 4096
 # Statistics such as BatchNorm's are not trained, and differ between honest sites by more than their updates do.
@@ -44,11 +44,13 @@ class Sampling:
         self.counts = counts
         repeated = {name for names in ties for name in names[1:]}
         counts = {name: n for name, n in counts.items() if n and name not in repeated and not _is_statistic(str(name))}
-        total, least = sum(counts.values()), max(_MODEL_VALUES // max(len(counts), 1), _TENSOR_VALUES)
+        total = sum(counts.values())
+        wanted = min(max(total // _ONE_IN, _FEWEST), _MOST)
+        least = max(wanted // max(len(counts), 1), _OF_A_TENSOR)
         self.places: dict[str, _Places] = {}
         self.length = 0
         for name, count in counts.items():
-            stride = max(min(count // least, total // _MODEL_VALUES), 1)
+            stride = max(min(count // least, total // wanted), 1)
             while math.gcd(stride, count) > 1:  # or some columns would never be sampled
                 stride += 1
             self.places[name] = _Places(stride, self.length, self.length + -(-count // stride))

@@ -84,9 +84,9 @@ class Outliers:
 
 def _is_large(update: Update, times: float, others: Sequence[Update], past: _Past) -> bool:
     norm = update.update_norm or 0
-    if norm < _GROWN * min(past.norms, default=0):
+    if times < _LARGER or norm < _GROWN * min(past.norms, default=0):
         return False
-    if past.times and times >= max(_LARGER, _SUDDEN * median(past.times)):
+    if past.times and times >= _SUDDEN * median(past.times):
         return True
     # A site with more data may take as many times the steps, and with momentum go somewhat further still.
     more_data = (update.count or 1) / median_high(each.count or update.count or 1 for each in others)

@@ -57,7 +57,7 @@ _MAX_FOLDERS = 5000
 
 @dataclass
 class Totals:
-    """The sum of some transfers, and the metrics that each site reported with them."""
+    """The sum of some transfers, and the metrics that each site reported with them. It is read only once it is whole."""
 
     transfers: list[Transfer] = field(default_factory=list)
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Totals:
     def bytes_by_reason(self) -> dict[str, int]:
         return accounts.bytes_by_reason(self.transfers)
 
-    @property
+    @cached_property
     def time_by_part(self) -> dict[str, float] | None:
         sent = self.transfers, self.bypasses, self.handovers
         return accounts.summed(accounts.time_by_part(timing, *sent) for timing in self.timings)
@@ -146,7 +146,7 @@ class Totals:
     def server_peak_bytes(self) -> int:
         return max((transfer.server_peak_bytes for transfer in self.transfers), default=0)
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, float]:
         """Each metric's plain mean over the sites that reported it."""
         values = defaultdict(list)
@@ -226,7 +226,7 @@ class Summary:
         """Summed over the rounds that have ended."""
         return accounts.summed(totals.time_by_part for totals in self.rounds.values())
 
-    @property
+    @cached_property
     def metric_names(self) -> set[str]:
         return {name for totals in (*self.rounds.values(), *self.tasks.values()) for name in totals.metrics}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from statistics import median
@@ -178,8 +178,7 @@ def time_grid(summary: Summary) -> Grid:
 
 def reasons_grid(summary: Summary) -> Grid:
     total = summary.total
-    rows = [
-        [printable(describe(reason)), size(nbytes), f"{nbytes / total.wire_bytes:.1%}"]
-        for reason, nbytes in total.bytes_by_reason.items()
-    ]
+    reasons = Counter({describe(reason): nbytes for reason, nbytes in total.bytes_by_reason.items()})
+    reasons += Counter({"Not streamed": total.unstreamed_bytes})
+    rows = [[printable(why), size(nbytes), f"{nbytes / reasons.total():.1%}"] for why, nbytes in reasons.most_common()]
     return Grid(["Why it was sent", "Sent", "Of all"], rows)

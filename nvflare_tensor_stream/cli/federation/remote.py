@@ -84,9 +84,9 @@ class RemoteJob:
         """Sets `is_up` and `is_answering`."""
         if not self._has_process:
             self.is_up = self.is_answering = False
-        elif not self.is_answering and self._may_be_ready():
+        elif not self.is_up and self._may_be_ready():
             stats = self._stats()
-            self.is_up, self.is_answering = _RUNNER in stats, NAME in stats
+            self.is_up, self.is_answering = _RUNNER in stats or NAME in stats, NAME in stats
 
     def _may_be_ready(self) -> bool:
         """Tells whether the job can be asked. The server logs an error for each question that comes too early."""

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...journal import (
+    Bypass,
     Closed,
     Failure,
     Gone,
@@ -44,6 +45,7 @@ class _Round:
     last_heard: float
     raw_bytes: int = 0
     wire_bytes: int = 0
+    unstreamed_bytes: int = 0
     left_out: list[str] = field(default_factory=list)
     outliers: list[Outlier] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -102,6 +104,8 @@ class Display:
         parts = [f"round {done.number}", duration(max(0.0, (when or done.last_heard) - done.began))]
         if done.raw_bytes:
             parts.append(f"sent {size(done.wire_bytes)} for {size(done.raw_bytes)}")
+        if done.unstreamed_bytes:
+            parts.append(f"{size(done.unstreamed_bytes)} unstreamed")
         for name in of_the_model(done.metrics, self._key_metrics):
             parts.append(f"{printable(name)} {wording.number(mean_of(done.metrics[name]))}")
         if done.left_out:
@@ -136,14 +140,14 @@ class Display:
         elif isinstance(record, Resumed):
             self._rounds_done, self._outliers.is_under_way = record.round, record.round > 0
             self.say(f"Resuming at round {record.round}")
-        elif isinstance(record, Transfer | Metrics):
+        elif isinstance(record, Transfer | Bypass | Metrics):
             if isinstance(record, Transfer):
                 doing = "training" if record.task == "train" else record.task
                 self._sites[record.site] = doing if record.direction == "down" else "waiting"
             if record.round is not None:
                 self._count(record, record.round)
 
-    def _count(self, record: Transfer | Metrics, number: int) -> None:
+    def _count(self, record: Transfer | Bypass | Metrics, number: int) -> None:
         # Some workflows log no rounds. A late result belongs to a round whose line is out already.
         if (self._round is None and not self._rounds_done) or (self._round and number > self._round.number):
             self.begin_round(number, record.time - (record.seconds if isinstance(record, Transfer) else 0))
@@ -154,6 +158,8 @@ class Display:
         if isinstance(record, Transfer):
             current.raw_bytes += record.raw_bytes
             current.wire_bytes += record.wire_bytes
+        elif isinstance(record, Bypass):
+            current.unstreamed_bytes += record.nbytes
         else:
             for name, value in record.values.items():
                 current.metrics[name].append(value)

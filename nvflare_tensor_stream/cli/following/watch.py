@@ -39,7 +39,7 @@ _NO_FAULT = re.compile(
     # A site was still at work when its round or the job ended.
     r"no longer waits for this task|(request|ask) to abort|abort_signal_triggered|fire abort event|"
     # A question from `submit` came as the job's process was starting or ending.
-    r"STP=(app_command|show_stats)|Failed to show_stats|sending app command|no attribute 'get_widget'"
+    r"STP=(app_command|show_stats|get_run_info)|Failed to show_stats|sending app command|no attribute 'get_widget'"
 )
 _STOPPED = "Stop the job run: "
 DIED = "its process died, as it would if it crashed or ran out of memory"
