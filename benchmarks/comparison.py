@@ -16,13 +16,13 @@ import transformers
 
 from nvflare_tensor_stream.checkpoint import adapters
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint
-from nvflare_tensor_stream.checkpoint.request import Request
+from nvflare_tensor_stream.checkpoint.request import StartRequest
 from nvflare_tensor_stream.checkpoint.start import read_start
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
 from nvflare_tensor_stream.models.binding import AdaptedModel
 from nvflare_tensor_stream.models.comparison import compare
-from nvflare_tensor_stream.models.watch import Watch
-from nvflare_tensor_stream.wire.description import Source
+from nvflare_tensor_stream.models.watch import ModelWatch
+from nvflare_tensor_stream.wire.description import ModelSource
 from nvflare_tensor_stream.wire.message import encode
 
 from .harness import MIB, anonymous_bytes, main, verdict
@@ -65,7 +65,7 @@ def adapter() -> list[bool]:
     with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as name:
         _write_base(folder := Path(name, "base"))
         scratch = Path(name, "scratch")
-        start = read_start(folder, Source(str(folder)), scratch, Request(lora=LORA))
+        start = read_start(folder, ModelSource(str(folder)), scratch, StartRequest(lora=LORA))
         base = MappedWeights.of(read_checkpoint(folder, scratch, as_numpy=False))
         total, described = sum(tensor.nbytes for tensor in base.values()), len(encode(start.description))
         print(f"a base of {total / MIB:.0f} MiB, and a description of {described >> 10} KiB")
@@ -78,7 +78,7 @@ def adapter() -> list[bool]:
             if why := compare(binding, start.description, start.places, lambda _: False):
                 raise RuntimeError(f"the model was not compared: {why}")
             for _ in range(ROUNDS):
-                Watch(binding, start.places, (), lambda _: False).check_base()
+                ModelWatch(binding, start.places, (), lambda _: False).check_base()
 
         site = _cost(f"a site's comparison, and its watch over {ROUNDS} rounds", check, folder)
     return [

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvflare_tensor_stream.planning.costs import Job, costs
+from nvflare_tensor_stream.planning.costs import PlannedJob, costs
 from nvflare_tensor_stream.planning.sizes import typical_model
 
 from .harness import MIB, Run, folder_bytes, main, measure, verdict
@@ -20,7 +20,7 @@ MOST_SERVER_MIB = {"raw": 500, "mxfp4": 500}
 
 def most_disk(case: Case) -> tuple[float, float]:
     """The server's and a client's, in models, as `plan` gives them."""
-    job = Job(typical_model(case.mib * MIB // 4, "float32"), case.clients, case.rounds, math.inf)
+    job = PlannedJob(typical_model(case.mib * MIB // 4, "float32"), case.clients, case.rounds, math.inf)
     planned = costs(job, case.variant)
     return planned.server_disk_bytes / MIB / case.mib, planned.site_disk_bytes / MIB / case.mib
 

@@ -14,11 +14,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .flare.trainer.session import Session, Task
+from .flare.trainer.session import Task, TrainerSession
 
 __all__ = ["Task", "load_model", "load_processor", "receive", "send", "site_name"]
 
-_session = Session()
+_session = TrainerSession()
 
 
 def load_model(folder: str | os.PathLike[str] | None = None, **options: Any) -> Any:

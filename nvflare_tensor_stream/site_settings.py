@@ -18,7 +18,7 @@ from .system.documents import read_object
 OFF = "off"
 
 
-class _Rule(NamedTuple):
+class _Setting(NamedTuple):
     expected: str
     parse: Callable[[str], Any]  # returns None for a text that it does not accept
 
@@ -27,13 +27,15 @@ def _absolute(text: str) -> str | None:
     return text if os.path.isabs(os.path.expanduser(text)) else None
 
 
-_PATH = _Rule("the absolute path of a folder", _absolute)
-_SWITCH = _Rule('"on" or "off"', lambda text: {"on": True, OFF: False}.get(text.lower()))
+_PATH = _Setting("the absolute path of a folder", _absolute)
+_SWITCH = _Setting('"on" or "off"', lambda text: {"on": True, OFF: False}.get(text.lower()))
 _RULES = {
     "folder": _PATH,
-    "cache": _Rule(f'{_PATH.expected}, or "off"', lambda text: OFF if text.lower() == OFF else _absolute(text)),
-    "cache_bytes": _Rule("a whole number of bytes", lambda text: int(text) if text.isdecimal() else None),
-    "cache_scope": _Rule('"study" or "site"', lambda text: text.lower() if text.lower() in ("study", "site") else None),
+    "cache": _Setting(f'{_PATH.expected}, or "off"', lambda text: OFF if text.lower() == OFF else _absolute(text)),
+    "cache_bytes": _Setting("a whole number of bytes", lambda text: int(text) if text.isdecimal() else None),
+    "cache_scope": _Setting(
+        '"study" or "site"', lambda text: text.lower() if text.lower() in ("study", "site") else None
+    ),
     "hub_cache": _SWITCH,
     "send_error_text": _SWITCH,
 }
@@ -75,7 +77,7 @@ def _section(resources: Path) -> dict[str, Any]:
     return section
 
 
-def _parse(rule: _Rule, label: str, text: str) -> Any:
+def _parse(rule: _Setting, label: str, text: str) -> Any:
     if (value := rule.parse(text)) is None:
         raise ConfigError(f"{label} must be {rule.expected}, not {text!r}")
     return value

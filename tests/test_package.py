@@ -1,8 +1,10 @@
 """What `help()`, an editor and `--version` show."""
 
+import ast
 import inspect
 import pydoc
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -47,3 +49,9 @@ def test_the_recipe_names_all_of_nvflares_arguments_with_their_defaults():
 
 def test_the_reference_has_every_option():
     assert [name for name in OPTION_NAMES if f"`{name}`" not in (ROOT / "docs/reference.md").read_text()] == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(file.read_text()) for file in Path(package.__file__).parent.rglob("*.py"))
+    names = Counter(it.name.lstrip("_") for tree in trees for it in ast.walk(tree) if isinstance(it, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

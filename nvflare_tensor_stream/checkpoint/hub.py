@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import ConfigError
-from ..wire.description import Source
+from ..wire.description import ModelSource
 from .contents import INDEX, listed_shards, stages, weights_file, weights_names
 
 INSTALL = "install transformers on the server: pip install 'nvflare-tensor-stream[transformers]'"
@@ -22,7 +22,7 @@ _SMALL_FILES = (
 
 def download(
     name: str, revision: str | None = None, subfolder: str | None = None, *, weights: bool = True
-) -> tuple[Path, Source]:
+) -> tuple[Path, ModelSource]:
     """Fetches only the files that a job needs. Returns their folder, and the commit that they are of."""
     if find_spec("huggingface_hub") is None:
         raise ConfigError(f"the checkpoint {name} does not exist on this machine. To take it from the Hub, {INSTALL}")
@@ -44,17 +44,17 @@ def download(
         fetch(commit, *map(glob.escape, (file, *files)), *of_stages)
         if (folder / file).is_file():
             break
-    return folder, Source(name, commit, subfolder)
+    return folder, ModelSource(name, commit, subfolder)
 
 
-def cached(name: str, revision: str | None) -> tuple[Path, Source] | None:
+def cached(name: str, revision: str | None) -> tuple[Path, ModelSource] | None:
     """Returns the same without asking the Hub, or None unless this machine has the model's weights."""
     with contextlib.suppress(ImportError, OSError, ValueError):
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(name, "config.json", revision=revision)
         if isinstance(config, str) and weights_file(folder := Path(config).parent):
-            return folder, Source(name, folder.name)
+            return folder, ModelSource(name, folder.name)
     return None
 
 

@@ -14,7 +14,7 @@ from .contents import BASE
 _MOVED = {"revision": "revision", "subfolder": "subfolder", "dtype": "dtype", "torch_dtype": "dtype"}
 
 
-class Request(NamedTuple):
+class StartRequest(NamedTuple):
     """The arguments of `SafetensorsPersistor` that choose and change the first model."""
 
     revision: str | None = None
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     lora: Mapping[str, Any] | None = None  # as `adapters.settings_of` gives it
 
     @classmethod
-    def of(cls, checkpoint: str, **given: Any) -> Request:
+    def of(cls, checkpoint: str, **given: Any) -> StartRequest:
         """Checks the arguments, and takes a revision, a subfolder or a dtype from `model_args` or `lora`."""
         model_args, lora = given["model_args"], given["lora"]
         if not isinstance(model_args, Mapping | None):

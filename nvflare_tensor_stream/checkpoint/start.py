@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from ..errors import ConfigError
 from ..options import DTYPES, is_hub_name
 from ..system.documents import read_object
-from ..wire.description import Description, Source
+from ..wire.description import Description, ModelSource
 from . import adapters, hub, saved_names
 from .contents import ADAPTER_CONFIG, BASE, BASE_FOLDER, CONFIG, MODEL_WEIGHTS, is_adapter, weights_file
 from .converted import put_all
 from .files import main_dtype, read_checkpoint
 from .model_folder import ModelFolder, with_dtype
-from .request import Request
+from .request import StartRequest
 from .ties import ties_of
 from .weights import MappedWeights, Place
 
@@ -41,7 +41,7 @@ class Start(NamedTuple):
     base: str | None = None  # what tells a new adapter's base from another
 
 
-def read_start(path: Path, source: Source, scratch: Path, request: Request) -> Start:
+def read_start(path: Path, source: ModelSource, scratch: Path, request: StartRequest) -> Start:
     """Reads the checkpoint at `path`, which the sites and the result know as `source`."""
     weights = weights_file(path) if path.is_dir() else None
     config = _config_of(path, weights) if weights else None
@@ -67,7 +67,7 @@ def read_start(path: Path, source: Source, scratch: Path, request: Request) -> S
     return Start(places, _describe(path, source, config, places), ModelFolder([path], config, scratch, adapter=False))
 
 
-def check_start(path: Path, request: Request) -> None:
+def check_start(path: Path, request: StartRequest) -> None:
     """Raises what `read_start` would, as far as a config shows it. The weights need not be here."""
     weights = weights_file(path) or path / MODEL_WEIGHTS
     config = _config_of(path, weights) if path.is_dir() else None
@@ -90,7 +90,7 @@ def _load(path: Path, choice: Choice, scratch: Path) -> Pretrained:
     return as_the_model_has_them(saved, path, choice, scratch)
 
 
-def _describe(path: Path, source: Source, config: Mapping[str, Any], places: Mapping[str, Place]) -> Description:
+def _describe(path: Path, source: ModelSource, config: Mapping[str, Any], places: Mapping[str, Place]) -> Description:
     listed, generation = config.get("architectures"), path / _GENERATION_CONFIG
     return Description(
         source,
@@ -100,7 +100,7 @@ def _describe(path: Path, source: Source, config: Mapping[str, Any], places: Map
     )
 
 
-def _new_adapter(model: Pretrained, path: Path, source: Source, scratch: Path, request: Request) -> Start:
+def _new_adapter(model: Pretrained, path: Path, source: ModelSource, scratch: Path, request: StartRequest) -> Start:
     """Makes an adapter on the model. Its folder gets the base's tokenizer too."""
     base = MappedWeights.of(model.places)
     with tempfile.TemporaryDirectory(dir=scratch.parent) as name:
@@ -124,7 +124,7 @@ def _saved_adapter(places: dict[str, Place], path: Path, scratch: Path, dtype: s
     """Starts from an adapter's folder. Its base is described too, if the server has it."""
     config, base = _adapter_config(path), None
     name = config.get(BASE)
-    described = Description(Source(name, config.get("revision")) if name else None, adapters.class_for(config))
+    described = Description(ModelSource(name, config.get("revision")) if name else None, adapters.class_for(config))
     try:
         base = _base_of(config, scratch)
     except ConfigError as error:
@@ -152,15 +152,15 @@ def _adapter_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _base_of(adapter: Mapping[str, Any], scratch: Path) -> tuple[Path, Source, Pretrained] | None:
+def _base_of(adapter: Mapping[str, Any], scratch: Path) -> tuple[Path, ModelSource, Pretrained] | None:
     """Loads an adapter's base from a folder or from the Hub's cache. Returns None if it is in neither."""
     if not (name := str(adapter.get(BASE) or "")):
         return None
     in_cache = hub.cached(name, adapter.get("revision")) if is_hub_name(name) else None
-    path, source = (Path(name), Source(name)) if Path(name).is_dir() or not in_cache else in_cache
+    path, source = (Path(name), ModelSource(name)) if Path(name).is_dir() or not in_cache else in_cache
     weights = weights_file(path) if path.is_dir() else None
     config = _config_of(path, weights) if weights else None
-    request = Request(model_class=adapters.class_for(adapter))
+    request = StartRequest(model_class=adapters.class_for(adapter))
     if not (weights and config is not None and (choice := _choice(weights, config, request))):
         return None
     return path, source, _load(path, choice, scratch)
@@ -170,7 +170,7 @@ def _config_of(path: Path, weights: Path) -> dict[str, Any] | None:
     return read_object(path / CONFIG) if not is_adapter(weights) and (path / CONFIG).is_file() else None
 
 
-def _check_needs_no_class(path: Path, request: Request) -> None:
+def _check_needs_no_class(path: Path, request: StartRequest) -> None:
     if request.lora:
         raise ConfigError(
             f"lora starts a new adapter, and needs the folder of one of transformers' models, not {path}. "
@@ -180,7 +180,7 @@ def _check_needs_no_class(path: Path, request: Request) -> None:
         raise ConfigError(f"model_class and model_args need a whole model's folder with a {CONFIG}, not {path}")
 
 
-def _choice(weights: Path, config: Mapping[str, Any], request: Request) -> Choice | None:
+def _choice(weights: Path, config: Mapping[str, Any], request: StartRequest) -> Choice | None:
     given = request.model_class or adapters.class_for(request.lora)
     if (name := _class_to_load(weights, config, given, bool(request.model_args or request.lora))) is None:
         return None

@@ -171,11 +171,11 @@ def _kernels() -> Any:
     return kernels
 
 
-class _Scratch(threading.local):
+class _PieceScratch(threading.local):
     """Each thread's own memory for one piece, so that it stays in the cache from one piece to the next."""
 
     def __init__(self) -> None:
         self.wanted, self.decoded = np.empty(PIECE_VALUES, np.float32), np.empty(PIECE_VALUES, np.float32)
 
 
-_scratch = _Scratch()
+_scratch = _PieceScratch()

@@ -228,9 +228,9 @@ def _dots(first: Any, second: Any, start: int, rows: Any, columns: Any) -> tuple
     return firsts, both, seconds
 
 
-class _Scratch(threading.local):
+class _LiftScratch(threading.local):
     def __init__(self) -> None:
         self.lifted = np.empty(PIECE_VALUES, np.float32)
 
 
-_scratch = _Scratch()
+_scratch = _LiftScratch()

@@ -99,7 +99,7 @@ def _layout(kind: _Float, piece: Bytes, base: Bytes) -> tuple[int, int, int]:
     return blocks, tail, 4 * kind.stacks + blocks + tail
 
 
-class _Scratch(threading.local):
+class _CodeScratch(threading.local):
     """Each thread has room for the longest codes, so the encoder checks no bounds."""
 
     def __init__(self) -> None:
@@ -113,10 +113,10 @@ def _shuffles() -> Bytes:
     return np.ravel(2 * words[..., None] + np.arange(2)).astype(np.uint8)
 
 
-_scratch, _SHUFFLES = _Scratch(), _shuffles()
+_scratch, _SHUFFLES = _CodeScratch(), _shuffles()
 
 
-class _Stream:
+class _WordWriter:
     """Emits the code that writes words backwards from a place in the codes, or reads them forwards."""
 
     def __init__(self, builder: ir.IRBuilder, shuffles: Buffer, codes: Buffer, place: ir.Value, stacks: Vector) -> None:
@@ -168,7 +168,7 @@ class _Stream:
 class _Stacks(NamedTuple):
     """Emits the code that works on one stack for each value of a row. A code is at most a word long."""
 
-    stream: _Stream
+    stream: _WordWriter
     memory: Buffer
     number: ir.Value
 
@@ -287,7 +287,7 @@ def _emit_encode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.
     A header comes from one long chain of steps. Choosing several before any is used lets the CPU overlap them.
     """
     shuffles, piece, base, codes = buffers
-    stream = _Stream(builder, shuffles, codes, end, constant(builder, I32, kind.stacks, _EMPTY))
+    stream = _WordWriter(builder, shuffles, codes, end, constant(builder, I32, kind.stacks, _EMPTY))
     headers = codes.after(end).after(I64(4 * kind.stacks))
     changed_bits = Variable(constant(builder, kind.integer, _ROW, 0))
     with _backwards(builder, I64(0), blocks, _RUN) as last:
@@ -310,7 +310,7 @@ def _emit_encode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.
     return [stream.place(), _union(changed_bits.get())]
 
 
-def _push_row(kind: _Float, stream: _Stream, row: ir.Value, header: Vector, steps: Vector, old: Vector) -> None:
+def _push_row(kind: _Float, stream: _WordWriter, row: ir.Value, header: Vector, steps: Vector, old: Vector) -> None:
     builder = steps.builder
     skipped = (steps | (header & _MASKED ^ _MASKED).resize(kind.integer)).compare("==", 0)
     low, high, escape = _split(kind, _widths(kind, header, old))
@@ -335,7 +335,7 @@ def _emit_decode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.
     No row is read from beyond `end`. One that starts before stays in the codes, since the stacks are longer than a row.
     """
     shuffles, codes, base, out = buffers
-    stream = _Stream(builder, shuffles, codes, I64(0), codes.after(end).load(I64(0), I32, kind.stacks))
+    stream = _WordWriter(builder, shuffles, codes, I64(0), codes.after(end).load(I64(0), I32, kind.stacks))
     headers = codes.after(end).after(I64(4 * kind.stacks))
     with cgutils.for_range(builder, builder.mul(blocks, I64(_ROWS))) as loop:
         row, nbytes = loop.index, _ROW * kind.width
@@ -351,7 +351,7 @@ def _emit_decode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.
     return [stream.place(), _union(stream.all_stacks() ^ _EMPTY)]
 
 
-def _pop_row(kind: _Float, stream: _Stream, row: ir.Value, header: Vector, old: Vector) -> Vector:
+def _pop_row(kind: _Float, stream: _WordWriter, row: ir.Value, header: Vector, old: Vector) -> Vector:
     """Undoes `_push_row`, and returns the steps."""
     builder, mask = old.builder, Variable(constant(old.builder, I8, _ROW // 8, 0))
     with builder.if_then(_any((header & _MASKED).compare("!=", 0))):

@@ -24,7 +24,7 @@ from .pieces import is_moved
 from .slots import Operand, Slot, Term, in_batches
 
 
-class Round(NamedTuple):
+class SettledRound(NamedTuple):
     """What the aggregator has settled for a round."""
 
     mean: Mean  # of the global model, with no result in it
@@ -34,7 +34,7 @@ class Round(NamedTuple):
     wanted: Callable[[str], bool]
 
 
-class _Part(NamedTuple):
+class _SitePart(NamedTuple):
     """What one site has announced for one tensor."""
 
     site: str
@@ -47,7 +47,7 @@ class _Part(NamedTuple):
         return self.result.tensors.get(self.position)
 
 
-class _Skipped(Exception):
+class _LeftToMean(Exception):
     """A tensor is left for the mean to fold."""
 
 
@@ -58,7 +58,7 @@ class EarlyFold:
     """
 
     def __init__(
-        self, model: NextModel, settle: Callable[[dict[str, Outline]], Round], on_halt: Callable[[str], None]
+        self, model: NextModel, settle: Callable[[dict[str, Outline]], SettledRound], on_halt: Callable[[str], None]
     ) -> None:
         self._model = model
         self._begun: Begun | None = None
@@ -74,7 +74,7 @@ class EarlyFold:
         begun, self._begun = self._begun, None
         return begun
 
-    def _run(self, settle: Callable[[dict[str, Outline]], Round], on_halt: Callable[[str], None]) -> None:
+    def _run(self, settle: Callable[[dict[str, Outline]], SettledRound], on_halt: Callable[[str], None]) -> None:
         try:
             results = self._model.arrivals.results()
             self._fold(results, settle({site: result.outline for site, result in results.items()}))
@@ -93,7 +93,7 @@ class EarlyFold:
             self._model.end()
             self._ended.set()
 
-    def _fold(self, results: dict[str, Announced], round: Round) -> None:
+    def _fold(self, results: dict[str, Announced], round: SettledRound) -> None:
         mean, model, parts = round.mean, self._model, _parts(results, round)
         layout = mean.expected_layout(round.output, round.last)
         model.open(mean.room_for(round.output.optimizer))
@@ -107,58 +107,60 @@ class EarlyFold:
             slot.terms = [term for term in terms if not mean.is_unchanged(slot, term)]
             content: Any = tuple((term.tensor.data, term.weight) for term in slot.terms)
             batches, data = self._batches(name, slot, parts[name], round, begun), begun.folding.file.extent(name)
-            plans = [each.plan for each in map(_Part.incoming, parts[name]) if each]
+            plans = [each.plan for each in map(_SitePart.incoming, parts[name]) if each]
             is_new = bool(content) and content not in seen
             try:
                 source = model.offer(str(name), slot.current.spec, data, batches, plans, is_new=is_new)
-            except _Skipped:
+            except _LeftToMean:
                 continue
             seen.add(content)
             if source:
                 begun.folding.sources[name] = source
 
-    def _batches(self, name: str, slot: Slot, parts: list[_Part], round: Round, begun: Begun) -> Iterator[list[Span]]:
+    def _batches(
+        self, name: str, slot: Slot, parts: list[_SitePart], round: SettledRound, begun: Begun
+    ) -> Iterator[list[Span]]:
         """Folds a tensor's pieces as they come, and yields each lot once it is written."""
         mean, pieces, done, is_sifted = round.mean, list(slot.pieces()), 0, False
         if name in round.output.parameters:
             coming = (piece for number, piece in enumerate(pieces) if self._wait(parts, number + 1, len(pieces)))
             if is_moved(slot, coming) != (name in begun.folding.layout.trained):
-                raise _Skipped
+                raise _LeftToMean
         while done < len(pieces):
             ready, terms = self._wait(parts, done + 1, len(pieces))
             if not (is_sifted or all(mean.is_unchanged(slot, term) or mean.is_safe(slot, term) for term in terms)):
                 (ready, terms), is_sifted = self._wait(parts, len(pieces), len(pieces)), True
                 changes, unsettled = mean.sift((name, slot, term) for term in terms)
                 if unsettled:
-                    raise _Skipped
+                    raise _LeftToMean
                 slot.terms = sorted((term for _, term in changes), key=lambda term: term.site)
             lot, done = pieces[done:ready], ready
             begun.folding.write(in_batches(((name, slot), piece) for piece in lot))
             yield [(first * slot.current.spec.itemsize, count * slot.current.spec.itemsize) for first, count in lot]
         begun.slots[name] = slot
 
-    def _wait(self, parts: list[_Part], least: int, count: int) -> tuple[int, list[Term]]:
+    def _wait(self, parts: list[_SitePart], least: int, count: int) -> tuple[int, list[Term]]:
         """Waits until `least` of a tensor's `count` pieces have come from each site. The last needs the checksum too.
 
         Returns how many have, and the sites' terms as far as they are known.
         """
 
         def look() -> tuple[int, list[Term]] | None:
-            found = [each for each in map(_Part.incoming, parts) if each]
+            found = [each for each in map(_SitePart.incoming, parts) if each]
             ready = min((count if each.whole else min(each.pieces, count - 1) for each in found), default=count)
             return (ready, list(map(_term, parts, found))) if len(found) == len(parts) and ready >= least else None
 
         return self._model.arrivals.wait(look)
 
 
-def _term(part: _Part, incoming: Incoming) -> Term:
+def _term(part: _SitePart, incoming: Incoming) -> Term:
     operand = Operand(part.spec, incoming.stored.data, incoming.stored, incoming.peak)
     return Term(operand, part.result.outline.differences, part.weight, part.site)
 
 
-def _parts(results: dict[str, Announced], round: Round) -> dict[str, list[_Part]]:
+def _parts(results: dict[str, Announced], round: SettledRound) -> dict[str, list[_SitePart]]:
     """Returns what the sites have announced for each of the model's tensors, in the order in which they will come."""
-    parts: dict[str, list[_Part]] = {}
+    parts: dict[str, list[_SitePart]] = {}
     specs = round.mean.specs()
     for site, result in sorted(results.items()):
         weights = (index for index, spec in enumerate(result.specs) if spec.name.startswith(WEIGHTS_PREFIX))
@@ -167,6 +169,6 @@ def _parts(results: dict[str, Announced], round: Round) -> dict[str, list[_Part]
         for name, index in indices.items() if round.weights[site] else ():
             if name not in specs or specs[name].shape != result.specs[index].shape:
                 raise Halted(f"the result of {site} has other tensors than the model")
-            part = _Part(site, result, result.ties.get(index, index), result.specs[index], round.weights[site])
+            part = _SitePart(site, result, result.ties.get(index, index), result.specs[index], round.weights[site])
             parts.setdefault(name, []).append(part)
     return parts | {name: [] for name in specs if name not in parts}

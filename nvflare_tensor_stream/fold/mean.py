@@ -38,7 +38,7 @@ from .samples import Sampling, UpdateSamples
 from .slots import Operand, Slot, Term, in_batches, in_parallel
 
 
-class Update(NamedTuple):
+class CheckedResult(NamedTuple):
     """A result that is known to fit: the tensors that it covers, and those of them that it changes."""
 
     slots: dict[str, Slot]
@@ -81,7 +81,7 @@ class Mean:
     @collector.paused()
     def check(
         self, params: Mapping[str, Any], wanted: Callable[[str], bool], is_difference: bool, weight: float
-    ) -> Update:
+    ) -> CheckedResult:
         """Changes nothing. A packed result is judged by what was noted as it arrived, and any other is read whole."""
         if packed := params.packed() if isinstance(params, PackedParams) else None:
             tensors = {k: Operand(spec, at.data, at, at.peak) for k, (spec, at) in packed.items() if wanted(k)}
@@ -97,7 +97,7 @@ class Mean:
                 continue
             slots[name] = slot
             terms.append((name, slot, term))
-        return Update(slots, *self.sift(terms), weight)
+        return CheckedResult(slots, *self.sift(terms), weight)
 
     def sift(self, terms: Iterable[tuple[str, Slot, Term]]) -> tuple[list[tuple[Slot, Term]], set[str]]:
         """Returns the terms that change their tensors, and the tensors with a placeholder in a changed piece."""
@@ -128,7 +128,7 @@ class Mean:
             peak + (0 if term.is_difference else _peak(slot.current, self._workers)), term.weight
         )
 
-    def add(self, update: Update, site: str = "") -> None:
+    def add(self, update: CheckedResult, site: str = "") -> None:
         """A tensor that its owner could still change, or that takes up memory, is copied to disk.
 
         Results are summed in the order of their sites' names, so the mean's bits do not depend on which came first.

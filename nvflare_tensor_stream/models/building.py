@@ -17,7 +17,7 @@ from ..checkpoint.files import read_checkpoint
 from ..checkpoint.weights import MappedWeights
 from ..errors import ConfigError
 from ..options import is_hub_name
-from ..wire.description import Description, Source
+from ..wire.description import Description, ModelSource
 from .binding import bind
 from .materialising import BASES
 
@@ -64,7 +64,7 @@ def build(description: Description, params: Mapping[str, Any], folder: str | Non
     return model.eval()
 
 
-def processor(source: Source | None, folder: str | None, options: dict[str, Any]) -> Any:
+def processor(source: ModelSource | None, folder: str | None, options: dict[str, Any]) -> Any:
     """Returns the model's tokenizer or processor."""
     if not (folder or source):
         raise ConfigError("load_processor needs a job whose model is one of transformers', or a folder")
@@ -83,7 +83,7 @@ def is_without_values(options: Mapping[str, Any]) -> bool:
     return str(options.get("device_map")) == "meta"
 
 
-def location(source: Source | None, folder: str | None) -> tuple[str, dict[str, Any]]:
+def location(source: ModelSource | None, folder: str | None) -> tuple[str, dict[str, Any]]:
     """Returns the name and the further arguments with which `from_pretrained` finds the model's files here."""
     if folder is not None:
         return folder, {}

@@ -15,7 +15,7 @@ from .binding import AdaptedModel, Binding, IsLocal
 from .changes import Fingerprint, changed, fingerprints, may_change_in_part
 
 
-class Watch:
+class ModelWatch:
     """One model during one task. `names` are the task's, and `extras` those of them that PEFT would not save."""
 
     def __init__(self, binding: Binding, names: Collection[str], extras: Collection[str], is_local: IsLocal) -> None:

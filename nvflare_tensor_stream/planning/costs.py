@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..codecs import COMPACT, FINE, LOSSLESS, RAW, TABLE
 from ..system.units import seconds_on_link
-from .sizes import WIDTHS, Model
+from .sizes import WIDTHS, ModelSize
 
 PLAIN = "nvflare"
 CODECS = (LOSSLESS, RAW, FINE, "mxfp4", COMPACT)
@@ -50,8 +50,8 @@ _DISK_MARGIN, _DISK_BYTES = 1.03, 64 << 10
 
 
 @dataclass(frozen=True)
-class Job:
-    model: Model
+class PlannedJob:
+    model: ModelSize
     sites: int
     rounds: int
     link: float  # each site's, in bits a second each way
@@ -106,20 +106,20 @@ class Costs(NamedTuple):
     site_disk_bytes: float
 
 
-class _Round(NamedTuple):
+class _RoundBytes(NamedTuple):
     """One site's bytes."""
 
     down: float
     up: float
 
 
-def costs(job: Job, codec: str, case: int = LIKELY) -> Costs:
+def costs(job: PlannedJob, codec: str, case: int = LIKELY) -> Costs:
     if codec == PLAIN:
-        first = early = later = _Round(*(_sent(job, case, n * job.model.named_bytes) for n in (1, job.widening)))
+        first = early = later = _RoundBytes(*(_sent(job, case, n * job.model.named_bytes) for n in (1, job.widening)))
     else:
         later = _updates(job, codec, case)
         early = _updates(job, FINE, case) if job.new_adapter and TABLE[codec].lossy else later
-        first = _Round(_first_download(job, codec, case), early.up)
+        first = _RoundBytes(_first_download(job, codec, case), early.up)
     earlies = min(job.rounds, _LARGE_ROUNDS) - 1
     counts = (1, earlies, job.rounds - 1 - earlies)
     sent = [job.sites * sum(each) for each in (first, early, later)]
@@ -131,31 +131,31 @@ def costs(job: Job, codec: str, case: int = LIKELY) -> Costs:
     return Costs(sent[0], seconds[0], sent[2], seconds[2], job_bytes, job_seconds, *room)
 
 
-def recommended(job: Job) -> str:
+def recommended(job: PlannedJob) -> str:
     """The most exact codec whose job takes little longer than the fastest's: 15%, or 2 s a round."""
     seconds = {codec: costs(job, codec).job_seconds for codec in CODECS}
     fastest = min(seconds.values())
     return next(codec for codec in CODECS if seconds[codec] <= max(1.15 * fastest, fastest + 2 * job.rounds))
 
 
-def stock_server_bytes(job: Job) -> float:
+def stock_server_bytes(job: PlannedJob) -> float:
     """The memory of a server that streams, but has NVFlare's own aggregator and persistor."""
     return _SERVER_BYTES + _STOCK_COPIES * job.model.named_bytes
 
 
-def rank_bytes(job: Job) -> float:
+def rank_bytes(job: PlannedJob) -> float:
     """Returns one rank's share of the model's weights, or of its base's."""
     return max(job.model.nbytes, job.model.start_bytes * job.new_adapter) / job.ranks
 
 
-def resume_folder_bytes(job: Job) -> float:
+def resume_folder_bytes(job: PlannedJob) -> float:
     """It holds two rounds while one replaces the other, and the models of `keep_every`."""
     return _on_disk(
         job, (2 * job.saved_models(MOST) + job.kept_models) * job.model.named_bytes + 2 * _server_state(job)
     )
 
 
-def server_pod_bytes(job: Job, codec: str) -> float:
+def server_pod_bytes(job: PlannedJob, codec: str) -> float:
     """Returns the disk that the server's job needs in a pod, which also holds its start and a zip of its result.
 
     NVFlare makes the zip once the working files have gone. It has each saved model twice, as a file and in a folder,
@@ -166,29 +166,29 @@ def server_pod_bytes(job: Job, codec: str) -> float:
     return _DISK_MARGIN * start + max(_on_disk(job, _server_disk(job, codec, MOST)), packed)
 
 
-def _on_disk(job: Job, nbytes: float) -> float:
+def _on_disk(job: PlannedJob, nbytes: float) -> float:
     return _DISK_MARGIN * _scale(job, MOST) * nbytes + _DISK_BYTES
 
 
-def _scale(job: Job, case: int) -> float:
+def _scale(job: PlannedJob, case: int) -> float:
     return _GUESS[case] if job.model.guessed else 1.0
 
 
-def _sent(job: Job, case: int, nbytes: float) -> float:
+def _sent(job: PlannedJob, case: int, nbytes: float) -> float:
     return _scale(job, case) * nbytes + _BYTES_A_TRANSFER + _BYTES_A_TENSOR * len(job.model.tensors)
 
 
-def _first_download(job: Job, codec: str, case: int) -> float:
+def _first_download(job: PlannedJob, codec: str, case: int) -> float:
     share = 0 if job.cached else 1 if codec == RAW else _OF_A_MODEL[job.width][case]
     return _sent(job, case, share * sum(tensor.nbytes for tensor in job.model.tensors if not tensor.zero))
 
 
-def _updates(job: Job, codec: str, case: int) -> _Round:
+def _updates(job: PlannedJob, codec: str, case: int) -> _RoundBytes:
     down, up = (_update_bytes(job, codec, case, widening) for widening in (1, job.widening))
-    return _Round(_sent(job, case, down), _sent(job, case, up))
+    return _RoundBytes(_sent(job, case, down), _sent(job, case, up))
 
 
-def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
+def _update_bytes(job: PlannedJob, codec: str, case: int, widening: int = 1) -> float:
     model, width = job.model, widening * job.width
     exact = widening * (1 if codec == RAW else _OF_AN_UPDATE[width][case])
     if not TABLE[codec].lossy:
@@ -202,7 +202,7 @@ def _update_bytes(job: Job, codec: str, case: int, widening: int = 1) -> float:
     return job.trained * (packed + exact * (model.nbytes - model.quantisable.nbytes))
 
 
-def _seconds(job: Job, codec: str, round: _Round) -> float:
+def _seconds(job: PlannedJob, codec: str, round: _RoundBytes) -> float:
     """Returns a round's time. A transfer takes as long as the slowest of a site's link, the server's and the CPUs.
 
     NVFlare sends one way after the other. With sending ahead, the next download crosses beside the upload, and the
@@ -217,24 +217,24 @@ def _seconds(job: Job, codec: str, round: _Round) -> float:
     return job.training_seconds + max(down, up, 2 * _site_work(job), folding) + _site_work(job) + saving
 
 
-def _site_work(job: Job) -> float:
+def _site_work(job: PlannedJob) -> float:
     """Returns the seconds in which a site codes one transfer."""
     return job.trained * job.model.nbytes / _SITE_RATE
 
 
-def _server_state(job: Job) -> float:
+def _server_state(job: PlannedJob) -> float:
     """The optimiser's buffers, in fp32, and what rounding to 16 bits has lost."""
     return job.trained * job.model.named_bytes / job.width * (4 * _BUFFERS[job.optimizer] + 2 * (job.width == 2))
 
 
-def _room(job: Job, codec: str, case: int) -> tuple[float, float, float, float]:
+def _room(job: PlannedJob, codec: str, case: int) -> tuple[float, float, float, float]:
     memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _CODEC_BYTES * (codec != RAW)
     memory += _TRANSFORMERS_BYTES * job.model.of_transformers
     site = _SITE_BYTES + (job.ranks > 1) * job.ranks * _BYTES_A_RANK
     return memory, _on_disk(job, _server_disk(job, codec, case)), site, _on_disk(job, _site_disk(job))
 
 
-def _server_disk(job: Job, codec: str, case: int) -> float:
+def _server_disk(job: PlannedJob, codec: str, case: int) -> float:
     """Disk must not fall short, so every update is taken to be as large as it can be."""
     model, trained = job.model, job.trained * job.model.nbytes
     # The saved models and the next one, the start if it had to be converted, and the old and the new state.
@@ -247,14 +247,14 @@ def _server_disk(job: Job, codec: str, case: int) -> float:
     return nbytes + job.sites * result
 
 
-def _site_disk(job: Job) -> float:
+def _site_disk(job: PlannedJob) -> float:
     """Returns the bytes of a site's copy of the model, what it fetches ahead, and an external trainer's result."""
     model = job.model
     result = job.external * job.widening * model.nbytes * (job.trained if job.widening == job.ranks == 1 else 1)
     return (1 + job.trained) * model.named_bytes + result
 
 
-def _plain_room(job: Job, case: int) -> tuple[float, float, float, float]:
+def _plain_room(job: PlannedJob, case: int) -> tuple[float, float, float, float]:
     nbytes = _scale(job, case) * job.model.named_bytes
     server = _SERVER_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.widening * job.sites) * nbytes
     server += _TRANSFORMERS_BYTES * job.model.of_transformers

@@ -11,7 +11,7 @@ from typing import Any
 from ..codecs import LOSSLESS, TABLE
 from ..system.units import duration, rate, size
 from . import costs
-from .costs import CODECS, LEAST, LIKELY, MOST, PLAIN, Costs, Job
+from .costs import CODECS, LEAST, LIKELY, MOST, PLAIN, Costs, PlannedJob
 from .reading import SIZE, Lora
 
 _WAYS = (PLAIN, *CODECS)
@@ -20,8 +20,8 @@ _NOTABLE = 1.25
 
 
 @dataclass(frozen=True)
-class Plan:
-    job: Job
+class Forecast:
+    job: PlannedJob
     source: str  # as the user named the model
     kind: str
     dtype: str | None

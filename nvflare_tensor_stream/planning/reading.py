@@ -16,7 +16,7 @@ from ..options import is_hub_name
 from ..system.documents import read_object
 from ..system.paths import expanded
 from ..system.units import is_quantity, parse_count, parse_size
-from .sizes import ALL_LINEAR, WIDTHS, Model, Tensor, typical_adapter, typical_model
+from .sizes import ALL_LINEAR, WIDTHS, ModelSize, TensorSize, typical_adapter, typical_model
 
 SIZE, PATH, HUB = "size", "path", "hub"
 _LEAST_VALUES, _MOST_VALUES = 1000, 1e14
@@ -45,7 +45,7 @@ def kind_of(source: str) -> str:
     )
 
 
-def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
+def read_model(source: str, dtype: str | None, lora: Lora | None) -> ModelSize:
     """As in the recipe, `dtype` applies to the adapter if there is one."""
     kind, module = kind_of(source), None
     if kind == SIZE:
@@ -60,20 +60,22 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> Model:
 
         state = state_on(module, {"peft_type": "LORA", **lora.settings()}) or {}
         named = zip(state, _tensors_of(state), strict=True)
-        model = Model([tensor._replace(zero="lora_B" in name or "embedding_A" in name) for name, tensor in named], True)
+        model = ModelSize(
+            [tensor._replace(zero="lora_B" in name or "embedding_A" in name) for name, tensor in named], True
+        )
     elif lora:
         model = typical_adapter(model.values, *lora)
     return replace(model, of_transformers=module is not None, start_bytes=start_bytes).converted(dtype)
 
 
-def _of_size(text: str, dtype: str) -> Model:
+def _of_size(text: str, dtype: str) -> ModelSize:
     values = parse_count(text) or (parse_size(text) or 0) / WIDTHS[dtype]
     if not _LEAST_VALUES <= values <= _MOST_VALUES:
         raise ConfigError(f"expected a size from 1k to 100T parameters, not {text}. B stands for billions, as in 7B")
     return typical_model(round(values), dtype)
 
 
-def _at_path(path: Path) -> tuple[Model, Any]:
+def _at_path(path: Path) -> tuple[ModelSize, Any]:
     from ..checkpoint.contents import CONFIG, WEIGHT_FILES, is_adapter, shards_of, weights_file
     from ..checkpoint.files import is_safetensors, read_safetensors
     from ..checkpoint.pickled import read_state_dict
@@ -83,10 +85,10 @@ def _at_path(path: Path) -> tuple[Model, Any]:
     for shard in shards_of(weights) if weights else ():
         if is_safetensors(shard):
             places = Counter(read_safetensors(shard).values())
-            tensors += [Tensor(at.spec.count, at.spec.dtype, at.spec.nbytes, names) for at, names in places.items()]
+            tensors += [TensorSize(at.spec.count, at.spec.dtype, at.spec.nbytes, names) for at, names in places.items()]
         else:
             tensors, pickled = tensors + _tensors_of(read_state_dict(shard)), True
-    saved = Model(tensors, rewritten=pickled)
+    saved = ModelSize(tensors, rewritten=pickled)
     if (path / CONFIG).is_file() and not (weights and is_adapter(weights)):
         model, module = _as_transformers_has_it(path / CONFIG, saved.dtype if tensors else None)
         if model:
@@ -96,7 +98,7 @@ def _at_path(path: Path) -> tuple[Model, Any]:
     return saved, None
 
 
-def _on_hub(name: str) -> tuple[Model, Any]:
+def _on_hub(name: str) -> tuple[ModelSize, Any]:
     if find_spec("huggingface_hub") is None:
         raise ConfigError(
             f"{name} does not exist on this machine. To look it up on the Hub, "
@@ -119,10 +121,10 @@ def _on_hub(name: str) -> tuple[Model, Any]:
         files = get_safetensors_metadata(name).files_metadata.values()
     entries = (entry for file in files for entry in file.tensors.values())
     sizes = ((math.prod(each.shape), dtype_of_code(each.dtype), each.data_offsets) for each in entries)
-    return Model([Tensor(values, dtype, end - start) for values, dtype, (start, end) in sizes]), None
+    return ModelSize([TensorSize(values, dtype, end - start) for values, dtype, (start, end) in sizes]), None
 
 
-def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[Model | None, Any]:
+def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[ModelSize | None, Any]:
     """Only the model's class knows its ties, and which of the saved tensors it loads."""
     config = read_object(file)
     listed = config.get("architectures")
@@ -137,14 +139,16 @@ def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[Model | None
         module = without_weights(file.parent, Choice(str(listed[0]), False, {}, None))
     saved = str(dtype or config.get("dtype") or config.get("torch_dtype"))
     tensors = _tensors_of(module.state_dict(keep_vars=True))
-    return Model([tensor.converted(saved if saved in WIDTHS else None) for tensor in tensors]), module
+    return ModelSize([tensor.converted(saved if saved in WIDTHS else None) for tensor in tensors]), module
 
 
-def _tensors_of(state: Mapping[str, Any]) -> list[Tensor]:
+def _tensors_of(state: Mapping[str, Any]) -> list[TensorSize]:
     """The names of a tied tensor have one address or, on torch's meta device, one object."""
     import torch
 
     tensors = [value for value in state.values() if torch.is_tensor(value)]
     places = [id(each) if each.is_meta else (each.data_ptr(), each.shape) for each in tensors]
     names, distinct = Counter(places), dict(zip(places, tensors, strict=True))
-    return [Tensor(t.numel(), str(t.dtype).removeprefix("torch."), t.nbytes, names[at]) for at, t in distinct.items()]
+    return [
+        TensorSize(t.numel(), str(t.dtype).removeprefix("torch."), t.nbytes, names[at]) for at, t in distinct.items()
+    ]

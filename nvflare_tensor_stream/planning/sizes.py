@@ -16,24 +16,24 @@ _LAYER_SQUARES, _WIDTH_OVER_DEPTH, _TENSORS_A_LAYER = 12, 128, 12
 _LARGEST_SHARE = 0.1
 
 
-class Tensor(NamedTuple):
+class TensorSize(NamedTuple):
     values: int
     dtype: str
     nbytes: int
     names: int = 1  # a tied tensor has several
     zero: bool = False  # it starts so, as half of a LoRA adapter does
 
-    def converted(self, dtype: str | None) -> Tensor:
+    def converted(self, dtype: str | None) -> TensorSize:
         if dtype is None or self.dtype not in WIDTHS:
             return self
         return self._replace(dtype=dtype, nbytes=self.values * WIDTHS[dtype])
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSize:
     """What travels: a whole model, or an adapter."""
 
-    tensors: Sequence[Tensor]
+    tensors: Sequence[TensorSize]
     rewritten: bool = False  # the server cannot use its start where it lies, and writes it out once
     guessed: bool = False  # it is an adapter, and its base was taken to be a typical transformer
     of_transformers: bool = False  # the server has to import that
@@ -60,27 +60,27 @@ class Model:
         return counts.most_common(1)[0][0]
 
     @property
-    def quantisable(self) -> Model:
+    def quantisable(self) -> ModelSize:
         """The part that a lossy codec can take."""
-        return Model([t for t in self.tensors if WIDTHS.get(t.dtype) in (2, 4) and t.values >= MIN_LOSSY_VALUES])
+        return ModelSize([t for t in self.tensors if WIDTHS.get(t.dtype) in (2, 4) and t.values >= MIN_LOSSY_VALUES])
 
-    def converted(self, dtype: str | None) -> Model:
+    def converted(self, dtype: str | None) -> ModelSize:
         tensors = [tensor.converted(dtype) for tensor in self.tensors]
         return replace(self, tensors=tensors, rewritten=self.rewritten or tensors != list(self.tensors))
 
 
-def typical_model(values: int, dtype: str) -> Model:
+def typical_model(values: int, dtype: str) -> ModelSize:
     largest, count = round(_LARGEST_SHARE * values), _TENSORS_A_LAYER * _depth(values)
     each, rest = divmod(values - largest, count)
-    return Model([Tensor(n, dtype, n * WIDTHS[dtype]) for n in (largest + rest, *[each] * count)])
+    return ModelSize([TensorSize(n, dtype, n * WIDTHS[dtype]) for n in (largest + rest, *[each] * count)])
 
 
-def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> Model:
+def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> ModelSize:
     """PEFT's default is the attention's query and value. All of a layer's matrices come to nine such."""
     matrices = 9 if list(targets) == [ALL_LINEAR] else len(targets) or 2
     values = rank * _WIDTH_OVER_DEPTH * _depth(base_values)
-    pair = [Tensor(values, "float32", 4 * values, zero=zero) for zero in (False, True)]
-    return Model(pair * matrices * _depth(base_values), rewritten=True, guessed=True)
+    pair = [TensorSize(values, "float32", 4 * values, zero=zero) for zero in (False, True)]
+    return ModelSize(pair * matrices * _depth(base_values), rewritten=True, guessed=True)
 
 
 def _depth(values: int) -> int:

@@ -13,7 +13,7 @@ RECONNECT_SECONDS = 40.0
 _MISSES = 3
 
 
-class Answer(NamedTuple):
+class PresenceReply(NamedTuple):
     """From a site's main process, which outlasts its jobs."""
 
     has_job: bool
@@ -33,7 +33,7 @@ class Presence:
     def is_quiet(self, now: float) -> bool:
         return self.misses > 0 or now - self.last_contact > QUIET_SECONDS
 
-    def judge(self, answer: Answer | None, now: float, timeout: float) -> str | None:
+    def judge(self, answer: PresenceReply | None, now: float, timeout: float) -> str | None:
         """Takes the answer to one question, or its lack. Returns the reason if the site has gone."""
         if answer and answer.has_job:
             self.hear(now)

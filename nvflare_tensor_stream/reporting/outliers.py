@@ -42,7 +42,7 @@ class Outlier(NamedTuple):
 
 
 @dataclass
-class _Past:
+class _Habits:
     """What a site's earlier updates were like. `norms` and `times` leave out those that were too large."""
 
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
@@ -57,7 +57,7 @@ class Outliers:
 
     def __init__(self) -> None:
         self.is_under_way = False  # set if it is not given the run's first rounds
-        self._pasts: dict[str, _Past] = defaultdict(_Past)
+        self._pasts: dict[str, _Habits] = defaultdict(_Habits)
 
     def among(self, round: int, updates: Mapping[str, Update]) -> list[Outlier]:
         moved = {site: update for site, update in updates.items() if 0 < (update.update_norm or 0) < math.inf}
@@ -82,7 +82,7 @@ class Outliers:
         return found
 
 
-def _is_large(update: Update, times: float, others: Sequence[Update], past: _Past) -> bool:
+def _is_large(update: Update, times: float, others: Sequence[Update], past: _Habits) -> bool:
     norm = update.update_norm or 0
     if times < _LARGER or norm < _GROWN * min(past.norms, default=0):
         return False
@@ -95,7 +95,7 @@ def _is_large(update: Update, times: float, others: Sequence[Update], past: _Pas
     return is_apart and times >= max(_FAR_LARGER, _MOMENTUM * more_data)
 
 
-def _is_opposed(update: Update, others: Sequence[Update], past: _Past) -> bool:
+def _is_opposed(update: Update, others: Sequence[Update], past: _Habits) -> bool:
     likeness, consistency = update.likeness or 0, update.consistency
     # Each of the others' likeness includes its cosine with this site.
     among_others = (len(others) * fmean(each.likeness or 0 for each in others) - likeness) / (len(others) - 1)

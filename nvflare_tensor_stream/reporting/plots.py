@@ -19,7 +19,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..system.text import printable
 from .outliers import LARGE, OPPOSED
-from .summary import Summary, Totals
+from .summary import Summary
+from .totals import Totals
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")

@@ -1,11 +1,9 @@
-"""Finds a job's journal and adds it up by round, by site and by task."""
+"""Adds up a job's journal by round, by site and by task."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import os
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -46,147 +44,10 @@ from ..journal import (
 from ..submission import RECORD_NAME, RUNNING_FOLDER, WORKSPACE_MARKER
 from ..system import documents
 from . import accounts
-from .metrics import mean_of
 from .outliers import Outlier, Outliers
+from .search import journals_in
+from .totals import Totals, finite, in_order
 from .training import tensorboard_metrics
-
-# The search is bounded, so that naming a home folder by mistake is answered at once.
-_MAX_DEPTH = 7
-_MAX_FOLDERS = 5000
-
-
-@dataclass
-class Totals:
-    """The sum of some transfers, and the metrics that each site reported with them. It is read only once it is whole."""
-
-    transfers: list[Transfer] = field(default_factory=list)
-    site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
-    handovers: list[Handover] = field(default_factory=list)
-    bypasses: list[Bypass] = field(default_factory=list)
-    updates: dict[str, Update] = field(default_factory=dict)  # of a round, by site
-    closed: Closed | None = None
-    not_ahead: str | None = None  # why the model that this round made, or the rest of it, was not sent ahead
-
-    @property
-    def bytes_by_reason(self) -> dict[str, int]:
-        return accounts.bytes_by_reason(self.transfers)
-
-    @cached_property
-    def time_by_part(self) -> dict[str, float] | None:
-        sent = self.transfers, self.bypasses, self.handovers
-        return accounts.summed(accounts.time_by_part(timing, *sent) for timing in self.timings)
-
-    @property
-    def round_seconds(self) -> float | None:
-        return sum(timing.time - timing.started for timing in self.timings) if self.timings else None
-
-    @property
-    def raw_bytes(self) -> int:
-        return sum(transfer.raw_bytes for transfer in self.transfers)
-
-    @property
-    def wire_bytes(self) -> int:
-        return sum(transfer.wire_bytes for transfer in self.transfers)
-
-    @property
-    def unstreamed_bytes(self) -> int:
-        return sum(bypass.nbytes for bypass in self.bypasses)
-
-    @property
-    def ahead_bytes(self) -> int:
-        return sum(transfer.ahead_bytes for transfer in self.transfers)
-
-    @property
-    def skipped_bytes(self) -> int:
-        return sum(transfer.skipped_bytes for transfer in self.transfers)
-
-    @property
-    def retries(self) -> int:
-        return sum(transfer.retries for transfer in self.transfers)
-
-    @property
-    def seconds(self) -> float:
-        return sum(transfer.seconds for transfer in self.transfers)
-
-    @property
-    def seconds_per_round(self) -> float:
-        """Sites that were sampled unequally often compare by this. A job with no rounds counts its tasks instead."""
-        transfers = [transfer for transfer in self.transfers if transfer.round is not None] or self.transfers
-        turns = {transfer.task if transfer.round is None else transfer.round for transfer in transfers}
-        return sum(transfer.seconds for transfer in transfers) / max(len(turns), 1)
-
-    @property
-    def error(self) -> float:
-        return max((transfer.error for transfer in self.transfers), default=0.0)
-
-    @property
-    def site_peak_bytes(self) -> int:
-        return max((transfer.site_peak_bytes for transfer in self.transfers), default=0)
-
-    @property
-    def site_disk_bytes(self) -> int:
-        return max((transfer.site_disk_bytes for transfer in self.transfers), default=0)
-
-    @property
-    def bits(self) -> float | None:
-        """For each value that travelled in the job's lossy codec."""
-        values = sum(transfer.values.get(accounts.CODED, 0) for transfer in self.transfers)
-        return 8 * self.bytes_by_reason.get(accounts.CODED, 0) / values if values > 0 else None
-
-    @property
-    def trainer_peak_bytes(self) -> int:
-        return max((handover.trainer_peak_bytes for handover in self.handovers), default=0)
-
-    @property
-    def handover_ways(self) -> list[str]:
-        return sorted({handover.way for handover in self.handovers})
-
-    @property
-    def server_peak_bytes(self) -> int:
-        return max((transfer.server_peak_bytes for transfer in self.transfers), default=0)
-
-    @cached_property
-    def metrics(self) -> dict[str, float]:
-        """Each metric's plain mean over the sites that reported it."""
-        values = defaultdict(list)
-        for reported in self.site_metrics.values():
-            for name, value in reported.items():
-                values[name].append(value)
-        return {name: mean_of(numbers) for name, numbers in values.items()}
-
-    def direction(self, direction: str) -> Totals:
-        return Totals([transfer for transfer in self.transfers if transfer.direction == direction])
-
-    def by_site(self) -> dict[str, Totals]:
-        sites: dict[str, Totals] = defaultdict(Totals)
-        for transfer in self.transfers:
-            sites[transfer.site].transfers.append(transfer)
-        for handover in self.handovers:
-            sites[handover.site].handovers.append(handover)
-        for bypass in self.bypasses:
-            sites[bypass.site].bypasses.append(bypass)
-        for site, update in self.updates.items():
-            sites[site].updates[site] = update
-        for site, metrics in self.site_metrics.items():
-            sites[site].site_metrics[site] = metrics
-        return {site: sites[site] for site in in_order(sites)}
-
-    def to_json(self) -> dict[str, Any]:
-        names = ("raw_bytes", "wire_bytes", "skipped_bytes", "retries", "error", "site_peak_bytes", "server_peak_bytes")
-        return {
-            **{name: _finite(getattr(self, name)) for name in names},
-            "unstreamed_bytes": self.unstreamed_bytes,
-            "ahead_bytes": self.ahead_bytes,
-            "down_seconds": self.direction("down").seconds,
-            "up_seconds": self.direction("up").seconds,
-            "handover_seconds": sum(handover.seconds for handover in self.handovers),
-            "handover_ways": self.handover_ways,
-            "trainer_peak_bytes": self.trainer_peak_bytes,
-            "site_disk_bytes": self.site_disk_bytes,
-            "bits_per_value": self.bits,
-            "bytes_by_reason": self.bytes_by_reason,
-        }
 
 
 @dataclass
@@ -268,13 +129,13 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         def with_metrics(totals: Totals) -> dict[str, Any]:
-            return {**totals.to_json(), "metrics": {name: _finite(value) for name, value in totals.metrics.items()}}
+            return {**totals.to_json(), "metrics": {name: finite(value) for name, value in totals.metrics.items()}}
 
         def with_sites(totals: Totals, *, is_round: bool = False) -> dict[str, Any]:
             sites = {site: with_metrics(own) for site, own in totals.by_site().items()}
             for site in sites if is_round else ():
                 update = vars(totals.updates.get(site, Update()))
-                sites[site] |= {name: None if value is None else _finite(value) for name, value in update.items()}
+                sites[site] |= {name: None if value is None else finite(value) for name, value in update.items()}
             return {**with_metrics(totals), "sites": sites}
 
         return {
@@ -314,18 +175,13 @@ class Summary:
         }
 
 
-def find_journal(workspace: Path) -> Path | None:
-    """The journal in or under a folder; of several, the one last written."""
-    return next(iter(_journals(workspace)), None)
-
-
 def load_summary(workspace: Path) -> Summary:
     expected = "expected a simulator workspace or a folder from `nvflare job download`"
     if not workspace.exists():
         raise TensorStreamError(f"{workspace} does not exist; {expected}")
     # While `submit` follows a job, the result beside it is of an earlier one.
     is_ours = (workspace / WORKSPACE_MARKER).is_file()
-    journals = (_journals(workspace / RUNNING_FOLDER) if is_ours else []) or _journals(workspace)
+    journals = (journals_in(workspace / RUNNING_FOLDER) if is_ours else []) or journals_in(workspace)
     if not journals:
         if is_ours and (workspace / RECORD_NAME).is_file():
             raise TensorStreamError(
@@ -441,40 +297,8 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     return summary
 
 
-def in_order(sites: Iterable[str]) -> list[str]:
-    """Length first puts site-2 before site-10."""
-    return sorted(sites, key=lambda name: (len(name), name))
-
-
 def _records(journal: Path) -> Iterator[Record]:
     return filter(None, map(parse_record, documents.lines(journal)))
-
-
-def _journals(workspace: Path) -> list[Path]:
-    if workspace.is_file():
-        return [workspace.resolve()] if workspace.suffix == ".jsonl" else []
-    found: set[Path] = set()
-    folders = deque([(workspace, 0)])
-    for _ in range(_MAX_FOLDERS):
-        if not folders:
-            break
-        folder, depth = folders.popleft()
-        try:
-            if (folder / JOURNAL_NAME).is_file():
-                found.add(folder.resolve() / JOURNAL_NAME)
-            elif depth < _MAX_DEPTH:
-                with os.scandir(folder) as entries:
-                    folders += [(Path(e.path), depth + 1) for e in entries if e.is_dir() and e.name[0] != "."]
-        except OSError:  # not ours to read, or removed by a running job
-            continue
-    return sorted(found, key=_modified, reverse=True)
-
-
-def _modified(file: Path) -> float:
-    try:
-        return file.stat().st_mtime
-    except OSError:
-        return 0.0
 
 
 def _downloaded_status(journal: Path) -> str | None:
@@ -486,7 +310,3 @@ def _downloaded_status(journal: Path) -> str | None:
     if not str(status).startswith("FINISHED:"):
         return None
     return {"FINISHED:COMPLETED": "finished", "FINISHED:ABORTED": "aborted"}.get(status, "failed")
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

@@ -12,7 +12,8 @@ from ..system.units import duration, rate, size
 from . import outliers
 from .accounts import CODED, FIRST_MODEL, LARGE
 from .savings import savings
-from .summary import Summary, Totals
+from .summary import Summary
+from .totals import Totals
 from .wording import counted, number, rounds_in_words, share
 
 _NOTABLE, _NOTABLE_UNSTREAMED = 0.25, 0.05

@@ -13,7 +13,8 @@ from ..system.text import printable
 from ..system.units import duration, size
 from .accounts import PARTS, describe
 from .grid import Grid
-from .summary import Summary, Totals, in_order
+from .summary import Summary
+from .totals import Totals, in_order
 
 _QUIET_SECONDS = 600
 _MOST_RUNS = 8

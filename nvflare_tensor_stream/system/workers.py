@@ -42,7 +42,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return min(counts)
 
 
-class Job(Generic[T]):
+class PoolJob(Generic[T]):
     __slots__ = ("_error", "_finished", "_unstarted", "_value", "nbytes")
 
     def __init__(self, work: Callable[[], T], nbytes: int) -> None:
@@ -92,13 +92,13 @@ class Workers:
         self.threads = threads
         # For callers that may be many, such as one for each site. More at once would only take more memory.
         self.turns = threading.Semaphore(threads)
-        self._jobs: SimpleQueue[Job[Any]] = SimpleQueue()
+        self._jobs: SimpleQueue[PoolJob[Any]] = SimpleQueue()
         self._running = 0
         self._lock = threading.Lock()
 
-    def submit(self, work: Callable[[], T], nbytes: int) -> Job[T]:
+    def submit(self, work: Callable[[], T], nbytes: int) -> PoolJob[T]:
         """A job that is not worth a thread is left for whoever asks for its result."""
-        job = Job(work, nbytes)
+        job = PoolJob(work, nbytes)
         if self.takes(nbytes):
             with self._lock:
                 self._jobs.put(job)
@@ -110,14 +110,14 @@ class Workers:
     def takes(self, nbytes: int) -> bool:
         return self.threads > 1 and nbytes >= LEAST_JOB_BYTES
 
-    def is_full(self, jobs: Iterable[Job[Any]]) -> bool:
+    def is_full(self, jobs: Iterable[PoolJob[Any]]) -> bool:
         """Whether these jobs are enough to keep every thread busy, or use up the budget."""
         sizes = [job.nbytes for job in jobs if job.nbytes >= LEAST_JOB_BYTES]
         return len(sizes) >= 2 * self.threads or sum(sizes) >= BUDGET_BYTES
 
     def map(self, work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Generator[R, None, None]:
         """The results in order, worked out a little ahead. If one raises, no other is still running."""
-        waiting: deque[Job[R]] = deque()
+        waiting: deque[PoolJob[R]] = deque()
         try:
             for item in items:
                 if not (self.takes(nbytes := size(item)) or waiting):
@@ -149,7 +149,7 @@ class Workers:
                         return
 
 
-def stop(jobs: Iterable[Job[Any]]) -> None:
+def stop(jobs: Iterable[PoolJob[Any]]) -> None:
     """Cancels those that have not started, and waits for the others."""
     jobs = list(jobs)
     for job in jobs:

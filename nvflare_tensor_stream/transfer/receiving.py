@@ -15,7 +15,7 @@ from ..codecs.differences import restore
 from ..errors import BaseMismatch, PeerError
 from ..scratch.folder import keeping_files_open
 from ..system import collector
-from ..system.workers import Job, Workers, stop
+from ..system.workers import PoolJob, Workers, stop
 from ..tensors.facts import Digest, Zeros
 from ..wire.records import Entry, Joiner, Kind, Method, split_frames
 from ..wire.states import Move, Position, after
@@ -58,7 +58,7 @@ class Receiver:
         self._joiner = Joiner()
         self._position = Position.BETWEEN
         self._open: _Open | None = None
-        self._jobs: deque[Job[None]] = deque()  # decoding, and the end of each tensor after its last run
+        self._jobs: deque[PoolJob[None]] = deque()  # decoding, and the end of each tensor after its last run
         self._unended: set[int] = set()
 
     @collector.paused()
@@ -122,7 +122,7 @@ class Receiver:
         self._submit(tensor)
         self._open = None
         if self._workers.takes(tensor.entry.form.nbytes):
-            self._jobs.append(Job(partial(tensor.sink.end, checksum), 0))
+            self._jobs.append(PoolJob(partial(tensor.sink.end, checksum), 0))
         else:
             tensor.sink.end(checksum)
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 
-class Source(msgspec.Struct, frozen=True):
+class ModelSource(msgspec.Struct, frozen=True):
     """Where a Hugging Face model's files come from."""
 
     name: str  # on the Hub, or the path of a folder
@@ -26,7 +26,7 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
 class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     """The model that the server will save. A job that starts from a plain file has only the last group of fields."""
 
-    source: Source | None = None  # of the model, or of an adapter's base
+    source: ModelSource | None = None  # of the model, or of an adapter's base
     model_class: str | None = None
     config: dict[str, Any] | None = None  # transformers'
     generation_config: dict[str, Any] | None = None

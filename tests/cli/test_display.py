@@ -10,7 +10,7 @@ from rich.console import Console
 
 from nvflare_tensor_stream.cli.following.display import Display
 from nvflare_tensor_stream.cli.following.logs import Tail
-from nvflare_tensor_stream.cli.following.watch import Watch
+from nvflare_tensor_stream.cli.following.watch import JobWatch
 from nvflare_tensor_stream.journal import Ended, Failure, Journal, Metrics, Progress, Round, Started, Transfer
 from nvflare_tensor_stream.system.tracebacks import TRACEBACK
 
@@ -27,7 +27,7 @@ class Scene:
         self.journal = Journal(folder / "journal")
         (folder / "output").touch()
         logs = [(site, folder / site) for site in ("server", "site-1", "site-2")]
-        self.watch = Watch(self.display, logs, Tail(self.journal.path), folder / "output")
+        self.watch = JobWatch(self.display, logs, Tail(self.journal.path), folder / "output")
 
     def log(self, message, second, site="server", logger="ServerRunner", level="INFO", context=""):
         when = datetime.fromtimestamp(START + second).strftime("%Y-%m-%d %H:%M:%S,000")

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from nvflare_tensor_stream.codecs import Target, codec_for, encoder_for
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES, Form, spans
-from nvflare_tensor_stream.codecs.compact import dead_zone, kernels, products, reference
+from nvflare_tensor_stream.codecs.compact import dead_zone, kernels, products
 from nvflare_tensor_stream.codecs.compact.low_rank import MOST_RANK
 from nvflare_tensor_stream.errors import PeerError
 
+from . import reference
 from .test_every_codec import decode
 
 STORED = Path(__file__).parents[1] / "fixtures" / "compact-3.npz"

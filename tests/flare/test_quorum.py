@@ -27,7 +27,7 @@ from nvflare_tensor_stream.flare.streaming import roll_call
 from nvflare_tensor_stream.flare.streaming.base import server_site
 from nvflare_tensor_stream.journal import Closed, Ended, Failure, Gone, Transfer, Unused
 from nvflare_tensor_stream.policy import presence
-from nvflare_tensor_stream.policy.presence import Answer, Presence
+from nvflare_tensor_stream.policy.presence import Presence, PresenceReply
 from nvflare_tensor_stream.reporting.summary import load_summary
 from nvflare_tensor_stream.reporting.verdict import findings
 
@@ -329,7 +329,7 @@ def test_nvflares_fedavg_saves_nothing_of_a_round_whose_only_site_has_gone(start
     assert model is None and "site-2" in cause
 
 
-THERE, ABSENT, NEW = Answer(True, False), Answer(False, False), Answer(False, True)
+THERE, ABSENT, NEW = PresenceReply(True, False), PresenceReply(False, False), PresenceReply(False, True)
 
 
 @pytest.mark.parametrize(

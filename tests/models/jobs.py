@@ -24,8 +24,8 @@ from nvflare_tensor_stream import DiskAggregator, QuorumFedAvg, SafetensorsPersi
 from nvflare_tensor_stream.flare.messages.envelope import KEY, MODEL_KEY
 from nvflare_tensor_stream.flare.patches import frameworks
 from nvflare_tensor_stream.flare.trainer import fit, hooks
-from nvflare_tensor_stream.flare.trainer.session import Session
-from nvflare_tensor_stream.flare.trainer.site_model import SiteModel
+from nvflare_tensor_stream.flare.trainer.session import TrainerSession
+from nvflare_tensor_stream.flare.trainer.site_model import ModelAtSite
 from nvflare_tensor_stream.journal import Failure
 from nvflare_tensor_stream.reporting import verdict
 from nvflare_tensor_stream.reporting.summary import load_summary
@@ -58,7 +58,7 @@ def play(script, tasks, answer, site="site-1", transfer="FULL"):
     with (
         mock.patch.multiple(flare, default_context=None, context_dict={}),
         mock.patch.object(fit, "FIT", fit.TrainerFit()),
-        mock.patch.object(client, "_session", Session()),
+        mock.patch.object(client, "_session", TrainerSession()),
     ):
         try:
             script()
@@ -117,7 +117,7 @@ class Job(runner.Runner):
                 workspace = SimpleNamespace(get_run_dir=lambda _, at=folder: at, get_app_dir=lambda _: self.app)
                 context = mock.Mock(get_prop={FLContextKey.TASK_DATA: task}.get, get_workspace=lambda at=workspace: at)
                 context.get_identity_name.return_value = site
-                local = SiteModel(self.lasting, context).open(task.get_header(KEY), context)
+                local = ModelAtSite(self.lasting, context).open(task.get_header(KEY), context)
                 local.give(task, for_client_api=True)
                 self._open = site, task_id, task, local
                 return name, task

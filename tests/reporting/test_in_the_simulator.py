@@ -11,7 +11,8 @@ import pytest
 from nvflare_tensor_stream.cli.following.logs import parse_entries
 from nvflare_tensor_stream.data import parse_tensorboard_as_dict
 from nvflare_tensor_stream.data.event_log import find_event_files, read_scalars
-from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
+from nvflare_tensor_stream.reporting.search import find_journal
+from nvflare_tensor_stream.reporting.summary import load_summary
 
 pytestmark = pytest.mark.job
 

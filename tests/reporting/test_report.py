@@ -19,7 +19,8 @@ from nvflare_tensor_stream.journal import (
     Update,
     Updates,
 )
-from nvflare_tensor_stream.reporting.summary import find_journal, load_summary
+from nvflare_tensor_stream.reporting.search import find_journal
+from nvflare_tensor_stream.reporting.summary import load_summary
 
 from ..workspaces import ROUND_SECONDS, START, scalar, simulated, transfer, write_events, write_journal
 

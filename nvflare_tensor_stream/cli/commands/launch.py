@@ -14,7 +14,8 @@ from ...checks import check_job
 from ...codecs import COMPACT
 from ...errors import ConfigError, TensorStreamError
 from ...options import CODECS, Options
-from ...reporting.summary import find_journal, load_summary
+from ...reporting.search import find_journal
+from ...reporting.summary import load_summary
 from ...reporting.table import print_summary
 from ...reporting.wording import counted, rounds_in_words
 from ...system import memory

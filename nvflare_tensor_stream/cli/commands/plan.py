@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ...options import DTYPES
-from ...planning.costs import Job
-from ...planning.plan import Plan
+from ...planning.costs import PlannedJob
+from ...planning.plan import Forecast
 from ...planning.reading import HUB, PATH, Lora, kind_of, read_model
 from ...reporting.grid import Grid, as_table
 from ...system.text import printable
@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def make_plan(args: argparse.Namespace) -> Plan:
+def make_plan(args: argparse.Namespace) -> Forecast:
     kind, lora = kind_of(args.model), Lora(args.lora, args.lora_targets or ()) if args.lora else None
-    job = Job(
+    job = PlannedJob(
         read_model(args.model, args.dtype, lora),
         args.sites,
         args.rounds,
@@ -76,10 +76,10 @@ def make_plan(args: argparse.Namespace) -> Plan:
         ranks=args.ranks,
         keep_every=args.keep_every,
     )
-    return Plan(job, args.model, kind, args.dtype, lora)
+    return Forecast(job, args.model, kind, args.dtype, lora)
 
 
-def _show(plan: Plan, console: Console) -> None:
+def _show(plan: Forecast, console: Console) -> None:
     def say(text: str, style: str = "", first: str = "", later: str = "") -> None:
         wrapper = textwrap.TextWrapper(console.width, first, later, break_on_hyphens=False, break_long_words=False)
         console.print(Text(wrapper.fill(printable(text)), style), soft_wrap=True)

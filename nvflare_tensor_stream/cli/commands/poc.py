@@ -13,7 +13,7 @@ from ..federation.remote import RemoteJob
 from ..federation.supervisor import Supervisor
 from ..following.display import Display
 from ..following.logs import Tail
-from ..following.watch import SERVER, Outcome, Watch
+from ..following.watch import SERVER, JobWatch, Outcome
 from ..processes.children import Processes
 from ..staging.changes import JobFolder
 from ..staging.workspace import Workspace
@@ -48,18 +48,18 @@ class _LocalSupervisor(Supervisor):
 
     federation: Federation
 
-    def watch(self, remote: RemoteJob) -> Watch:
+    def watch(self, remote: RemoteJob) -> JobWatch:
         kits = self.federation.kits
         logs = [(site, folder / "log.txt") for site, kit in kits.items() for folder in (kit, kit / remote.id)]
         journal = Tail(kits[SERVER] / remote.id / self._job.journal_name)
-        return Watch(self._display, logs, journal, self._workspace.log, since=time.time())
+        return JobWatch(self._display, logs, journal, self._workspace.log, since=time.time())
 
     def check(self, remote: RemoteJob | None) -> None:
         self.federation.check_sites()
         if remote and len(remote.postponements) > 1:  # the server would go on trying for an hour
             raise TensorStreamError(f"the server cannot schedule the job: {printable(remote.postponements[-1])}")
 
-    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+    def read_progress(self, remote: RemoteJob, watch: JobWatch) -> None:
         watch.poll()
 
     read_logs = read_progress

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from ..following.display import Display
 from ..following.logs import Tail
-from ..following.watch import SERVER, Outcome, Watch
+from ..following.watch import SERVER, JobWatch, Outcome
 from ..processes import simulator
 from ..processes.children import Processes
 from ..staging.changes import JobFolder
@@ -35,7 +35,7 @@ def _simulate(job: JobFolder, workspace: Workspace, processes: Processes, displa
     command += ["--max_clients", str(len(job.sites)), "--log_config", "full"]
     results = workspace.simulator / SERVER / "simulate_job"
     logs = [(site, workspace.simulator / site / "log.txt") for site in (SERVER, *job.sites)]
-    with closing(Watch(display, logs, Tail(results / job.journal_name), workspace.log)) as watch:
+    with closing(JobWatch(display, logs, Tail(results / job.journal_name), workspace.log)) as watch:
         running = processes.start(command, plain.root)
 
         def given_up() -> bool:

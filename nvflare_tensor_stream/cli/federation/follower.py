@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ...submission import SERVER_KILLED, SERVER_RESTARTED, SITE_DIED
 from ..following.display import Display
-from ..following.watch import DIED, SERVER, Outcome, Watch
+from ..following.watch import DIED, SERVER, JobWatch, Outcome
 from ..staging.workspace import Workspace
 from .admin import Admin, RefusedError, UnreachableError
 from .remote import ABORTED, COMPLETED, LOST, RemoteJob, is_over
@@ -32,23 +32,23 @@ class Follower:
         self._workspace = workspace
         self._display = display
 
-    def watch(self, remote: RemoteJob) -> Watch:
+    def watch(self, remote: RemoteJob) -> JobWatch:
         remote.copy_journal_to(self._workspace.running)
-        return Watch(self._display, [], remote, self._workspace.log)
+        return JobWatch(self._display, [], remote, self._workspace.log)
 
     def check(self, remote: RemoteJob | None) -> None:
         """Is called as long as anything is waited for. A subclass may raise here to give up."""
 
-    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+    def read_progress(self, remote: RemoteJob, watch: JobWatch) -> None:
         remote.probe()
         watch.poll()
         if remote.is_answering and not watch.has_journal:
             watch.note_round(remote.round())
 
-    def read_logs(self, remote: RemoteJob, watch: Watch) -> None:
+    def read_logs(self, remote: RemoteJob, watch: JobWatch) -> None:
         watch.poll(remote.logs())
 
-    def until_over(self, remote: RemoteJob, watch: Watch) -> str:
+    def until_over(self, remote: RemoteJob, watch: JobWatch) -> str:
         """Waits for the job's end, and returns its status."""
         began = alive = time.monotonic()
         self._display.stage = "deploying"
@@ -108,7 +108,7 @@ class Follower:
             time.sleep(0.1)
 
 
-def _judge(remote: RemoteJob, status: str, watch: Watch, result: Path) -> tuple[Outcome, str | None]:
+def _judge(remote: RemoteJob, status: str, watch: JobWatch, result: Path) -> tuple[Outcome, str | None]:
     outcome = partial(Outcome, watch, result / "workspace")
     # NVFlare calls a job that finished without one of its sites abnormal.
     if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):

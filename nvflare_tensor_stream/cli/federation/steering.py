@@ -10,7 +10,7 @@ from ...errors import ConfigError, TensorStreamError
 from ...submission import STOP
 from ...system.documents import read_object
 from ..following.display import Display
-from ..following.watch import Watch
+from ..following.watch import JobWatch
 from ..staging.changes import JobFolder
 from ..staging.workspace import Workspace
 from .admin import Admin, ForbiddenError, RefusedError
@@ -58,7 +58,7 @@ class Stopper(Follower):
         self._held = held
         self._has_asked = False
 
-    def read_progress(self, remote: RemoteJob, watch: Watch) -> None:
+    def read_progress(self, remote: RemoteJob, watch: JobWatch) -> None:
         super().read_progress(remote, watch)
         if not self._has_asked and remote.is_up:
             self._ask(remote)

@@ -39,7 +39,7 @@ _BAR_WIDTH = 12  # a row has to fit 80 columns
 
 
 @dataclass
-class _Round:
+class _RoundLine:
     number: int
     began: float
     last_heard: float
@@ -57,7 +57,7 @@ class Display:
         self.name = name
         self.rounds: int | None = None
         self.stage = "starting"
-        self._round: _Round | None = None
+        self._round: _RoundLine | None = None
         self._rounds_done = 0
         self._last_failure = ""
         self._key_metrics: list[str] = []
@@ -94,7 +94,7 @@ class Display:
     def begin_round(self, number: int, when: float) -> None:
         if self._round is None or self._round.number != number:
             self.end_round(when)
-            self._round = _Round(number, when, when)
+            self._round = _RoundLine(number, when, when)
 
     def end_round(self, when: float | None = None) -> None:
         done, self._round = self._round, None

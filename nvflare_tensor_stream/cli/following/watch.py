@@ -52,7 +52,7 @@ class Lines(Protocol):
     def close(self) -> None: ...
 
 
-class Watch:
+class JobWatch:
     def __init__(
         self, display: Display, logs: Iterable[tuple[str, Path]], journal: Lines, output: Path, since: float = 0.0
     ) -> None:
@@ -218,7 +218,7 @@ class Watch:
 
 @dataclass(frozen=True)
 class Outcome:
-    watch: Watch
+    watch: JobWatch
     results: Path  # the server's job folder
     refusal: str | None  # NVFlare's own word that the job failed
     known_cause: str | None = None  # it is surer than any in the logs

@@ -1,4 +1,4 @@
-"""The loops of `compact`. Importing this module compiles them, and `reference.py` states the same results plainly.
+"""The loops of `compact`. Importing this module compiles them. `tests/codecs/reference.py` states them plainly.
 
 Only `unpack` is given a peer's data whose lengths are unchecked, so only it checks them, with `fits`.
 """

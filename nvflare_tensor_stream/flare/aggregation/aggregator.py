@@ -25,7 +25,7 @@ from ...checkpoint.names import OtherNames, examples
 from ...checkpoint.ties import ties_of
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError, PayloadError, StorageError, TensorStreamError
-from ...fold.early import EarlyFold, Round
+from ...fold.early import EarlyFold, SettledRound
 from ...fold.folding import Layout, Output
 from ...fold.mean import Begun, Mean
 from ...fold.optimizers import Optimizer
@@ -201,7 +201,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         return mean
 
     def fold_ahead(self, model: NextModel, may_stop: Callable[[Any], bool], on_halt: Callable[[str], None]) -> None:
-        def settle(outlines: dict[str, Outline]) -> Round:
+        def settle(outlines: dict[str, Outline]) -> SettledRound:
             weights = {site: self._weight(site, outline.steps) for site, outline in outlines.items()}
             taken = Contributions()
             for site in filter(weights.get, outlines):
@@ -211,7 +211,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
             if may_stop({name: metrics[name] for name in common}):
                 raise Halted("the round's metrics could end the run, by stop_cond")
             with self._lock:
-                return Round(self._new_mean(), self._output(), self._layout, weights, self._wanted())
+                return SettledRound(self._new_mean(), self._output(), self._layout, weights, self._wanted())
 
         self._early = EarlyFold(model, settle, on_halt)
 

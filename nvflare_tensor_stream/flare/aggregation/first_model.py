@@ -6,15 +6,15 @@ from pathlib import Path
 
 from ...checkpoint.contents import BASE, no_weights, shards_of, side_files, weights_file
 from ...checkpoint.hub import download
-from ...checkpoint.request import Request
+from ...checkpoint.request import StartRequest
 from ...checkpoint.start import check_start
 from ...errors import ConfigError
 from ...options import is_hub_name
 from ...system.paths import expanded
-from ...wire.description import Source
+from ...wire.description import ModelSource
 
 
-def check(checkpoint: str, request: Request) -> None:
+def check(checkpoint: str, request: StartRequest) -> None:
     """Raises now for what would stop the job on the server. From the Hub it fetches only the small files."""
     if (path := expanded(checkpoint)).exists():
         check_start(path := _inside(path, request), request)
@@ -23,7 +23,7 @@ def check(checkpoint: str, request: Request) -> None:
         check_start(download(checkpoint, request.revision, request.subfolder, weights=False)[0], request)
 
 
-def find(checkpoint: str, request: Request, app: Path) -> tuple[Path, Source]:
+def find(checkpoint: str, request: StartRequest, app: Path) -> tuple[Path, ModelSource]:
     """Returns where the checkpoint is on the server, and how the sites and the result name it."""
     path = expanded(checkpoint)
     candidates = [app / "config" / path, app / "custom" / path, app / path]
@@ -33,7 +33,7 @@ def find(checkpoint: str, request: Request, app: Path) -> tuple[Path, Source]:
     found = found or candidates[0]
     name = Path((request.lora or {}).get(BASE) or found, request.subfolder or "")
     found = _inside(found, request)
-    return found, Source(str(name), in_job=None if path.is_absolute() else str(found.relative_to(app)))
+    return found, ModelSource(str(name), in_job=None if path.is_absolute() else str(found.relative_to(app)))
 
 
 def files_to_pack(path: Path, subfolder: str | None) -> dict[Path, str | None]:
@@ -46,7 +46,7 @@ def files_to_pack(path: Path, subfolder: str | None) -> dict[Path, str | None]:
     return {file: str(file.parent.relative_to(path.parent)) for file in files}
 
 
-def _inside(path: Path, request: Request) -> Path:
+def _inside(path: Path, request: StartRequest) -> Path:
     if request.revision and path.exists():
         raise ConfigError(f"revision is for a model on the Hub, and {path} is on this machine; leave it out")
     if request.subfolder and path.exists() and not (path / request.subfolder).is_dir():

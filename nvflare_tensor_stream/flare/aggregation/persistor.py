@@ -31,7 +31,7 @@ from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, writ
 from ...checkpoint.kept import kept_models
 from ...checkpoint.names import check_not_renamed, examples
 from ...checkpoint.pickled import write_state_dict
-from ...checkpoint.request import Request
+from ...checkpoint.request import StartRequest
 from ...checkpoint.start import Start, read_start
 from ...checkpoint.ties import Ties, tied_to, ties_of
 from ...checkpoint.weights import MappedWeights, Place, check_unchanged
@@ -41,7 +41,7 @@ from ...scratch.folder import Folder
 from ...system.atomic import link_or_copy, replacing
 from ...system.paths import expanded
 from ...tensors.finite import check_finite
-from ...wire.description import Description, Source
+from ...wire.description import Description, ModelSource
 from ..job.failures import explain
 from ..job.persistors import SavesCheckpoints
 from ..job.workflow_facts import folds_on_disk, is_aborted
@@ -109,16 +109,16 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self.checkpoint, self.exchange_format, self.module = os.fspath(checkpoint), exchange_format, module
         self.local = None if local is None else list(patterns("local", local))
         chosen = {"revision": revision, "subfolder": subfolder, "model_class": model_class, "model_args": model_args}
-        request = Request.of(self.checkpoint, **chosen, dtype=dtype, lora=lora)
+        request = StartRequest.of(self.checkpoint, **chosen, dtype=dtype, lora=lora)
         self.revision, self.subfolder, self.model_class, self.model_args, self.dtype, self.lora = request
         self._forget()
 
     @property
-    def _request(self) -> Request:
-        return Request(self.revision, self.subfolder, self.model_class, self.model_args, self.dtype, self.lora)
+    def _request(self) -> StartRequest:
+        return StartRequest(self.revision, self.subfolder, self.model_class, self.model_args, self.dtype, self.lora)
 
     def _forget(self) -> None:
-        self._found: tuple[Path, Source] | None = None
+        self._found: tuple[Path, ModelSource] | None = None
         self._first = Start({})
         self._latest: dict[str, Any] = {}
         self._checked: dict[str, Any] = {}  # stands in for the last saved model in `check_finite`

@@ -47,7 +47,7 @@ from ..patches import conversion, frameworks, streaming
 from ..trainer import causes, hooks, late_start
 from ..trainer.handover.job_side import JobSide, uses_client_api
 from ..trainer.local_tensors import LocalTensors
-from ..trainer.site_model import SiteModel
+from ..trainer.site_model import ModelAtSite
 from .pacing import ClientPacing
 
 _STATE = "nvflare_tensor_stream_task"
@@ -113,7 +113,7 @@ class ClientSite:
         if greeting.has("sender") and conversion.CONVERSION.is_available(None):
             conversion.keep_kinds()
         hooks.install(frameworks.IN_PROCESS)
-        self._model = SiteModel(settings, fl_ctx)
+        self._model = ModelAtSite(settings, fl_ctx)
         self._gate = _Gate()
         self._has_trained = False  # in a run whose first rounds it may have missed
         self._errors = causes.TrainerErrors()

@@ -18,7 +18,7 @@ from nvflare.apis.job_def import job_from_meta
 from nvflare.app_common.app_event_type import AppEventType
 
 from ...journal import Gone, Record
-from ...policy.presence import Answer, Presence
+from ...policy.presence import Presence, PresenceReply
 from ...transfer.link.threads import in_thread
 from ..job.events import SERVER, on
 from ..job.failures import stop_job
@@ -114,12 +114,12 @@ class RollCall:
                     presence.report_dead(workflow, site)
 
 
-def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, Answer | None]]:
+def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, PresenceReply | None]]:
     """A job's process is connected to its site's main process, which lists its peers."""
     job = fl_ctx.get_job_id()
     if resume.is_simulated(fl_ctx):
         peers = presence.simulated_peers(fl_ctx)
-        yield from ((site.name, Answer(f"{site.name}.{job}" in peers, restarted=False)) for site in sites)
+        yield from ((site.name, PresenceReply(f"{site.name}.{job}" in peers, restarted=False)) for site in sites)
         return
     asked = {site.get_fqcn() or site.name: site for site in sites}
     replies = presence.ask_for_peers(fl_ctx.get_engine().get_cell(), list(asked), _ANSWER_SECONDS) if asked else {}
@@ -129,4 +129,4 @@ def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, An
         else:
             # A site gets a new token whenever it logs in.
             restarted = reply.get_header(CellMessageAuthHeaderKey.TOKEN, site.token) != site.token
-            yield site.name, Answer(f"{address}.{job}" in reply.payload, restarted)
+            yield site.name, PresenceReply(f"{address}.{job}" in reply.payload, restarted)

@@ -33,7 +33,7 @@ from . import catching_up
 from .local_tensors import Briefing, Remarks, local_matcher
 
 if TYPE_CHECKING:
-    from ...models.watch import Watch
+    from ...models.watch import ModelWatch
 
 log = logging.getLogger(PACKAGE)
 
@@ -43,17 +43,20 @@ _UNKNOWN = "its script loads the task without client.receive, NVFlare's patch or
 
 class TrainerFit:
     def __init__(self) -> None:
-        self.description: Description | None = None  # None in a job that does not stream
         self.is_local: Callable[[str], bool] = lambda _: False
-        self.briefing: Briefing | None = None
+        self.briefing: Briefing | None = None  # None in a job that does not stream
         self._local: tuple[str, ...] = ()  # the script's own patterns
         self._tied: tuple[str, ...] = ()  # the other names that its model has for local tensors
         self._task: FLModel | None = None
-        self._watches: list[Watch] = []  # of the models that the current task was loaded into
+        self._watches: list[ModelWatch] = []  # of the models that the current task was loaded into
         self._compared: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._renaming = _SAME
         self._ties: dict[str, str] = {}  # each tied name that the server lacks, and one that it has of that tensor
         self._settled_names: set[Any] = set()  # the server's, for which those were worked out
+
+    @property
+    def description(self) -> Description | None:
+        return self.briefing.description if self.briefing else None
 
     def received(self, task: FLModel) -> FLModel:
         """Returns a task as the trainer is to see it. NVFlare gives the same task again until it is answered."""
@@ -80,7 +83,7 @@ class TrainerFit:
             watch.check_base()
 
     def _brief(self, briefing: Briefing) -> None:
-        self.briefing, self.description = briefing, briefing.description
+        self.briefing = briefing
         self._match_local()
 
     def _match_local(self) -> None:
@@ -118,7 +121,7 @@ class TrainerFit:
             return
         from ...models.binding import bind
         from ...models.comparison import check_ties, compare
-        from ...models.watch import Watch
+        from ...models.watch import ModelWatch
 
         binding = bind(model, names, is_adapter=bool(description.adapter))
         ties, patterns = binding.ties(), (*description.local, *self._local)
@@ -128,7 +131,7 @@ class TrainerFit:
             check_ties(binding, ties, description, self.task_params())
         if model not in self._compared:
             self._compared[model] = compare(binding, description, names, self.is_local)
-        self._watches.append(Watch(binding, names, description.extras, self.is_local))
+        self._watches.append(ModelWatch(binding, names, description.extras, self.is_local))
 
     @contextlib.contextmanager
     def ignoring_loads(self) -> Iterator[None]:

@@ -37,7 +37,7 @@ _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 Scopes = tuple[ast.AST, ...]  # the functions and the module that something stands in, innermost first
 
 
-class Term(NamedTuple):
+class Expression(NamedTuple):
     node: ast.expr | None  # None for a count that the script keeps itself, such as a loop's variable
     scopes: Scopes
 
@@ -50,34 +50,34 @@ class Program:
         self._start_round = start_round
         self._following: dict[ast.expr | None, bool] = {}
         self._values: dict[tuple[ast.expr | None, int], Any] = {}
-        self._given: dict[tuple[ast.AST | None, str], list[Term]] = defaultdict(list)
+        self._given: dict[tuple[ast.AST | None, str], list[Expression]] = defaultdict(list)
         self._functions: dict[str, list[ast.FunctionDef]] = defaultdict(list)
-        self._returned: dict[str, list[Term]] = defaultdict(list)  # by the function's name
+        self._returned: dict[str, list[Expression]] = defaultdict(list)  # by the function's name
         self._globals: set[tuple[ast.AST, str]] = set()
         for _, node, scopes in self.nodes:
             self._note_definitions(node, scopes)
         for _, node, scopes in self.nodes:
             self._note_values(node, scopes)
 
-    def follows_the_round(self, term: Term, depth: int = 0) -> bool:
+    def follows_the_round(self, term: Expression, depth: int = 0) -> bool:
         """Tells whether an expression may depend on the round's number."""
         if term.node is not None and term.node not in self._following and depth < _DEEPEST:
             self._following[term.node] = False  # a variable may be given in terms of itself
-            parts = [Term(each, term.scopes) for each in ast.walk(term.node) if isinstance(each, ast.expr)]
+            parts = [Expression(each, term.scopes) for each in ast.walk(term.node) if isinstance(each, ast.expr)]
             given = (self.follows_the_round(each, depth + 1) for part in parts for each in self._values_given(part))
             self._following[term.node] = any(map(self._is_the_round, parts)) or any(given)
         return self._following.get(term.node, False)
 
-    def value(self, term: Term, round: int, depth: int = 0) -> Any:
+    def value(self, term: Expression, round: int, depth: int = 0) -> Any:
         """Returns what an expression is in a round, or `UNKNOWN`."""
         if (term.node, round) not in self._values and depth < _DEEPEST:
             self._values[term.node, round] = UNKNOWN
             self._values[term.node, round] = self._work_out(term, round, depth + 1)
         return self._values.get((term.node, round), UNKNOWN)
 
-    def _work_out(self, term: Term, round: int, depth: int) -> Any:
+    def _work_out(self, term: Expression, round: int, depth: int) -> Any:
         def of(part: ast.expr) -> Any:
-            return self.value(Term(part, term.scopes), round, depth)
+            return self.value(Expression(part, term.scopes), round, depth)
 
         if self._is_the_round(term):
             return round
@@ -106,14 +106,14 @@ class Program:
         values = [self.value(each, round, depth) for each in given if len(given) == 1 or self.follows_the_round(each)]
         return next((each for each in values if each is not UNKNOWN), UNKNOWN)
 
-    def _is_the_round(self, term: Term) -> bool:
+    def _is_the_round(self, term: Expression) -> bool:
         """Tells whether an expression has the round's name, and is not a count that the script keeps itself."""
         if key_of(node := term.node) != _ROUND:
             return False
         is_own = isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and key_of(node.value) == "self")
         return not (is_own and any(each.node is None for each in self._values_given(term)))
 
-    def _values_given(self, term: Term) -> list[Term]:
+    def _values_given(self, term: Expression) -> list[Expression]:
         match term.node:
             case ast.Name(id=name):
                 return next(filter(None, (self._given.get((scope, name)) for scope in term.scopes)), [])
@@ -122,7 +122,7 @@ class Program:
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
                 return self._returned.get(name, [])
             case ast.IfExp(body=yes, orelse=no):
-                return [Term(yes, term.scopes), Term(no, term.scopes)]
+                return [Expression(yes, term.scopes), Expression(no, term.scopes)]
         return []
 
     def _note_definitions(self, node: ast.AST, scopes: Scopes) -> None:
@@ -133,7 +133,7 @@ class Program:
                 methods = (each for each in body if isinstance(each, ast.FunctionDef))
                 self._functions[name] += (each for each in methods if each.name == "__init__")
             case ast.Return(value=value), ast.FunctionDef(name=name) if value:
-                self._returned[name].append(Term(value, scopes))
+                self._returned[name].append(Expression(value, scopes))
             case ast.Global(names=names), scope:
                 self._globals.update((scope, name) for name in names)
 
@@ -141,19 +141,19 @@ class Program:
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
-                    self._assign(target, scopes, Term(value, scopes))
+                    self._assign(target, scopes, Expression(value, scopes))
             case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target=target, value=value) if value:
-                self._assign(target, scopes, Term(value, scopes))
+                self._assign(target, scopes, Expression(value, scopes))
             case ast.AugAssign(target=target) | ast.For(target=target):
-                self._assign(target, scopes, Term(None, scopes))
+                self._assign(target, scopes, Expression(None, scopes))
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=arguments, keywords=keywords):
                 for function in self._functions.get(name, ()):
                     names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
                     passed = dict(zip(names, arguments, strict=False)) | {each.arg: each.value for each in keywords}
                     for parameter, argument in passed.items():
-                        self._given[function, str(parameter)].append(Term(argument, scopes))
+                        self._given[function, str(parameter)].append(Expression(argument, scopes))
 
-    def _assign(self, target: ast.expr, scopes: Scopes, value: Term) -> None:
+    def _assign(self, target: ast.expr, scopes: Scopes, value: Expression) -> None:
         match target:
             case ast.Name(id=name):
                 self._given[scopes[-1 if (scopes[0], name) in self._globals else 0], name].append(value)
@@ -162,7 +162,7 @@ class Program:
             case ast.Tuple(elts=parts):
                 for node, its_scopes in self._values_given(value) if isinstance(value.node, ast.Call) else [value]:
                     for part, item in zip(parts, node.elts if isinstance(node, ast.Tuple) else (), strict=False):
-                        self._assign(part, scopes, Term(item, its_scopes))
+                        self._assign(part, scopes, Expression(item, its_scopes))
 
 
 def key_of(node: ast.expr | None) -> str:

@@ -51,7 +51,7 @@ class Task(FLModel):
         self.name, self.is_training = name, is_training
 
 
-class Session:
+class TrainerSession:
     """One trainer's use of the Client API."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ LOCAL_MODEL = "local_model.safetensors"
 _STORE = "tensor_stream_local"
 
 
-class SiteModel:
+class ModelAtSite:
     """The server sends its description only to a site whose `digest` is another."""
 
     def __init__(self, settings: SiteSettings, fl_ctx: FLContext) -> None:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .program import UNKNOWN, Program, Term, key_of
+from .program import UNKNOWN, Expression, Program, key_of
 
 # A comment on the line of a condition, or of a filter's count, by which its author says that nothing depends on it.
 HARMLESS = "# resume: ok"
@@ -38,7 +38,7 @@ _PURE = (
 )
 
 
-class Skipped(NamedTuple):
+class SkippedCode(NamedTuple):
     file: str
     line: int
     round: int  # the last in which it runs
@@ -51,13 +51,13 @@ class _Condition(NamedTuple):
     lines: range
 
 
-def skipped_setup(sources: Mapping[str, str], start_round: int, first_round: int) -> Skipped | None:
+def skipped_setup(sources: Mapping[str, str], start_round: int, first_round: int) -> SkippedCode | None:
     """Returns the first such code that a trainer misses by starting at `first_round`. `sources` are files, by name."""
     program = Program(sources, start_round)
     tried = [*range(start_round, first_round)[:_ROUNDS_TRIED], *range(first_round, first_round + _ROUNDS_TRIED)]
     for file, node, scopes in program.nodes:
         for condition in _conditions(node):
-            if not program.follows_the_round(test := Term(condition.test, scopes)):
+            if not program.follows_the_round(test := Expression(condition.test, scopes)):
                 continue
             if HARMLESS in "".join(sources[file].split("\n")[condition.lines[0] - 1 : condition.lines[-1]]):
                 continue
@@ -69,7 +69,7 @@ def skipped_setup(sources: Mapping[str, str], start_round: int, first_round: int
                 # Two branches that each have several rounds are the phases of a schedule.
                 is_skipped = rounds and rounds[-1] < first_round and (len(rounds) == 1 or not other)
                 if is_skipped and not _is_harmless(branch, _may_set(branch, other, scopes[-1])):
-                    return Skipped(file, condition.lines[0], rounds[-1])
+                    return SkippedCode(file, condition.lines[0], rounds[-1])
     return None
 
 

@@ -28,7 +28,7 @@ from ..link.meter import Meter
 from ..link.threads import Pool
 from ..link.window import MOST_BYTES, Window
 from .cache_lookup import LocalModel
-from .destinations import Destinations, Recipient
+from .destinations import Destinations, TaskUse
 from .download import Download, Received
 from .prefetch import Prefetch
 from .result_pass import Settings
@@ -108,7 +108,7 @@ class ClientTask:
             client, training = self._client, self._ticket.training
             prefetch, client.prefetch = client.prefetch, None
             ahead = prefetch.finish() if prefetch else {}
-            recipient = Recipient(external, training, sum(blob.extent.nbytes for blob in ahead.values()))
+            recipient = TaskUse(external, training, sum(blob.extent.nbytes for blob in ahead.values()))
             keeps_bases = self._make_room(manifest.distinct_bytes) and options.codec != RAW
             places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
             download = Download(manifest, training, self._copies, places, workers(options.threads), ahead, keeps_bases)

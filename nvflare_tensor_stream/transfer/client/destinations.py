@@ -21,7 +21,7 @@ from ...wire.manifest import Manifest
 Place = Memory | Extent
 
 
-class Recipient(NamedTuple):
+class TaskUse(NamedTuple):
     external: bool  # the task is for a trainer in a process of its own
     training: bool
     present_bytes: int  # of the task's tensors, which came ahead and need no more room
@@ -35,7 +35,7 @@ class Destinations:
     """
 
     def __init__(
-        self, manifest: Manifest, folder: Folder, buffers: Buffers, pages: WarmPages, recipient: Recipient
+        self, manifest: Manifest, folder: Folder, buffers: Buffers, pages: WarmPages, recipient: TaskUse
     ) -> None:
         specs, ties = manifest.specs, manifest.ties
         in_files = set(manifest.distinct)

@@ -18,7 +18,7 @@ from ...scratch.cache import Cache
 from ...scratch.copies import Copies
 from ...scratch.folder import keeping_files_open
 from ...scratch.snapshots import may_be_viewed
-from ...system.workers import Job, Workers
+from ...system.workers import PoolJob, Workers
 from ...tensors.facts import first_bytes, inspect
 from ...tensors.spec import Spec
 from ...wire.calls import WANT_BYTES, Chunk, Pull
@@ -87,7 +87,7 @@ class Download:
         self._asked_again: set[int] = set()
         self._received: dict[int, Received] = {}
         self._kept: dict[str, Blob] = {}
-        self._writes: list[tuple[str, Blob, Job[None]]] = []  # of copies that the index does not have yet
+        self._writes: list[tuple[str, Blob, PoolJob[None]]] = []  # of copies that the index does not have yet
         self._lookup: CacheLookup | None = None
         self._cached: dict[int, bytes] = {}  # the digests of the tensors that the cache has filled
 
@@ -180,7 +180,7 @@ class Download:
         if spec.nbytes >= MIN_HELD_BYTES and (entry.keep or self._keeps_bases or lasting or not self._training):
             self._kept[spec.name] = blob or self._store(index, checksum)
             if blob and blob is came_ahead:
-                self._writes.append((spec.name, blob, Job(lambda: None, 0)))
+                self._writes.append((spec.name, blob, PoolJob(lambda: None, 0)))
         if self._lookup and lasting and _may_last(entry):
             self._lookup.keep(index, spec, data)
         start, copy = first_bytes(data, spec.form), self._kept.get(spec.name)
@@ -223,7 +223,7 @@ class Download:
     def _store(self, index: int, digest: bytes) -> Blob:
         spec, place = self._manifest.specs[index], self._places.current(index)
         if isinstance(place, Extent) and self._places.is_copy(index):
-            extent, job = place, Job(lambda: None, 0)
+            extent, job = place, PoolJob(lambda: None, 0)
         else:
             extent = self._room_for(spec)
             job = self._workers.submit(lambda: extent.write(0, place.read(0, spec.nbytes)), spec.nbytes)

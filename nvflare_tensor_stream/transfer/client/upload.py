@@ -46,7 +46,7 @@ class Outgoing(NamedTuple):
     metrics: dict[str, float] | None = None
 
 
-class _Sent(NamedTuple):
+class _Uploaded(NamedTuple):
     plan: Plan
     checksum: bytes
     loss: Loss
@@ -66,7 +66,7 @@ class Upload:
         sizes = len(result.tensors), manifest.distinct_bytes, manifest.raw_bytes
         self._outline = _outline_of(result) if ticket.outlined and result.kind else b""
         self._opening: Opening | None = Opening(manifest.tag, *sizes, len(self._outline))
-        self._sent: dict[int, _Sent] = {}
+        self._sent: dict[int, _Uploaded] = {}
         self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
         self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
         self._digests: dict[int, bytes] = {}
@@ -172,7 +172,7 @@ class Upload:
             if (again := current.plan_again()) is None:
                 break
             current = start_pass(again, self._settings)
-        self._sent[index] = _Sent(current.entry.plan, current.checksum(), current.loss)
+        self._sent[index] = _Uploaded(current.entry.plan, current.checksum(), current.loss)
         if given and current.tensor.damaged_base:
             log.warning("the stored copy of %r is damaged, so the result is sent without it", given.spec.key)
             self._copies.trained.pop(given.spec.name, None)

@@ -18,7 +18,7 @@ _STILL_WAITS = 8
 
 
 @dataclass
-class _Answer:
+class _AwaitedReply:
     """Each call has an event of its own, so that a reply wakes only the threads that wait for it."""
 
     call: Call
@@ -35,7 +35,7 @@ class Host:
     def __init__(self, run: Callable[[Call], Reply], timeout: float) -> None:
         self._run: Callable[[Call], Reply] | None = run
         self._patience = min(_LONGEST_WAIT_SECONDS, timeout / 16)
-        self._slots: dict[int, _Answer] = {}
+        self._slots: dict[int, _AwaitedReply] = {}
         self._next = 0
         self._pulse = Pulse()
         self._oldest = 0
@@ -58,7 +58,7 @@ class Host:
             self._fail(TaskOver("the server no longer waits for this task"))
             self._run, self._slots = None, {}
 
-    def _admit(self, request: Request, call: Call) -> _Answer:
+    def _admit(self, request: Request, call: Call) -> _AwaitedReply:
         if not 0 <= request.oldest <= min(request.number, self._next) or request.number - request.oldest >= MAX_WINDOW:
             raise PeerError("a call's number is outside the window")
         while self._oldest < request.oldest:
@@ -70,7 +70,7 @@ class Host:
             return slot
         if isinstance(call, Poll):
             raise PeerError("a reply was asked for, but its call never came")
-        slot = self._slots[request.number] = _Answer(call)
+        slot = self._slots[request.number] = _AwaitedReply(call)
         self._arrived.notify()
         if not self._has_thread:
             self._has_thread = True

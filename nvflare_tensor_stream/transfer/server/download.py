@@ -23,7 +23,7 @@ from ..link.meter import Meter
 from ..sending import Attempt, Sender, check_room
 from . import step_log
 from .feed import Stream
-from .replicas import Answer, Key, Recipient, Replicas
+from .replicas import Delivery, Key, Recipient, Replicas
 from .sources import Assignment, Source, TaskData, sources_of
 
 # A site asks for a tensor a second time if its own copy turns out to be damaged.
@@ -63,7 +63,7 @@ class ServedDownload:
         self._sender = Sender(meter, self._workers)
         self._wanted: Counter[int] = Counter()
         self._firsts: dict[Hashable, int] = {}  # by the digest of what the site gets
-        self._twins: dict[Hashable, Answer] = {}  # by the digest of G, where the site gets something else
+        self._twins: dict[Hashable, Delivery] = {}  # by the digest of G, where the site gets something else
         self._steps: list[step_log.Step] = []  # held so that other sites find them already encoded
         self._losses: dict[int, Loss] = {}
         self._reasons: dict[int, Reason] = {}
@@ -180,7 +180,7 @@ class ServedDownload:
         """On the sending thread, in the stream's order."""
         (key, tensor, to), form = self._request(index, source, holds), source.form
         if small := form.nbytes < MIN_HELD_BYTES:
-            answer = Answer(SMALL, tensor.facts.digest, whole=source.data)
+            answer = Delivery(SMALL, tensor.facts.digest, whole=source.data)
         else:
             answer = self._answer(key, source, tensor, to, again)
         self.sent[index] = Sent(key, source, answer.digest, tensor.quantisable)
@@ -205,7 +205,7 @@ class ServedDownload:
             entry = entry._replace(preamble=preamble, earlier=tuple(earlier))
         yield Attempt(entry, step_log.frames_of(answer.steps), lambda: answer.digest)
 
-    def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Answer:
+    def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Delivery:
         """A tensor that has no replica and equals an earlier one follows that one's.
 
         So tied weights stay equal at the sites, and cross once, even when an aggregator has parted them.
@@ -214,7 +214,7 @@ class ServedDownload:
         if same in self._twins and key not in self._replicas and not again:
             twin = self._twins[same]
             plan = Plan(Method.HELD, base=twin.digest) if twin.digest in tensor.holds else Plan(Method.COPY)
-            return Answer(plan, twin.digest, twin.terms)
+            return Delivery(plan, twin.digest, twin.terms)
         answer = self._replicas.answer(key, source, tensor, to)
         if answer.digest != tensor.facts.digest and not again:
             self._twins.setdefault(same, answer._replace(whole=None))

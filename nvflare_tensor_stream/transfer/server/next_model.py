@@ -92,12 +92,12 @@ class NextModel:
         source = download.next_source(index, data)
         if self.is_sent and spec.nbytes >= MIN_HELD_BYTES:
             with contextlib.ExitStack() as offers:
-                self._offer(_Tensor(download, index, source, self.feed, offers), batches, results, is_new)
+                self._offer(_TensorOffers(download, index, source, self.feed, offers), batches, results, is_new)
         _take_all(batches)
         self.digests[WEIGHTS_PREFIX + key] = source.facts.digest
         return source
 
-    def _offer(self, tensor: _Tensor, batches: Batches, results: Sequence[Plan], is_new: bool) -> None:
+    def _offer(self, tensor: _TensorOffers, batches: Batches, results: Sequence[Plan], is_new: bool) -> None:
         download, index, source = tensor.download, tensor.index, tensor.source
         key, form, made = download.key_of(index), source.form, None
 
@@ -140,7 +140,7 @@ class NextModel:
             self._firsts[source.facts.digest, form] = offer
 
 
-class _Tensor:
+class _TensorOffers:
     """Puts one tensor's offers in the feed. Each is settled when the next is made, or when `stack` closes."""
 
     def __init__(

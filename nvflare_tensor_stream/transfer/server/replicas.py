@@ -52,7 +52,7 @@ class Recipient(NamedTuple):
     space: Space  # for the frames that last only as long as the downloads that are sent them
 
 
-class Answer(NamedTuple):
+class Delivery(NamedTuple):
     """What one site is sent of one tensor."""
 
     plan: Plan
@@ -113,7 +113,7 @@ class Replicas:
             finally:
                 lock.release()
 
-    def answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> Answer:
+    def answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> Delivery:
         with self._lock(key):
             replica = self._advance(key, source, tensor, to)
             plan = plan_download(replica, tensor)
@@ -297,22 +297,24 @@ class Replicas:
     def _place(self, old: _Replica | None, nbytes: int) -> Extent:
         return old.extent if old and isinstance(old.extent, Extent) and not old.readers else self._space.take(nbytes)
 
-    def _carry_out(self, plan: Plan, replica: _Replica | None, source: Source, tensor: Wanted, space: Space) -> Answer:
+    def _carry_out(
+        self, plan: Plan, replica: _Replica | None, source: Source, tensor: Wanted, space: Space
+    ) -> Delivery:
         digest = tensor.facts.digest
         if plan.method != Method.FRAMES:
-            return Answer(plan, plan.base or digest)
+            return Delivery(plan, plan.base or digest)
         if replica and tensor.training and plan.base:
             steps = step_log.since(replica.steps, plan.base)
             plan = steps[-1].plan._replace(base=plan.base)
             plan = plan._replace(reason=Reason.CATCH_UP) if len(steps) > 1 else plan
-            return Answer(plan, replica.digest, steps=steps, loss=steps[-1].loss)
+            return Delivery(plan, replica.digest, steps=steps, loss=steps[-1].loss)
         if replica and _reads(plan, replica, tensor) and not plan.base:
             replica.readers = replica.readers or weakref.WeakSet()
             replica.readers.add(reader := _Reader(replica.extent))
-            return Answer(plan, replica.digest, whole=reader, loss=replica.loss)
+            return Delivery(plan, replica.digest, whole=reader, loss=replica.loss)
         if plan.base or (plan.codec != RAW and tensor.has_room):
-            return Answer(plan, digest, steps=[self._shared_step(plan, source, replica, space)])
-        return Answer(plan, digest, whole=source.data)
+            return Delivery(plan, digest, steps=[self._shared_step(plan, source, replica, space)])
+        return Delivery(plan, digest, whole=source.data)
 
     def _shared_step(self, plan: Plan, source: Source, replica: _Replica | None, space: Space) -> Step:
         """Encodes G exactly, once for all the downloads that are open."""

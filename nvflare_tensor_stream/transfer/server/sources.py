@@ -45,7 +45,7 @@ class TaskData:
     shared_turn: Callable[[], bool] = bool  # whether another site's filters have run since this one's began
 
 
-class _Note:
+class _Known:
     __slots__ = ("content", "detail", "facts", "lock")
 
     def __init__(self) -> None:
@@ -60,17 +60,19 @@ class Source:
 
     __slots__ = ("_detail", "_note", "_workers", "data", "form")
 
-    def __init__(self, data: Readable, form: Form, detail: Detail, workers: Workers, note: _Note | None = None) -> None:
+    def __init__(
+        self, data: Readable, form: Form, detail: Detail, workers: Workers, note: _Known | None = None
+    ) -> None:
         self.data = data
         self.form = form
         self._detail = detail
         self._workers = workers
-        self._note = note or _Note()
+        self._note = note or _Known()
 
     @classmethod
     def of_snapshot(cls, snapshot: Snapshot, form: Form, detail: Detail, workers: Workers) -> Source:
         """Its range is always noted, since the fold needs it."""
-        note = snapshot.file.notes.setdefault((snapshot.start, form), _Note())
+        note = snapshot.file.notes.setdefault((snapshot.start, form), _Known())
         return cls(snapshot, form, max(detail, Detail.RANGE), workers, note)
 
     def note_place(self, snapshot: Snapshot) -> None:
@@ -117,9 +119,9 @@ def digests_of(tensors: Sequence[TensorBytes], threads: int | None) -> dict[Any,
     return {tensor.memory(): source.facts.digest for tensor, source in zip(tensors, sources, strict=True)}
 
 
-def _shared_note(tensor: TensorBytes, notes: dict[Any, Any] | None) -> _Note | None:
+def _shared_note(tensor: TensorBytes, notes: dict[Any, Any] | None) -> _Known | None:
     """The reference is weak so that it pins no model, and shows that the id has not passed to another tensor."""
     if notes is None or tensor.spec.kind == SCALAR:
         return None
-    owner, note = notes.setdefault(id(tensor.tensor), (weakref.ref(tensor.tensor), _Note()))
+    owner, note = notes.setdefault(id(tensor.tensor), (weakref.ref(tensor.tensor), _Known()))
     return note if owner() is tensor.tensor else None

@@ -51,7 +51,7 @@ _NOT_LOADED = (
 
 
 @dataclass
-class _Task:
+class _HandedTask:
     obstacle: str | None  # why it goes by NVFlare's own transfer
     transfers: ClientTask
     seconds: float = 0.0
@@ -66,7 +66,7 @@ class JobSide:
         self._client = client
         self._report = report
         self._obstacles: dict[str, str | None] = {}  # of each trainer that has introduced itself, by its address
-        self._task: _Task | None = None
+        self._task: _HandedTask | None = None
         self._warned: set[str] = set()
         self._needs_package = False
         modes = set(map(_mode, running.handlers(fl_ctx))).intersection(_APART)
@@ -81,11 +81,11 @@ class JobSide:
         self._needs_package |= needs_package
         executor, self._task = running.executor(fl_ctx), None
         if _mode(executor) == ExecutionMode.ATTACH:
-            self._task = _Task("it was started outside the job, in attach mode", transfers)
+            self._task = _HandedTask("it was started outside the job, in attach mode", transfers)
             if self._on:
                 _to_arrays(fl_ctx.get_prop(FLContextKey.TASK_DATA), self._task.converted, fl_ctx)
         elif _mode(executor) == ExecutionMode.EXTERNAL_PROCESS:
-            self._task = task = _Task("this release of NVFlare lacks a name that is needed", transfers)
+            self._task = task = _HandedTask("this release of NVFlare lacks a name that is needed", transfers)
             if self._on:
                 handover.surround_next_task(executor, partial(self._run, task), partial(_add_seconds, task))
 
@@ -127,7 +127,7 @@ class JobSide:
         }
         return bytearray(encode(site))
 
-    def _run(self, task: _Task, call: handover.TrainerCall, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
+    def _run(self, task: _HandedTask, call: handover.TrainerCall, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
         address, pid, run = call
         task.obstacle, start, failing = self._obstacles.get(address, _NOT_LOADED), time.monotonic(), "could not receive"
         try:
@@ -219,5 +219,5 @@ def _mode(executor: Any) -> str | None:
     return executor.execution_mode if isinstance(executor, ClientAPIExecutor) else None
 
 
-def _add_seconds(task: _Task, seconds: float) -> None:
+def _add_seconds(task: _HandedTask, seconds: float) -> None:
     task.seconds += seconds

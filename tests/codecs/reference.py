@@ -1,11 +1,11 @@
-"""What the loops of `kernels.py` and `products.py` compute, in plain NumPy. Tests hold each pair bit-equal."""
+"""What the loops of `codecs/compact/` compute, in plain NumPy. Tests hold each pair bit-equal."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from ..base import Bytes, Values
-from .kernels import ESCAPE, HASH_SHIFT, KEPT_BITS, SKIP, SKIPPED, SPREAD, WIDTH
+from nvflare_tensor_stream.codecs.base import Bytes, Values
+from nvflare_tensor_stream.codecs.compact.kernels import ESCAPE, HASH_SHIFT, KEPT_BITS, SKIP, SKIPPED, SPREAD, WIDTH
 
 
 def keys(values: Values) -> Values:
