@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from nvflare_tensor_stream.mx.formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
 
 
 def element_values(spec: Format) -> np.ndarray:
