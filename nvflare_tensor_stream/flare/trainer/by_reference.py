@@ -1,7 +1,7 @@
 """Lets the other ranks on a machine map a task's files, where NVFlare's `patch` would pickle the model to each.
 
-Its integrations, and many scripts, pass the task on with `torch.distributed.broadcast_object_list`. Within that call
-alone, a large tensor of the current task is pickled as its place in the working folder.
+NVFlare's integrations, and many scripts, pass the task on with `torch.distributed.broadcast_object_list`. Within that
+call alone, a large tensor of the current task is pickled as its place in the working folder.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from functools import partial, wraps
 from typing import Any
 
 _LEAST_BYTES = 1 << 20
-_references = 0  # how many tensors this process has pickled or unpickled so
+_references = 0  # how many tensors this process has pickled or unpickled by reference
 
 
 def install(dist: Any, task: Callable[[], Mapping[str, Any]]) -> None:
-    """Wraps the function in `dist`, if torchrun has all ranks on this machine. `task` returns the current params."""
+    """Wraps `dist.broadcast_object_list`, if all ranks are on this machine. `task` returns the current params."""
     size = os.environ.get("WORLD_SIZE", "1")
     if size == "1" or size != os.environ.get("LOCAL_WORLD_SIZE") or not dist.is_available():
         return
@@ -38,6 +38,7 @@ def install(dist: Any, task: Callable[[], Mapping[str, Any]]) -> None:
 
 
 def _mark(params: Mapping[str, Any]) -> list[Any]:
+    """Makes each large tensor that is a view of a file pickle as a reference, and returns those tensors."""
     from ...models.scattering import listed
     from ...tensors.spec import is_torch
 

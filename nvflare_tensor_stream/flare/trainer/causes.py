@@ -18,8 +18,8 @@ from ...errors import ConfigError, PayloadError, RankError, TensorStreamError
 from ...system.tracebacks import TRACEBACK, TracebackReader
 
 _PREFIX = re.compile(r"^\[identity=[^\]]*\]: ")
-_RANK = re.compile(r"(?:\[rank(\d+)\]: ?)?(.*)", re.DOTALL)  # torch puts it before each line of a rank's traceback
-_RANK_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")  # torchrun's, for the first to end
+_RANK = re.compile(r"(?:\[rank(\d+)\]: ?)?(.*)", re.DOTALL)  # torch's prefix on each line of a rank's traceback
+_RANK_EXIT = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)")  # torchrun's line on the first rank to end
 _RUNNERS = ("ClientAPIExecutor", "ClientRunner", "TaskScriptRunner")
 _EXIT = re.compile(r"trainer process group exited \(rc=-?\d+\)")
 _TYPE = re.compile(r"(?:[\w<>]+\.)*(\w+)(?=:|$)", re.ASCII)
@@ -27,12 +27,12 @@ _IN_OUR_WORDS = tuple(f"{kind.__module__}.{kind.__name__}" for kind in (ConfigEr
 
 
 class Cause(NamedTuple):
-    """Why a task failed."""
+    """The reason why a task failed."""
 
     kind: str  # the error's type
     text: str
-    is_safe: bool  # the text is in our own words, and quotes nothing that the trainer or a filter made
-    rank: str | None = None  # of a trainer with several processes
+    is_safe: bool  # whether the text is in our own words, and quotes nothing that the trainer or a filter made
+    rank: str | None = None  # the rank that failed, if the trainer has several processes
 
     @classmethod
     def of(cls, error: Exception) -> Cause:
@@ -46,7 +46,7 @@ class Cause(NamedTuple):
         return self.is_safe and self.kind == ConfigError.__name__
 
     def told(self, *, send_text: bool) -> str:
-        """Returns what may leave the site. `send_text` is the site's setting `send_error_text`."""
+        """Returns the text that may leave the site. `send_text` is the site's setting `send_error_text`."""
         text = self.text if (send_text or self.is_safe) and not is_secure() else f"{self.kind}; see its log"
         return text if self.rank is None or self.kind == RankError.__name__ else f"on rank {self.rank}, {text}"
 
@@ -57,13 +57,13 @@ class TrainerErrors(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._exception: Cause | None = None
-        self._error: Cause | None = None  # one without a traceback
+        self._error: Cause | None = None  # the first line of the first error that was logged
         self._output: dict[str | None, TracebackReader] = defaultdict(TracebackReader)  # by rank
-        self._of_ranks: dict[str, Cause] = {}  # in the order in which they failed
+        self._of_ranks: dict[str, Cause] = {}  # each rank's cause, in the order in which the ranks failed
         logging.getLogger("nvflare").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.endswith("ExternalProcessBackend"):  # it logs a trainer's output a line at a time
+        if record.name.endswith("ExternalProcessBackend"):  # this logger has a trainer's output, line by line
             self._read(_PREFIX.sub("", record.getMessage()))
         elif record.levelno >= logging.ERROR and record.name.endswith(_RUNNERS):
             message = _PREFIX.sub("", self.format(record))
@@ -75,13 +75,13 @@ class TrainerErrors(logging.Handler):
 
     def _read(self, output: str) -> None:
         rank, line = _RANK.findall(output)[0]
-        if (traceback := self._output[rank].read(line)) and "ChildFailedError" not in line:  # that is torchrun's
+        if (traceback := self._output[rank].read(line)) and "ChildFailedError" not in line:  # skips torchrun's own
             if rank:
                 self._of_ranks.setdefault(rank, _cause_in(traceback)._replace(rank=rank))
             else:
                 self._exception = _cause_in(traceback)
         elif (ended := _RANK_EXIT.search(line)) and ended[2] not in self._of_ranks and not self._exception:
-            # It left no traceback, and the others' errors are only what followed from its end.
+            # This rank left no traceback, and the other ranks' errors only followed from its end.
             cause = Cause("an error", f"the process ended (rc={ended[1]})", True, ended[2])
             self._of_ranks = {ended[2]: cause}
 
@@ -97,7 +97,7 @@ class TrainerErrors(logging.Handler):
 
 
 def _cause_being_handled() -> Cause | None:
-    """Describes the exception that this thread is handling. NVFlare logs one of its own process from such a handler."""
+    """Describes the exception that this thread is handling. NVFlare logs an in-process error while handling it."""
     if (error := sys.exc_info()[1]) is None:
         return None
     kind = type(error).__name__
@@ -105,7 +105,7 @@ def _cause_being_handled() -> Cause | None:
 
 
 def _cause_in(traceback: str) -> Cause:
-    """Reads the first traceback in a text.
+    """Returns the cause that the first traceback in a text gives.
 
     A trainer's other output may be mixed with it. So a word counts as the type only if it is named as exceptions are,
     or the traceback shows the statement that raises it.

@@ -1,4 +1,4 @@
-"""Holds a trainer's model to the job's. This runs beside the trainer, and imports nothing heavy by itself.
+"""Checks a trainer's model against the job's. This runs beside the trainer, and imports nothing heavy by itself.
 
 It stands between the trainer and NVFlare's `receive` and `send`. It is told which model the trainer has by
 `client.receive`, by NVFlare's integrations, or by the `load_state_dict` call with which a plain script loads its task.
@@ -42,17 +42,19 @@ _UNKNOWN = "its script loads the task without client.receive, NVFlare's patch or
 
 
 class TrainerFit:
+    """Follows one trainer's tasks and results, and the models that it loads them into. `FIT` is the one instance."""
+
     def __init__(self) -> None:
         self.is_local: Callable[[str], bool] = lambda _: False
         self.briefing: Briefing | None = None  # None in a job that does not stream
-        self._local: tuple[str, ...] = ()  # the script's own patterns
-        self._tied: tuple[str, ...] = ()  # the other names that its model has for local tensors
+        self._local: tuple[str, ...] = ()  # the script's own patterns of local tensors
+        self._tied: tuple[str, ...] = ()  # the other names that the trainer's model has for local tensors
         self._task: FLModel | None = None
-        self._watches: list[ModelWatch] = []  # of the models that the current task was loaded into
+        self._watches: list[ModelWatch] = []  # one for each model that the current task was loaded into
         self._compared: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         self._renaming = _SAME
-        self._ties: dict[str, str] = {}  # each tied name that the server lacks, and one that it has of that tensor
-        self._settled_names: set[Any] = set()  # the server's, for which those were worked out
+        self._ties: dict[str, str] = {}  # maps each tied name that the server lacks to its name for that tensor
+        self._settled_names: set[Any] = set()  # the server's names when the renaming and ties were worked out
 
     @property
     def description(self) -> Description | None:
@@ -71,13 +73,13 @@ class TrainerFit:
         return task
 
     def adopt(self, task: FLModel, briefing: Briefing | None) -> None:
-        """Takes on another rank the task that rank 0 has received."""
+        """Makes the task that rank 0 has received the current task of another rank."""
         self._task, self._watches = task, []
         if briefing:
             self._brief(briefing)
 
     def end_task(self) -> None:
-        """Checks on another rank what `returned` checks on rank 0."""
+        """Ends the task on a rank other than 0, with the check of the base model that `returned` makes on rank 0."""
         watches, self._task, self._watches = self._watches, None, []
         for watch in watches:
             watch.check_base()
@@ -135,7 +137,7 @@ class TrainerFit:
 
     @contextlib.contextmanager
     def ignoring_loads(self) -> Iterator[None]:
-        """Surrounds the building of a model, which the script may still change before it trains."""
+        """Ignores `load_state_dict` calls while a model is built, since the script may change it before training."""
         task, self._task = self._task, None
         try:
             yield
@@ -143,7 +145,7 @@ class TrainerFit:
             self._task = task
 
     def note_loading(self, module: Any, state: Any) -> None:
-        """Meets a module if it is the task that a script is loading into it."""
+        """Calls `meet` for a module if the state that a script is loading into it is the current task."""
         if not (self.description and (names := self.task_params().keys()) and isinstance(state, Mapping)):
             return
         if any(_holds(each.binding.model, module) for each in self._watches):

@@ -46,7 +46,7 @@ def _hook_torch(torch: Any) -> None:
 
 def _hook_hugging_face(api: Any) -> None:
     def load(model: Any, params: Mapping[str, Any], is_adapter: bool, stock: Callable[[Any], Any]) -> Any:
-        """Runs on every rank. NVFlare would refuse the tensors that go with an adapter and are not PEFT's."""
+        """Loads a task, on every rank. NVFlare would refuse the tensors that go with an adapter but are not PEFT's."""
         from ...models.binding import AdaptedModel
 
         fit.FIT.meet(model)
@@ -74,7 +74,7 @@ def _allow_replication(trainer: Any) -> None:
 
 def _hook_lightning(api: Any) -> None:
     def fitted(module: Any, task: FLModel) -> FLModel:
-        """Runs on every rank, as a sharded model's `state_dict()` needs."""
+        """Returns the task under the module's names. It runs on every rank, as a sharded `state_dict()` needs."""
         fit.FIT.meet(module)
         return fit.FIT.renamed(task, module.state_dict)
 

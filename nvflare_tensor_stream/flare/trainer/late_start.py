@@ -1,4 +1,4 @@
-"""Refuses to let a site start in the middle of a run if it would then train otherwise than one that began with it."""
+"""Refuses to let a site start in the middle of a run if it would train differently from one that began the run."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _GROWS = ("append", "extend", "insert", "step")
 
 
 class Missed(NamedTuple):
-    """What a trainer has to catch up on with its first task."""
+    """The part of a run that a trainer has to catch up on with its first task."""
 
-    rounds: int = 0  # those that its site trained in the run's earlier jobs
+    rounds: int = 0  # how many rounds its site trained in the run's earlier jobs
     has_schedule: bool = False  # the script uses a framework whose schedule this package moves on
 
 
 def check_site(past: Past, round: int, fl_ctx: FLContext) -> Missed:
-    """Raises `ConfigError` unless this site's code and filters can start at `round`."""
+    """Returns what the trainer has missed. Raises `ConfigError` if its code or filters cannot start at `round`."""
     sources = dict(_sources(fl_ctx)) if round > past.start_round else {}
     if found := skipped_setup(sources, past.start_round, round):
         raise ConfigError(
@@ -51,7 +51,7 @@ def check_site(past: Past, round: int, fl_ctx: FLContext) -> Missed:
 def check_filters(task_name: str, fl_ctx: FLContext) -> None:
     """Raises `ConfigError` for a filter that adds something up from task to task, such as the privacy it has spent."""
     for each in (each for results in (False, True) for each in streaming.filters(fl_ctx, task_name, results=results)):
-        # Of NVFlare's own filters, only this one keeps anything from round to round.
+        # Of NVFlare's own filters, only SVTPrivacy keeps anything from round to round.
         own = (total for kind in type(each).__mro__ if not is_stock(kind) for total in _totals(kind))
         is_svt = is_one_of(each, ["SVTPrivacy"])
         if total := "its privacy budget" if is_svt else next(own, None):
@@ -73,7 +73,7 @@ def _sources(fl_ctx: FLContext) -> Iterator[tuple[str, str]]:
             try:
                 with tokenize.open(path) as file:
                     yield name, file.read()
-            except (SyntaxError, UnicodeError):  # no trainer can have imported it
+            except (SyntaxError, UnicodeError):  # no trainer can have imported such a file
                 continue
 
 
@@ -82,7 +82,7 @@ def _totals(kind: type) -> Iterator[str]:
     try:
         source = textwrap.dedent(inspect.getsource(kind))
         tree = ast.parse(source)
-    except (OSError, TypeError, SyntaxError):  # it is built in, or compiled
+    except (OSError, TypeError, SyntaxError):  # the class is built in, or compiled
         return
     methods = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) and each.name != "__init__")
     for node in (node for method in methods for node in ast.walk(method)):

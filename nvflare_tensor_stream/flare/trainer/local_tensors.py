@@ -30,18 +30,18 @@ _NOT_SEEN = "its trainer does not use the Client API, or did not load this packa
 
 
 class Briefing(msgspec.Struct, frozen=True):
-    """What the job process tells its trainer with each task."""
+    """The message that the job process gives its trainer with each task."""
 
     description: Description
-    lost: str | None = None  # the error for a script with local tensors, if those of earlier jobs are not here
+    lost: str | None = None  # the error for a script with local tensors, if earlier jobs' local tensors are gone
 
 
 class Remarks(msgspec.Struct, frozen=True):
-    """What the trainer tells its job process with each result."""
+    """The message that the trainer gives its job process with each result."""
 
     unchecked: str | None = _NOT_SEEN
-    local: tuple[str, ...] = ()  # the script's own patterns
-    withheld: tuple[str, ...] = ()  # tensors that it has trained, and left out of this result
+    local: tuple[str, ...] = ()  # the script's own patterns of local tensors, and the names tied to those tensors
+    withheld: tuple[str, ...] = ()  # tensors that the script has trained, and left out of this result
 
 
 def local_matcher(description: Description, patterns: Sequence[str] = ()) -> Callable[[str], bool]:
@@ -51,8 +51,9 @@ def local_matcher(description: Description, patterns: Sequence[str] = ()) -> Cal
 
 
 class LocalTensors:
-    """One task at a site. `store` has the local tensors of the last rounds, and `whole` gets the site's whole model.
+    """Puts a site's local tensors into one task, and takes them out of its result.
 
+    `store` is the folder with the local tensors of the last rounds, and `whole` is the file for the site's whole model.
     `has_trained` says that the site trained in the run's earlier jobs.
     """
 
@@ -68,9 +69,9 @@ class LocalTensors:
             )
             if description.local:
                 raise ConfigError(self._lost)
-        self._names: Collection[str] = ()  # of the server's model
+        self._names: Collection[str] = ()  # the names in the server's model
         self._given: dict[str, Any] = {}  # the task's tensors, if the result may have local ones
-        self._before: dict[str, Any] = {}  # the fingerprints of those that the server would not average
+        self._before: dict[str, Any] = {}  # fingerprints of the tensors that the server would not average
 
     def give(self, task: Shareable, *, for_client_api: bool) -> None:
         """Puts the site's own values into a task, and for a script the description too."""
@@ -92,7 +93,7 @@ class LocalTensors:
                 self._before = {it: Fingerprint(params[it], whole=True) for it in excluded if is_tensor(params[it])}
 
     def take(self, result: Shareable, *, is_training: bool) -> Findings | None:
-        """Takes the local tensors out of a result. After training it keeps them, and returns its findings."""
+        """Takes the local tensors out of a result. After training it saves them, and returns the site's findings."""
         if not (dxo := _dxo(result)):
             return None
         meta = dict(dxo.get("meta") or {})
@@ -123,14 +124,14 @@ class LocalTensors:
         return Findings(unchecked, tuple(sorted(map(str, kept))), remarks.withheld)
 
     def _changed(self, dxo: Mapping[str, Any]) -> list[str]:
-        """Returns those of the tensors that the server would not average which training has changed."""
+        """Returns the names of the tensors that training has changed, among those that the server would not average."""
         params = {name: dxo["data"][name] for name in self._before if is_tensor(dxo["data"].get(name))}
         if dxo.get("kind") == DataKind.WEIGHT_DIFF:
             return [name for name, difference in params.items() if difference.any()]
         return [name for name, tensor in params.items() if self._before[name].differs_from(tensor)]
 
     def _keep(self, dxo: Mapping[str, Any], local: Collection[str]) -> None:
-        """Writes the round's local tensors, and the whole model. The round before stays, for a resume."""
+        """Writes the round's local tensors, and the whole model. The previous round's file stays, for a resume."""
         from ...checkpoint.files import describe_model, write_checkpoint
 
         trained = {name: value for name, value in dxo["data"].items() if is_tensor(value)}

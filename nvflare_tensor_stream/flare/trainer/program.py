@@ -34,7 +34,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
-Scopes = tuple[ast.AST, ...]  # the functions and the module that something stands in, innermost first
+Scopes = tuple[ast.AST, ...]  # the functions and the module that enclose a node, innermost first
 
 
 class Expression(NamedTuple):
@@ -43,7 +43,7 @@ class Expression(NamedTuple):
 
 
 class Program:
-    """Some Python files, by name, and what each variable, attribute and parameter is given in them."""
+    """Indexes the values that some Python files give to each variable, attribute and parameter."""
 
     def __init__(self, sources: Mapping[str, str], start_round: int) -> None:
         self.nodes = [(file, *each) for file, text in sources.items() for each in _walk(_parse(text))]
@@ -184,7 +184,7 @@ def key_of(node: ast.expr | None) -> str:
 def _parse(text: str) -> ast.Module:
     try:
         return ast.parse(text)
-    except (SyntaxError, ValueError):  # no trainer can have imported it
+    except (SyntaxError, ValueError):  # no trainer can have imported such a file
         return ast.Module([], [])
 
 

@@ -1,4 +1,4 @@
-"""The state behind the functions of `nvflare_tensor_stream.client`.
+"""Holds the state behind the functions of `nvflare_tensor_stream.client`.
 
 Every rank of a trainer runs all of this. Only rank 0 talks to NVFlare, and it tells the others of each task.
 """
@@ -52,14 +52,14 @@ class Task(FLModel):
 
 
 class TrainerSession:
-    """One trainer's use of the Client API."""
+    """Carries out one trainer's calls of `client`, through NVFlare's Client API."""
 
     def __init__(self) -> None:
         self._ranks = Ranks()
         self._site: str | None = None
         self._task: Task | None = None
         self._last: tuple[Binding, set[str]] | None = None  # the model and the names of the last training result
-        self._trained: dict[str, Any] | None = None  # that result, once an evaluation has replaced it in the model
+        self._trained: dict[str, Any] | None = None  # the last training result, once an evaluation has overwritten it
 
     def site_name(self) -> str:
         """Returns the site's name. The first call connects to NVFlare, and to the other ranks."""
@@ -179,7 +179,7 @@ class TrainerSession:
         return {name: value for name, value in binding.state().items() if name in names or fit.FIT.is_local(name)}
 
     def _whole(self, state: dict[str, Any], minus: Mapping[str, Any] = {}, *, on_disk: bool = False) -> dict[str, Any]:
-        """Returns a state on rank 0, with no shards. With `on_disk` it is a copy that takes no memory."""
+        """Returns a state on rank 0, unsharded and less `minus`. With `on_disk` it is a copy that takes no memory."""
         whole = gather(state, self._ranks, trainer_side.allocate, minus) if any(map(is_sharded, state.values())) else {}
         if self._ranks.rank:
             return {}
@@ -208,7 +208,7 @@ def _connect() -> str:
         flare.init(0)
     if type(flare.get_context().api).__module__ == frameworks.EXTERNAL.partition(":")[0]:
         hooks.install(frameworks.EXTERNAL)  # the job may not have launched this trainer
-        # NVFlare's threads would keep a rank that has raised alive, and the others waiting. `atexit` runs too late.
+        # NVFlare's threads would keep a failed rank alive, and the other ranks waiting. `atexit` runs too late.
         threading._register_atexit(flare.shutdown)  # type: ignore[attr-defined]  # noqa: SLF001
     return str(flare.get_site_name())
 

@@ -1,4 +1,4 @@
-"""What a site's job process knows of the job's model from task to task, and where it keeps the site's own."""
+"""Remembers the job's model from task to task in a site's job process, and chooses where the site's own is kept."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _STORE = "tensor_stream_local"
 
 
 class ModelAtSite:
-    """The server sends its description only to a site whose `digest` is another."""
+    """Holds the description of the job's model. The server sends it only to a site whose `digest` differs."""
 
     def __init__(self, settings: SiteSettings, fl_ctx: FLContext) -> None:
         self.digest = ""
@@ -33,7 +33,7 @@ class ModelAtSite:
         self._settings, self._site = settings, fl_ctx.get_identity_name()
 
     def open(self, header: Mapping[str, Any], fl_ctx: FLContext) -> LocalTensors:
-        """Reads the header of a task, and returns what keeps that task's local tensors here."""
+        """Reads the header of a task, and returns the object that keeps that task's local tensors at the site."""
         if packed := header.get("model"):
             description = decode(packed, Description, "the model's description")
             self._description, self.digest = _as_found_here(description, fl_ctx), Hash(packed).hexdigest()
@@ -44,7 +44,7 @@ class ModelAtSite:
         return LocalTensors(self._description, store, whole, round, has_trained=has_trained)
 
     def _store(self, fl_ctx: FLContext) -> Path:
-        """Returns the folder of the local tensors. That of a run which can resume has to outlast the job."""
+        """Returns the folder of the local tensors. If the run can resume, the folder has to outlast the job."""
         if (run := self._description.run) is None:
             return run_folder(fl_ctx) / _STORE
         name = hashlib.sha256(f"{run} {self._site}".encode()).hexdigest()[:32]

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from .program import UNKNOWN, Expression, Program, key_of
 
-# A comment on the line of a condition, or of a filter's count, by which its author says that nothing depends on it.
+# A script's author puts this comment on the line of a condition, or of a filter's count, to say nothing depends on it.
 HARMLESS = "# resume: ok"
 
-_ROUNDS_TRIED = 100  # before the trainer's first, and again from it
+_ROUNDS_TRIED = 100  # how many rounds are tried before the trainer's first, and how many from it on
 _REPORTS = re.compile(r"p?print|debug|info|warn|warning|error|write|sleep|log|log_\w+|add_(scalars?|text)")
 _STOPS = ("exit", "abort", "kill")
 _PURE = (
@@ -41,7 +41,7 @@ _PURE = (
 class SkippedCode(NamedTuple):
     file: str
     line: int
-    round: int  # the last in which it runs
+    round: int  # the last round in which the code runs
 
 
 class _Condition(NamedTuple):
@@ -52,7 +52,7 @@ class _Condition(NamedTuple):
 
 
 def skipped_setup(sources: Mapping[str, str], start_round: int, first_round: int) -> SkippedCode | None:
-    """Returns the first such code that a trainer misses by starting at `first_round`. `sources` are files, by name."""
+    """Returns the first code that a trainer skips by starting at `first_round`. `sources` has each file's text."""
     program = Program(sources, start_round)
     tried = [*range(start_round, first_round)[:_ROUNDS_TRIED], *range(first_round, first_round + _ROUNDS_TRIED)]
     for file, node, scopes in program.nodes:
@@ -92,7 +92,7 @@ def _conditions(node: ast.AST) -> Iterator[_Condition]:
 
 
 def _may_set(branch: Sequence[ast.stmt], other: Sequence[ast.stmt], module: ast.AST) -> set[str]:
-    """Returns what a branch can assign without harm: what the other assigns too, and names that only it uses."""
+    """Returns what `branch` can assign without harm: what `other` assigns too, and names that only `branch` uses."""
 
     def uses(nodes: Iterable[ast.AST]) -> Counter[str]:
         return Counter(each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))

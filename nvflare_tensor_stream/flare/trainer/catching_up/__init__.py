@@ -1,6 +1,7 @@
 """Moves a new trainer on to where the run's earlier jobs had brought it: in its schedule, and in its data.
 
-This runs beside the trainer. It imports a framework only once the trainer has.
+This runs beside the trainer, and imports a framework only once the trainer has. Start with `install`, in this file.
+`hugging_face.py` and `lightning.py` do the work for each framework.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ...messages.envelope import TRAINED_KEY
 from ...patches import frameworks, schedules
 
 _HUGGING_FACE, _LIGHTNING = frameworks.HF_API, frameworks.LIGHTNING_API
-# In a task's meta, which every rank gets: the Lightning trainer was patched after a task had come.
+# This key is in a task's meta, which every rank gets. It says that the Lightning trainer was patched after a task came.
 _LATE_KEY = "nvflare_tensor_stream_patched_late"
 _TASK, _LATE_PATCH = "a task", "a late patch"
 _seen: set[str] = set()
@@ -29,7 +30,7 @@ def install() -> None:
 
 
 def note_received(task: FLModel) -> None:
-    """Raises if the task needs its trainer moved on, and this release of NVFlare lacks what that takes."""
+    """Notes a task that needs its trainer moved on. Raises if this release of NVFlare lacks what that takes."""
     if _trained(task):
         _seen.add(_TASK)
         task.meta[_LATE_KEY] = _LATE_PATCH in _seen
@@ -39,6 +40,7 @@ def note_received(task: FLModel) -> None:
 
 
 def _trained(task: FLModel | None) -> int:
+    """Returns how many rounds the site trained in the run's earlier jobs, if the task says so, and else 0."""
     return int(task.meta.get(TRAINED_KEY, 0)) if task and task.meta else 0
 
 

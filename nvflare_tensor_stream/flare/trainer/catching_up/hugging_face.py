@@ -16,10 +16,10 @@ from ....errors import ConfigError
 
 
 def write_checkpoint(trainer: Any, steps: int, total_steps: int) -> str:
-    """Returns its folder. It has no optimiser's state. Every rank must call this."""
+    """Writes a checkpoint at `steps`, with no optimiser state, and returns its folder. Every rank must call this."""
     args = trainer.args
     folder = Path(args.output_dir, f"resumed-at-step-{steps}")
-    trainer.save_model(str(folder), True)  # without the flag, it would also be pushed to the Hub
+    trainer.save_model(str(folder), True)  # without True, the model would also be pushed to the Hub
     if args.should_save:
         callbacks = (*trainer.callback_handler.callbacks, trainer.control)
         stateful: Any = [each for each in callbacks if isinstance(each, ExportableState)]

@@ -19,7 +19,10 @@ _COUNTS = ("ready", "started", "processed", "completed")
 
 
 def replay(module: Any, callback: Any, rounds: int, *, outlives_rounds: bool) -> None:
-    """Call it as training starts. `outlives_rounds` says that the trainer is known not to be made anew in each."""
+    """Moves a module's trainer on by `rounds` rounds. Call it as training starts.
+
+    `outlives_rounds` says that the trainer is known not to be made anew in each round.
+    """
     trainer = module.trainer
     keeper = next((each for each in trainer.callbacks if isinstance(each, RestoreState)), None)
     has_schedule = bool(keeper and trainer.lr_scheduler_configs)
@@ -46,7 +49,7 @@ def replay(module: Any, callback: Any, rounds: int, *, outlives_rounds: bool) ->
         _shuffle(trainer, int(whole) + (rest > 0), int(whole))
         _count(module, trainer.current_epoch + int(whole) + (rest > 0), trainer.global_step + steps)
         schedules.raise_limits(api, callback, trainer)
-        if keeper and has_schedule:  # each fit makes them anew, perhaps from the new limits, and restores their state
+        if keeper and has_schedule:  # each fit remakes the schedules, perhaps from the new limits, and restores them
             trainer.strategy.setup_optimizers(trainer)
             keeper.on_fit_start(trainer, module)
     _draw_seed(trainer.train_dataloader)
@@ -92,18 +95,19 @@ def _shuffle(trainer: Any, epochs: int, whole: int) -> None:
 
 
 def _draw_seed(loader: Any) -> None:
-    """Draws what a loader does for each new iterator."""
+    """Draws the random number that a loader draws for each new iterator."""
     if isinstance(loader, DataLoader):
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
 def _count(module: Any, epochs: int, steps: float) -> None:
+    """Sets the trainer's counts of finished epochs and steps."""
     loop = module.trainer.fit_loop
     loop.epoch_progress.load_state_dict(dict.fromkeys(("total", "current"), dict.fromkeys(_COUNTS, epochs)))
     if module.automatic_optimization and math.isfinite(steps):
         made = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
         made.ready = made.completed = int(steps)
-        loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": int(steps)})  # loggers plot by it
+        loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": int(steps)})  # loggers plot by this count
 
 
 def _left(limit: int | None, done: int) -> float:

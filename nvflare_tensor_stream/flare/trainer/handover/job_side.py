@@ -1,4 +1,4 @@
-"""What the site's job process does around a task of a trainer in a process of its own."""
+"""Hands a task from the site's job process to a trainer in a process of its own, and takes the result back."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _NOT_LOADED = (
 
 @dataclass
 class _HandedTask:
-    obstacle: str | None  # why it goes by NVFlare's own transfer
+    obstacle: str | None  # why the task goes by NVFlare's own transfer, or None if it goes through files
     transfers: ClientTask
     seconds: float = 0.0
     returned: float | None = None  # when the trainer's result came, which NVFlare may then still have to fetch
@@ -60,12 +60,15 @@ class _HandedTask:
 
 
 class JobSide:
-    """`report(what, error, fl_ctx)` tells the server why a task failed, and returns the message."""
+    """Hands a site's streamed tasks to a trainer in another process, through files where the trainer can use them.
+
+    `report(what, error, fl_ctx)` tells the server why a task failed, and returns the message.
+    """
 
     def __init__(self, client: Client, report: Callable[[str, Exception, FLContext], str], fl_ctx: FLContext) -> None:
         self._client = client
         self._report = report
-        self._obstacles: dict[str, str | None] = {}  # of each trainer that has introduced itself, by its address
+        self._obstacles: dict[str, str | None] = {}  # by trainer's address: why it cannot use files, or None
         self._task: _HandedTask | None = None
         self._warned: set[str] = set()
         self._needs_package = False
@@ -77,7 +80,7 @@ class JobSide:
             sys.path.insert(0, _STARTUP)  # NVFlare gives a trainer this process's path
 
     def begin(self, transfers: ClientTask, fl_ctx: FLContext, *, needs_package: bool = False) -> None:
-        """Just before a streamed task is executed. With `needs_package`, a trainer without this package is refused."""
+        """Prepares a streamed task's hand-over. With `needs_package`, a trainer without this package is refused."""
         self._needs_package |= needs_package
         executor, self._task = running.executor(fl_ctx), None
         if _mode(executor) == ExecutionMode.ATTACH:
@@ -90,7 +93,7 @@ class JobSide:
                 handover.surround_next_task(executor, partial(self._run, task), partial(_add_seconds, task))
 
     def end(self, fl_ctx: FLContext) -> None:
-        """Just after it. A public property goes to the server with the result."""
+        """Ends an executed task's hand-over. Its figures go to the server with the result, as a public property."""
         task, self._task = self._task, None
         if task is None:
             return
@@ -111,6 +114,7 @@ class JobSide:
             sys.path.remove(_STARTUP)
 
     def _answer(self, own_address: str, origin: str, request: Any) -> bytearray:
+        """Tells a trainer where the working folder is, and notes whether the trainer has shown that it can use it."""
         if not origin.startswith(f"{own_address}."):
             raise TensorStreamError("only this site's trainer may ask for its folder")
         fields, folder, options = decode(request, dict, "a request"), self._client.folder, self._client.options
@@ -152,7 +156,7 @@ class JobSide:
 
 
 def give(task: Shareable, client: Client, transfers: ClientTask) -> Shareable:
-    """What goes to the trainer in place of the task."""
+    """Puts a task's tensors in files, and returns what goes to the trainer in place of the task."""
     (manifest, tensors), outgoing = split(content_of(task)), with_content(task)
     outgoing.set_header(HANDOVER, {"spare": [file.name for file in transfers.spare_files]})
     if tensors:
@@ -179,7 +183,10 @@ def take(result: Shareable, client: Client, transfers: ClientTask) -> float:
 
 
 def _to_arrays(task: Shareable, converted: set[Any], fl_ctx: FLContext) -> None:
-    """In the NumPy format NVFlare carries no tensor. So bf16 travels as fp32, as its own persistor sends it."""
+    """Turns a task's torch tensors into arrays if the executor exchanges NumPy, and adds their paths to `converted`.
+
+    In that format NVFlare carries no torch tensor. So bf16 travels as fp32, as NVFlare's own persistor sends it.
+    """
 
     def convert(path: Any, leaf: Any) -> Any:
         if not is_torch(leaf):
@@ -192,7 +199,10 @@ def _to_arrays(task: Shareable, converted: set[Any], fl_ctx: FLContext) -> None:
 
 
 def _to_tensors(result: Shareable, converted: set[Any]) -> None:
-    """The other sites return these as tensors, and the stock aggregator cannot add an array to a tensor."""
+    """Turns a result's arrays at the `converted` paths back into torch tensors.
+
+    The other sites return tensors there, and the stock aggregator cannot add an array to a tensor.
+    """
     import torch
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -206,7 +216,7 @@ def _viewed(manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
 
 
 def is_external(fl_ctx: FLContext) -> bool:
-    """Whether the current task is for a trainer in another process."""
+    """Tells whether the current task is for a trainer in another process."""
     return _mode(running.executor(fl_ctx)) in _APART
 
 

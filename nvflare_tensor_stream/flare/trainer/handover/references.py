@@ -26,14 +26,14 @@ from ....wire.message import decode, encode, expect
 from ...messages.envelope import HANDOVER, replace_content
 
 _WRITE_BYTES = 4 << 20
-# The job process holds a payload to the site's limits where it crosses the network.
+# No limits apply here, since the job process holds a payload to the site's limits where it crosses the network.
 _NO_LIMITS = Options(max_bytes=1 << 60, max_tensors=1 << 30)
 
 
 def put_in_files(
     manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers, spare: Sequence[str] = ()
 ) -> dict[int, Extent]:
-    """The place of each distinct tensor. Only those are written that are not already in the folder as they are.
+    """Returns each distinct tensor's place in the folder, after writing the tensors that are not there unchanged.
 
     The files named in `spare` are written over, which is faster than making new ones, or else deleted.
     """
@@ -79,12 +79,13 @@ def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict
 
 
 def references(manifest: Manifest, extents: dict[int, Extent]) -> dict[str, Any]:
-    """The content that travels in place of the payload. It is not a DXO, so nothing can take it for an empty model."""
+    """Returns the content that replaces the payload. It is not a DXO, so nothing can take it for an empty model."""
     places = [(extents[index].file.name, extents[index].start) for index in manifest.distinct]
     return {HANDOVER: {"manifest": manifest.pack(), "places": encode(places)}}
 
 
 def resolve(shareable: Shareable, folder: Folder) -> tuple[Manifest, dict[int, Extent]]:
+    """Reads what `references` made, and returns the manifest and the place of each distinct tensor."""
     packed = expect(shareable[HANDOVER], dict, "the hand-over")
     manifest = Manifest.parse(packed.get("manifest"), _NO_LIMITS)
     places = decode(packed.get("places"), list[tuple[str, Count]], "the hand-over's list of places")
@@ -109,7 +110,7 @@ def is_file_name(name: Any) -> bool:
 
 
 def with_content(shareable: Shareable, content: dict[Any, Any] | None = None) -> Shareable:
-    """A copy with headers of its own. The original may be kept by whoever made it."""
+    """Returns a copy with its own headers, and with `content` if given. The original's maker may still be using it."""
     twin = copy.copy(shareable)
     twin[ReservedHeaderKey.HEADERS] = dict(shareable.get(ReservedHeaderKey.HEADERS) or {})
     if content is not None:

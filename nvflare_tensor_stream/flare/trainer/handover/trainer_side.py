@@ -1,4 +1,4 @@
-"""What runs in a trainer's process. It imports torch only if the model has torch tensors."""
+"""Takes tasks from files and puts results in files, in a trainer's process. It imports torch only for torch tensors."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def allocate(sizes: dict[int, int]) -> dict[int, Extent] | None:
 
 class _JobsFolder(Folder):
     def _make(self) -> None:
-        """Only the job process makes it. Here it may be another container's, or have gone with the job."""
+        """Does nothing. Only the job process makes the folder, which may be another container's, or already deleted."""
 
 
 class TrainerSide:
@@ -57,7 +57,7 @@ class TrainerSide:
 
     def __init__(self) -> None:
         self._buffers = Buffers()
-        self._header: dict[str, Any] | None = None  # of the current task, if its result is to go through files
+        self._header: dict[str, Any] | None = None  # the task's hand-over header, if its result goes through files
 
     def introduce(self, cell: Any, address: str) -> None:
         """Shows the job process that both see one folder, by making a file in it. Until then no task comes by file."""
@@ -80,7 +80,10 @@ class TrainerSide:
             return allocate_in(sizes, self._folder, spare)
 
     def to_shareable(self, model: FLModel) -> Shareable:
-        """A failure goes to the job process as the result, so the trainer lives on and the server learns the cause."""
+        """Returns a model as a result, with its tensors in files if the task's header asks for that.
+
+        A failure goes to the job process as the result, so the trainer lives on and the server learns the cause.
+        """
         result, start, problem = FLModelUtils.to_shareable(model), time.monotonic(), None
         if self._header is None:
             return result
@@ -114,6 +117,7 @@ class TrainerSide:
                 conversion.keep_kinds()
 
     def _task(self, manifest: Manifest, extents: dict[int, Extent]) -> dict[Any, Any]:
+        """Returns a task's content as views of files, but in memory for tensors that the trainer writes in place."""
         specs, ties = manifest.specs, manifest.ties
         written = {index for index in extents if specs[index].name in self._buffers.written}
         memory = self._buffers.take(

@@ -1,7 +1,8 @@
-"""Python runs this as a trainer starts, because the site's job process puts its folder first on the trainer's path.
+"""Installs this package's hooks in a trainer that runs in a process of its own.
 
-NVFlare has no hook in a trainer. This one waits until the trainer imports the Client API's connection, so any other
-program that inherits the path pays nothing.
+NVFlare has no hook in a trainer, so the site's job process puts this folder first on the trainer's path, and Python
+runs this file at start-up. It waits until the trainer imports the Client API's connection, so any other program that
+inherits the path pays nothing.
 """
 
 import importlib
@@ -16,7 +17,7 @@ _CLIENT_API = "nvflare.client.cell.api"
 
 
 class _AfterImport:
-    """A finder that leaves the work to the others, and then stands in for the loader that they found."""
+    """An import finder that wraps the Client API's own loader, to call `install` once that module has loaded."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != _CLIENT_API:
@@ -42,7 +43,7 @@ class _AfterImport:
 
 
 def _run_the_hidden_one(this: ModuleType) -> None:
-    """Python runs only the first `sitecustomize` on its path, and the system or the user may have one too."""
+    """Runs the system's or the user's `sitecustomize`, if there is one. Python runs only the first on its path."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     del sys.modules[__name__]
