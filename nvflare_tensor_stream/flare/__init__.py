@@ -1,1 +1,4 @@
-"""Everything that NVFlare calls: components, the aggregator, the persistor and recipes."""
+"""Holds everything that NVFlare calls: the components, the aggregator, the persistor and the recipes.
+
+Start with `streaming/sender.py` and `streaming/receiver.py`, which take tensors out of messages and put them back.
+"""

@@ -1,1 +1,1 @@
-"""All use of NVFlare's private API, in a file for each feature. `feature.py` says how it is checked."""
+"""Holds all use of NVFlare's private API, in a file for each feature. Start with `feature.py`, which checks it."""

@@ -1,4 +1,4 @@
-"""FedAvg's `stop_cond`, by which the best model is saved where no selector chooses it."""
+"""Reads the state of FedAvg's `stop_cond`, by which the best model is saved where no selector chooses it."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""A job that is being built. Recipes have no public way to add a component, and a FedJob none to list its own.
+"""Reads and changes a job that is being built.
 
-Nothing starts here that could check first, so each function does, and raises `ConfigError`.
+Recipes have no public way to add a component, and a FedJob has none to list its own. No start-up step could check the
+private names first, so each function checks them itself, and raises `ConfigError`.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def add_to_clients(recipe: Any, component: Any, id: str) -> None:
 @_WORKFLOW.uses(_RECIPE, "_create_controller")
 @contextlib.contextmanager
 def making_the_workflow(recipe: Any, make: Callable[..., Any]) -> Iterator[None]:
-    """Within it, a FedAvg recipe that is being built gets its workflow from `make`."""
+    """Has a FedAvg recipe that is built within this context get its workflow from `make`."""
     _WORKFLOW.require(recipe)
     recipe._create_controller = make
     yield
@@ -68,7 +69,7 @@ def workflows_of(job: Any) -> list[Any]:
 
 @_EXPORT.uses(_JOB, "job.app_packages")
 def keep_out_of_custom(job: Any) -> None:
-    """Export copies into custom/ the source of any package not named here, where it would shadow the installed one."""
+    """Stops a job's export from copying this package into custom/, where it would shadow the installed one."""
     _EXPORT.require(job)
     if PACKAGE not in job.job.app_packages:
         job.set_app_packages([*job.job.app_packages, PACKAGE])

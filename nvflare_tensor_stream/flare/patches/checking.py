@@ -1,4 +1,4 @@
-"""The server's own reading of meta.json, for the command `check`."""
+"""Reads meta.json with the server's own code, for the command `check`."""
 
 from __future__ import annotations
 

@@ -18,6 +18,6 @@ _ASSIGNMENT = Part("task assignment", lambda _: [spec.TaskAssignment("", "", Sha
 @CLEANING.uses(_ASSIGNMENT, "data")
 @CLEANING.uses(CLIENT_RUNNER, "running_tasks")
 def replace_task_data(fl_ctx: FLContext, shareable: Shareable) -> None:
-    """The filters and the executor of the current task get this one."""
+    """Makes `shareable` the data that the filters and the executor of the current task get."""
     runner(fl_ctx).running_tasks[fl_ctx.get_prop(FLContextKey.TASK_ID)].data = shareable
     fl_ctx.set_prop(FLContextKey.TASK_DATA, shareable, private=True, sticky=False)

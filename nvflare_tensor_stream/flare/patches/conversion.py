@@ -1,4 +1,4 @@
-"""The Client API's conversion of a trainer's tensors to NumPy, which fails for bf16."""
+"""Patches the Client API's conversion of a trainer's tensors to NumPy, which fails for bf16."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ _CAME_AS_TENSORS = "tensor_stream_tensors"
 
 @CONVERSION.uses(module("nvflare.client.converter_utils"), "_numpy_to_pytorch", "_pytorch_to_numpy")
 def keep_kinds() -> None:
-    """What came as a tensor goes back as one, and all else as an array. Only streaming can carry such a mixture.
+    """Has the Client API return as a tensor what came as one, and all else as an array.
 
-    So all sites return the same kind, whatever dtype they train in. The stock aggregator cannot add one to the other.
+    So all sites return the same kind, whatever dtype they train in, which matters because the stock aggregator cannot
+    add an array to a tensor. Only streaming can carry such a mixture.
     """
     import nvflare.client.converter_utils as stock
 

@@ -1,4 +1,4 @@
-"""How cross-site evaluation saves and loads its models. The subject of each check is one evaluation workflow."""
+"""Changes how cross-site evaluation saves and loads models. The subject of each check is one evaluation workflow."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nvflare.app_common.workflows.cross_site_eval import CrossSiteEval
 
 from .feature import Feature, Part, module
 
-# The first tells whether the job uses the second.
+# VALIDATION_TASK is checked first, since the task's name tells whether the job needs MODEL_FILES.
 VALIDATION_TASK, MODEL_FILES = Feature("cross-site evaluation"), Feature("cross-site evaluation")
 
 _MODEL_EVAL = Part("CrossSiteModelEval", lambda workflow: [] if isinstance(workflow, CrossSiteEval) else [workflow])
@@ -28,7 +28,7 @@ def validation_task(workflow: Any) -> str:
 
 @MODEL_FILES.uses(_MODEL_EVAL, "_save_dxo_content", "_load_validation_content")
 def replace_model_files(workflow: Any, save: Callable[[Any, str], bool], load: Callable[[str], Any]) -> None:
-    """A CrossSiteModelEval saves and loads a DXO itself only where these return False or None."""
+    """Has a CrossSiteModelEval try `save` and `load` for each DXO. Its own code runs if they return False or None."""
     stock_save, stock_load = workflow._save_dxo_content, workflow._load_validation_content
 
     def save_first(name: str, save_dir: str, dxo: Any, fl_ctx: FLContext) -> Any:
@@ -43,7 +43,7 @@ def replace_model_files(workflow: Any, save: Callable[[Any, str], bool], load: C
 
 @MODEL_FILES.uses(_EVAL, "_receive_local_model_cb", "_cross_val_models_dir", "_client_models", "_send_validation_task")
 def replace_saving_of_models(workflow: Any, save: Callable[[Any, str], bool]) -> None:
-    """The same for a CrossSiteEval, which saves each site's FLModel and sends it on."""
+    """Has a CrossSiteEval try `save` for each site's FLModel before sending it on. Its own code runs on False."""
     stock = workflow._receive_local_model_cb
 
     def save_first(model: Any) -> None:
@@ -64,7 +64,7 @@ def replace_saving_of_models(workflow: Any, save: Callable[[Any, str], bool]) ->
     module("nvflare.fuel.utils.fobs.decomposers.via_downloader"), "EncKey.TYPE", "EncKey.DATA", "EncType.NATIVE"
 )
 def serialised(is_torch: bool, data: memoryview) -> dict[str, Any]:
-    """What FOBS, without a cell, makes of a tensor or an array whose file has these bytes."""
+    """Returns what FOBS, without a cell, makes of a tensor or an array whose file has the bytes `data`."""
     from nvflare.app_common.decomposers.numpy_decomposers import NumpyArrayDecomposer
     from nvflare.app_opt.pt.decomposers import TensorDecomposer
     from nvflare.fuel.utils.fobs.decomposers.via_downloader import EncKey, EncType

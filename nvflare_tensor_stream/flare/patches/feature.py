@@ -22,7 +22,7 @@ log = logging.getLogger(PACKAGE)
 
 
 class Part(NamedTuple):
-    """A kind of NVFlare object. `find` returns those that a check's subject has, such as a context or a FedJob."""
+    """A kind of NVFlare object. `find` returns the objects of that kind in a subject, such as a context or a FedJob."""
 
     name: str
     find: Callable[[Any], Iterable[Any]]
@@ -33,11 +33,15 @@ def module(path: str) -> Part:
 
 
 class Feature:
+    """Lists the private names of NVFlare that one feature uses, and checks that they exist."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.needs: list[tuple[Part, str, str]] = []  # a part, a path of attributes from it, and the user's name
+        self.needs: list[tuple[Part, str, str]] = []  # a part, a path of attributes, and the function that uses it
 
     def uses(self, part: Part, *paths: str) -> Callable[[F], F]:
+        """Returns a decorator that records that a function uses these paths of attributes on `part`."""
+
         def note(function: F) -> F:
             self.needs += [(part, path, function.__name__) for path in paths]
             return function
@@ -45,7 +49,7 @@ class Feature:
         return note
 
     def missing(self, subject: Any) -> str | None:
-        """The reason to stop the job, if there is one."""
+        """Returns the reason to stop the job if NVFlare lacks one of the names, and else None."""
         lack = self._lack(subject)
         return lack and f"{lack}, which {self.name} needs. Install NVFlare 2.9"
 
@@ -54,7 +58,7 @@ class Feature:
             raise ConfigError(problem)
 
     def is_available(self, subject: Any) -> bool:
-        """For a feature that a job can run without."""
+        """Tells whether NVFlare has every name, and warns if not. Use it for a feature that a job can run without."""
         if lack := self._lack(subject):
             log.warning(f"{lack}, so the job runs without {self.name}")
         return not lack

@@ -1,4 +1,4 @@
-"""What is read and changed beside a trainer, to fit its model to the server's. A job runs without it."""
+"""Hooks the Client API and its integrations, to fit a trainer's model to the server's. A job can run without this."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _STATE = Part("Hugging Face state", lambda _: filter(None, (each._get_active_sta
 
 @CLIENT_API.uses(_API, "receive", "send")
 def surround(path: str, received: Callable[[Any], Any], returned: Callable[[Any], Any]) -> None:
-    """Each is given an FLModel, and returns the one to use."""
+    """Has the API class at `path` use `received(task)` for each task, and `returned(result)` for each result."""
     api = resolve_name(path)
     stock_receive, stock_send = api.receive, api.send
     if stock_receive.__name__ == "receive_and_fit":
@@ -48,7 +48,7 @@ def has_patched_trainer() -> bool:
 @HUGGING_FACE.uses(_STATE, "trainer", "params_scope", "server_key_prefix")
 @HUGGING_FACE.uses(_INTEGRATION, "_get_active_state", "utils.get_reference_state_dict")
 def hugging_face_state() -> dict[str, Any]:
-    """The patched trainer's tensors, under the names that it takes the server to have."""
+    """Returns the patched trainer's tensors, under the names that the integration takes the server to have."""
     stock: Any = sys.modules[HF_API]
     state = stock._get_active_state()
     tensors = stock.utils.get_reference_state_dict(state.trainer, state.params_scope)

@@ -1,4 +1,4 @@
-"""The job process's part in handing a task to a trainer in a process of its own. A job runs without it."""
+"""Hooks the job process where it gives a task to a trainer in a process of its own. A job can run without this."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from .feature import Feature, Part, module
 
 HANDOVER = Feature("handing tensors to a trainer through files")
 
-# A trainer's address, the id of the process that NVFlare launched, and what gives it a task and waits for the result.
+# A call holds a trainer's address, the id of the process that NVFlare launched, and a function that gives the trainer a
+# task and waits for the result.
 TrainerCall = tuple[str, int, Callable[[Shareable], Shareable]]
 
 _MODULE = module("nvflare.app_common.executors.client_api.external_process_backend")
@@ -29,7 +30,10 @@ _SESSION = Part("trainer session", lambda _: [each._TrainerSession("", "") for e
 def surround_next_task(
     executor: Any, around: Callable[[TrainerCall, Shareable, FLContext], Shareable], sent_in: Callable[[float], None]
 ) -> None:
-    """`around` is called once the trainer has connected, which may be long after the task's last event."""
+    """Has `around` run the executor's next task, and `sent_in` get the seconds that sending the task took.
+
+    `around` is called once the trainer has connected, which may be long after the task's last event.
+    """
     if (backend := executor._backend) is None:
         return
     stock = type(backend)
@@ -55,5 +59,5 @@ def surround_next_task(
 
 @HANDOVER.uses(_EXECUTOR, "_server_expected_format")
 def exchanges_arrays(executor: Any) -> bool:
-    """NVFlare's own transfer to such an executor's trainer cannot carry a torch tensor."""
+    """Tells whether an executor exchanges NumPy arrays. NVFlare's transfer to its trainer then carries no tensor."""
     return bool(executor._server_expected_format == "numpy")

@@ -1,4 +1,4 @@
-"""The four speed-ups of the option `eager`. A job runs without any of them."""
+"""Makes the four speed-ups of the option `eager`. A job can run without any of them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ TRAINER_CHECKS = Feature("faster checks for an in-process trainer's data")
 @CALLS.uses(CONTROLLER, "communicator")
 @CALLS.uses(COMMUNICATOR, "_tasks")
 def waiting_tasks(fl_ctx: FLContext) -> Iterator[tuple[str, Hashable]]:
-    """Each client that would be given a task if it asked now, with something that tells one such turn from another."""
+    """Yields each client that would be given a task if it asked now, with a key that tells that turn from others."""
     workflow = controller(fl_ctx)
     for task in list(workflow.communicator._tasks) if workflow else ():
         names, sent = targets(task), list(task.client_tasks)
@@ -57,7 +57,7 @@ def shorten_task_checks(fl_ctx: FLContext, seconds: float) -> None:
         flow.get("id") for flow in _app_config().get("workflows", ()) if "task_check_period" in (flow.get("args") or {})
     ]
     for id, workflow in workflows_by_id(fl_ctx).items():
-        unnamed = None in given and id == type(workflow).__name__  # NVFlare names it after its class
+        unnamed = None in given and id == type(workflow).__name__  # a workflow with no id is named after its class
         if not (id in given or unnamed) and workflow._task_check_period == _stock_period(workflow):
             workflow._task_check_period = seconds
         # NVFlare means to pass the workflow's period on, but sets an attribute that the communicator never reads.
@@ -78,9 +78,9 @@ def _app_config() -> dict[str, Any]:
 
 @WAKING.uses(CLIENT_RUNNER, "fetch_and_run_one_task")
 def take_over_sleep(fl_ctx: FLContext, wait: Callable[[FLContext], bool], owe: Callable[[float], None]) -> None:
-    """The client no longer sleeps after a request for a task, but calls `owe(seconds)`.
+    """Has the client call `owe(seconds)` after a request for a task, in place of sleeping.
 
-    Before the next, and before any of its events, it calls `wait`, which says whether to make it.
+    Before the next request, and before any of that request's events, it calls `wait`, which says whether to make it.
     """
     fetch_and_run = runner(fl_ctx).fetch_and_run_one_task
 
@@ -96,7 +96,7 @@ def take_over_sleep(fl_ctx: FLContext, wait: Callable[[FLContext], bool], owe: C
 
 @TRAINER_CHECKS.uses(module("nvflare.app_common.executors.client_api.in_process_backend"), "_RESULT_POLL_INTERVAL")
 def shorten_trainer_checks(seconds: float) -> None:
-    """An in-process trainer and its executor look for each other's data this often. Call it before they start."""
+    """Sets how often an in-process trainer and its executor look for each other's data. Call it before they start."""
     import nvflare.app_common.executors.client_api.in_process_backend as backend
 
     backend._RESULT_POLL_INTERVAL = seconds

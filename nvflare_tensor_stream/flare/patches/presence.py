@@ -1,4 +1,4 @@
-"""Hearing from sites, asking after them, and telling NVFlare that one has gone."""
+"""Lets the server hear from sites, ask which are connected, and tell NVFlare that one has gone."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _STATUS = Part("status of a dead client", lambda _: [each._DeadClientStatus() fo
 @PRESENCE.uses(COMMUNICATOR, "client_is_active")
 @PRESENCE.uses(CONTROLLER, "communicator")
 def on_hearing(fl_ctx: FLContext, heard: Callable[[str], None]) -> None:
-    """`heard` gets a site's name with each of its requests, results and heartbeats."""
+    """Has `heard` called with a site's name for each of the site's requests, results and heartbeats."""
 
     def listening(is_active: Callable[..., None]) -> Callable[..., None]:
         def note(client_name: str, reason: str, fl_ctx: FLContext) -> None:
@@ -39,7 +39,7 @@ def on_hearing(fl_ctx: FLContext, heard: Callable[[str], None]) -> None:
 @PRESENCE.uses(module("nvflare.fuel.f3.cellnet.net_agent"), "_CHANNEL", "_TOPIC_PEERS")
 @PRESENCE.uses(CELL, "core_cell.broadcast_request")
 def ask_for_peers(cell: Any, addresses: Sequence[str], timeout: float) -> Any:
-    """Each cell's reply, by its address. It lists the cells that are connected to that one."""
+    """Asks each cell at `addresses` which cells are connected to it, and returns the replies by address."""
     from nvflare.fuel.f3.cellnet.net_agent import _CHANNEL, _TOPIC_PEERS
 
     return cell.core_cell.broadcast_request(_CHANNEL, _TOPIC_PEERS, list(addresses), Message(), timeout, optional=True)
@@ -50,7 +50,7 @@ def ask_for_peers(cell: Any, addresses: Sequence[str], timeout: float) -> Any:
 @PRESENCE.uses(COMMUNICATOR, "_dead_clients", "_dead_clients_lock")
 @PRESENCE.uses(CONTROLLER, "communicator")
 def report_dead(workflow: Any, site: str) -> None:
-    """As NVFlare's own report, but with its period of grace already over. Any word from the site takes it back."""
+    """Reports a site dead as NVFlare does, but with the grace period over. Any word from the site takes that back."""
     from nvflare.apis.impl.wf_comm_server import _DeadClientStatus
 
     with workflow.communicator._dead_clients_lock:
@@ -59,12 +59,12 @@ def report_dead(workflow: Any, site: str) -> None:
 
 @PRESENCE.uses(_SIMULATOR, "server.cell.core_cell.agents")
 def simulated_peers(fl_ctx: FLContext) -> list[str]:
-    """In the simulator, the sites' job processes are connected to the server's own cell."""
+    """Returns the cells connected to the simulator's server cell, to which the sites' job processes connect."""
     return list(fl_ctx.get_engine().server.cell.core_cell.agents)
 
 
 @PRESENCE.uses(_SIMULATOR, "args.gpu", "args.threads")
 def sites_take_turns(fl_ctx: FLContext) -> bool:
-    """A simulator with fewer threads than sites ends their processes, and starts them again."""
+    """Tells whether a simulator may end sites' processes and start them again, as with fewer threads than sites."""
     engine = fl_ctx.get_engine()
     return is_simulated(fl_ctx) and bool(engine.args.gpu or engine.args.threads < len(engine.get_clients()))

@@ -1,4 +1,4 @@
-"""The state that FedAvg, its persistors and its selectors keep between rounds, which `resume` saves and restores."""
+"""Reads and restores, for `resume`, the state that FedAvg, its persistors and its selectors keep between rounds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nvflare.app_common.widgets.intime_model_selector import IntimeModelSelector
 from .feature import Feature, Part, module
 from .running import handlers, workflows
 
-# The subject of the first is a FedAvg, since a job that is being built has no context.
+# The subject of _FINDING_THE_PERSISTOR is a FedAvg, since a job that is being built has no context.
 _FINDING_THE_PERSISTOR, RESUME = Feature("resume"), Feature("resume")
 
 _FEDAVG = Part("FedAvg", lambda fl_ctx: workflows(fl_ctx)[:1])
@@ -35,7 +35,7 @@ def _torch_persistors(fl_ctx: FLContext) -> list[Any]:
 
 @RESUME.uses(module("nvflare.private.fed.simulator.simulator_server"), "SimulatorServerEngine")
 def is_simulated(fl_ctx: FLContext) -> bool:
-    """Only clients are told."""
+    """Tells whether this server runs in the simulator. NVFlare sets `SIMULATE_MODE` only for clients."""
     from nvflare.private.fed.simulator.simulator_server import SimulatorServerEngine
 
     return isinstance(fl_ctx.get_engine(), SimulatorServerEngine)
@@ -57,7 +57,7 @@ def restore_stop_state(fedavg: Any, stop: Mapping[str, Any] | None) -> None:
 
 @RESUME.uses(_FEDAVG, "stop_condition", "patience")
 def would_stop(fedavg: Any, stop: Mapping[str, Any] | None) -> bool:
-    """Whether this job's patience and target end a run that is in that state."""
+    """Tells whether this job's patience and target end a run whose `stop_state` is `stop`."""
     if not (stop and stop["metric"] == _stop_metric(fedavg)):
         return False
     _, target, is_met = fedavg.stop_condition
@@ -66,7 +66,7 @@ def would_stop(fedavg: Any, stop: Mapping[str, Any] | None) -> bool:
 
 @RESUME.uses(_FEDAVG, "stop_condition")
 def _stop_metric(fedavg: Any) -> str | None:
-    """Its name and direction. The target may change from one submission to the next."""
+    """Returns the name and direction of the stop metric, without the target, which may change between submissions."""
     return f"{fedavg.stop_condition[0]} {fedavg.stop_condition[2].__name__}" if fedavg.stop_condition else None
 
 

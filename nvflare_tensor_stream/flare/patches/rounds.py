@@ -1,4 +1,4 @@
-"""The settings of FedAvg that it keeps under other names than its arguments', which our loop follows."""
+"""Reads the settings that our loop follows, and that FedAvg keeps under other names than its arguments'."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The components and workflows of a running job. Every component of ours needs these, with streaming or without."""
+"""Finds the components and workflows of a running job. Each component of ours needs this, with streaming or without."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def workflows_by_id(fl_ctx: FLContext) -> dict[str, Any]:
 
 @RUNNING.uses(CLIENT_RUNNER, "find_executor")
 def executor(fl_ctx: FLContext) -> Any:
-    """That of a client's current task."""
+    """Returns the executor of a client's current task."""
     return runner(fl_ctx).find_executor(fl_ctx.get_prop(FLContextKey.TASK_NAME))
 
 
@@ -55,11 +55,11 @@ def workflows(fl_ctx: FLContext) -> list[Any]:
 @RUNNING.uses(FLOW, "controller")
 @RUNNING.uses(SERVER_RUNNER, "current_wf")
 def controller(fl_ctx: FLContext) -> Any:
-    """The workflow that the server is running, or None."""
+    """Returns the workflow that the server is running, or None."""
     flow = runner(fl_ctx) and runner(fl_ctx).current_wf
     return flow.controller if flow else None
 
 
 def starting(fl_ctx: FLContext) -> Any:
-    """At START_WORKFLOW, when `controller` is still None."""
+    """Returns the workflow that is starting. Use it at START_WORKFLOW, when `controller` still returns None."""
     return workflows_by_id(fl_ctx).get(fl_ctx.get_prop(FLContextKey.WORKFLOW))

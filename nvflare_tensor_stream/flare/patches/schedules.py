@@ -1,4 +1,4 @@
-"""Where NVFlare's integrations of the Hugging Face Trainer and Lightning keep a trainer's progress between rounds."""
+"""Reads and sets the progress that NVFlare's Hugging Face and Lightning integrations keep between rounds."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def raises_limits(callback: Any) -> bool:
 @_OF_A_CALLBACK.uses(_OBJECT, "metrics", "reset_state")
 @LIGHTNING.uses(_MODULE, "clear")
 def raise_limits(api: Any, callback: Any, trainer: Any) -> None:
-    """Has the callback do that now, without forgetting the task that is under way."""
+    """Has the callback raise the trainer's limits now, without forgetting the task that is under way."""
     kept, api.clear = (api.clear, callback.metrics), lambda: None
     try:
         callback.reset_state(trainer)

@@ -1,4 +1,4 @@
-"""The dict that the simulator's threads share as they start their sites."""
+"""Replaces `build_ctx`, the dict that the simulator's threads share as they start their sites."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the sender and the receiver need: the core cell, the workflow's tasks, and the filters."""
+"""Gives the sender and the receiver access to the core cell, the workflow's tasks, and the filters."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def listen(cell: Any, channel: str, topic: str, on_request: Callable[[Message], 
 @STREAMING.uses(COMMUNICATOR, "process_task_check")
 @STREAMING.uses(CONTROLLER, "communicator")
 def standing_task(fl_ctx: FLContext, task_id: str) -> Any:
-    """The workflow's Task, if it still waits for this assignment."""
+    """Returns the workflow's Task if the workflow still waits for the assignment `task_id`, and else None."""
     workflow = controller(fl_ctx)
     client_task = workflow.communicator.process_task_check(task_id=task_id, fl_ctx=fl_ctx) if workflow else None
     return client_task.task if client_task else None
@@ -60,7 +60,7 @@ def is_over(task: Any) -> bool:
 @STREAMING.uses(module("nvflare.apis.impl.bcast_manager"), "BcastForeverTaskManager", "BcastTaskManager")
 @STREAMING.uses(module("nvflare.apis.impl.wf_comm_server"), "_TASK_KEY_MANAGER")
 def is_broadcast(task: Any) -> bool:
-    """The data of a task that is sent or relayed instead can differ for each client."""
+    """Tells whether a task is broadcast. The data of a task that is sent or relayed can differ for each client."""
     from nvflare.apis.impl.bcast_manager import BcastForeverTaskManager, BcastTaskManager
     from nvflare.apis.impl.wf_comm_server import _TASK_KEY_MANAGER
 
@@ -94,7 +94,7 @@ def filters(fl_ctx: FLContext, task_name: str, *, results: bool) -> list[Filter]
 
 @STREAMING.uses(CLIENT_RUNNER, "parent_target")
 def pulls_from_server(fl_ctx: FLContext) -> bool:
-    """False for a client that takes its tasks from another client, in a hierarchy."""
+    """Tells whether a client takes its tasks from the server, and not from another client in a hierarchy."""
     return bool(runner(fl_ctx).parent_target == SERVER_SITE_NAME)
 
 

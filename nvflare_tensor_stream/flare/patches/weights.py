@@ -1,4 +1,4 @@
-"""The weights that NVFlare's aggregator for ScatterAndGather has given to a round's results."""
+"""Reads the weights that NVFlare's aggregator for ScatterAndGather has given to a round's results."""
 
 from __future__ import annotations
 
@@ -15,6 +15,6 @@ _OF_A_DXO = Part("DXOAggregator", lambda aggregator: aggregator.dxo_aggregators.
 @WEIGHTS.uses(_AGGREGATOR, "dxo_aggregators")
 @WEIGHTS.uses(_OF_A_DXO, "aggregation_helper.history")
 def accepted_by(aggregator: Any) -> dict[str, float]:
-    """Returns the weight of each site whose result it has accepted. It forgets them as it aggregates."""
+    """Returns the weight of each site whose result was accepted. The aggregator forgets them as it aggregates."""
     taken = (each for part in aggregator.dxo_aggregators.values() for each in part.aggregation_helper.history)
     return {each["contributor_name"]: float(each["weight"]) for each in taken}
