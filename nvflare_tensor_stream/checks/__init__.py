@@ -1,4 +1,7 @@
-"""Finds what would make a job fail, from its files alone: neither torch nor the job's own code is imported."""
+"""Finds what would make a job fail, from its files alone: neither torch nor the job's own code is imported.
+
+Start with `check_job`, in this file, which runs the other modules' checks in turn.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _ORDER = ("error", "warning", "note")
 
 
 def check_job(folder: Path) -> list[Finding]:
-    """The findings, errors first. A folder that holds no job at all raises `TensorStreamError`."""
+    """Returns the findings about a job, errors first. A folder that holds no job at all raises `TensorStreamError`."""
     if not folder.is_dir():
         state = "is a file" if folder.exists() else "does not exist"
         raise TensorStreamError(f"{folder} {state}; expected a job folder, with meta.json in it")

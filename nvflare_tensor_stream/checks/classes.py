@@ -1,4 +1,4 @@
-"""Whether each class that a config names can be found, and whether a site would let it be built."""
+"""Checks that each class that a config names can be found, and that a site would let it be built."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .finding import Finding, nearest
 
 
 def our_class(component: Component) -> str | None:
-    """Its name, if it is one of ours under a path that imports."""
+    """Returns the name of a component's class if it is one of ours, under a path that imports, and else None."""
     name = component.class_name
     if name in OUR_CLASSES and component.class_path in (f"{PACKAGE}.{name}", f"{PACKAGE}.{_HOMES[name]}.{name}"):
         return name if component.class_key != "name" else None
@@ -99,7 +99,10 @@ def _check_ids(config: SiteConfig) -> Iterator[Finding]:
 
 
 def _check_allow_list(config: SiteConfig) -> Iterator[Finding]:
-    """A site applies its list to every app that has no custom/ folder. The simulator never does."""
+    """Checks the classes against NVFlare's default allow list.
+
+    A site applies its list to every app that has no custom/ folder. The simulator never does.
+    """
     unlisted = set()
     for component in config.components:
         path = component.class_path

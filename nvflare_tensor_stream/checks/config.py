@@ -1,4 +1,4 @@
-"""A server's or a client's config as NVFlare would see it: variables filled in, and every class that it names."""
+"""Reads a server's or a client's config as NVFlare would: fills in its variables, and lists the classes it names."""
 
 from __future__ import annotations
 
@@ -40,12 +40,14 @@ class Unresolved:
 
 @dataclass(frozen=True)
 class Component:
-    section: str  # the top-level key that it is under
+    """One entry of a config that is to be built from a class, such as a workflow, an executor or a filter."""
+
+    section: str  # the top-level key that the entry is under
     spec: dict[str, Any]
-    nested: bool = False  # an argument of another component
+    nested: bool = False  # whether it is an argument of another component
     enabled: bool = True
-    tasks: tuple[str, ...] = ()  # those of a filter's chain
-    position: int = 0  # of its entry in the section
+    tasks: tuple[str, ...] = ()  # for a filter or an executor, the tasks that it applies to
+    position: int = 0  # the index of its entry in the section
 
     @property
     def class_key(self) -> str | None:
@@ -53,7 +55,7 @@ class Component:
 
     @property
     def class_path(self) -> str:
-        """A `name` that NVFlare knows is given in full."""
+        """The path of the class, or "". A `name` that NVFlare knows is expanded to the full path."""
         given = self.spec.get(self.class_key or "")
         if not isinstance(given, str):
             return ""
@@ -75,13 +77,13 @@ class SiteConfig:
     file: Path
     side: str  # "server" or "client"
     components: list[Component]
-    written: dict[str, Any]  # as the file has it, with its variables not filled in
+    written: dict[str, Any]  # the config as the file has it, with its variables not filled in
 
     def listed(self, section: str) -> list[Component]:
         return [each for each in self.components if each.section == section and each.enabled and not each.nested]
 
     def written_args(self, component: Component) -> dict[str, Any]:
-        """Those of a workflow or a listed component, to be changed in `written`."""
+        """Returns the args of a workflow or a listed component. Changing them changes `written`."""
         entries = self.written[component.section]
         entry = entries[component.position] if isinstance(entries, list) else None
         if not isinstance(entry, dict) or not isinstance(entry.setdefault("args", {}), dict):
@@ -96,11 +98,13 @@ class SiteConfig:
 
 @cache
 def named_classes() -> dict[str, list[str]]:
-    """The modules of each class that a config may give by `name`."""
+    """Returns the modules of each class that a config may give by `name`."""
     return dict(create_classes_table_static())
 
 
 def site_config(file: Path, side: str, written: dict[str, Any], findings: list[Finding]) -> SiteConfig | None:
+    """Resolves a parsed config, and adds its faults to `findings`. Returns None if its variables do not resolve."""
+
     def report(problem: str, fix: str) -> None:
         findings.append(Finding("error", file, problem, fix))
 
@@ -155,7 +159,7 @@ def site_config(file: Path, side: str, written: dict[str, Any], findings: list[F
 
 
 def _nested(outer: Component, value: Any) -> Iterator[Component]:
-    """Classes among a component's arguments. NVFlare authorises these at any depth."""
+    """Yields the components among a component's arguments. NVFlare authorises their classes at any depth."""
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         inner = Component(outer.section, item, nested=True, enabled=outer.enabled) if isinstance(item, dict) else None
         if inner and item.get("config_type", "component") == "component" and "." in inner.class_path:

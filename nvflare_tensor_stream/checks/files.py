@@ -20,14 +20,14 @@ from nvflare.fuel.utils.config_factory import ConfigFactory
 from ..system import documents
 from .finding import Finding
 
-# In NVFlare's order of preference.
+# The formats are in NVFlare's order of preference.
 _FORMATS: dict[str, ConfigFormat] = ConfigFormat.config_ext_formats()
 _FORMAT_NAMES = {ConfigFormat.JSON: "JSON", ConfigFormat.PYHOCON: "HOCON", ConfigFormat.OMEGACONF: "YAML"}
 _SAVE_AS_UTF8 = "save it as UTF-8 without a byte order mark"
 
 
 def find_config(folder: Path, stem: str, findings: list[Finding]) -> Path | None:
-    """The file that NVFlare would pick, or else one that differs from it only in letter case."""
+    """Returns the file that NVFlare would pick, or else one whose name differs only in letter case, or None."""
     present = {file.name: file for file in sorted(folder.iterdir()) if file.is_file()} if folder.is_dir() else {}
     names = [stem + extension for extension in _FORMATS]
     if found := [present[name] for name in names if name in present]:
@@ -44,7 +44,7 @@ def find_config(folder: Path, stem: str, findings: list[Finding]) -> Path | None
 
 
 def read_config(file: Path, findings: list[Finding]) -> dict[str, Any] | None:
-    """None if NVFlare cannot read it, and the last finding then says why."""
+    """Returns a config file's content, or None if NVFlare cannot read it. The last finding then says why."""
 
     def report(problem: str, fix: str) -> None:
         findings.append(Finding("error", file, problem, fix))
@@ -99,7 +99,7 @@ def _is_utf8(file: Path) -> bool:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """NVFlare's parsers log a traceback for each fault that becomes a finding here."""
+    """Turns logging off, since NVFlare's parsers log a traceback for each fault that becomes a finding here."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -110,7 +110,7 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _offline(file: Path, findings: list[Finding]) -> Iterator[None]:
-    """A HOCON include, at any depth, would otherwise fetch its URL or import its package."""
+    """Stops a HOCON include, at any depth, from fetching its URL or importing its package, and adds a note instead."""
 
     def pass_over(*args: Any, **kwargs: Any) -> Any:
         problem = "includes a URL or a package's file, which was not checked"

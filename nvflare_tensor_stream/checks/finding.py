@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""Defines `Finding`, which every check reports, and finds the name that a misspelt one was meant to be."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from ..system.text import printable
 
 @dataclass(frozen=True)
 class Finding:
-    """An error is certain. A warning depends on the sites or on intent. A note says what was not checked."""
+    """A problem in a job's file, and its fix.
+
+    An error is certain. A warning depends on the sites or on intent. A note says what was not checked.
+    """
 
     severity: Literal["error", "warning", "note"]
     file: Path

@@ -1,4 +1,4 @@
-"""Which config each site of a job gets."""
+"""Works out which config each site of a job gets, and loads those configs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SIDES = ("server", "client")
 
 
 def load_configs(folder: Path, findings: list[Finding]) -> list[SiteConfig]:
-    """The configs that are deployed and can be read."""
+    """Returns the configs that are deployed and can be read, and adds the faults that it meets to `findings`."""
     configs = []
     for app, sides in _deployments(folder, findings):
         for side in sides:
@@ -34,6 +34,7 @@ def load_configs(folder: Path, findings: list[Finding]) -> list[SiteConfig]:
 
 
 def _deployments(folder: Path, findings: list[Finding]) -> Iterator[tuple[Path, list[str]]]:
+    """Yields each app's folder, and the sides that it goes to: "server", "client" or both."""
     apps = sorted(path for path in folder.iterdir() if _sides_present(path))
     meta_file = find_config(folder, "meta", findings)
     if meta_file is None:
@@ -59,7 +60,7 @@ def _deployments(folder: Path, findings: list[Finding]) -> Iterator[tuple[Path, 
             else:
                 yield folder / name, ["server"] * ("server" in sites) + ["client"] * bool(set(sites) - {"server"})
         return
-    # With no usable deploy_map, what is there is still worth checking.
+    # With no usable deploy_map, the apps in the folder are still worth checking.
     yield from ((app, _sides_present(app)) for app in apps)
 
 
@@ -71,10 +72,10 @@ def _sides_present(app: Path) -> list[str]:
 
 
 def _targets(file: Path, meta: dict[str, Any], findings: list[Finding]) -> dict[str, list[str]] | None:
-    """Each app's sites, if the server's own validator accepts the meta file."""
+    """Returns each app's sites, or None if the server's own validator refuses the meta file."""
     checking.CHECKING.require(None)
     deploy_map = meta.get("deploy_map")
-    if any(not_finite(meta)):  # reading the file has reported it
+    if any(not_finite(meta)):  # read_config has already reported each NaN and infinity
         return None
     archive = io.BytesIO()
     # Empty configs stand in for the real ones, whose faults are reported file by file.

@@ -1,4 +1,4 @@
-"""What can be told about a Recipe's job.py without running it."""
+"""Checks a Recipe's job.py without running it: its syntax, and the options that it gives `enable_streaming`."""
 
 from __future__ import annotations
 

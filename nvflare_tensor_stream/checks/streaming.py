@@ -1,4 +1,4 @@
-"""Whether the streaming components are complete, well configured and in agreement across the sites."""
+"""Checks that the streaming components are complete, well configured and in agreement across the sites."""
 
 from __future__ import annotations
 
@@ -18,14 +18,15 @@ from .classes import our_class
 from .config import CLASS_KEYS, Component, SiteConfig, Unresolved
 from .finding import Finding, nearest
 
-# Each part, and the one that the other end then needs.
+# This table maps each streaming component to the one that the other end then needs.
 _PARTS = {"TensorSender": "TensorReceiver", "TensorReceiver": "TensorSender", "ContextCleaner": "ContextCleaner"}
 BUNDLES = {"server": "TensorServerStreamer", "client": "TensorClientStreamer"}
 _NVFLARE_STREAMERS = "nvflare.app_opt.tensor_stream."
 _NVFLARE_QUANTISER = "nvflare.app_opt.pt.quantization.quantizer.ModelQuantizer"
 _STOCK_FEDAVG, _STOCK_NUM_CLIENTS = "nvflare.app_common.workflows.fedavg.FedAvg", 3
 _SPEC_KEYS = (*CLASS_KEYS, "id", "args", "disabled", "config_type")
-# What each class takes. Importing them would import torch, so a test holds this equal to their signatures.
+# These are the arguments that each class takes. Importing the classes would import torch, so the names are written out,
+# and a test holds them equal to the signatures.
 ARGUMENTS = {
     **dict.fromkeys(_PARTS, OPTION_NAMES),
     "TensorClientStreamer": (*OPTION_NAMES, "format", "tensor_send_timeout"),
@@ -138,7 +139,7 @@ def _read_site(config: SiteConfig, findings: list[Finding]) -> _Site:
 
 
 def _known_arguments(config: SiteConfig, component: Component, findings: list[Finding]) -> dict[str, Any]:
-    """The arguments that the class takes and whose values the file settles."""
+    """Returns the arguments that the class takes and whose values the file settles, and reports the faulty ones."""
     name, accepted = component.class_name, ARGUMENTS[component.class_name]
     for key in (key for key in component.spec if key not in _SPEC_KEYS):
         if key in accepted or key.lower().startswith(("arg", "kwarg", "param", "option")):
@@ -166,7 +167,7 @@ def _check_checkpoint(config: SiteConfig, component: Component) -> Iterator[Find
     if not checkpoint:
         fix = 'add "checkpoint": a safetensors file, a Hugging Face folder or a .pt file'
         yield Finding("error", config.file, "SafetensorsPersistor has no checkpoint", fix)
-    # A path that is absolute, or has a site's variable in it, is one on the server.
+    # A path that is absolute, or has a site's variable in it, is on the server and cannot be checked here.
     elif not re.search(r"^[/~]|<\$?\w+>", str(checkpoint)) and not any(
         os.path.exists(app / folder / str(checkpoint)) for folder in ("config", "custom", ".")
     ):
@@ -242,6 +243,7 @@ def _shown(value: Any) -> str:
 
 
 def _check_rivals(site: _Site, in_use: bool) -> Iterator[Finding]:
+    """Finds components that clash with streaming: NVFlare's own streamers, and quantisers beside a lossy codec."""
     file, options = site.config.file, site.options
     for component in (each for each in site.config.components if each.enabled):
         path = component.class_path
