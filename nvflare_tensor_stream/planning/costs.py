@@ -1,4 +1,4 @@
-"""The formulas for a job's bytes, time, memory and disk. `python -m benchmarks.plan` holds them to real runs.
+"""Estimates a job's bytes, time, memory and disk. `python -m benchmarks.plan` holds the formulas to real runs.
 
 Where the data decide, a constant has three values: the least that was seen, a likely one and the most.
 """
@@ -19,51 +19,55 @@ CODECS = (LOSSLESS, RAW, FINE, "mxfp4", COMPACT)
 LEAST, LIKELY, MOST = range(3)
 _MIB = 1 << 20
 
-# Bits for each value of an update.
+# Each lossy codec spends this many bits on a value of an update.
 _BITS = {FINE: (7.0, 7.9, 8.4), "mxfp4": (3.5, 4.1, 4.7), COMPACT: (0.4, 1.2, 1.8)}
 _COMPACT_BITS_WITH = {"sgd": (1.4, 2.4, 4.5), "adam": (2.2, 3.2, 5.0), "adagrad": (2.2, 3.2, 5.0)}
-_LIKELY_BITS_OF_FINE_TUNING = 0.7  # with compact
+_LIKELY_BITS_OF_FINE_TUNING = 0.7  # what compact likely spends on fine-tuning a transformers model
 # Many values of a 16-bit model do not change in a round, so its updates take this share of the bits.
 _IF_NARROW = (0.2, 0.8, 1.0)
 # A new adapter's steps are large at first, and travel in mxint8.
 _LARGE_ROUNDS = 2
-# What `lossless` leaves of an update, and of a whole model, by the bytes of a value.
+# `lossless` leaves these shares of an update and of a whole model. The key is the bytes of a value.
 _OF_AN_UPDATE = {2: (0.05, 0.25, 0.85), 4: (0.4, 0.6, 0.85), 8: (0.5, 0.85, 1.0)}
 _OF_A_MODEL = {2: (0.65, 0.8, 1.0), 4: (0.8, 0.9, 1.0), 8: (0.5, 0.95, 1.0)}
-# A guessed adapter's size, over the guess.
+# An adapter's real size is this many times its guessed size.
 _GUESS = (0.4, 1.0, 2.0)
-_BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 10_000  # NVFlare's own messages too
+_BYTES_A_TENSOR, _BYTES_A_TRANSFER = 100, 10_000  # overheads, with NVFlare's own messages
 
-# Bytes of the model a second, on two cores: a site's coding, the server's handling of results, and its saving.
+# These rates are in bytes of the model a second, on two cores. They are for a site's coding, the server's handling of
+# results, and the server's saving.
 _SITE_RATE, _RESULT_RATE, _SAVE_RATE = 0.5e9, 1.5e9, 0.5e9
 _PLAIN_RATE, _PLAIN_SLEEPS = 0.3e9, 2.5
 
 _SERVER_BYTES, _BYTES_A_SITE, _SITE_BYTES = 225 * _MIB, 10 * _MIB, 300 * _MIB
-_BYTES_A_RANK = 32 * _MIB  # for the piece that it moves
-_CODEC_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # for their imports
-# Copies of the model in the server's memory with NVFlare's own aggregator: in all, and for each site.
+_BYTES_A_RANK = 32 * _MIB  # memory for the piece that a rank moves
+_CODEC_BYTES, _TRANSFORMERS_BYTES = 65 * _MIB, 130 * _MIB  # memory for importing the codecs, and transformers
+# NVFlare's own aggregator keeps this many copies of the model in the server's memory, and plain NVFlare adds some for
+# each site.
 _STOCK_COPIES, _PLAIN_COPIES_A_SITE = 4, (0.5, 2.5, 3.6)
 _PLAIN_SITE_COPIES = (0.6, 1.2, 2.4)
 _BUFFERS = {None: 0, "sgd": 1, "adagrad": 1, "adam": 2}
-# Indexes, the journal, and files that are kept in whole blocks.
+# The margins cover indexes, the journal, and files that are kept in whole blocks.
 _DISK_MARGIN, _DISK_BYTES = 1.03, 64 << 10
 
 
 @dataclass(frozen=True)
 class PlannedJob:
+    """The facts about a job that its costs depend on."""
+
     model: ModelSize
     sites: int
     rounds: int
-    link: float  # each site's, in bits a second each way
-    server_link: float = math.inf  # shared by all the sites
+    link: float  # each site's speed, in bits a second each way
+    server_link: float = math.inf  # the server's speed, which all the sites share
     trained: float = 1.0  # the share of the model that changes
     training_seconds: float = 0.0
     new_adapter: bool = False
     cached: bool = False  # the sites have the first model
     external: bool = False  # each trainer is a process of its own
-    optimizer: str | None = None  # the server's
+    optimizer: str | None = None  # the server's optimiser
     fp32_results: bool = False  # the trainers return a 16-bit model in fp32
-    best_model: bool | None = None  # the server keeps one. If that is not known, it is the top of a range
+    best_model: bool | None = None  # whether the server keeps a best model; if None, only the case MOST counts one
     carries_its_start: bool = False  # the job may have its checkpoint packed into it
     ranks: int = 1  # the processes over which a site shards the model
     keep_every: int | None = None
@@ -79,7 +83,7 @@ class PlannedJob:
 
     @property
     def widening(self) -> int:
-        """A result's size over its task's."""
+        """The ratio of a result's size to its task's."""
         return 2 if self.fp32_results and self.width == 2 else 1
 
     @property
@@ -92,7 +96,7 @@ class PlannedJob:
 
 
 class Costs(NamedTuple):
-    """Bytes are those of all sites, in both directions. A site's memory is what it needs beside its trainer's."""
+    """A job's estimated costs. Bytes sent count all sites, both ways. A site's memory leaves out its trainer's."""
 
     first_round_bytes: float
     first_round_seconds: float
@@ -107,13 +111,14 @@ class Costs(NamedTuple):
 
 
 class _RoundBytes(NamedTuple):
-    """One site's bytes."""
+    """The bytes that one site downloads and uploads in a round."""
 
     down: float
     up: float
 
 
 def costs(job: PlannedJob, codec: str, case: int = LIKELY) -> Costs:
+    """Returns a job's costs with a codec, or with NVFlare alone for `PLAIN`. `case` is `LEAST`, `LIKELY` or `MOST`."""
     if codec == PLAIN:
         first = early = later = _RoundBytes(*(_sent(job, case, n * job.model.named_bytes) for n in (1, job.widening)))
     else:
@@ -132,34 +137,34 @@ def costs(job: PlannedJob, codec: str, case: int = LIKELY) -> Costs:
 
 
 def recommended(job: PlannedJob) -> str:
-    """The most exact codec whose job takes little longer than the fastest's: 15%, or 2 s a round."""
+    """Returns the most exact codec whose job takes little longer than the fastest's: 15%, or 2 s a round."""
     seconds = {codec: costs(job, codec).job_seconds for codec in CODECS}
     fastest = min(seconds.values())
     return next(codec for codec in CODECS if seconds[codec] <= max(1.15 * fastest, fastest + 2 * job.rounds))
 
 
 def stock_server_bytes(job: PlannedJob) -> float:
-    """The memory of a server that streams, but has NVFlare's own aggregator and persistor."""
+    """Returns the memory of a server that streams, but has NVFlare's own aggregator and persistor."""
     return _SERVER_BYTES + _STOCK_COPIES * job.model.named_bytes
 
 
 def rank_bytes(job: PlannedJob) -> float:
-    """Returns one rank's share of the model's weights, or of its base's."""
+    """Returns one rank's share of the model's weights or, for a new adapter, of its base model's."""
     return max(job.model.nbytes, job.model.start_bytes * job.new_adapter) / job.ranks
 
 
 def resume_folder_bytes(job: PlannedJob) -> float:
-    """It holds two rounds while one replaces the other, and the models of `keep_every`."""
+    """Returns a resume folder's size: two rounds while one replaces the other, and the models of `keep_every`."""
     return _on_disk(
         job, (2 * job.saved_models(MOST) + job.kept_models) * job.model.named_bytes + 2 * _server_state(job)
     )
 
 
 def server_pod_bytes(job: PlannedJob, codec: str) -> float:
-    """Returns the disk that the server's job needs in a pod, which also holds its start and a zip of its result.
+    """Returns the disk that the server's job needs in a pod, which also holds its checkpoint and a zip of its result.
 
-    NVFlare makes the zip once the working files have gone. It has each saved model twice, as a file and in a folder,
-    and a start that came with the job.
+    NVFlare makes the zip once the working files have gone. The zip has each saved model twice, as a file and in a
+    folder, and the starting checkpoint if that came with the job.
     """
     saved, start = (job.saved_models(MOST) + job.kept_models) * job.model.named_bytes, job.model.start_bytes
     packed = _on_disk(job, 3 * saved) + job.carries_its_start * start
@@ -223,11 +228,12 @@ def _site_work(job: PlannedJob) -> float:
 
 
 def _server_state(job: PlannedJob) -> float:
-    """The optimiser's buffers, in fp32, and what rounding to 16 bits has lost."""
+    """Returns the bytes of the optimiser's buffers, in fp32, and of what rounding to 16 bits has lost."""
     return job.trained * job.model.named_bytes / job.width * (4 * _BUFFERS[job.optimizer] + 2 * (job.width == 2))
 
 
 def _room(job: PlannedJob, codec: str, case: int) -> tuple[float, float, float, float]:
+    """Returns the server's memory and disk, and then a site's memory and disk."""
     memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _CODEC_BYTES * (codec != RAW)
     memory += _TRANSFORMERS_BYTES * job.model.of_transformers
     site = _SITE_BYTES + (job.ranks > 1) * job.ranks * _BYTES_A_RANK
@@ -235,13 +241,14 @@ def _room(job: PlannedJob, codec: str, case: int) -> tuple[float, float, float, 
 
 
 def _server_disk(job: PlannedJob, codec: str, case: int) -> float:
-    """Disk must not fall short, so every update is taken to be as large as it can be."""
+    """Returns the server's disk. It must not fall short, so every update is taken to be as large as it can be."""
     model, trained = job.model, job.trained * job.model.nbytes
-    # The saved models and the next one, the start if it had to be converted, and the old and the new state.
+    # The server holds the saved models and the next one, the starting checkpoint if it had to be converted, and the old
+    # and the new state.
     nbytes: float = (job.saved_models(case) + job.kept_models + 1) * model.named_bytes
     nbytes += model.rewritten * model.nbytes + 2 * _server_state(job)
     step = _update_bytes(job, FINE if job.new_adapter and TABLE[codec].lossy else codec, MOST)
-    # The copy that the sites hold is the saved model itself, unless the codec is lossy. Then the next one is beside it.
+    # The sites' replica is the saved model itself. With a lossy codec it is separate, and has the next one beside it.
     nbytes += (model.nbytes + trained) * TABLE[codec].lossy + step * (codec != RAW)
     result = job.widening * model.nbytes if job.widening > 1 else step
     return nbytes + job.sites * result

@@ -1,4 +1,4 @@
-"""A job's costs as tables and sentences, and as JSON."""
+"""Presents a job's costs as tables and sentences, and as JSON."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from .costs import CODECS, LEAST, LIKELY, MOST, PLAIN, Costs, PlannedJob
 from .reading import SIZE, Lora
 
 _WAYS = (PLAIN, *CODECS)
-# A range that is narrower than this is not shown.
+# A range is shown only if its top is more than this many times its bottom. Ranges of disk are always shown.
 _NOTABLE = 1.25
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The answer of the command `plan`: a job's costs, the recommended codec, and the assumptions behind them."""
+
     job: PlannedJob
     source: str  # as the user named the model
     kind: str
@@ -54,7 +56,7 @@ class Forecast:
         ]
 
     def tables(self) -> Iterator[tuple[list[str], list[list[str]]]]:
-        """The headers and rows of each."""
+        """Yields the headers and the rows of each table."""
         periods = {"First round": "first_round", "Later round": "round", "Whole job": "job"}
         yield self._table("Bytes sent", {label: f"{name}_bytes" for label, name in periods.items()}, size)
         yield self._table("Time", {label: f"{name}_seconds" for label, name in periods.items()}, duration)
@@ -74,7 +76,10 @@ class Forecast:
         )
 
     def lines(self) -> list[str]:
-        """To paste. The recipe needs a real model, and for LoRA one that PEFT can adapt."""
+        """Returns the lines of Python that a user can paste into a job.
+
+        The recipe's line is left out unless there is a real model, and for LoRA one that PEFT can adapt.
+        """
         job, codec = self.job, costs.recommended(self.job)
         line = f'enable_streaming(recipe, codec="{codec}"{f", keep_every={job.keep_every}" * bool(job.keep_every)})'
         if self.kind == SIZE or job.model.guessed:
@@ -168,5 +173,5 @@ def _rounded(figures: Costs) -> dict[str, float]:
 
 
 def _literal(value: Any) -> str:
-    """JSON's strings are Python's too, and have the quotes that the docs use."""
+    """Writes a value as Python source. JSON's strings are Python's too, and have the quotes that the docs use."""
     return "True" if value is True else json.dumps(value, ensure_ascii=False)

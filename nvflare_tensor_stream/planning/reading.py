@@ -1,4 +1,4 @@
-"""A model's size, from a number, or from its config or its files' headers. No weight is read or downloaded."""
+"""Finds a model's size from a number, from its config or from its files' headers. No weight is read or downloaded."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LEAST_VALUES, _MOST_VALUES = 1000, 1e14
 
 class Lora(NamedTuple):
     rank: int
-    targets: Sequence[str] = ()  # PEFT's own choice, if there are none
+    targets: Sequence[str] = ()  # the modules to adapt; if empty, PEFT chooses them
 
     def settings(self) -> dict[str, Any]:
         targets = ALL_LINEAR if list(self.targets) == [ALL_LINEAR] else list(self.targets)
@@ -32,7 +32,7 @@ class Lora(NamedTuple):
 
 
 def kind_of(source: str) -> str:
-    """A file or folder of that name wins over the other meanings."""
+    """Returns whether `source` is a `PATH`, a `SIZE` or a `HUB` name. An existing file or folder always wins."""
     if source and expanded(source).exists():
         return PATH
     if parse_count(source) is not None or parse_size(source) is not None:
@@ -46,7 +46,7 @@ def kind_of(source: str) -> str:
 
 
 def read_model(source: str, dtype: str | None, lora: Lora | None) -> ModelSize:
-    """As in the recipe, `dtype` applies to the adapter if there is one."""
+    """Returns the size of a model, or of its adapter with `lora`. As in the recipe, `dtype` then applies to that."""
     kind, module = kind_of(source), None
     if kind == SIZE:
         model = _of_size(source, dtype or "float32")
@@ -125,7 +125,10 @@ def _on_hub(name: str) -> tuple[ModelSize, Any]:
 
 
 def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[ModelSize | None, Any]:
-    """Only the model's class knows its ties, and which of the saved tensors it loads."""
+    """Returns the size and the weightless module that a transformers config describes, or else two Nones.
+
+    Only the model's class knows its ties, and which of the saved tensors it loads.
+    """
     config = read_object(file)
     listed = config.get("architectures")
     if not (isinstance(listed, list) and listed and find_spec("transformers")) or config.get("quantization_config"):
@@ -143,7 +146,7 @@ def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[ModelSize | 
 
 
 def _tensors_of(state: Mapping[str, Any]) -> list[TensorSize]:
-    """The names of a tied tensor have one address or, on torch's meta device, one object."""
+    """Returns the size of each distinct tensor. Tied names share an address or, on the meta device, an object."""
     import torch
 
     tensors = [value for value in state.values() if torch.is_tensor(value)]

@@ -1,4 +1,4 @@
-"""How large a model is, in the terms that its costs depend on."""
+"""Describes a model's size in the terms that its costs depend on, and guesses it for a typical transformer."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class TensorSize(NamedTuple):
     values: int
     dtype: str
     nbytes: int
-    names: int = 1  # a tied tensor has several
-    zero: bool = False  # it starts so, as half of a LoRA adapter does
+    names: int = 1  # how many names the tensor has; a tied one has several
+    zero: bool = False  # whether the tensor starts as zeros, as half of a LoRA adapter does
 
     def converted(self, dtype: str | None) -> TensorSize:
         if dtype is None or self.dtype not in WIDTHS:
@@ -31,13 +31,13 @@ class TensorSize(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSize:
-    """What travels: a whole model, or an adapter."""
+    """The sizes of the tensors that travel, which are a whole model or an adapter."""
 
     tensors: Sequence[TensorSize]
-    rewritten: bool = False  # the server cannot use its start where it lies, and writes it out once
+    rewritten: bool = False  # the server cannot use its checkpoint where it lies, and writes it out once
     guessed: bool = False  # it is an adapter, and its base was taken to be a typical transformer
-    of_transformers: bool = False  # the server has to import that
-    start_bytes: int = 0  # of the checkpoint that the server starts from; for an adapter, of its base
+    of_transformers: bool = False  # it is a transformers model, so the server has to import that library
+    start_bytes: int = 0  # the size of the checkpoint that the server starts from; for an adapter, of its base
 
     @property
     def values(self) -> int:
@@ -49,7 +49,7 @@ class ModelSize:
 
     @property
     def named_bytes(self) -> int:
-        """With a tied tensor under each of its names, as NVFlare sends it and as a checkpoint has it."""
+        """The size with a tied tensor counted once for each name, as NVFlare sends it and as a checkpoint has it."""
         return sum(tensor.nbytes * tensor.names for tensor in self.tensors)
 
     @property
@@ -76,7 +76,11 @@ def typical_model(values: int, dtype: str) -> ModelSize:
 
 
 def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> ModelSize:
-    """PEFT's default is the attention's query and value. All of a layer's matrices come to nine such."""
+    """Guesses the size of a LoRA adapter on a typical transformer of `base_values` parameters.
+
+    PEFT's default targets are the attention's query and value. Adapting all of a layer's matrices costs nine times as
+    much as adapting one of those two.
+    """
     matrices = 9 if list(targets) == [ALL_LINEAR] else len(targets) or 2
     values = rank * _WIDTH_OVER_DEPTH * _depth(base_values)
     pair = [TensorSize(values, "float32", 4 * values, zero=zero) for zero in (False, True)]
