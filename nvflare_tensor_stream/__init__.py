@@ -1,4 +1,8 @@
-"""Stream model tensors in NVIDIA FLARE jobs. The names below load on first use, so importing this is cheap."""
+"""Streams model tensors in NVIDIA FLARE jobs.
+
+The public names below load on first use, so importing this package is cheap. Start with `enable_streaming`, in
+`flare/building/enable.py`. A site's script uses `client.py`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -35,7 +39,7 @@ _HOMES = {
     "TensorStreamError": "errors",
     "enable_streaming": "flare.building.enable",
 }
-# The classes that a job config can name.
+# These are the classes that a job config can name.
 _JOB_CLASSES = tuple(
     name
     for name, home in _HOMES.items()

@@ -30,7 +30,7 @@ class TaskOver(TensorStreamError):
 
 
 class RankError(TensorStreamError):
-    """Another process of the same trainer has failed or gone. The message quotes nothing of the site's."""
+    """Another process of the same trainer has failed or gone. The message quotes none of the site's data."""
 
 
 class Retry(TensorStreamError):

@@ -1,4 +1,4 @@
-"""The options that every streaming component takes, and their checks. Light enough for the command line."""
+"""Defines and checks the options that every streaming component takes. It is light enough for the command line."""
 
 from __future__ import annotations
 
@@ -21,23 +21,24 @@ CODECS = tuple(TABLE)
 LOSSY_CODECS = tuple(name for name, row in TABLE.items() if row.lossy)
 
 MIN_CHUNK_BYTES = 16 << 10
-# Seven exact pieces. NVFlare's http driver drops the connection on a message of 4 MiB.
+# The largest chunk holds seven raw 16-bit pieces. NVFlare's http driver drops the connection on a message of 4 MiB.
 MAX_CHUNK_BYTES = 3600 << 10
-# Three exact pieces. The server handles a message on any of NVFlare's many threads, and malloc keeps its size for each.
+# A lean chunk holds three such pieces, and saves the server's memory. The server handles a message on any of NVFlare's
+# many threads, and malloc keeps a message's worth of memory for each thread.
 LEAN_CHUNK_BYTES = 1552 << 10
 MAX_WINDOW = 64
-# Options that the server and every client must set alike.
+# The server and every client must set these options alike.
 SHARED_OPTIONS = ("codec", "bits", "tasks", "train_tasks")
-# Options that only the server takes. Each needs our loop of rounds, and gives it to NVFlare's FedAvg.
+# Only the server takes these options. Each needs our loop of rounds, so NVFlare's FedAvg is given that loop.
 LOOP_OPTIONS = ("resume", "keep_every")
-# Those that a model is trained in.
+# These are the dtypes that a model is trained in.
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)", re.I | re.A)
 
 
 @dataclass(frozen=True)
 class Options:
-    """One site's settings.
+    """Holds one site's streaming options, and checks them.
 
     Streaming options (None stands for the default):
         codec: How tensors are packed. "lossless" (the default), "zstd" and "raw" are exact. "mxfp4" sends about 4 bits
@@ -115,7 +116,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        """Checks a component's arguments. `None` stands for the default."""
+        """Checks a component's arguments, and returns them as options. `None` stands for the default."""
         for name in given:
             if name not in OPTION_NAMES:
                 hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, OPTION_NAMES, 1))
@@ -124,7 +125,7 @@ class Options:
 
     @classmethod
     def merge(cls, components: Iterable[Mapping[str, Any]]) -> Options:
-        """An option set on one of a site's components holds for all of them."""
+        """Returns the options of a site's components as one set. An option set on one holds for all of them."""
         merged: dict[str, Any] = {}
         for given in components:
             options = cls.parse(given)
@@ -141,7 +142,7 @@ class Options:
 
     @property
     def for_the_loop(self) -> list[str]:
-        """Those of `LOOP_OPTIONS` that are set."""
+        """The names in `LOOP_OPTIONS` that are set."""
         return [name for name in LOOP_OPTIONS if getattr(self, name)]
 
     def streams(self, task_name: str) -> bool:
@@ -163,13 +164,14 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """Tells whether a name is one of `patterns`, or matches one as a shell would."""
+    """Returns a test of whether a name is one of `patterns`, or matches one as it would in a shell."""
     literal = set(patterns)
     expression = re.compile("|".join(map(fnmatch.translate, sorted(literal))) or "(?!)")
     return lambda name: name in literal or bool(expression.match(name))
 
 
 def patterns(name: str, value: Any) -> tuple[str, ...]:
+    """Checks the value of the option `name`, which is a pattern or a list of them, and returns a sorted tuple."""
     if isinstance(value, str):
         return (value,)
     if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
@@ -178,13 +180,13 @@ def patterns(name: str, value: Any) -> tuple[str, ...]:
 
 
 def lasting_path(path: Any) -> Any:
-    """A relative path is from the working folder of whoever builds the job. One from ~ is left for the site."""
+    """Makes a relative path absolute, from the current folder. A path that starts with ~ is left for the site."""
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     return os.path.abspath(path) if isinstance(path, str) and path and not path.startswith("~") else path
 
 
 def _check_lasting(name: str, value: Any, otherwise: str = "") -> None:
-    """A job's working folder changes from one job to the next, so a relative path would too."""
+    """Raises `ConfigError` for a relative path, since a job's working folder changes from one job to the next."""
     if value is not None and not (isinstance(value, str) and os.path.isabs(os.path.expanduser(value))):
         raise ConfigError(f"{name} must be the absolute path of a folder{otherwise}, not {value!r}")
 
@@ -195,5 +197,5 @@ def _check_whole(name: str, value: Any, low: int, high: int) -> None:
 
 
 def is_hub_name(checkpoint: str) -> bool:
-    """Whether a checkpoint that is no file or folder could be a model on the Hugging Face Hub."""
+    """Tells whether a checkpoint that is no file or folder could be a model on the Hugging Face Hub."""
     return bool(_HUB_NAME.fullmatch(checkpoint))

@@ -1,7 +1,7 @@
-"""The settings that belong to a site, and that no job can change.
+"""Reads the settings that belong to a site, and that no job can change.
 
-They stand under the package's name in the site's `local/resources.json`, or in variables. The file wins, since it also
-reaches a job that NVFlare's Docker, Kubernetes or Slurm launcher starts in a new environment.
+They stand under the package's name in the site's `local/resources.json`, or in environment variables. The file wins,
+since it also reaches a job that NVFlare's Docker, Kubernetes or Slurm launcher starts in a new environment.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def variable(setting: str) -> str:
 
 
 class SiteSettings(NamedTuple):
-    """What a site has chosen. None stands for a choice that it has left to the job, or to the default."""
+    """The settings that a site has chosen. None stands for a choice that it has left to the job, or to the default."""
 
     folder: str | None = None
     cache: str | None = None  # a path, or OFF
