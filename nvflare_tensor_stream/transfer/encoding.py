@@ -20,7 +20,7 @@ from ..tensors.facts import sketch_of
 
 @dataclass
 class Loss:
-    """Sums of squares: of what quantisation lost, and of the differences that it was given."""
+    """Two sums of squares: of what quantisation lost, and of the differences that were quantised."""
 
     lost: float = 0.0
     total: float = 0.0
@@ -47,7 +47,7 @@ class Encoding:
         source: Readable,
         base: Readable | None,
         *,
-        applied: Writable | None = None,  # is given what the receiver will hold. It may write over the base
+        applied: Writable | None = None,  # gets what the receiver will hold, and may lie where the base does
         most_step: float = math.inf,
         same_zeros: bool = True,  # the tensor that the receiver adds the frames to is zero wherever the base is
     ) -> None:
@@ -56,7 +56,7 @@ class Encoding:
         self.loss = Loss()
         self.masked = False
         self.zeros = 0
-        self.sketch: Any = 0.0  # of what was `applied`, if the codec is lossy
+        self.sketch: Any = 0.0  # the sketch of what was written to `applied`, if the codec is lossy
         self._source, self._base, self._applied = source, base, applied
         self._most_step, self._same_zeros = most_step, same_zeros
         with keeping_files_open():
@@ -89,7 +89,10 @@ class Encoding:
         self.complete = True
 
     def _encode_run(self, run: list[Span]) -> list[tuple[Coded | None, Any]]:
-        """An upload's loss is only reported, so that of a run is judged by its first piece that has moved."""
+        """Encodes a run of pieces, and returns each piece's frame and sketch.
+
+        An upload's loss is only reported, so it is estimated for the run from the first piece that has moved.
+        """
         results, measure = [], True
         with keeping_files_open():
             for span in run:

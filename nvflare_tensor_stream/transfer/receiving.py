@@ -28,10 +28,10 @@ class Sink(Protocol):
     """Where one tensor's frames go."""
 
     def put(self, offset: int, length: int, frame: Any) -> None:
-        """For each piece, on any thread and in any order. The frame is None for a tensor that has none."""
+        """Takes one piece's frame, on any thread and in any order. The frame is None for a tensor that has none."""
 
     def end(self, checksum: bytes) -> None:
-        """After every piece, on the thread that feeds the receiver."""
+        """Ends the tensor. It is called after every piece has been put, on the thread that feeds the receiver."""
 
 
 class Callbacks(NamedTuple):
@@ -45,11 +45,11 @@ class _Open(NamedTuple):
     entry: Entry
     sink: Sink
     pieces: Iterator[Span]
-    run: list[tuple[int, int, Any]]  # what has arrived, and is in no job yet
+    run: list[tuple[int, int, Any]]  # the pieces that have arrived, and are in no job yet
 
 
 class Receiver:
-    """Frames are decoded on the pool. A tensor may end during a later `feed`, and has ended after `flush`."""
+    """Turns chunks into tensors, decoding on the pool. A tensor may end in a later `feed`, or else in `flush`."""
 
     def __init__(self, job_codec: str, meter: Meter, workers: Workers) -> None:
         self._job_codec = job_codec
@@ -58,7 +58,7 @@ class Receiver:
         self._joiner = Joiner()
         self._position = Position.BETWEEN
         self._open: _Open | None = None
-        self._jobs: deque[PoolJob[None]] = deque()  # decoding, and the end of each tensor after its last run
+        self._jobs: deque[PoolJob[None]] = deque()  # the decoding jobs, and each tensor's end after its last run
         self._unended: set[int] = set()
 
     @collector.paused()
@@ -79,7 +79,7 @@ class Receiver:
     def flush(self) -> None:
         if self._open:
             self._submit(self._open)
-        for job in reversed(self._jobs):  # rather than wait, help from the far end
+        for job in reversed(self._jobs):  # this thread helps the pool, from the far end of the queue
             if job.nbytes:
                 job.run()
         while self._jobs:
@@ -92,7 +92,7 @@ class Receiver:
             raise PeerError("the stream ends inside a record")
 
     def close(self) -> None:
-        """No thread writes to a sink after this."""
+        """Stops the decoding, so that no thread writes to a sink afterwards."""
         stop(self._jobs)
         self._jobs.clear()
 
@@ -101,7 +101,7 @@ class Receiver:
             if TABLE[codec].lossy and not TABLE[self._job_codec].lossy:
                 raise PeerError(f"a tensor came in the lossy codec {codec}, but the job's is {self._job_codec}")
         if self._open or entry.plan.method == Method.COPY or entry.position in self._unended:
-            self.flush()  # it builds on an earlier tensor, or replaces one
+            self.flush()  # the entry builds on an earlier tensor, or replaces one
         self._unended.add(entry.position)
         self._meter.note_entry(entry)
         self._open = _Open(entry, begin(entry), entry.form.pieces(), [])

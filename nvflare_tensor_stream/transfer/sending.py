@@ -31,7 +31,7 @@ class _Queued(NamedTuple):
 
 
 class Sender:
-    """Tensors are prepared on the pool, a few ahead of the link. Their attempts are made in order, by the caller."""
+    """Turns tensors into chunks. The pool prepares a few tensors ahead, and `cut` makes their attempts in order."""
 
     def __init__(self, meter: Meter, workers: Workers) -> None:
         self._meter = meter
@@ -41,13 +41,13 @@ class Sender:
         self._cutter = Cutter()
 
     def add(self, prepare: Callable[[], Iterable[Attempt]], nbytes: int) -> None:
-        """With an `nbytes` of 0, a tensor is prepared only once all before it are sent."""
+        """Queues a tensor. With an `nbytes` of 0, it is prepared only once all before it are sent."""
         self._queue.append(_Queued(prepare, nbytes))
 
     @collector.paused()
     @keeping_files_open()
     def cut(self, room: int) -> tuple[list[Any], bool]:
-        """The next chunk, and whether nothing is left to send after it."""
+        """Returns the next chunk, and whether nothing is left to send after it."""
         self._records = self._records or _records(self._queue, self._meter, self._workers)
         chunk, drained = self._cutter.cut(self._records, room)
         if drained:
@@ -74,6 +74,7 @@ def _records(queue: deque[_Queued], meter: Meter, workers: Workers) -> Iterator[
 
 
 def records_of(attempt: Attempt, meter: Meter) -> Iterator[Record | None]:
+    """Yields an attempt's records, and None wherever its next frame does not exist yet."""
     entry = attempt.entry
     yield Kind.ENTRY, entry.pack()
     meter.note_entry(entry)

@@ -1,4 +1,4 @@
-"""A download's use of what the site has from before the job: its cache, and the model in the Hub's.
+"""Fills a download's tensors from what the site had before the job: its own cache, and the Hub's cache.
 
 The client asks for the hashes of the tensors that it lacks, and fills those that it finds. It then names each to
 the server as a copy that it holds, like any other.
@@ -28,7 +28,7 @@ _BATCH_BYTES = 256 << 20
 
 class LocalModel(Protocol):
     def load(self, content: bytes, spec: Spec, out: Writable) -> bool:
-        """Fills `out` with the tensor of this hash, if it has it."""
+        """Fills `out` with the tensor of this hash if the model has one, and tells whether it did."""
 
 
 class CacheLookup:
@@ -42,7 +42,7 @@ class CacheLookup:
     def find(
         self, indices: Sequence[int], specs: Sequence[Spec], place: Callable[[int], Writable], caller: Caller
     ) -> list[int]:
-        """The tensors that were found, and are now in their places."""
+        """Loads the tensors that the site has into their places, and returns their indices."""
         unasked, found = deque(indices), []
         asked: deque[list[int]] = deque()
         while unasked or asked:
@@ -59,7 +59,7 @@ class CacheLookup:
         return found
 
     def keep(self, index: int, spec: Spec, data: Readable) -> None:
-        """The client hashes it itself, so that no server can store one tensor under another's hash."""
+        """Stores a tensor in the cache. The site hashes it, so no server can store one tensor under another's hash."""
         if not (self._cache and self._writable):
             return
         content = content_hash(data, spec.nbytes)

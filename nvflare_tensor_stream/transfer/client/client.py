@@ -38,7 +38,7 @@ Send = Callable[[bytearray, float], Any]
 
 
 class Client:
-    """What lasts from one task to the next."""
+    """A site's state that lasts from one task to the next. `open` starts a task."""
 
     def __init__(self, folder: Folder, options: Options, clock: Callable[[], float] = time.monotonic) -> None:
         self.folder = folder
@@ -49,9 +49,9 @@ class Client:
         self.buffers = Buffers()
         self.pages = WarmPages()
         self.pool, self.prefetch_pool = Pool(), Pool()
-        self.prefetch: Prefetch | None = None  # from an upload's start until the next download
+        self.prefetch: Prefetch | None = None  # set from an upload's start until the next download
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
-        self.trainer_peak_bytes = 0  # of a trainer in a process of its own
+        self.trainer_peak_bytes = 0  # the peak memory of a trainer in a process of its own
         self._copies: Copies | None = None
 
     def open(self, ticket: Ticket, aborted: Callable[[], bool], on_progress: Callable[[Meter], None]) -> ClientTask:
@@ -97,12 +97,12 @@ class ClientTask:
         self._aborted = aborted
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
-        self._source: tuple[Manifest, Send] | None = None  # of the download
+        self._source: tuple[Manifest, Send] | None = None  # the download's manifest, and how its calls were sent
         self.spare_files: list[DiskFile] = []
         self._stamps: dict[Path, tuple[int, int]] = {}
 
     def download(self, manifest: Manifest, send: Send, *, external: bool = False) -> tuple[list[Any], Meter]:
-        """`external` says that the tensors are for a trainer in a process of its own."""
+        """Returns the task's tensors and the meter. `external` says that the trainer has a process of its own."""
         options = self._client.options
         with self._transfer(DOWN, manifest, send) as (caller, meter):
             client, training = self._client, self._ticket.training
@@ -115,7 +115,7 @@ class ClientTask:
             if (models := self._first_models()) or client.cache:
                 download.look_up(client.cache.open() if client.cache else None, models, caller)
             download.run(caller, options, meter)
-            client.pages.release(math.inf)  # the trainer's result may need their room
+            client.pages.release(math.inf)  # the trainer's result may need the room of these pages
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
         if prefetch:
@@ -126,11 +126,11 @@ class ClientTask:
         return tensors, meter
 
     def hold(self, files: Iterable[DiskFile]) -> None:
-        """The trainer has put its result in these."""
+        """Keeps the files in which the trainer has put its result, until the task ends."""
         self._copies.lend(files)
 
     def check_files(self) -> None:
-        """A view changes with its file, so none may have been written to. Deleting one does no harm."""
+        """Raises `StorageError` if a file that the trainer views has been written to. Deleting one does no harm."""
         for path, stamp in _stamps(self._stamps).items():
             if stamp != self._stamps[path]:
                 raise StorageError(
@@ -182,7 +182,7 @@ class ClientTask:
         return False
 
     def _first_models(self) -> Sequence[LocalModel]:
-        """After its first task a site holds all that training has not changed."""
+        """Returns the local models to search, in a site's first task only. Later its copies serve instead."""
         copies, find = self._copies, self._client.hub_cache
         first = not (copies.trained or copies.changing or copies.evaluated)
         return find(self._ticket.hub_model) if find and first and self._ticket.hub_model else ()

@@ -24,14 +24,14 @@ Place = Memory | Extent
 class TaskUse(NamedTuple):
     external: bool  # the task is for a trainer in a process of its own
     training: bool
-    present_bytes: int  # of the task's tensors, which came ahead and need no more room
+    present_bytes: int  # the size of the task's tensors that came ahead, and so need no more room
 
 
 class Destinations:
-    """For a trainer in another process, every tensor goes to a file.
+    """The places of one download's tensors. For a trainer in another process, every tensor goes to a file.
 
-    One in this process gets memory for a small tensor, for one that it will write to, and for all of them if the
-    folder has no room for another copy of the model.
+    A trainer in this process gets memory for a small tensor, for a tensor that it will write to, and for all tensors if
+    the folder has no room for another copy of the model.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Destinations:
         self._extents: dict[int, Extent] = {}
 
     def new(self, index: int) -> Place:
-        """Where this tensor is to be written. It is never a place that an earlier task's trainer was given."""
+        """Returns where to write this tensor, which is never a place that an earlier task's trainer was given."""
         if index not in self._in_files:
             return Memory(self._memory[index])
         if index not in self._new:
@@ -71,13 +71,14 @@ class Destinations:
         return self._new[index]
 
     def is_copy(self, index: int) -> bool:
-        """Whether the tensor's place can also be the site's copy of it. Small copies share files that are reused."""
+        """Tells whether a tensor's place can also be the site's copy. Small copies share files that are reused."""
         return index in self._in_files and self._manifest.specs[index].nbytes >= OWN_FILE_BYTES
 
     def adopt(self, index: int, copy: Extent) -> None:
         self._extents[index] = copy
 
     def retire(self, files: Iterable[DiskFile]) -> None:
+        """Deletes the files of replaced copies, or keeps them as spares for an external trainer's result."""
         for file in files:
             if self._recipient.external and self._recipient.training:
                 self.spare.append(file)

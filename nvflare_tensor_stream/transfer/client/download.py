@@ -33,7 +33,7 @@ from .destinations import Destinations
 
 log = logging.getLogger(__name__)
 
-# About what a tensor's entry, checksum and record heads add to the stream.
+# A tensor's entry, checksum and record heads add about this many bytes to the stream.
 _FRAMING_BYTES = 96
 
 
@@ -45,23 +45,25 @@ class Received(NamedTuple):
     digest: bytes
     first_bytes: bytes
     terms: Terms
-    copy: Blob | None  # if the site has stored it
-    keep: bool  # the job's lossy codec takes differences from it, in both directions
+    copy: Blob | None  # None unless the site has stored the tensor
+    keep: bool  # the job's lossy codec takes differences from this tensor, in both directions
 
     @property
     def base(self) -> Blob | None:
-        """For the job's codec."""
+        """The stored copy, if the job's lossy codec can take a difference from it."""
         return self.copy if self.keep else None
 
     @property
     def exact_base(self) -> Blob | None:
-        """For an exact codec."""
+        """The stored copy, if it is the server's exact tensor, so that an exact codec can build on it."""
         return self.copy if self.terms.exact else None
 
 
 class Download:
-    """A tensor replaces the site's copy only once it is whole and right, so a download that is cut leaves each tensor
-    at its old value or its new one.
+    """Pulls one task's tensors into their places, and updates the site's copies.
+
+    A tensor replaces the site's copy only once it is whole and right, so a download that is cut short leaves each
+    tensor at its old value or its new one.
     """
 
     def __init__(
@@ -87,12 +89,12 @@ class Download:
         self._asked_again: set[int] = set()
         self._received: dict[int, Received] = {}
         self._kept: dict[str, Blob] = {}
-        self._writes: list[tuple[str, Blob, PoolJob[None]]] = []  # of copies that the index does not have yet
+        self._writes: list[tuple[str, Blob, PoolJob[None]]] = []  # the copies that the index does not have yet
         self._lookup: CacheLookup | None = None
         self._cached: dict[int, bytes] = {}  # the digests of the tensors that the cache has filled
 
     def look_up(self, cache: Cache | None, models: Sequence[LocalModel], caller: Caller) -> None:
-        """A tensor that this site trains is new in every round, so no time is spent on looking for it."""
+        """Fills lacking tensors from the cache and `models`. It skips those that the site trains, as they are new."""
         specs, trained = self._manifest.specs, self._copies.changing if self._training else ()
         lacking = [index for index in self._unasked if not (self._held(specs[index]) or specs[index].name in trained)]
         lookup = CacheLookup(cache, models, self._copies.drifted)
@@ -101,7 +103,7 @@ class Download:
         self._lookup = lookup if self._training else None  # another task may carry another site's model
 
     def run(self, caller: Caller, options: Options, meter: Meter) -> None:
-        """Calls may still be in flight when this returns; they have nothing more to bring."""
+        """Pulls until every tensor has arrived. Calls may still be in flight afterwards, but bring nothing more."""
         meter.advance(self._manifest.raw_bytes - self._manifest.distinct_bytes, skipped=True)
         receiver = Receiver(options.codec, meter, self._workers)
         try:
@@ -148,7 +150,7 @@ class Download:
             raise PeerError("an entry contradicts the manifest, or is of a tensor that was not asked for")
         spec = self._manifest.specs[index]
         held = next((blob for blob in self._held(spec) if plan.base and blob.digest == plan.base), None)
-        base: Readable | None = Unchecked(held.extent) if held else None  # if damaged, it fails the checksum
+        base: Readable | None = Unchecked(held.extent) if held else None  # a damaged base fails the checksum
         cached = self._cached.pop(index, None) == plan.base
         if cached:
             base, held = self._places.new(index), None
@@ -167,7 +169,7 @@ class Download:
         return Callbacks(rebuild.put, partial(self._end, entry, rebuild, held))
 
     def _end(self, entry: Entry, rebuild: Rebuild, blob: Blob | None, checksum: bytes) -> None:
-        """`blob` is the stored copy, if that is already right."""
+        """Keeps a tensor if its checksum is right, or asks again. `blob` is the stored copy, if that is up to date."""
         index, spec, data = entry.position, self._manifest.specs[entry.position], self._places.current(entry.position)
         if rebuild.digest.value() != checksum:
             self._ask_again(entry, spec)
@@ -238,7 +240,7 @@ class Download:
         return blob
 
     def _room_for(self, spec: Spec) -> Extent:
-        """The copy that this one replaces is written over, unless a trainer may still have a view of it."""
+        """Returns a place for a new copy. The old copy is written over, unless a trainer may still view it."""
         old = self._copies.replaceable(spec.name, training=self._training)
         if old and old.nbytes >= OWN_FILE_BYTES and may_be_viewed(old.file):
             self._copies.folder.delete(old.file)
@@ -257,11 +259,11 @@ class Download:
             log.warning("the stored copy of %r is damaged, and is fetched again", spec.key)
         for copies in self._shelves():
             if blob := copies.get(spec.name):
-                copies[spec.name] = blob._replace(digest=b"")  # its place serves again
+                copies[spec.name] = blob._replace(digest=b"")  # the damaged copy's place can be used again
         self._asked_again.add(entry.position)
         self._unasked.append(entry.position)
 
 
 def _may_last(entry: Entry) -> bool:
-    """Whether a tensor is worth a place in the cache, if this site does not train it."""
+    """Tells whether a tensor is worth a place in the cache, if this site does not train it."""
     return entry.plan.method == Method.FRAMES and not entry.plan.lossy and entry.form.nbytes >= MIN_HELD_BYTES

@@ -1,7 +1,7 @@
 """A site fetches the next model's tensors while it uploads its result, and afterwards while it waits for a task.
 
-They go into files of their own, beside the site's copies. The next download names them to the server like any copy, so
-a fetch that fails, is cut short or brings something else costs only bytes.
+The tensors go into files of their own, beside the site's copies. The next download names them to the server like any
+copy, so a fetch that fails, is cut short or brings something else costs only bytes.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.02, 1.0
 
 
 class Prefetch:
-    """It runs on a thread of its own. `manifest` is the current task's, and `bases` are the copies that it brought."""
+    """Fetches the next model on its own thread. `manifest` and `bases` are the current task's manifest and copies."""
 
     def __init__(
         self, manifest: Manifest, bases: Mapping[str, Blob | None], folder: Folder, caller: Caller, options: Options

@@ -1,4 +1,4 @@
-"""One tensor of a result, planned and encoded. It depends only on that tensor and on what the task brought for it."""
+"""Plans and encodes one tensor of a result, from only that tensor and what the task brought for it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ResultTensor(NamedTuple):
 
 
 def start_pass(tensor: ResultTensor, settings: Settings) -> Pass:
-    """Returns a pass that is ready to send. Only that of a large tensor may yet need another plan."""
+    """Returns a pass that is ready to send. Only a large tensor's pass may yet need another plan."""
     while True:
         current = Pass(tensor, settings)
         if current.entry.plan.codec == RAW:
@@ -83,13 +83,13 @@ class Pass:
             self.frames = _hashed(frames, form, self._sent) if plan.lossy else frames
 
     def plan_again(self) -> ResultTensor | None:
-        """After the last frame: the tensor with what the pass has learnt of it, if its plan has failed."""
+        """Returns the tensor with what the pass has learnt, or None if the plan held. Call it after the last frame."""
         if (encoding := self._encoding) and not encoding.complete:
             return self._after_step(encoding.step if encoding.step > self._most_step else None)
         return self._without_base() if self._base and not self._base.intact() else None
 
     def foresee(self, workers: Workers) -> ResultTensor | None:
-        """Returns before the first frame what `plan_again` would after the last, for one more read of the tensor."""
+        """Returns before the first frame what `plan_again` would after the last, by reading the tensor once more."""
         form, source = self.tensor.form, self.tensor.source
         if self.entry.plan.lossy:
             if (step := step_size(form, source, self._widened, workers)) is None or step > self._most_step:
@@ -100,7 +100,7 @@ class Pass:
         return self._without_base() if self._base and not self._base.intact() else None
 
     def _after_step(self, step: float | None) -> ResultTensor:
-        """Returns the tensor as it is known to have so large a step, or with None an extreme value."""
+        """Returns the tensor with the reason that a step of this size gives. None stands for an extreme value."""
         reason = Reason.EXTREME if step is None else kind_of_step(step, self._terms)
         return self.tensor._replace(known=self.tensor.known._replace(reason=reason))
 

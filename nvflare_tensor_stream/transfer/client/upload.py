@@ -42,7 +42,7 @@ class Outgoing(NamedTuple):
     manifest: Manifest
     tensors: Sequence[TensorBytes]
     kind: str | None  # WEIGHTS or DIFFERENCES for a model that may be quantised, and None for anything else
-    steps: float = 1.0  # by which the server weighs it
+    steps: float = 1.0  # the training steps, by which the server weighs the result
     metrics: dict[str, float] | None = None
 
 
@@ -53,6 +53,8 @@ class _Uploaded(NamedTuple):
 
 
 class Upload:
+    """Pushes one result's tensors, and then updates the site's copies."""
+
     def __init__(
         self, result: Outgoing, received: Mapping[str, Received], ticket: Ticket, copies: Copies, settings: Settings
     ) -> None:
@@ -67,10 +69,10 @@ class Upload:
         self._outline = _outline_of(result) if ticket.outlined and result.kind else b""
         self._opening: Opening | None = Opening(manifest.tag, *sizes, len(self._outline))
         self._sent: dict[int, _Uploaded] = {}
-        self._refused: set[int] = set()  # the server's base has changed, so these are sent with none
-        self._lookalikes: dict[Hashable, int] = {}  # by their first bytes
+        self._refused: set[int] = set()  # the tensors to send with no base, because the server's has changed
+        self._lookalikes: dict[Hashable, int] = {}  # the first tensor with each form and first bytes
         self._digests: dict[int, bytes] = {}
-        self._originals: dict[Hashable, int] = {}  # by their digest, and the base of a lossy difference
+        self._originals: dict[Hashable, int] = {}  # the first tensor with each digest, form and lossy base
 
     def push(self, indices: Sequence[int], caller: Caller, meter: Meter) -> None:
         if self._opening and self._manifest.raw_bytes > _MOST_UNANNOUNCED_BYTES:
@@ -132,7 +134,7 @@ class Upload:
         self._opening = None
 
     def _prepare(self, index: int) -> Iterator[Attempt]:
-        """On any thread."""
+        """Plans a tensor and starts its pass, on any thread. Returns the attempts to send it."""
         spec, source = self._manifest.specs[index], self._tensors[index].on_host()
         given, start = self._received.get(spec.name), first_bytes(source, spec.form)
         usable = index not in self._refused and not self._differences and given and _lines_up(given.spec, spec)
@@ -150,7 +152,7 @@ class Upload:
         return self._attempts(start_pass(ResultTensor(index, spec.form, source, given, known), self._settings), start)
 
     def _objection(self, spec: Spec, source: Readable, base: Received | None) -> Reason:
-        """What rules out quantising an eligible tensor, as far as is known before a pass over it."""
+        """Returns what rules out quantising an eligible tensor, as far as is known before a pass over it, or CODED."""
         given = self._received.get(spec.name)
         if self._differences and given and given.base and given.spec.shape == spec.shape:
             base = given
@@ -161,7 +163,7 @@ class Upload:
         return Reason.CODED if base and base.base else Reason.NO_BASE
 
     def _attempts(self, current: Pass, start: bytes) -> Iterator[Attempt]:
-        """On the sending thread, in the stream's order."""
+        """Yields attempts to send a tensor until one holds. It runs on the sending thread, in the stream's order."""
         index, form, _, given, *_ = current.tensor
         if (first := self._original(current, start)) is not None:
             self._sent[index] = sent = self._sent[first]._replace(loss=Loss())
@@ -178,7 +180,7 @@ class Upload:
             self._copies.trained.pop(given.spec.name, None)
 
     def _original(self, current: Pass, start: bytes) -> int | None:
-        """An earlier tensor whose frames serve for this one too."""
+        """Returns the index of an earlier tensor whose frames serve for this one too, or None."""
         index, form, plan = current.entry[:3]
         if plan.method != Method.FRAMES or form.nbytes < MIN_HELD_BYTES or index in self._refused:
             return None

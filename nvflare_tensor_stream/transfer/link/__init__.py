@@ -1,1 +1,4 @@
-"""Numbered calls over a link that loses and reorders messages: retry, window and progress."""
+"""Numbered calls over a link that loses and reorders messages, with retries, a window and progress figures.
+
+Start with `caller.py`, the client's end. `host.py` is the server's end.
+"""

@@ -28,18 +28,17 @@ _LATE_SECONDS = 4.0
 
 @dataclass(frozen=True)
 class Link:
-    # Sends a request and returns the reply, waiting at most that many seconds. Raises `Retry` if there is none.
+    # `send` sends a request and returns the reply, or raises `Retry` if none comes within the given seconds.
     send: Callable[[bytearray, float], Any]
     window: Window
     pool: Pool
     aborted: Callable[[], bool]
     clock: Callable[[], float] = time.monotonic
-    # That of a transfer which runs the other way at the same time.
-    opposite: Window | None = None
+    opposite: Window | None = None  # the window of a transfer that runs the other way at the same time
 
 
 class Caller:
-    """One thread sends calls and receives their replies. Each call in flight has a thread that waits for the link."""
+    """Makes one transfer's calls. One thread uses `send` and `receive`; each call in flight waits on a pool thread."""
 
     def __init__(self, link: Link, token: str, message_bytes: int, options: Options) -> None:
         self.retries = 0
@@ -69,7 +68,7 @@ class Caller:
 
     @property
     def in_flight(self) -> int:
-        """The calls whose replies have not been received."""
+        """The number of calls whose replies have not been received."""
         return len(self._flights)
 
     @property
@@ -86,7 +85,7 @@ class Caller:
         return bool(self._flights) and self._flights[0][0].done()
 
     def send(self, call: Call, nbytes: int = 0) -> None:
-        """`nbytes` is the size of the chunk that the call gives or asks for."""
+        """Starts a call, without waiting. `nbytes` is the size of the chunk that the call gives or asks for."""
         if not self._flights:
             self._last_progress = self._link.clock()  # until now there was nothing to wait for
         self._check_abort()
@@ -95,7 +94,7 @@ class Caller:
         self._reserved_bytes += nbytes
 
     def receive(self) -> Reply:
-        """The reply to the oldest call."""
+        """Waits for the reply to the oldest call, and returns it."""
         future, nbytes = self._flights[0]
         while not (future.done() or wait([future], _CHECK_SECONDS).done):
             self._check_abort()
@@ -133,7 +132,7 @@ class Caller:
         raise TaskOver("the transfer has ended")
 
     def _attempt(self, number: int, call: Call, nbytes: int) -> Reply | None:
-        """None if the request or its reply was lost or damaged."""
+        """Sends one request and returns its reply, or None if either was lost or damaged."""
         if self._closed.is_set():
             return None
         clock, patience = self._link.clock, self._patience

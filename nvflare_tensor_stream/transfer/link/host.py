@@ -19,7 +19,7 @@ _STILL_WAITS = 8
 
 @dataclass
 class _AwaitedReply:
-    """Each call has an event of its own, so that a reply wakes only the threads that wait for it."""
+    """A call and its reply. Each has an event of its own, so that a reply wakes only the threads that wait for it."""
 
     call: Call
     reply: Reply | None = None
@@ -27,7 +27,7 @@ class _AwaitedReply:
 
 
 class Host:
-    """Calls run on a thread of the host's own, so that a long one holds none of NVFlare's for more than a second.
+    """Runs a transfer's calls on its own thread, so that a long call holds no NVFlare thread for over a second.
 
     It keeps at most `MAX_WINDOW` calls and replies. After a call fails, every later one fails in the same way.
     """
@@ -44,6 +44,7 @@ class Host:
         self._arrived = threading.Condition()
 
     def answer(self, request: Request, call: Call) -> Reply:
+        """Returns the reply to a call, or `Pending` if the reply is not ready after a short wait."""
         with self._arrived:
             slot = self._slots.get(request.number) if self._failure else self._admit(request, call)
         if slot and slot.settled.wait(self._patience) and slot.reply:

@@ -29,8 +29,8 @@ class Meter:
     site_peak_bytes: int = 0
     site_disk_bytes: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)  # known only at the server
-    frame_bytes: Counter[str] = field(default_factory=Counter)  # by `Plan.purpose`
-    # The same for the tensors whose type and size a lossy codec can take, and the count of their values.
+    frame_bytes: Counter[str] = field(default_factory=Counter)  # the bytes of frames, by `Plan.purpose`
+    # The next two count frame bytes and values, by purpose, of the tensors whose type and size a lossy codec can take.
     quantisable_bytes: Counter[str] = field(default_factory=Counter)
     values: Counter[str] = field(default_factory=Counter)
 
@@ -66,7 +66,7 @@ class Meter:
         self.advance(piece_bytes)
 
     def absorb(self, ahead: Meter, used_bytes: int) -> None:
-        """Adds what was sent ahead of this download. `used_bytes` of its tensors came so, and were not skipped."""
+        """Adds what was sent ahead of this download. `used_bytes` of its tensors came ahead, so were not skipped."""
         self.ahead_bytes = ahead.wire_bytes
         self.wire_bytes += ahead.wire_bytes
         self.skipped_bytes -= used_bytes

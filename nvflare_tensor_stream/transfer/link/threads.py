@@ -1,4 +1,4 @@
-"""Work on other threads. They are daemons: those of Python's own pools would hold up the exit of an aborted job."""
+"""Runs work on daemon threads. The threads of Python's own pools would hold up the exit of an aborted job."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def in_thread(work: Callable[[], None]) -> None:
 
 
 class Pool:
-    """Starts a thread only if none is idle, and gives work to the one that was busy last. Its threads end with it.
+    """A pool that starts a thread only if none is idle, and prefers the one that was busy last.
 
-    malloc keeps an arena for each thread, so the fewer of them handle large messages, the less memory stays behind.
+    malloc keeps an arena for each thread, so the fewer threads handle large messages, the less memory stays behind.
+    The threads end when the pool is closed or collected.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Pool:
         self.close = weakref.finalize(self, _dismiss, self._all)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        """For one thread to call."""
+        """Starts `work` on a thread of the pool, and returns its future. Only one thread may call this."""
         if self._idle:
             inbox = self._idle.pop()
         else:

@@ -1,4 +1,4 @@
-"""How many bytes to keep in flight on one client's link. It is told the times, and reads no clock."""
+"""Decides how many bytes to keep in flight on one client's link. It is told the times, and reads no clock."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import math
 MOST_BYTES = 64 << 20
 _FIRST_BYTES = 512 << 10
 _LEAST_BYTES = 64 << 10
-# Beyond what fills the link, enough to keep both ends busy for this long. On a fast link a few chunks do that.
+# The slack, beyond what fills the link, keeps both ends busy for this long. On a fast link a few chunks are enough.
 _SLACK_SECONDS = 0.1
 _CHUNKS = 3
 _DECAY = 0.9
 
 
 class Window:
-    """Twice what the link holds, by the best recent rate and the shortest round trip, and some slack.
+    """The limit on bytes in flight: twice the best recent rate times the shortest round trip, and some slack.
 
     While the window is the limit, the measured rate is a window each round trip, so the window doubles. Once the link
     or either end is the limit, the rate stops growing, and so does the window. A slow link thus carries small chunks:
@@ -31,7 +31,7 @@ class Window:
 
     @property
     def chunk_bytes(self) -> int:
-        """A limit on the slack leaves fewer chunks in flight before it makes them smaller, since each costs time."""
+        """The size of a chunk. Each costs time, so a limit on the slack makes chunks fewer before it shrinks them."""
         return min((self.nbytes + self._withheld_bytes) // _CHUNKS, self.most_chunk_bytes, self.nbytes)
 
     def beside(self, opposite: Window | None) -> int:
@@ -39,11 +39,11 @@ class Window:
         return max(self.nbytes, min(self.nbytes + opposite.nbytes, self.most_slack_bytes)) if opposite else self.nbytes
 
     def note_round_trip(self, seconds: float) -> None:
-        """The time that a request and its reply spent on the link, without the time at the server."""
+        """Notes the time that a request and its reply spent on the link, without the time at the server."""
         self._round_trip = min(self._round_trip, max(seconds, 0.0))
 
     def note_delivery(self, nbytes: int, seconds: float, *, late: bool) -> None:
-        """`nbytes` arrived while one full chunk was in flight. A late one shows that the earlier rates are gone."""
+        """Notes that `nbytes` arrived while one full chunk was in flight. A `late` chunk voids the earlier rates."""
         self._rate = max(nbytes / max(seconds, 1e-6), 0.0 if late else _DECAY * self._rate)
         wanted = min(self._rate * _SLACK_SECONDS, _CHUNKS * self.most_chunk_bytes)
         slack = min(wanted, self.most_slack_bytes)

@@ -1,4 +1,4 @@
-"""Sending ahead, over a whole job: the round's next model, the sites' streams of it, and whether it was right."""
+"""A job's state of sending ahead: the round's next model, the sites' streams of it, and whether it was right."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from .sources import Assignment
 
 class Ahead:
     def __init__(self, replicas: Replicas, options: Options) -> None:
-        # Whether tasks have carried the models that the fold made. None until one has shown it, and False for good.
+        # This says whether tasks have carried the models that the fold made. It starts as None, and False is final.
         self.is_borne_out: bool | None = None
         self._replicas, self._options = replicas, options
         self._next: NextModel | None = None
         self._foreseen: dict[str, bytes] = {}  # the digests that the current task's tensors should have
-        self._streams: dict[str, Stream] = {}  # by their tokens
+        self._streams: dict[str, Stream] = {}  # the open streams, by their tokens
         self._is_withdrawn = False
         self._lock = threading.Lock()
 
@@ -46,7 +46,7 @@ class Ahead:
         self._close(lambda stream: not (ended and stream.feed is ended.feed))
 
     def open(self, task: Assignment) -> tuple[NextModel | None, Stream | None]:
-        """Returns the model that a task's result goes into, and the stream by which its site may fetch that."""
+        """Returns the model that a task's result goes into, and the stream by which its site may fetch the model."""
         model = self._next
         if not (model and task.packed and task.client in model.arrivals.sites):
             return None, None
@@ -61,7 +61,7 @@ class Ahead:
         return self._streams.get(token)
 
     def retire(self, client: str, current: Stream | None) -> Stream | None:
-        """Ends a site's streams of earlier rounds, now that it has turned to a task. Returns the one that it used."""
+        """Ends a site's streams of earlier rounds, now that it has turned to a task. Returns the most used stream."""
         feed = current.feed if current else None
         ended = self._close(lambda stream: stream.assignment.client == client and stream.feed is not feed)
         return max(ended, key=lambda stream: stream.meter.wire_bytes, default=None)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Halted(Exception):
-    """Nothing more can go ahead in this round. Its text says why, unless the round has simply ended."""
+    """Raised when nothing more can be sent ahead in this round. Its text says why, unless the round simply ended."""
 
 
 class Incoming(NamedTuple):
@@ -23,9 +23,9 @@ class Incoming(NamedTuple):
 
     plan: Plan
     stored: Stored
-    pieces: int  # this many, from the first, can be read
-    peak: float  # no less than the largest magnitude in them, and infinite if that is not known
-    whole: bool  # it has ended, with the right checksum
+    pieces: int  # how many pieces, from the first, can be read
+    peak: float  # no less than the largest magnitude so far, and infinite if that is not known
+    whole: bool  # the tensor has ended, with the right checksum
 
 
 class Announced(NamedTuple):
@@ -72,11 +72,11 @@ class Arrivals:
             self._changed.notify_all()
 
     def results(self) -> dict[str, Announced]:
-        """Waits until every site has begun its upload."""
+        """Waits until every site has begun its upload, and returns what each has announced."""
         return self.wait(lambda: dict(self._results) if len(self._results) == len(self.sites) else None)
 
     def wait(self, look: Callable[[], T | None]) -> T:
-        """Returns what `look` finds, as soon as it finds something. Raises `Halted` instead if that has happened."""
+        """Returns what `look` finds, once it finds something. Raises `Halted` if `halt` or `close` comes first."""
         with self._changed:
             while self._halted is None:
                 if (found := look()) is not None:

@@ -30,7 +30,7 @@ from .sources import Assignment, Source, TaskData, sources_of
 _MOST_WANTS = 2
 # Beside its results a round may yet write this many models: the new one, the best one, a replica and its step.
 _MODELS_A_ROUND = 4
-# The facts that are assumed of a tensor which does not exist yet. No tensor has this digest.
+# These facts are assumed of a tensor that does not exist yet. No tensor has this digest.
 _USUAL = Facts(digest=b"", zero=False, peak=1.0, signed=True)
 
 
@@ -56,15 +56,15 @@ class ServedDownload:
         self._sources = sources_of(data.tensors, data.notes, self._lossy, self._workers)
         self.recipient = Recipient(task.client, data.audience or (task.client,), task.bounds, Space(replicas.folder))
         self._own = self.recipient._replace(audience=(task.client,))
-        # A lossy replica has traces of its earlier values, so only sites that were sent those may share it.
+        # A lossy replica has traces of its earlier values, so only sites that were sent those values may share it.
         open_to_all = data.audience and (task.one_model or not TABLE[options.codec].lossy)
         self._owners = frozenset(() if open_to_all else self.recipient.audience), frozenset(self._own.audience)
         self._filtered = {*data.filtered, *self._written_in_place(data)}
         self._sender = Sender(meter, self._workers)
         self._wanted: Counter[int] = Counter()
-        self._firsts: dict[Hashable, int] = {}  # by the digest of what the site gets
-        self._twins: dict[Hashable, Delivery] = {}  # by the digest of G, where the site gets something else
-        self._steps: list[step_log.Step] = []  # held so that other sites find them already encoded
+        self._firsts: dict[Hashable, int] = {}  # the first tensor's index, by the digest of what the site gets
+        self._twins: dict[Hashable, Delivery] = {}  # deliveries of something other than G, by the digest of G
+        self._steps: list[step_log.Step] = []  # held so that other sites find the steps already encoded
         self._losses: dict[int, Loss] = {}
         self._reasons: dict[int, Reason] = {}
         meter.advance(data.manifest.raw_bytes - data.manifest.distinct_bytes, skipped=True)
@@ -89,7 +89,10 @@ class ServedDownload:
         return Chunk(drained, data)
 
     def finish(self, ahead: Stream | None) -> None:
-        """The site has it all. What a filter made for it moves to disk, so memory does not grow with the sites."""
+        """Records that the site has every tensor.
+
+        What a filter made for the site moves to disk, so that memory does not grow with the number of sites.
+        """
         if ahead:
             self._count_what_came(ahead)
         loss = Loss()
@@ -115,7 +118,7 @@ class ServedDownload:
         return Key(self._owners[index in self._filtered], spec.name, spec.layout)
 
     def wanted(self, index: int, source: Source | None, holds: Sequence[bytes]) -> Wanted:
-        """Returns what decides how a tensor travels. With no `source`, it is taken to be a usual one."""
+        """Returns what decides how a tensor travels. With no `source`, a usual tensor is assumed."""
         facts, form = source.facts if source else _USUAL, self.manifest.specs[index].form
         reason = objection(facts, form) if index in self._lossy else Reason.INELIGIBLE
         return Wanted(facts, reason, holds, self._training, self._options.codec, self.has_room)
@@ -140,13 +143,13 @@ class ServedDownload:
 
     @cached_property
     def has_room(self) -> bool:
-        """Saving bytes must not fill a disk on which the job would have finished."""
-        a_site = 3 if self._filtered else 1  # its result, and for what a filter made a replica and a step of its own
+        """Whether the disk has room for exact replicas and steps. Saving bytes must not fill it and fail a job."""
+        a_site = 3 if self._filtered else 1  # a site's result and, with a filter, its own replica and step
         models = a_site * len(self.recipient.audience) + _MODELS_A_ROUND
         return self._replicas.folder.has_room(models * self.manifest.distinct_bytes)
 
     def _written_in_place(self, data: TaskData) -> set[int]:
-        """The tensors that a filter has written to. They are copied now, before the next site's filters run."""
+        """Returns the tensors that a filter has written to, and copies them before the next site's filters run."""
         if data.unfiltered is None:
             return set()
         space, written = Space(self._replicas.folder), set()
@@ -163,7 +166,10 @@ class ServedDownload:
         return written
 
     def _prepare(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
-        """On any thread. It leaves alone what another site's download is working on, so as not to hold a thread."""
+        """Advances a tensor's replica, on any thread, and returns the attempts to send the tensor.
+
+        It leaves alone a tensor that another site's download is working on, so as not to hold a thread.
+        """
         if self._workers.takes(source.form.nbytes) and not source.busy:
             key, tensor, to = self._request(index, source, holds)
             if key in self._replicas:
@@ -173,11 +179,11 @@ class ServedDownload:
     def _request(self, index: int, source: Source, holds: list[bytes]) -> tuple[Key, Wanted, Recipient]:
         key, tensor, own = self.key_of(index), self.wanted(index, source, holds), index in self._filtered
         if not (self._training or key in self._replicas):
-            key = key._replace(owners=frozenset())  # it serves only as an exact base, and only if the site holds it
+            key = key._replace(owners=frozenset())  # the shared replica is only an exact base, if the site holds it
         return key, tensor, self._own if own else self.recipient
 
     def _attempts(self, index: int, source: Source, holds: list[bytes], again: bool) -> Iterator[Attempt]:
-        """On the sending thread, in the stream's order."""
+        """Yields the one attempt that sends a tensor. It runs on the sending thread, in the stream's order."""
         (key, tensor, to), form = self._request(index, source, holds), source.form
         if small := form.nbytes < MIN_HELD_BYTES:
             answer = Delivery(SMALL, tensor.facts.digest, whole=source.data)
@@ -196,7 +202,7 @@ class ServedDownload:
         masked = answer.plan.reason == Reason.CODED and any(step.masked for step in answer.steps)
         self._reasons[index] = Reason.ZEROS if masked else answer.plan.reason
         self._steps += answer.steps
-        if answer.whole:  # it is encoded for this site alone, as it is sent, so that it takes no disk
+        if answer.whole:  # encoded for this site alone, as it is sent, so that the frames take no disk
             encoding = Encoding(codec_for(answer.plan.codec, form), answer.whole, None)
             yield Attempt(entry, encoding.frames(self._workers), lambda: answer.digest)
             return
@@ -206,9 +212,10 @@ class ServedDownload:
         yield Attempt(entry, step_log.frames_of(answer.steps), lambda: answer.digest)
 
     def _answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient, again: bool) -> Delivery:
-        """A tensor that has no replica and equals an earlier one follows that one's.
+        """Returns what the site is sent of a tensor.
 
-        So tied weights stay equal at the sites, and cross once, even when an aggregator has parted them.
+        A tensor that has no replica and equals an earlier tensor follows the earlier tensor's replica. So tied weights
+        stay equal at the sites, and cross once, even when an aggregator has parted them.
         """
         same = tensor.facts.digest, key.owners, key.layout, tensor.quantisable
         if same in self._twins and key not in self._replicas and not again:

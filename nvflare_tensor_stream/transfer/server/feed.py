@@ -34,13 +34,13 @@ class Frames(Protocol):
 
 @dataclass
 class Offer:
-    """One tensor. Sites are sent its frames while later ones are still being made."""
+    """One tensor that is offered ahead. Sites are sent its frames while later frames are still being made."""
 
     name: str
     entry: Entry
     frames: Frames = ()
-    is_settled: bool = False  # it has all its frames, or has been given up
-    digest: bytes | None = None  # of what a site then holds. None if it has been given up
+    is_settled: bool = False  # the offer has all its frames, or has been given up
+    digest: bytes | None = None  # the digest of what a site then holds. None if the offer has been given up
     reason: Reason = Reason.SPARED
     loss: Loss | None = None
 
@@ -53,13 +53,13 @@ class Feed:
 
 
 class Stream:
-    """It outlasts its site's task, so that a site that has finished early goes on fetching."""
+    """One site's stream of a feed. It outlasts the site's task, so that a site that finishes early goes on fetching."""
 
     def __init__(self, assignment: Assignment, feed: Feed, options: Options) -> None:
         self.assignment, self.feed = assignment, feed
         self.token = secrets.token_urlsafe(16)
         self.meter = Meter(DOWN, 0)
-        self.offers: dict[str, Offer] = {}  # those that it has carried whole
+        self.offers: dict[str, Offer] = {}  # the offers that this stream has carried whole
         self._options = options
         self._host = Host(self._pull, options.timeout)
         self._cutter = Cutter()
@@ -79,7 +79,7 @@ class Stream:
         if not isinstance(call, Pull) or call.wants:
             raise PeerError("what goes ahead can only be pulled, and cannot be chosen")
         check_room(call.room, self._options)
-        is_ended = self.feed.is_ended  # before the cut, so that no offer can come in between
+        is_ended = self.feed.is_ended  # read before the cut, so that no offer can come in between
         data, drained = ([], True) if self.feed.is_withdrawn else self._cutter.cut(self._records, call.room)
         if is_ended and drained and not data:
             raise TaskOver("nothing more goes ahead")

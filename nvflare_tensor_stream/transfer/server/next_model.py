@@ -1,7 +1,7 @@
 """The next round's model, which is offered to the sites a piece at a time as the fold makes it.
 
-For each tensor this foresees what the next task's download would send, and sends that now. Nothing rests on its being
-right: the task names each tensor by its digest, and a site that holds another is sent the right one as usual.
+For each tensor this module foresees what the next task's download would send, and sends that now. Nothing rests on the
+guess: the task names each tensor by its digest, and a site that holds another is sent the right one as usual.
 """
 
 from __future__ import annotations
@@ -41,7 +41,10 @@ class _Pieces:
 
 
 class NextModel:
-    """`takers` are the round's sites that are also in the next. `may_send` is asked once, before the first offer."""
+    """Offers the tensors that one round's fold makes to `takers`, the round's sites that are also in the next round.
+
+    `may_send` is asked once, before the first offer.
+    """
 
     def __init__(
         self,
@@ -54,15 +57,15 @@ class NextModel:
         self.takers = takers
         self.arrivals = Arrivals(sites)
         self.feed = Feed()
-        self.download: ServedDownload | None = None  # of this round's task, by any site
-        self.digests: dict[str, bytes] = {}  # of each tensor that the fold has made, by its name in the task
+        self.download: ServedDownload | None = None  # any one site's download of this round's task
+        self.digests: dict[str, bytes] = {}  # the digest of each tensor that the fold has made, by its name in the task
         self.is_sent = False
         self._replicas, self._workers, self._may_send = replicas, workers, may_send
         self._indices: dict[str, int] = {}
-        self._firsts: dict[Hashable, Offer] = {}  # by the digest of G
+        self._firsts: dict[Hashable, Offer] = {}  # the first offer of each value, by its digest and form
 
     def open(self, needed_bytes: int) -> None:
-        """Starts the offers, once every site has begun its upload. The fold's files will take that much disk."""
+        """Starts the offers, once every site has begun its upload. The fold's files will take `needed_bytes`."""
         results_bytes = (len(self.arrivals.sites) + 1) * self.download.manifest.raw_bytes if self.download else 0
         if not (
             self.download and self.download.has_room and self._replicas.folder.has_room(needed_bytes + results_bytes)
@@ -83,7 +86,7 @@ class NextModel:
         """Offers one tensor, and returns it as the task will find it.
 
         Each of `batches` is some more pieces that can be read from `data`; all are taken. `results` say how the sites
-        sent the tensor. It `is_new` unless it is expected to equal its old value or an earlier tensor.
+        sent the tensor. `is_new` is false if it is expected to equal its old value or an earlier tensor.
         """
         download, index = self.download, self._indices.get(WEIGHTS_PREFIX + key)
         if download is None or index is None or download.manifest.specs[index].layout != spec.layout:

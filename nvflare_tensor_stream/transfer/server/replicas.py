@@ -1,9 +1,9 @@
 """The server's one record of what the sites hold, and the step from one round's copy to the next.
 
 For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all sites,
-and writes R' over R. What the step loses stays in G - R', and so is part of the next one. A site that holds R gets the
-step, and one that sat out gets those that it missed. Any other gets R' exactly, and is in step again. While R is G
-itself and G lies in a file, that file serves as the replica.
+and writes R' over R. What the step loses stays in G - R', and so is part of the next step. A site that holds R gets
+the step, and a site that sat out gets the steps that it missed. Any other gets R' exactly, and is up to date again.
+While R is G itself and G lies in a file, that file serves as the replica.
 
 A step that was made to be sent ahead is a draft. It changes nothing here until a task turns out to need that very step.
 """
@@ -56,15 +56,15 @@ class Delivery(NamedTuple):
     """What one site is sent of one tensor."""
 
     plan: Plan
-    digest: bytes  # of what the site will then hold
+    digest: bytes  # the digest of what the site will then hold
     terms: Terms = Terms()
     steps: Sequence[Step] = ()
-    whole: Readable | None = None  # what to encode, if it has frames but no steps
+    whole: Readable | None = None  # what to encode, if the tensor has frames but no steps
     loss: Loss | None = None
 
 
 class _Reader:
-    """While a site is being sent a replica through one of these, the next replica goes to another place."""
+    """Reads a replica that a site is being sent. While a reader exists, the next replica goes to another place."""
 
     def __init__(self, extent: Readable) -> None:
         self.read = extent.read
@@ -75,12 +75,12 @@ class _Replica(ReplicaFacts):
     extent: Extent | Snapshot
     trend: Trend | None = None
     sketch: Values | None = None
-    loss: Loss | None = None  # of the step that made it
-    same_zeros: bool = True  # it is known to be zero only where G is
+    loss: Loss | None = None  # the loss of the step that made the replica
+    same_zeros: bool = True  # the replica is known to be zero only where G is
     steps: Sequence[Step] = ()  # oldest first
-    # What each site may hold of this tensor: one digest once it has said so, and more while a download is unfinished.
+    # Each site has one digest here once it has said what it holds, and may have more while a download is unfinished.
     holders: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
-    exact_results: int = 0  # how many sites trained it, and sent their result exactly
+    exact_results: int = 0  # how many sites trained the tensor, and sent their result exactly
     readers: weakref.WeakSet[_Reader] | None = field(default=None, repr=False)
 
     def needed_steps(self) -> Sequence[Step]:
@@ -96,7 +96,7 @@ class Replicas:
         self._bits, self._workers = options.bits or 0.0, workers(options.threads)
         self._space = LastingSpace(folder)
         self._replicas: dict[Key, _Replica] = {}
-        self._drafts: dict[Key, tuple[bytes, Stride | None]] = {}  # each with the digest of the G that it leads to
+        self._drafts: dict[Key, tuple[bytes, Stride | None]] = {}  # the G's digest, and the draft that leads to it
         self._evaluated: dict[str, set[bytes]] = {}  # the digests that a site holds from a task other than training
         self._shared_steps: weakref.WeakValueDictionary[Hashable, Step] = weakref.WeakValueDictionary()
         self._locks = [threading.Lock() for _ in range(256)]
@@ -114,6 +114,7 @@ class Replicas:
                 lock.release()
 
     def answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> Delivery:
+        """Returns what a site is sent of a tensor. In training, the replica is first brought up to date."""
         with self._lock(key):
             replica = self._advance(key, source, tensor, to)
             plan = plan_download(replica, tensor)
@@ -131,8 +132,9 @@ class Replicas:
         return answer
 
     def commit(self, client: str, held: Mapping[Key, bytes], *, training: bool) -> None:
-        """The site has said that it holds these. After training it holds no others, and a replica that is then of no
-        use to anyone is deleted.
+        """Records that a site has confirmed that it holds the tensors in `held`.
+
+        After a training task the site holds no others, and a replica that is then of no use to any site is deleted.
         """
         self._evaluated[client] = set() if training else set(held.values())
         for key in self._replicas.copy() if training else ():
@@ -173,11 +175,11 @@ class Replicas:
         )
 
     def note_draft(self, key: Key, source: Source, stride: Stride | None) -> None:
-        """Notes that this G has gone ahead: by that pass, or else whole."""
+        """Notes that this G has gone ahead: by `stride`, or whole if that is None."""
         self._drafts[key] = source.facts.digest, stride
 
     def note_unchanged(self, client: str, key: Key, source: Source, quantisable: bool) -> None:
-        """A site kept this tensor as it was, so the server keeps it too, as the base of the next one."""
+        """Notes that a site returned this tensor unchanged. The server keeps it too, as the base of its next value."""
         with self._lock(key):
             replica = self._replicas.get(key)
             if replica is None or replica.source != source.facts.digest:
@@ -195,12 +197,12 @@ class Replicas:
             replica.quantisable = False
 
     def held_by(self, client: str) -> dict[bytes, Extent | Snapshot]:
-        """They may be written over at any time, so whoever reads one checks its digest."""
+        """Returns a site's replicas, by digest. They may be written over at any time, so a reader checks the digest."""
         held = (each for each in self._replicas.copy().values() if each.digest in each.holders.get(client, ()))
         return {replica.digest: replica.extent for replica in held}
 
     def start_over(self) -> None:
-        """The next model may be unrelated to this one, so it is sent exactly."""
+        """Rules out lossy steps from the current replicas, since the next model may be unrelated to this one."""
         for replica in self._replicas.copy().values():
             replica.quantisable = False
 
@@ -212,6 +214,7 @@ class Replicas:
         return self._locks[hash(key) % len(self._locks)]
 
     def _advance(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> _Replica | None:
+        """Brings the replica up to date with a training task's G, and returns it. Other tasks leave it as it is."""
         old, stride = self._replicas.get(key), None
         if not tensor.training:
             return old
@@ -258,10 +261,10 @@ class Replicas:
     def _step(
         self, key: Key, old: _Replica, plan: Plan, target: Target | None, source: Source, stride: Stride | None
     ) -> _Replica | None:
-        """Returns the replica after a step, which a draft may have made. None if the old one is damaged."""
+        """Returns the replica after a step, which a draft may have made, or None if the old replica is damaged."""
         form, facts = source.form, source.facts
         older = old.needed_steps() if old.quantisable else ()
-        old.keep_steps(())  # so that their files go before the new step's are made
+        old.keep_steps(())  # so that unneeded steps' files go before the new step's are made
         if not (stride and stride.follows(plan, target)):
             # Only a snapshot cannot have been written to since its facts were taken.
             data = None if isinstance(source.data, Snapshot) else Checked(source.data, facts.digest, form)
@@ -277,7 +280,7 @@ class Replicas:
         return new
 
     def _restart(self, key: Key, source: Source, quantisable: bool) -> _Replica:
-        """The replica becomes G itself."""
+        """Replaces the replica with G itself, and returns the new replica."""
         extent, facts = self._exact_place(key, source, self._replicas.pop(key, None)), source.facts
         new = self._replicas[key] = _Replica(facts.digest, facts.digest, quantisable, extent=extent)
         new.trend, new.sketch = _first_trend(source), facts.sketch
@@ -329,12 +332,12 @@ class Replicas:
 
 
 def _can_serve(key: Key, source: Source) -> bool:
-    """Tells whether G's own file can be the replica. That of a few sites would keep the file while they are away."""
+    """Tells whether G's own file can be the replica. A replica for a few sites would pin it while they are away."""
     return isinstance(source.data, Snapshot) and not key.owners
 
 
 def _reads(plan: Plan, replica: _Replica, tensor: Wanted) -> bool:
-    """Whether this download is made from the replica's own bytes, and not from G's or from kept steps."""
+    """Tells whether this download is made from the replica's own bytes, and not from G's or from kept steps."""
     if plan.method != Method.FRAMES:
         return False
     return (not plan.base and replica.digest != replica.source) if tensor.training else bool(plan.base)

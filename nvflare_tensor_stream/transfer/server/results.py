@@ -22,7 +22,7 @@ _SMALL_BYTES, _MOST_COPIED_BYTES = 64 << 10, 16 << 20
 
 
 class Packed:
-    """A lossy tensor as its frames, and the snapshot that they are a difference from. It is read by whole pieces."""
+    """A tensor kept as its frames, and the snapshot that they are a difference from. It is read by whole pieces."""
 
     def __init__(self, codec: Codec, frames: Spool, base: Snapshot | None) -> None:
         self.base = base
@@ -45,16 +45,16 @@ class Packed:
 
 @dataclass(eq=False)
 class Stored:
-    """One tensor of a result. The names of a tied tensor share one of these."""
+    """One tensor of a result. The names of a tied tensor share one `Stored`."""
 
     form: Form
     data: Readable
-    peak: float  # no less than its largest magnitude, and infinite if that is not known
-    changed: bool  # it came as frames
+    peak: float  # no less than the tensor's largest magnitude, and infinite if that is not known
+    changed: bool  # the tensor came as frames
 
 
 class Result:
-    """`file` has every tensor, dense, unless the result was kept packed."""
+    """An uploaded result. `file` has every tensor, dense, and is None if the result was kept packed."""
 
     def __init__(self, manifest: Manifest, stored: list[Stored], file: DiskFile | None, folder: Folder) -> None:
         self.manifest = manifest
@@ -68,7 +68,7 @@ class Result:
 
     @keeping_files_open()
     def tensors(self, indices: Sequence[int]) -> list[Any]:
-        """Ordinary tensors, of which no two share memory unless they were sent as one object."""
+        """Returns ordinary tensors, of which no two share memory unless they were sent as one object."""
         specs, aliases, wanted = self.manifest.specs, self.manifest.aliases, set(indices)
         owners = [index for index in indices if aliases.get(index) not in wanted]
         with self._folder.needing(sum(specs[index].nbytes for index in owners)):
@@ -82,7 +82,7 @@ class Result:
         return np.array(stored.data.read(0, stored.form.nbytes) if stored.form.nbytes else (), np.uint8)
 
     def _views(self, indices: Sequence[int]) -> dict[int, Bytes]:
-        """Copy-on-write views of files. What is packed, or is another name of a tied tensor, is first written out."""
+        """Returns copy-on-write views of files. A packed tensor, or a tied one's other name, is first written out."""
         extents, taken = {}, set()
         for index in indices:
             stored = self.stored[index]
@@ -101,7 +101,7 @@ class Result:
 
 
 def _small(indices: Sequence[int], specs: Sequence[Spec]) -> Iterator[int]:
-    """The tensors that get memory of their own, so that whoever keeps one does not keep the result's file with it."""
+    """Yields the tensors that get memory of their own, so that whoever keeps one does not keep the result's file."""
     left = _MOST_COPIED_BYTES
     small = (index for index in indices if specs[index].nbytes <= _SMALL_BYTES)
     for index in sorted(small, key=lambda index: (specs[index].name.startswith(WEIGHTS_PREFIX), specs[index].nbytes)):
@@ -127,7 +127,7 @@ class PackedParams(OrderedDict[Any, Any]):
         return params
 
     def packed(self) -> dict[Any, tuple[Spec, Stored]] | None:
-        """None once the values have been handed out, since they may then have been changed."""
+        """Returns the stored tensors, or None once the values have been handed out and so may have been changed."""
         if (waiting := self._waiting) is None:
             return None
         result, indices = waiting

@@ -28,17 +28,18 @@ from .sources import Assignment, TaskData
 log = logging.getLogger(__name__)
 
 _MOST_TICKETS = 4
-# While other sites keep the server busy, one needs less in flight. Below the least, messages would cost too much time.
+# A site needs less slack while others keep the server busy. Below the least slack, messages would cost too much time.
 _SLACK_BYTES, _LEAST_SLACK_BYTES = 8 << 20, 768 << 10
 # With more sites, freed messages pile up in the arenas of many threads, so they are returned to the system this often.
 _FEW_SITES, _TRIM_SECONDS = 2, 0.25
 
 
 class Server:
-    """A client works on one task at a time, but NVFlare gives it that task again whenever it asks again.
+    """Gives out a ticket with each task, and answers the calls that bear the ticket's token.
 
-    Nothing says which of those replies the client acts on. So a new ticket for a task ends no other, and the first
-    use of a ticket ends those that were given before it.
+    A client works on one task at a time, but NVFlare gives it that task again whenever it asks again. Nothing says
+    which of those replies the client acts on. So a new ticket for a task ends no other, and the first use of a ticket
+    ends the tickets that were given before it.
     """
 
     def __init__(
@@ -48,9 +49,9 @@ class Server:
         on_progress: Callable[[Assignment, Meter], None],
         on_done: Callable[[Assignment, Meter], None],
         *,
-        discreet: bool = False,  # of an error, only the type is told or logged
+        discreet: bool = False,  # tell and log only the type of an error
     ) -> None:
-        # By site, its last task that the server's own disk failed, and the cause.
+        # For each site, this has the last task that failed because of the server's own disk, and the cause.
         self.disk_failures: dict[str, tuple[str, str]] = {}
         self._discreet = discreet
         self._folder = folder
@@ -59,7 +60,7 @@ class Server:
         self._replicas = Replicas(folder, options)
         self.ahead = Ahead(self._replicas, options)
         self._shared = Shared(folder, options, self._replicas, self.ahead, on_progress, on_done)
-        self._by_client: dict[str, list[Session]] = {}  # oldest first; only that one can have been used
+        self._by_client: dict[str, list[Session]] = {}  # oldest first; only the oldest can have been used
         self._by_token: dict[str, Session] = {}
         self._lock = threading.RLock()
         self._next_trim = 0.0
@@ -104,7 +105,7 @@ class Server:
             reply = Refusal(cause, type(error).__name__ if self._discreet else str(error)[:2000])
             if isinstance(session, Session) and isinstance(error, StorageError):
                 self.disk_failures[session.assignment.client] = session.assignment.task_id, reply.text
-        except Exception as error:  # left to NVFlare, it would look like a lost message, and be retried for minutes
+        except Exception as error:  # left to NVFlare, an error looks like a lost message, and is retried for minutes
             log.error("failed to answer %s: %s", origin, type(error).__name__, exc_info=not self._discreet)
             reply = Refusal("error", f"{type(error).__name__}; see the server's log")
         held = round(1e6 * (time.monotonic() - start))
@@ -114,7 +115,7 @@ class Server:
         return answer
 
     def take_result(self, client: str, task_id: str, packed_manifest: Any) -> Result:
-        """The uploaded result, once."""
+        """Returns the uploaded result, and ends the task's transfers. A second call raises `TaskOver`."""
         with self._lock:
             session = next(iter(self._by_client.get(client, ())), None)
             if session is None or session.assignment.task_id != task_id:
@@ -135,7 +136,7 @@ class Server:
                     self._end(session)
 
     def start_over(self) -> None:
-        """A new workflow: its first model travels exactly."""
+        """Notes that a new workflow starts, so that its first model travels exactly."""
         self._replicas.start_over()
 
     def close(self) -> None:
@@ -147,7 +148,7 @@ class Server:
         collector.restore()
 
     def _session(self, token: str, origin: str) -> Session | Stream:
-        """Another site's token gets the same answer as one that has expired."""
+        """Returns the session or stream that a token opens. Another site's token is refused like an expired one."""
         session = self._by_token.get(token) or self.ahead.stream(token)
         if session is None or not f"{origin}.".startswith(f"{session.assignment.address}."):
             raise TaskOver("the server no longer waits for this task")

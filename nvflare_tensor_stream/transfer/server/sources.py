@@ -21,28 +21,28 @@ from ...wire.manifest import Manifest
 @dataclass(frozen=True)
 class Assignment:
     client: str
-    address: str  # the client's cell; its job cells are named below it
+    address: str  # the name of the client's cell; its job cells are named below it
     task_id: str
     task_name: str
     round: int | None
     training: bool
     packed: bool = False  # the result is expected to go straight to an aggregator that takes it packed
     bounds: Bounds = AVERAGING
-    one_model: bool = False  # the workflow is known to have only one, whichever sites it samples
-    hub_model: str = ""  # as in the ticket
+    one_model: bool = False  # the workflow is known to have only one model, whichever sites it samples
+    hub_model: str = ""  # the Hugging Face Hub name of the model that the job started from, or empty
 
 
 @dataclass(frozen=True)
 class TaskData:
     manifest: Manifest
     tensors: Sequence[TensorBytes]
-    weights: bool = False  # whether it is a model that may be quantised
-    audience: Collection[str] = ()  # the clients of its broadcast; none if it is for this client alone
+    weights: bool = False  # whether the payload is a model that may be quantised
+    audience: Collection[str] = ()  # the clients of the task's broadcast; none if the task is for this client alone
     filtered: Collection[int] = ()  # tensors that a filter replaced for this client
-    notes: dict[Any, Any] | None = None  # shared by the clients of a broadcast that no filter can change in place
-    # If the task has filters, the digest that each tensor had before them, by the tensor's memory.
+    notes: dict[Any, Any] | None = None  # tensors' facts, shared in a broadcast that no filter can change in place
+    # If the task has filters, `unfiltered` has the digest that each tensor had before them, by the tensor's memory.
     unfiltered: dict[Any, bytes] | None = None
-    shared_turn: Callable[[], bool] = bool  # whether another site's filters have run since this one's began
+    shared_turn: Callable[[], bool] = bool  # whether another site's filters have run since this site's began
 
 
 class _Known:
@@ -71,7 +71,7 @@ class Source:
 
     @classmethod
     def of_snapshot(cls, snapshot: Snapshot, form: Form, detail: Detail, workers: Workers) -> Source:
-        """Its range is always noted, since the fold needs it."""
+        """Returns the source for a snapshot. Its range is always worked out, since the fold needs it."""
         note = snapshot.file.notes.setdefault((snapshot.start, form), _Known())
         return cls(snapshot, form, max(detail, Detail.RANGE), workers, note)
 
@@ -89,7 +89,7 @@ class Source:
 
     @property
     def busy(self) -> bool:
-        """Another thread is working out its facts."""
+        """Whether another thread is working out the tensor's facts or its content hash."""
         return self._note.lock.locked()
 
     @property
@@ -114,13 +114,16 @@ def sources_of(
 
 
 def digests_of(tensors: Sequence[TensorBytes], threads: int | None) -> dict[Any, bytes]:
-    """For `TaskData.unfiltered`."""
+    """Returns each tensor's digest, by the tensor's memory, for `TaskData.unfiltered`."""
     sources = sources_of(tensors, None, (), workers(threads))
     return {tensor.memory(): source.facts.digest for tensor, source in zip(tensors, sources, strict=True)}
 
 
 def _shared_note(tensor: TensorBytes, notes: dict[Any, Any] | None) -> _Known | None:
-    """The reference is weak so that it pins no model, and shows that the id has not passed to another tensor."""
+    """Returns the note of a tensor's facts that the sites of a broadcast share, or None if it cannot be shared.
+
+    The reference is weak so that it pins no model, and shows that the id has not passed to another tensor.
+    """
     if notes is None or tensor.spec.kind == SCALAR:
         return None
     owner, note = notes.setdefault(id(tensor.tensor), (weakref.ref(tensor.tensor), _Known()))

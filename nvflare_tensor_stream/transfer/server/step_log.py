@@ -13,9 +13,9 @@ from ...system.workers import Workers
 from ...wire.records import MOST_STEPS, Plan, join_frames
 from ..encoding import Encoding
 
-# They all travel in one entry.
+# The preambles of all the steps that a site lacks travel in one entry.
 _MOST_PREAMBLE_BYTES = 8 << 20
-# With fewer zeros than this share of its values, a mask of them costs a result next to nothing.
+# If less than this share of a tensor's values are zero, a mask of the zeros costs a result next to nothing.
 _SPARSE_SHARE = 1 / 1024
 
 
@@ -34,7 +34,7 @@ class Step:
 class Stride:
     """One pass that encodes a tensor as a `step` from a base, if it has one.
 
-    With a `place`, it also writes there what the sites will then hold. That may be where the base lies.
+    With a `place`, it also writes there what the sites will then hold. The place may be where the base lies.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Stride:
         space: Space,
     ) -> None:
         self.target, self.place = target, place
-        self.digest, self.sketch, self.same_zeros = b"", None, True  # of what was written to `place`
+        self.digest, self.sketch, self.same_zeros = b"", None, True  # facts about what was written to `place`
         self._base = Checked(base, plan.base, form) if base else None
         self._applied = Hashed(place, form) if place else None
         encoding = Encoding(encoder_for(plan.codec, form, target), data, self._base, applied=self._applied)
@@ -81,17 +81,17 @@ class Stride:
 
 
 def since(steps: Sequence[Step], base: bytes) -> Sequence[Step]:
-    """The fewest steps that bring this copy up to date."""
+    """Returns the fewest steps that bring the copy with the digest `base` up to date."""
     return next(steps[index:] for index in reversed(range(len(steps))) if steps[index].plan.base == base)
 
 
 def still_needed(steps: Sequence[Step], held: Collection[bytes]) -> Sequence[Step]:
-    """From the oldest that applies to a copy that some site holds."""
+    """Returns the steps from the oldest one that applies to a copy that some site holds."""
     return next((steps[index:] for index, step in enumerate(steps) if step.plan.base in held), ())
 
 
 def extended(older: Sequence[Step], new: Step, tensor_bytes: int) -> tuple[Step, ...]:
-    """The new step, after as many older ones as leave the whole smaller than the tensor."""
+    """Returns the new step, preceded by as many older steps as fit one entry and are smaller than the tensor in all."""
     steps: tuple[Step, ...] = (new,)
     for step in reversed(older):
         longer = (step, *steps)
@@ -103,6 +103,6 @@ def extended(older: Sequence[Step], new: Step, tensor_bytes: int) -> tuple[Step,
 
 
 def frames_of(steps: Sequence[Step]) -> Iterator[Any]:
-    """One frame for each piece, which holds that piece's frame from every step."""
+    """Yields one frame for each piece, which holds that piece's frame from every step."""
     for number in range(len(steps[0].frames) if steps else 0):
         yield join_frames([step.frames[number] for step in steps])

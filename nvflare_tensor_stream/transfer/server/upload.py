@@ -33,8 +33,8 @@ from .results import Packed, Result, Stored
 class Bases(NamedTuple):
     """What a result may build on."""
 
-    sent: Mapping[int, Sent]  # the tensors of its task
-    held: Mapping[bytes, Extent | Snapshot]  # the replicas that its client holds, by their digests
+    sent: Mapping[int, Sent]  # the tensors of the result's task
+    held: Mapping[bytes, Extent | Snapshot]  # the replicas that the client holds, by their digests
 
 
 @dataclass
@@ -43,10 +43,10 @@ class _Arrival:
 
     stored: Stored
     put: Callable[[int, int, Any], None] = lambda *_: None
-    expected: Callable[[], bytes] = bytes  # its checksum, after the last piece
-    base: Checked | None = None  # if the base could have changed since it was sent
-    lost_base: bool = False  # its frames are passed over, and the site is asked to send it again
-    peaks: list[float] | None = None  # of its pieces, if they are noted
+    expected: Callable[[], bytes] = bytes  # returns the right checksum, after the last piece
+    base: Checked | None = None  # set if the base could have changed since it was sent
+    lost_base: bool = False  # the frames are passed over, and the site is asked to send the tensor again
+    peaks: list[float] | None = None  # each piece's largest magnitude, if those are noted
 
 
 class _Arriving:
@@ -54,7 +54,7 @@ class _Arriving:
 
     def __init__(self, entry: Entry, arrival: _Arrival, end: Callable[[bool, bool, bytes], None]) -> None:
         self._entry, self._arrival, self._end = entry, arrival, end
-        self._frames = Digest(entry.form) if entry.plan.lossy else None  # its site cannot know the sum
+        self._frames = Digest(entry.form) if entry.plan.lossy else None  # a site cannot know the server's sum
         self._masked = False
 
     def put(self, offset: int, length: int, frame: Any) -> None:
@@ -70,7 +70,7 @@ class _Arriving:
 
 
 class _Measured(NamedTuple):
-    """Notes the peak of each piece of a tensor of floats while it is in the cache, and writes it if it has a place."""
+    """Notes the peak of each piece of floats while it is in the CPU's cache, and writes it to `extent`, if any."""
 
     extent: Extent | None
     element: str
@@ -110,7 +110,10 @@ def _kept_exactly(entry: Entry, base: Snapshot | None, digest: bytes, space: Spa
 
 
 class ReceivedUpload:
-    """With `packed`, a tensor is stored as it came if its base is a snapshot. Otherwise all go dense into one file."""
+    """Receives one site's result, and stores its tensors.
+
+    With `packed`, a tensor is stored as it came if its base is a snapshot. Otherwise all go dense into one file.
+    """
 
     def __init__(
         self, opening: Opening, bases: Bases, packed: bool, folder: Folder, options: Options, meter: Meter
@@ -125,7 +128,7 @@ class ReceivedUpload:
         self.meter = meter
         self.unchanged: dict[int, Sent] = {}  # tensors of the task that came back as they were sent
         self.reasons: dict[int, int] = {}
-        self.exact: set[int] = set()  # those that came in exact frames
+        self.exact: set[int] = set()  # the tensors that came in exact frames
         self._bases = bases
         self._folder = folder
         self._space = Space(folder)
@@ -149,7 +152,7 @@ class ReceivedUpload:
             arrivals.halt(f"the result of {site} is not a model whose tensors can be averaged as they are")
 
     def push(self, chunk: Any) -> None:
-        """It keeps no chunk, so the server's memory does not grow with the sites."""
+        """Stores what a chunk brings. No chunk is kept, so the server's memory does not grow with the sites."""
         if len(self._outline) < self.opening.outline_bytes:
             self._take_outline(chunk)
             return
@@ -162,12 +165,12 @@ class ReceivedUpload:
         self._report()
 
     def verdict(self) -> tuple[list[int], list[int]]:
-        """Tensors to send again, as many as any message can name, and the first that is not what it was said to be."""
+        """Returns the tensors to send again, as many as any message can name, and the first with a wrong checksum."""
         self._receiver.check_ended()
         return sorted(self._again)[:2000], self._wrong[:1]
 
     def take(self, manifest: Manifest) -> Result:
-        """The result, if it is the one that was uploaded."""
+        """Returns the result. Raises `PeerError` unless `manifest` describes the tensors that were uploaded."""
         if manifest.tag != self.opening.tag:
             raise PeerError("the result arrived without its tensors")
         forms = {index: manifest.specs[index].form for index in manifest.distinct}
@@ -276,7 +279,7 @@ class ReceivedUpload:
         return arrival
 
     def _base(self, entry: Entry) -> tuple[Readable | None, Form, bytes, float] | None:
-        """The base's bytes, form, digest and peak. None if the server no longer has it."""
+        """Returns the base's bytes, form, digest and peak, or None if the server no longer has the base."""
         if entry.plan.ref != NO_REF:
             sent = self._bases.sent.get(entry.plan.ref)
             if sent is None or not can_be_base(sent.source.form, entry.form) or sent.given != entry.plan.base:
