@@ -15,12 +15,10 @@ from msgspec.structs import replace
 from .message import Message, decode, encode
 
 DOWN, UP = "down", "up"
-# The copies of a tensor that a site can have: one that was sent ahead, one for training and one for evaluation.
+# A site can have three copies of a tensor: one that was sent ahead, one for training and one for evaluation.
 MOST_COPIES = 3
-# The most that one entry of `Pull.wants` takes: an index and that many digests.
-WANT_BYTES = 64
-# And of `Hashes.hashes`.
-HASH_BYTES = 36
+WANT_BYTES = 64  # the most that one entry of `Pull.wants` takes: an index and `MOST_COPIES` digests
+HASH_BYTES = 36  # the most that one entry of `Hashes.hashes` takes
 MOST_OUTLINE_BYTES = 16 << 20
 
 Count = Annotated[int, Meta(ge=0)]
@@ -40,16 +38,18 @@ class Identify(_Content, frozen=True):
 class Pull(_Content, frozen=True):
     """Asks for the next chunk of a download, and adds tensors to those that the stream is to carry."""
 
-    wants: list[tuple[Count, Digests]]  # each tensor's index, and the copies of it that the client holds
+    wants: list[tuple[Count, Digests]]  # each tensor's index, and the digests of the client's copies of it
     room: Annotated[int, Meta(gt=0)]  # the most bytes that the chunk may have
 
 
 class Opening(Struct, frozen=True):
-    tag: str  # of the manifest that will follow as the task's result
-    count: Count  # of its tensors
+    """What the first push announces about the whole upload."""
+
+    tag: str  # the tag of the manifest that will follow as the task's result
+    count: Count  # the number of tensors in the result
     distinct_bytes: Count
     raw_bytes: Count
-    outline_bytes: Annotated[int, Meta(ge=0, le=MOST_OUTLINE_BYTES)] = 0  # the first pushes hold this, and no records
+    outline_bytes: Annotated[int, Meta(ge=0, le=MOST_OUTLINE_BYTES)] = 0  # the first pushes hold only the outline
 
 
 class Outline(Struct, frozen=True):
@@ -74,7 +74,7 @@ class Finish(_Content, frozen=True):
     retries: int
     error: float
     peak_bytes: int
-    disk_bytes: int  # the peak of its working folder
+    disk_bytes: int  # the peak size of the client's working folder
 
 
 class Poll(_Content, frozen=True):
@@ -103,7 +103,7 @@ class Verdict(_Content, frozen=True):
 
 
 class Pending(_Content, frozen=True):
-    """The server has the call, but no reply to it yet."""
+    """The reply which says that the server has the call, but no answer to it yet."""
 
     working: bool  # false if the server is stuck, or waits for an earlier call that has not arrived
 
@@ -118,14 +118,16 @@ Reply = Hashes | Chunk | Taken | Verdict | Pending | Refusal
 
 
 class Request(Struct, frozen=True):
+    """The head of a message that carries a call."""
+
     token: str
     serial: int  # differs for every request of a job, so that a stray reply is never taken for another's
-    number: int
+    number: int  # the call's number, which stays the same when the call is repeated
     oldest: int  # the client has the replies to all calls before this one
 
 
 class Response(Struct, frozen=True):
-    serial: int  # the request's, or -1 if it could not be read
+    serial: int  # the request's serial, or -1 if the request could not be read
     number: int
     held: int  # the microseconds that the request spent at the server
 

@@ -14,13 +14,13 @@ _COUNTERPARTS = {"sender": "receiver", "receiver": "sender"}
 
 @dataclass(frozen=True)
 class Greeting:
-    """Every wire version has a "version" here, whatever else changes."""
+    """One end's set-up. `fields` has a "version" in every wire version, whatever else changes."""
 
     fields: dict[str, Any]
 
     @classmethod
     def of(cls, options: Options, roles: Iterable[str], problem: str | None, message_bytes: int) -> Greeting:
-        """`message_bytes` is the largest message that this site's NVFlare will send."""
+        """Returns this end's greeting. `message_bytes` is the largest message that its NVFlare will send."""
         if message_bytes < MIN_CHUNK_BYTES:
             problem = f"NVFlare's max_message_size is {message_bytes}; raise it to {MIN_CHUNK_BYTES} or more"
         shared = {name: getattr(options, name) for name in SHARED_OPTIONS}
@@ -29,7 +29,7 @@ class Greeting:
         return cls({"version": WIRE_VERSION, **own, **shared})
 
     def message_bytes(self, theirs: dict[str, Any]) -> int:
-        """The largest message that both ends can send. NVFlare drops a larger reply without a word to the caller."""
+        """Returns the largest message size that both ends can send. NVFlare silently drops a larger reply."""
         limits = self.fields["message_bytes"], theirs.get("message_bytes")
         return max(min(limit for limit in limits if type(limit) is int), MIN_CHUNK_BYTES)
 
@@ -37,6 +37,7 @@ class Greeting:
         return role in self.fields["roles"]
 
     def mismatch(self, me: str, peer: str, theirs: Any) -> str | None:
+        """Returns why the two ends cannot work together, or None if they can."""
         mine = self.fields
         if mine["problem"]:
             return f"on {me}, {mine['problem']}"

@@ -10,5 +10,5 @@ from msgspec import Meta, Struct
 
 class HandoverFigures(Struct, frozen=True):
     way: Literal["files", "nvflare"]
-    seconds: Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # both directions together
-    peak_bytes: int  # the trainer's memory
+    seconds: Annotated[float, Meta(ge=0, le=sys.float_info.max)]  # the time for both directions together
+    peak_bytes: int  # the trainer's peak memory

@@ -20,13 +20,17 @@ from .message import WIRE_VERSION, convert, decode, encode, expect
 MAX_DIMENSIONS = 32
 MAX_NAME_CHARS = 4096
 
-# A tensor's name, dtype, shape and kind, and the earlier tensor that it is tied to.
+# A row has a tensor's name, dtype, shape and kind, and the index of the earlier tensor that it is tied to, or -1.
 _Row = tuple[str, str, tuple[int, ...], str, Annotated[int, Meta(ge=-1)]]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """In the skeleton, the string "<tag>:<i>" stands for tensor i. The tag is random, so no user's string does."""
+    """A payload without its tensors' bytes: their descriptions, and the skeleton of containers that they go into.
+
+    In the skeleton, the string "<tag>:<i>" stands for tensor i. The tag is random, so no user's string is taken for
+    one.
+    """
 
     tag: str
     specs: list[Spec]
@@ -37,7 +41,7 @@ class Manifest:
 
     @property
     def distinct(self) -> Iterable[int]:
-        """The tensors that travel: all but the later names of a tied one."""
+        """The indices of the tensors that travel: all but the later names of a tied tensor."""
         return (index for index in range(len(self.specs)) if index not in self.ties)
 
     @cached_property
@@ -50,7 +54,10 @@ class Manifest:
 
     @collector.paused()
     def pack(self) -> dict[str, Any]:
-        """The rows are packed here, since NVFlare's serialiser would copy each of them, in Python, at both ends."""
+        """Returns the manifest as a dict for NVFlare to carry.
+
+        The rows are encoded here, since NVFlare's serialiser would copy each of them, in Python, at both ends.
+        """
         rows = [(s.name, s.dtype, s.shape, s.kind, self.ties.get(i, -1)) for i, s in enumerate(self.specs)]
         lists = {"tensors": encode(rows), "aliases": [list(pair) for pair in self.aliases.items()]}
         return {"version": WIRE_VERSION, "tag": self.tag, **lists, "skeleton": self.skeleton}
@@ -58,7 +65,7 @@ class Manifest:
     @classmethod
     @collector.paused()
     def parse(cls, packed: Any, options: Options) -> Manifest:
-        """Checks everything that a peer claims, and allocates nothing on its word."""
+        """Returns a peer's manifest. It checks all that the peer claims, and allocates nothing on the peer's word."""
         version = expect(packed, dict, "the manifest").get("version")
         if type(version) is not int or version != WIRE_VERSION:
             raise PeerError(f"the manifest is not in wire version {WIRE_VERSION}; install one release on all sites")
@@ -93,7 +100,10 @@ def marker(tag: str, index: int) -> str:
 
 
 def check_limits(count: int, nbytes: int, options: Options) -> None:
-    """A tied tensor counts under each of its names, since each takes memory or disk when it arrives."""
+    """Raises `PeerError` if a payload has more tensors or more bytes than the options allow.
+
+    A tied tensor counts under each of its names, since each takes memory or disk when it arrives.
+    """
     if not 0 <= count <= options.max_tensors:
         raise PeerError(f"{count} tensors are over the limit of {options.max_tensors}; raise max_tensors to allow it")
     if not 0 <= nbytes <= options.max_bytes:
@@ -101,7 +111,7 @@ def check_limits(count: int, nbytes: int, options: Options) -> None:
 
 
 def _find_places(skeleton: dict[Any, Any], tag: str, count: int) -> tuple[dict[Any, Any], list[Path]]:
-    """A copy of the skeleton, and the path of each tensor's marker in it."""
+    """Returns a copy of the skeleton, and the path of each tensor's marker in it."""
     waiting, prefix = {marker(tag, index): index for index in range(count)}, f"{tag}:"
     places: list[Path] = [()] * count
 

@@ -14,7 +14,7 @@ import xxhash
 from ..errors import PeerError, Retry
 
 WIRE_VERSION = 4
-# Room that a message needs beside its body, or beside the list that a call carries.
+# A message needs this many bytes beside its body, or beside the list that a call carries.
 MESSAGE_OVERHEAD = 384
 
 _PREFIX = struct.Struct("<BQI")
@@ -36,7 +36,7 @@ class Message:
 
     @classmethod
     def parse(cls, packed: Any) -> Message:
-        """Damage on the way raises `Retry`. A message that was sent malformed raises `PeerError`."""
+        """Unpacks a message. Raises `Retry` if it was damaged on the way, and `PeerError` for another wire version."""
         if not isinstance(packed, bytes | bytearray | memoryview) or len(packed) < _PREFIX.size:
             raise Retry("a message arrived cut short")
         view = memoryview(packed)
@@ -61,7 +61,7 @@ def decode(data: Any, kind: Any, what: str) -> Any:
 
 
 def convert(value: Any, kind: type[T], what: str) -> T:
-    """Does the same for the plain values that NVFlare has carried."""
+    """Returns plain values that NVFlare has carried as a value of this type, or raises `PeerError`."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

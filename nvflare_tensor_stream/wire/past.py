@@ -7,6 +7,6 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Past:
-    start_round: int  # of the whole run
-    resumed: bool  # earlier jobs ran some of its rounds
-    trained: int  # how many rounds of those jobs used this site's result
+    start_round: int  # the first round of the whole run
+    resumed: bool  # earlier jobs ran some of the run's rounds
+    trained: int  # how many rounds of earlier jobs used this site's result

@@ -1,7 +1,7 @@
 """The stream that a transfer carries. Each tensor is an entry, a frame for each of its pieces, and a checksum.
 
-A record is its kind (1 byte), its length (4) and its content. The stream is cut into chunks wherever the link needs
-it, so the size of a piece does not depend on the size of a message.
+A record is its kind (1 byte), its length (4) and its content. The stream is cut into chunks wherever the link
+requires, so the size of a piece does not depend on the size of a message.
 """
 
 from __future__ import annotations
@@ -51,20 +51,20 @@ class Reason(IntEnum):
     CODED = 0  # as the job's codec sends it
     SPARED = 1  # the other end can make it without frames
     SMALL = 2
-    INELIGIBLE = 3  # its task, place, type, size or name rules out quantising it
-    EXTREME = 4  # it has a value that is not finite, or is near overflow
+    INELIGIBLE = 3  # the tensor's task, place, type, size or name rules out quantising it
+    EXTREME = 4  # the tensor has a value that is not finite, or is near overflow
     NO_BASE = 5  # the receiver holds nothing to add a difference to
-    FROZEN = 6  # no site trains it, and it moved only by rounding
-    JUMP = 7  # its step is too large for any lossy codec
-    SIGN = 8  # it has no negative value
-    MASK = 9  # it is a difference that is meant to land on zero, or above it
-    LARGE = 10  # its step is too large for the job's codec, so mxint8 carries it
-    ZEROS = 11  # coded, with a mask for its zeros. No entry says so, since only its frames show it
+    FROZEN = 6  # no site trains the tensor, and it moved only by rounding
+    JUMP = 7  # the tensor's step is too large for any lossy codec
+    SIGN = 8  # the tensor has no negative value
+    MASK = 9  # the tensor is a difference that is meant to land on zero, or above it
+    LARGE = 10  # the tensor's step is too large for the job's codec, so mxint8 carries it
+    ZEROS = 11  # coded, with a mask for the zeros. No entry says so, since only the frames show it
     CATCH_UP = 12  # coded, as all the steps that the site missed
 
 
 def count_fallbacks(reasons: Iterable[int]) -> dict[str, int]:
-    """How many tensors did not simply travel in the job's lossy codec, by the reason's name."""
+    """Returns how many tensors did not simply travel in the job's lossy codec, by the reason's name."""
     counts = Counter(reasons)
     return {reason.name.lower(): counts[reason] for reason in Reason if reason > Reason.SPARED and counts[reason]}
 
@@ -76,7 +76,7 @@ class Plan(NamedTuple):
     reason: Reason = Reason.SPARED
     codec: str = ""
     base: bytes = b""  # the digest of the site's copy that this builds on, if any
-    # The earlier tensor of a COPY. On the way up it is otherwise the task's tensor that is the base.
+    # For a COPY, `ref` is the earlier tensor's index. Otherwise, in an upload, it is the base's index in the task.
     ref: Annotated[int, Meta(ge=NO_REF)] = NO_REF
 
     @property
@@ -85,7 +85,7 @@ class Plan(NamedTuple):
 
     @property
     def purpose(self) -> str:
-        """Why its frames are sent: "coded", "large", "catch_up", or the reason for which they are exact."""
+        """Why the tensor's frames are sent: "coded", "large", "catch_up", or the reason for which they are exact."""
         if self.lossy:
             return self.reason.name.lower() if self.reason in (Reason.CATCH_UP, Reason.LARGE) else "coded"
         return "codec" if self.reason == Reason.CODED else self.reason.name.lower()
@@ -94,8 +94,8 @@ class Plan(NamedTuple):
 class Terms(NamedTuple):
     """What the server tells a site about coding its update of one tensor."""
 
-    most_step: float = 0.0  # the largest norm that the job's codec may carry
-    most_large_step: float = 0.0  # and that mxint8 may
+    most_step: float = 0.0  # the largest norm of a step that the job's codec may carry
+    most_large_step: float = 0.0  # the largest norm of a step that mxint8 may carry
     same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the site's copy is
     exact: bool = False  # the site's copy is the server's exact tensor, so an XOR can be taken from it
 
@@ -103,13 +103,13 @@ class Terms(NamedTuple):
 class Entry(NamedTuple):
     """What comes before a tensor's frames. A later entry for the same tensor replaces an earlier one."""
 
-    position: int  # of the tensor in the manifest
+    position: int  # the tensor's index in the manifest
     form: Form
     plan: Plan
     preamble: bytes = b""
     keep: bool = False  # the server's next version of this tensor will be a difference from this one
-    terms: Terms = Terms()  # on the way down
-    earlier: tuple[tuple[str, bytes], ...] = ()  # on the way down, the codec and preamble of each step before this one
+    terms: Terms = Terms()  # set only in a download
+    earlier: tuple[tuple[str, bytes], ...] = ()  # in a download, the codec and preamble of each step before this one
 
     def pack(self) -> bytes:
         return encode((self.position, self.form.element, self.form.shape, *self[2:]))
@@ -127,7 +127,7 @@ class Entry(NamedTuple):
 
     @property
     def steps(self) -> Sequence[tuple[str, bytes]]:
-        """The codec and preamble of each step that its frames hold."""
+        """The codec and preamble of each step that the tensor's frames hold."""
         return (*self.earlier, (self.plan.codec, self.preamble)) if self.plan.method == Method.FRAMES else ()
 
 
@@ -137,14 +137,15 @@ _EntryRow = tuple[Count, str, _Shape, Plan, bytes, bool, Terms, _Earlier]
 
 
 def entry_checksum(entry: Entry, frames_digest: bytes = b"") -> bytes:
-    """For a result's tensor that is zero or lossy. The server adds a difference to its own, exact model, so the site
-    can vouch only for what it sent.
+    """Returns the checksum of a result's tensor that is zero or lossy, which covers only its entry and frames.
+
+    The server adds a difference to its own, exact model, so the site can vouch only for what it sent.
     """
     return Hash(entry.pack() + frames_digest).digest()
 
 
 def join_frames(frames: Sequence[Any]) -> Any:
-    """One piece's frames from several steps, as one. Each but the last follows its length."""
+    """Joins one piece's frames from several steps into one frame. Each but the last is preceded by its length."""
     earlier = [part for frame in frames[:-1] for part in (_LENGTH.pack(len(frame)), frame)]
     return b"".join((*earlier, frames[-1])) if earlier else frames[-1]
 
@@ -168,7 +169,7 @@ class Cutter:
         self._waiting_bytes = 0
 
     def cut(self, records: Iterator[Record | None], room: int) -> tuple[list[Any], bool]:
-        """Returns the next chunk, and whether it has all the records that there are for now, which None says."""
+        """Returns the next chunk, and whether `records` has no more for now: it has ended, or yielded None."""
         chunk: list[Any] = []
         left = room
         while True:
@@ -225,7 +226,7 @@ class Joiner:
 
 
 def _record_size(data: Any, at: int) -> int:
-    """Of the record that starts there, as far as can be told: only its head's, if that is not whole yet."""
+    """Returns the size of the record that starts at `at`, or only the size of a head if its head is not whole yet."""
     if len(data) - at < _HEAD.size:
         return _HEAD.size
     kind, length = _HEAD.unpack_from(data, at)

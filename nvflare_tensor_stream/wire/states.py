@@ -57,6 +57,7 @@ S = TypeVar("S", Stage, Position)
 
 
 def after(state: S, move: Move) -> S:
+    """Returns the state that a move leads to. Raises `PeerError` if the move is not allowed in this state."""
     following = _MOVES.get((state, move))
     if not isinstance(following, type(state)):
         raise PeerError(f"{move.value} came {state.value}")
