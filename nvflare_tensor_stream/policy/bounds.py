@@ -11,11 +11,11 @@ _LAG_OF_EXACT_RESULTS = 0.1
 
 
 class Bounds(NamedTuple):
-    error: float  # of an upload, as a share of the update
-    lag: float  # of the sites' copy behind the global model, as a share of that model's last step
+    error: float  # the error of an upload, as a share of the update
+    lag: float  # how far the sites' copy may lag behind the global model, as a share of that model's last step
 
     def download_error(self, step: float, behind: float, *, exact_results: bool) -> float:
-        """The share that a download may lose of G - R, whose norm is `behind`."""
+        """Returns the share that a download may lose of the global tensor minus its replica, whose norm is `behind`."""
         lag = min(self.lag, _LAG_OF_EXACT_RESULTS) if exact_results else self.lag
         return max(lag * min(step / behind, 1) if behind else 0, _LEAST_ERROR)
 

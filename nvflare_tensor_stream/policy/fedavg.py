@@ -16,7 +16,7 @@ _MAY_BE_NONE = ("num_clients", "patience")
 
 
 def check_settings(given: Mapping[str, Any]) -> None:
-    """Raises `ConfigError` for a value with which a job would save no model, or a wrong one. Any may be left out."""
+    """Raises `ConfigError` for a setting with which a job would save no model, or a wrong one. All are optional."""
     for name, least in _LEAST.items():
         value = given.get(name, least)
         if not (value is None and name in _MAY_BE_NONE):

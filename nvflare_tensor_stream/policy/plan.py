@@ -1,4 +1,4 @@
-"""How each tensor travels. These functions only decide; `transfer/` finds out the facts and does the work.
+"""Decides how each tensor travels. `transfer/` finds out the facts for these functions, and does the work.
 
 G is a tensor's exact value on the server, and R is its replica: the copy that sites hold and train from.
 """
@@ -29,7 +29,7 @@ ZERO = Plan(Method.ZERO)
 
 
 def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
-    """The tensors of a training payload that may be quantised, unless their values object."""
+    """Returns the indices of a training payload's tensors that may be quantised, unless their values rule it out."""
     if not TABLE[options.codec].lossy:
         return set()
     exact = matcher((*ALWAYS_EXACT, *options.exact))
@@ -46,7 +46,7 @@ def lossy_tensors(manifest: Manifest, options: Options) -> set[int]:
 
 
 def objection(facts: Facts, form: Form) -> Reason:
-    """What rules out quantising a tensor, by its values. CODED if nothing does."""
+    """Returns the reason for which a tensor's values rule out quantising it, or CODED if they do not."""
     if not facts.moderate(form):
         return Reason.EXTREME
     return Reason.CODED if facts.signed or facts.zero else Reason.SIGN
@@ -63,13 +63,13 @@ def _coded(job_codec: str, reason: Reason, base: bytes = b"", ref: int = NO_REF)
 class Returned(NamedTuple):
     """What a site knows about one tensor of its result."""
 
-    facts: Facts | None  # None if its first bytes show that it is new and is not zero
-    reason: Reason  # against the job's lossy codec, or CODED
-    given: bytes = b""  # the digest of the tensor that it was trained from
-    ref: int = NO_REF  # and that one's place in the task
-    stored: bool = False  # the site has that one on disk
+    facts: Facts | None  # None if the tensor's first bytes show that it is new and is not zero
+    reason: Reason  # what rules out the job's lossy codec, or CODED
+    given: bytes = b""  # the digest of the task's tensor that this one was trained from
+    ref: int = NO_REF  # the given tensor's index in the task
+    stored: bool = False  # the site has the given tensor on disk, as a base for the lossy codec
     replica: bytes = b""  # the digest of the site's replica, where the task did not carry one
-    exact_base: bool = False  # the site has that one on disk, and it is G itself
+    exact_base: bool = False  # the site has the given tensor on disk, and it is G itself
 
 
 def plan_upload(tensor: Returned, job_codec: str) -> Plan:
@@ -87,28 +87,33 @@ def plan_upload(tensor: Returned, job_codec: str) -> Plan:
 
 @dataclass
 class ReplicaFacts:
-    source: bytes  # the digest of the G that it was made from
-    digest: bytes  # its own
-    quantisable: bool  # the next G may be sent as a lossy step from it
-    reason: Reason = Reason.NO_BASE  # why a site that needs all of it does
+    """What the server knows about one tensor's replica."""
+
+    source: bytes  # the digest of the G that the replica was made from
+    digest: bytes  # the replica's own digest
+    quantisable: bool  # the next G may be sent as a lossy step from the replica
+    reason: Reason = Reason.NO_BASE  # the reason that is given when a site is sent the whole replica
     bases: Sequence[bytes] = ()  # the digests of the earlier replicas from which all steps are kept, oldest first
-    spared: bool = False  # a site returned it unchanged
-    changed: bool = False  # a site trained it
+    spared: bool = False  # a site returned the tensor unchanged
+    changed: bool = False  # a site trained the tensor
 
     @property
     def frozen(self) -> bool:
-        """Then the next G differs only by the rounding of an average, which XOR carries exactly in few bytes."""
+        """Whether the replica is G itself, and the sites have only returned it unchanged.
+
+        The next G then differs only by the rounding of an average, which XOR carries exactly in few bytes.
+        """
         return self.spared and not self.changed and self.digest == self.source
 
 
 class Wanted(NamedTuple):
     """What the server knows about one tensor that one site asks for."""
 
-    facts: Facts  # of G
-    reason: Reason  # against the job's lossy codec, or CODED
+    facts: Facts  # the facts about G
+    reason: Reason  # what rules out the job's lossy codec, or CODED
     holds: Collection[bytes]  # the digests of the site's copies
     training: bool
-    codec: str  # the job's
+    codec: str  # the job's codec
     has_room: bool = True  # the server has the disk for exact replicas and their steps
 
     @property
@@ -117,7 +122,7 @@ class Wanted(NamedTuple):
 
     @property
     def by_exact_steps(self) -> bool:
-        """Whether its changes are coded exactly, against what the sites hold."""
+        """Whether the tensor's changes are coded exactly, against what the sites hold."""
         return self.codec != RAW and self.has_room and not self.quantisable
 
     @property
@@ -127,10 +132,10 @@ class Wanted(NamedTuple):
 
 
 def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held_by_all: bool) -> Plan | None:
-    """How a training task's G reaches the replica, or None if there is to be no replica.
+    """Returns how a training task's G reaches the replica, or None if there is to be no replica.
 
-    Only the first site to ask for a new G changes it. `step` is the kind of G's last step, and `held_by_all` says that
-    every site of the round has G already, as after an evaluation.
+    Only the first site to ask for a new G changes the replica. `step` is the kind of G's last step, and `held_by_all`
+    says that every site of the round has G already, as after an evaluation.
     """
     whole = Plan(Method.FRAMES, Reason.NO_BASE, RAW)
     if old is None:
@@ -147,7 +152,7 @@ def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held
 
 
 def plan_download(replica: ReplicaFacts | None, tensor: Wanted) -> Plan:
-    """What a site is sent. In training that is R even if it has G, so that all sites start from the same model.
+    """Returns how a tensor is sent to a site. In training a site gets R even if it has G, so that all start alike.
 
     Frames from a base stand for all the replica's steps since that base.
     """

@@ -1,4 +1,4 @@
-"""When a round is over."""
+"""Decides when a round is over."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ class RoundState(Enum):
 
 
 class Tally(NamedTuple):
-    """A round so far."""
+    """The counts and times of a round so far."""
 
-    counted: int  # results towards the quorum
-    awaited: int  # sites that may yet send one
+    counted: int  # the results that count towards the quorum
+    awaited: int  # the sites that may yet send a result
     seconds: float
     seconds_with_quorum: float
 
@@ -31,7 +31,7 @@ class Quorum(NamedTuple):
     round_timeout: float | None = None
 
     def check(self, sampled: Any) -> None:
-        """`sampled` is the number of sites in a round, if that is known."""
+        """Raises `ConfigError` for a bad setting. `sampled` is the number of sites in a round, if that is known."""
         least, wait, timeout = self
         if least is not None and (type(least) is not int or least < 1):
             raise ConfigError(f"min_responses must be a whole number of at least 1, not {least!r}")

@@ -1,4 +1,4 @@
-"""Whether a step is ordinary training, which any lossy codec may carry. All sizes are Euclidean norms.
+"""Decides whether a step is ordinary training, which any lossy codec may carry. All sizes are Euclidean norms.
 
 A codec loses a share of a step. That is harmless if the step is small beside its tensor, or is no more than that
 tensor's usual step, as when it is trained from scratch. A step that is somewhat larger travels in `mxint8`, which loses
@@ -20,18 +20,18 @@ from ..wire.records import Reason, Terms
 _SMALL = 1 / 8
 # A larger step of the global model may be this many times the one before.
 _FASTER = 4
-# It must also keep this share of the old value, which a new model or a rollback does not.
+# Such a step must also keep this share of the old value, which a new model or a rollback does not.
 _KEPT = 0.75
-# Nor may it undo a large step just before it. Steps between models that take turns have a cosine of -0.5 or less.
+# A step may not undo a large step just before it. Steps between models that take turns have a cosine of -0.5 or less.
 _UNDOING = -0.35
 # The steps of N sites that agree on nothing are each √N times their mean. A site may go this many times as far.
 _SPREAD = 3
 # mxint8 carries a step of this many times the limit with less error than mxfp4 has at the limit.
 _FINER = 8
-# Until a tensor has a usual step, mxint8 carries one of this many times the tensor, as a young adapter takes.
+# Until a tensor has a usual step, mxint8 carries a step of this many times the tensor, as a young adapter takes.
 _FIRST = 3
 _SAMPLE_RUNS, _RUN_VALUES = 8, 512
-# Rounding alone makes far fewer of a bf16 tensor's sums zero.
+# A difference that zeroes over this share of the values is a mask. Rounding alone zeroes far fewer, even in bf16.
 _MASKED_SHARE = 1 / 64
 
 
@@ -39,12 +39,13 @@ class Trend(NamedTuple):
     """How a tensor of the global model has been moving. Only the server has it."""
 
     sketch: Values
-    step: float = 0.0  # the last
-    kind: Reason = Reason.JUMP  # of that step: CODED if it was ordinary, and else LARGE or JUMP
-    usual: float | None = None  # its step in ordinary training, once there has been one
+    step: float = 0.0  # the size of the last step
+    kind: Reason = Reason.JUMP  # CODED if the last step was ordinary, and else LARGE or JUMP
+    usual: float | None = None  # the size of the tensor's step in ordinary training, once there has been one
     direction: Values | None = None  # the sketch of the last step, unless it was ordinary
 
     def after(self, sketch: Values) -> Trend:
+        """Returns the trend once the tensor has moved to the value that has this sketch."""
         with np.errstate(all="ignore"):
             change = sketch - self.sketch
             old, new, step = norm(self.sketch), norm(sketch), norm(change)
@@ -55,7 +56,7 @@ class Trend(NamedTuple):
                 self.direction
             )
         if undoes or not (keeps_the_old_value and step < math.inf):
-            # Large steps were usual for the old model, if at all: this may be the rollback of one that diverged.
+            # A usual step that is large for the new value is forgotten, since this may roll back a model that diverged.
             return Trend(sketch, step, Reason.JUMP, self.usual if (self.usual or 0) <= _SMALL * new else None, change)
         most = math.inf if self.usual is None else max(_SMALL * old, _FASTER * self.usual)
         if step <= most < math.inf:
@@ -64,10 +65,10 @@ class Trend(NamedTuple):
         return Trend(sketch, step, kind, min(step, most), change)
 
     def terms(self, sites: int) -> Terms:
-        """The limits on a site's step.
+        """Returns the limits on a site's step, which come from how the global model moves.
 
-        A personal layer, or a mask that cancels between sites, is as large in each round, so a site's own history
-        would say nothing. But the global model does not move with it.
+        A site's own history would say nothing: a personal layer, or a mask that cancels between sites, makes as large a
+        step in each round. But the global model does not move with that step.
         """
         size, spread = norm(self.sketch), _SPREAD * math.sqrt(sites)
         if not size < math.inf:
@@ -82,7 +83,7 @@ class Trend(NamedTuple):
 
 
 def kind_of_step(step: float, terms: Terms) -> Reason:
-    """Of a site's."""
+    """Returns CODED, LARGE or JUMP for a site's step of this size, by the limits in `terms`."""
     return Reason.CODED if step <= terms.most_step else Reason.LARGE if step <= terms.most_large_step else Reason.JUMP
 
 
@@ -91,9 +92,9 @@ def norm(sketch: Values) -> float:
 
 
 def lands_on_zero(difference: Readable, form: Form, base: Readable, base_form: Form) -> bool:
-    """Whether, by a sample, a `WEIGHT_DIFF` masks its tensor or leaves it with no negative value.
+    """Tells whether, by a sample, a `WEIGHT_DIFF` masks its tensor or leaves it with no negative value.
 
-    The server adds it to the exact tensor, and not to this base, so it is right only once the two are equal.
+    The server adds the difference to its exact tensor, so the sum is right only once that tensor equals this base.
     """
     old = _sample(base, base_form)
     with np.errstate(all="ignore"):
