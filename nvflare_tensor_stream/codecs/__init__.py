@@ -1,6 +1,7 @@
-"""The table of codecs. A new codec is a file in this package and a row here. No NVFlare and no I/O.
+"""The codecs, which turn a piece of a tensor into a frame and back, with no NVFlare and no I/O. Start at `base.py`.
 
-The command line reads the table, so a codec's own module is imported only when it is first used.
+A new codec is a file in this package and a row in `TABLE`. The command line reads the table, so a codec's own module is
+imported only when it is first used.
 """
 
 from __future__ import annotations
@@ -18,20 +19,20 @@ class Row(NamedTuple):
     path: str  # "module.Class", relative to this package
     lossy: bool
     arguments: Mapping[str, Any] = {}
-    takes_target: bool = False  # its error is chosen, and its rate follows
+    takes_target: bool = False  # whether the codec is given a `Target`, from which its bit rate follows
 
 
 class Target(NamedTuple):
-    """What a codec that takes one aims for in each piece."""
+    """The error and the bit rate that a codec with `takes_target` aims for in each piece."""
 
-    error: float  # the most that it may lose, as a share of the piece's norm
-    bits: float = 0.0  # a value, that it spends even if fewer would do
-    unbiased: bool = False  # the decoded piece's projection on the true one is the true one
+    error: float  # the most that the codec may lose, as a share of the piece's norm
+    bits: float = 0.0  # bits per value, which the codec spends even if fewer would do
+    unbiased: bool = False  # whether the decoded piece's projection on the true piece must equal the true piece
 
 
 LOSSLESS, RAW, PLANES, COMPACT = "lossless", "raw", "zstd", "compact"
-FINE = "mxint8"  # for a step that is too large for the job's own lossy codec
-LEAST_BITS, MOST_BITS = 0.25, 4
+FINE = "mxint8"  # the codec for a step that is too large for the job's own lossy codec
+LEAST_BITS, MOST_BITS = 0.25, 4  # the range of the `bits` option
 TABLE = {
     LOSSLESS: Row("lossless.LosslessCodec", lossy=False),
     RAW: Row("raw.RawCodec", lossy=False),
@@ -45,7 +46,7 @@ TABLE = {
 
 
 def codec_for(name: str, form: Form, preamble: bytes = b"") -> Codec:
-    """A codec for one tensor. A decoder is given the preamble that the tensor's encoder made."""
+    """Returns a codec for one tensor. A decoder is given the preamble that the tensor's encoder made."""
     return _factory(name)(form, preamble)
 
 

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Values = NDArray[Any]
 
-# The types that can be quantised, and the words that any other type is read as, each with its width in bytes.
+# These tables give widths in bytes. Only `FLOATS` can be quantised; any other type is read as words of plain bytes.
 FLOATS = {"float32": 4, "bfloat16": 2, "float16": 2}
 WIDTHS = {**FLOATS, "bytes1": 1, "bytes2": 2, "bytes4": 4, "bytes8": 8}
 # A piece of this many values, and the few copies of it that coding needs, stay in the processor's cache. With fewer,
 # threads would spend their time passing the GIL.
 PIECE_VALUES = 256 << 10
 
-# One job of a thread has this many.
+# A run, which is one job for a thread, has up to this many pieces.
 RUN_PIECES = 4
 
 Span = tuple[int, int]  # an offset and a length, in bytes
@@ -29,7 +29,7 @@ Span = tuple[int, int]  # an offset and a length, in bytes
 
 class Readable(Protocol):
     def read(self, offset: int, length: int) -> Bytes:
-        """Those bytes. They may be a view of the original, so the caller must not write to them."""
+        """Returns a range of bytes. The result may be a view of the original, so the caller must not write to it."""
 
 
 class Writable(Protocol):
@@ -63,7 +63,7 @@ class Form:
         return hash((self.element, self.shape))
 
     def pieces(self) -> Iterator[tuple[int, int]]:
-        """The offset and length of each piece, in bytes."""
+        """Returns an iterator over the offset and length of each piece, in bytes."""
         step = PIECE_VALUES * self.width
         return iter([(0, self.nbytes)]) if 0 < self.nbytes <= step else spans(self.nbytes, step)
 
@@ -96,13 +96,13 @@ def spans(total: int, step: int) -> Iterator[tuple[int, int]]:
 class Codec(ABC):
     """Turns each piece of one tensor into a frame, and back.
 
-    A codec is given differences and knows nothing of what they are from; `differences.py` does the rest. For an exact
+    A codec is given differences and knows nothing of their base; `differences.py` does the rest. For an exact
     codec the values are unsigned integers of the element's width, and for a lossy one they are float32. `first` is
     the position of a piece's first value in the flattened tensor.
 
-    After `prepare` it has no memory: any number of threads encode or decode the pieces, in any order. Decoding gives
-    the same bits on every machine. A frame or preamble may be anything that a peer sent: if malformed, it raises
-    `PeerError`.
+    After `prepare` a codec keeps no state between pieces: any number of threads encode or decode them, in any order.
+    Decoding gives the same bits on every machine. A frame or preamble may be anything that a peer sent, and the codec
+    raises `PeerError` for a malformed one.
     """
 
     def __init__(self, form: Form, preamble: bytes, *, lossy: bool) -> None:
@@ -111,19 +111,19 @@ class Codec(ABC):
         self.lossy = lossy
 
     def prepare(self, read: Callable[[int, int], Values]) -> None:  # noqa: B027
-        """Before encoding, a codec may sample the tensor with `read(first, count)`, and set `preamble`."""
+        """Lets a codec sample the tensor with `read(first, count)`, and set `preamble`, before it encodes."""
 
     @abstractmethod
     def encode(self, first: int, values: Values, decoded: Values | None) -> Any:
-        """The frame, as bytes or an array of them. A lossy codec also puts in `decoded` what `decode` will give."""
+        """Returns the frame, as bytes or a byte array. A lossy codec also puts in `decoded` what `decode` will give."""
 
     def encode_sparing_zeros(self, first: int, values: Values, decoded: Values) -> Any:
-        """`encode`, where each zero that does not decode as zero will cost a place in a mask."""
+        """Encodes as `encode` does, for a piece in which a zero that decodes as nonzero costs a place in a mask."""
         return self.encode(first, values, decoded)
 
     @abstractmethod
     def decode(self, first: int, frame: Any, out: Values) -> None:
-        """Fills `out`, whose length is the piece's."""
+        """Decodes a frame into `out`, whose length is the piece's."""
 
     def encode_exactly(self, piece: Bytes, base: Bytes | None) -> Any:
         """Returns an exact codec's frame. By default that is the encoded XOR of the piece with its base."""
@@ -150,7 +150,7 @@ class Codec(ABC):
         kernels.apply(element, values, base, out)
 
     def peak(self, first: int, frame: Any, count: int) -> float:
-        """No less than the largest magnitude in a lossy frame, and not finite if any value is not."""
+        """Returns an upper bound on the magnitudes in a lossy frame. The bound is not finite if any value is not."""
         values = np.empty(count, np.float32)
         self.decode(first, frame, values)
         return float(np.abs(values).max())

@@ -1,7 +1,7 @@
-"""What surrounds every codec: the difference of a piece from its base, and its exact zeros.
+"""Handles what surrounds every codec: the difference of a piece from its base, and the piece's exact zeros.
 
 A lossy codec is given the arithmetic difference, so that weights themselves are never quantised. With no base, the
-tensor is its own difference. numba is loaded only when a loop of it is needed.
+tensor is its own difference. numba is loaded only when a compiled loop is needed.
 """
 
 from __future__ import annotations
@@ -18,24 +18,24 @@ from ..errors import PeerError
 from . import zeros
 from .base import FLOATS, PIECE_VALUES, Bytes, Codec, Form, Readable, Values
 
-# An eighth of each type's range. Below it no difference or sum overflows.
+# Each limit is an eighth of its type's range. Below the limit, no difference or sum overflows.
 MODERATE_BELOW = {"float32": 2.0**125, "bfloat16": 2.0**125, "float16": 2.0**13}
-# No codec makes a longer frame, in bytes a value and beyond that.
+# No codec's frame is longer than this many bytes per value, plus this overhead.
 _MOST_FRAME_RATE, _MOST_FRAME_OVERHEAD = 8, 1024
 _INTEGERS = {2: (np.int16, np.uint16), 4: (np.int32, np.uint32)}
 
 
 class Coded(NamedTuple):
-    """One piece, encoded."""
+    """One piece's frame, and what was measured while the piece was encoded."""
 
     frame: Any
     step: float = 0.0  # the sum of squares of a lossy difference
-    lost: float | None = None  # and of what the frame loses of it, if that was worked out
-    zeros: int = 0  # how many of the piece's values are
+    lost: float | None = None  # the sum of squares of the frame's error, if it was measured
+    zeros: int = 0  # how many of the piece's values are zero
 
 
 class _Widened(NamedTuple):
-    """bf16 or fp16 values as fp32, with the same bits on every machine."""
+    """Reads bf16 or fp16 values as fp32, with the same bits on every machine."""
 
     source: Readable
     element: str
@@ -50,12 +50,12 @@ class _Widened(NamedTuple):
 
 
 def can_be_base(base: Form, form: Form) -> bool:
-    """A trainer may return in fp32 what it was given in a narrower type."""
+    """Tells whether `base` can be the base of `form`. A trainer may return in fp32 what it got in a narrower type."""
     return base == form or (base.shape == form.shape and base.element in FLOATS and form.element == "float32")
 
 
 def as_base(source: Readable, base: Form, form: Form) -> Readable:
-    """Its pieces line up with those of `form`."""
+    """Returns a reader of the base, widened to fp32 if need be, whose pieces line up with the pieces of `form`."""
     return source if base == form else _Widened(source, base.element)
 
 
@@ -76,10 +76,10 @@ def quantise(
     same_zeros: bool,
     measure: bool = True,
 ) -> Coded | None:
-    """A lossy frame, or None if the piece is not finite or is near overflow.
+    """Returns a lossy frame of the piece less its base, or None if the piece is not finite or is near overflow.
 
-    `applied` is given what the receiver will hold. With `same_zeros`, the tensor that the receiver adds the frame to is
-    known to be zero wherever the base is. Unless it is to `measure` the loss, it decodes the frame only if it has to.
+    `applied` receives what the receiver will hold. With `same_zeros`, the tensor that the receiver adds the frame to is
+    known to be zero wherever the base is. Without `measure`, the frame is decoded only for `applied` or for zeros.
     """
     kernels, form = _kernels(), codec.form
     first, count = offset // form.width, len(piece) // form.width
@@ -134,7 +134,7 @@ def add_difference(codec: Codec, offset: int, frame: Any, weight: float, total: 
 
 
 def frame_peak(codec: Codec, offset: int, frame: Any, length: int) -> float:
-    """No less than the largest magnitude that a lossy frame adds to its base. It raises unless the frame decodes."""
+    """Returns an upper bound on the magnitudes that a lossy frame adds to its base. Raises if it does not decode."""
     count = length // codec.form.width
     frame = zeros.split(frame, count)[1]
     if len(frame) > _MOST_FRAME_RATE * count + _MOST_FRAME_OVERHEAD:
@@ -149,13 +149,13 @@ def as_float32(piece: Bytes, element: str) -> Values:
 
 
 def has_negative(piece: Bytes, element: str) -> bool:
-    """-0.0 does not count."""
+    """Tells whether a piece of floats has a negative value. -0.0 does not count."""
     width = FLOATS[element]
     return int(piece.view(_INTEGERS[width][1]).max()) > 1 << 8 * width - 1
 
 
 def peak(piece: Bytes, element: str) -> float:
-    """The largest magnitude in a piece of floats. A NaN counts as infinite."""
+    """Returns the largest magnitude in a piece of floats. A NaN counts as infinite."""
     width = FLOATS[element]
     signed, unsigned = (piece.view(kind) for kind in _INTEGERS[width])
     bits = max(int(signed.max()), int(unsigned.max()) - (1 << 8 * width - 1))

@@ -1,8 +1,8 @@
 """Brings a piece's rows and columns to one size before a lossy codec sees it. Importing this module compiles its loops.
 
-Values share a threshold in `compact`, and a scale in an MX block. So those of a small row or column would be sent as
-zero in every round, and it would never train. A code is an int8: the size of a row or a column, in quarter octaves.
-The encoder divides each value by the sizes of its row and its column, and the decoder multiplies it by them.
+Values share a threshold in `compact`, and a scale in an MX block. So a small row or column would be sent as zeros in
+every round, and would never train. A code is an int8: the size of a row or a column, in quarter octaves. The encoder
+lifts each value, by dividing it by the sizes of its row and its column, and the decoder multiplies it back.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ from ..mx.compiler import compiled
 from .base import PIECE_VALUES, Form, Values
 from .parts import PART_OVERHEAD, expand, squeezed
 
-# A row ends at the first dimension from the last that gives it this many values. So each expert has rows of its own.
+# A row spans the fewest last dimensions that give it `_LEAST_COLUMNS` values. So each expert has rows of its own.
 _LEAST_COLUMNS, _MOST_COLUMNS = 64, PIECE_VALUES // 4
-# A tensor that is no such matrix is cut into rows of this many values.
+# A tensor for which `columns_of` gives 0 is cut into rows of this many values.
 _RUN = 256
-# No part has this length, so it tells a frame with lifts from one without.
+# No part has this length, so the mark tells a frame with lifts from one without.
 _MARK = b"\xff" * PART_OVERHEAD
 _NO_CODES = bytes(PART_OVERHEAD)
-# What each code stands for, by its byte. Each is exact in float32.
+# `_SIZES` gives the size that each code stands for, indexed by the code's byte. Each size is exact in float32.
 _CODES = np.arange(256).astype(np.int8)
 _SIZES = np.ldexp(np.array([16, 19, 23, 27], np.float32)[_CODES & 3], (_CODES >> 2) - 4)
-# Sizes are uneven if one lies this many octaves from the usual size, or if the root mean square of all does.
+# Sizes are uneven if one lies `_FAR` octaves from the usual size, or their root mean square distance is `_SCATTERED`.
 _FAR, _SCATTERED = 1.1, 1 / 3
 # Smaller values become zero, so that a CPU that flushes subnormal ones gets the same bits.
 _TINY = np.float32(2.0**-120)
@@ -38,7 +38,7 @@ _REORDERED = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
 
 
 def columns_of(form: Form) -> int:
-    """Returns the length of a row of the tensor as a matrix, or 0 if it is none."""
+    """Returns the length of a row of the tensor as a matrix, or 0 if the tensor is not treated as one."""
     lengths = [math.prod(form.shape[axis:]) for axis in range(1, len(form.shape))]
     columns = min((length for length in lengths if length >= _LEAST_COLUMNS), default=max(lengths, default=0))
     return columns if form.count and 1 < columns <= _MOST_COLUMNS else 0
@@ -54,7 +54,7 @@ def has_lifts(frame: Any) -> bool:
 
 
 def column_codes(columns: int, first: int, values: Values, spread: float, glance: int) -> Values | None:
-    """Returns the columns' codes, or None if they are even in about `glance` of the rows.
+    """Returns the columns' codes, or None if the columns' sizes are even in about `glance` of the rows.
 
     The codes come from every row. The glance's rough sizes keep a few large columns from setting a row's own.
     """
@@ -76,7 +76,7 @@ class Lifts(NamedTuple):
     def find(cls, width: int, first: int, values: Values, columns: Values | None, spread: float) -> Lifts | None:
         """Returns lifts with these columns' codes, and with rows' codes if the rows are then uneven.
 
-        `width` is from `columns_of`. It returns None if nothing is to be lifted, or if the piece is near overflow.
+        `width` is from `columns_of`. The result is None if nothing is to be lifted, or if the piece is near overflow.
         """
         width = width or _RUN
         factors = np.ones(width, np.float32) if columns is None else 1 / _SIZES[columns]
@@ -88,7 +88,7 @@ class Lifts(NamedTuple):
 
     @classmethod
     def split(cls, frame: Any, width: int, first: int, count: int, shared: Values | None) -> tuple[Lifts | None, Any]:
-        """Returns a frame's lifts, and the rest of it. The columns' codes are `shared` unless it has its own."""
+        """Returns a frame's lifts and its remainder. `shared` is the columns' codes, if the frame has none."""
         if not has_lifts(frame):
             return None, frame
         view, width, end = memoryview(frame), width or _RUN, PART_OVERHEAD
@@ -108,7 +108,7 @@ class Lifts(NamedTuple):
         return _MARK + rows + (squeezed(self.columns) if self.columns.any() and not shared else _NO_CODES)
 
     def lifted(self, values: Values) -> Values:
-        """Returns the lifted piece. It lies in this thread's own memory, until it next calls this."""
+        """Returns a lifted copy of the piece, which this thread's next call overwrites."""
         np.copyto(out := _scratch.lifted[: len(values)], values)
         self.lift(out)
         return out
@@ -120,19 +120,19 @@ class Lifts(NamedTuple):
         _scale(values, self.start, _SIZES[self.rows], _SIZES[self.columns])
 
     def dots(self, first: Values, second: Values) -> tuple[float, float, float]:
-        """Returns the dot products of two lifted pieces as if undone: first and first, both, second and second."""
+        """Returns the dot products (first, first), (first, second) and (second, second), as if after `undo`."""
         sums: tuple[float, float, float] = _dots(first, second, self.start, _SIZES[self.rows], _SIZES[self.columns])
         return sums
 
     def peak(self, lifted: float) -> float:
-        """Returns no less than the largest magnitude after `undo`, given that before it."""
+        """Returns an upper bound on the magnitudes after `undo`, given a bound on the lifted magnitudes."""
         gain = 1.001 * float(_SIZES[self.rows].max()) * float(_SIZES[self.columns].max())
-        return lifted * gain if lifted < 2.0**127 else math.inf  # it may have overflowed, and then stays so
+        return lifted * gain if lifted < 2.0**127 else math.inf  # a lifted value may already have overflowed
 
 
 @njit(inline="always")
 def _row(values: Any, start: int, columns: int, row: int) -> Any:
-    """Returns what a piece has of one of its rows, and the column at which that starts."""
+    """Returns a piece's values in one of its rows, and the column at which those values start."""
     origin = row * columns - start
     return values[max(origin, 0) : origin + columns], max(-origin, 0)
 
@@ -159,7 +159,10 @@ def _row_sums(values: Any, start: int, factors: Any) -> Any:
 
 @compiled((_FLOATS, types.intp, _FLOATS, types.intp), **_REORDERED)
 def _column_sums(values: Any, start: int, factors: Any, stride: int) -> Any:
-    """Returns the same for each column, from one row of each `stride` that is not zero. All rows weigh the same."""
+    """Returns each column's count, sum of magnitudes and sum of squares, from one nonzero row in each `stride`.
+
+    So that all rows weigh the same, each is divided by its mean magnitude, which is taken after applying `factors`.
+    """
     sums, row = np.zeros((3, len(factors)), np.float32), 0
     while row * len(factors) < start + len(values):
         own, column = _row(values, start, len(factors), row)
@@ -181,8 +184,8 @@ def _column_sums(values: Any, start: int, factors: Any, stride: int) -> Any:
 def _codes(sums: Any, spread: float) -> Any:
     """Returns a code for each row or column, or none unless two differ by `spread` and they are uneven beyond chance.
 
-    Each has two sizes: its mean magnitude, which an outlier hardly moves, and the mean of its magnitudes weighted by
-    themselves, which zeros do not move. It counts as large or small only as far as both say so.
+    A row or column has two sizes: its mean magnitude, which an outlier hardly moves, and the mean of its magnitudes
+    weighted by themselves, which zeros do not move. It counts as large or small only as far as both sizes say so.
     """
     counts, sizes, squares = sums[0], sums[1], sums[2]
     means, least, most = sizes / counts, np.float32(np.inf), np.float32(0)
@@ -196,7 +199,7 @@ def _codes(sums: Any, spread: float) -> Any:
     for at in moved:
         one, other = means[at] / usual_mean * len(moved), tops[at] / usual_top * len(moved)
         octaves = math.log2(max(min(one, other), min(max(one, other), 1)))
-        noise = math.sqrt(tops[at] / sizes[at]) * 0.88  # the standard deviation of that, if the values are normal
+        noise = math.sqrt(tops[at] / sizes[at]) * 0.88  # the standard deviation of `octaves`, for normal values
         is_far |= abs(octaves) > max(5 * noise + 13 * noise * noise, _FAR + noise)
         scatter += octaves * octaves - 2 * noise * noise
         step = max(round(12 * noise), 1)

@@ -1,7 +1,7 @@
 """The exact codec for updates: Rice codes where a piece of floats is near its base, and byte planes otherwise.
 
-A frame's first byte says which. `rice.py` describes the codes. It loads numba, so it is imported only for a piece that
-needs it.
+A frame's first byte says which kind it is. `rice.py` describes the codes. That module loads numba, so it is imported
+only for a piece that needs Rice codes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _PLANES, _UNCHANGED, _RICE, _SQUEEZED_RICE = b"\0", b"\1", b"\2", b"\3"
 SHORTEST = 16 << 10
 # Planes take about this many bits for a weight that is unrelated to its base, so longer codes do not pay.
 _MOST_BITS = {"float32": 27, "bfloat16": 11, "float16": 14}
-# Codes of fewer bits a value are mostly about what did not change. zstd shrinks those, and has little to read.
+# Codes of fewer bits per value mostly describe unchanged values. zstd shrinks such codes, and has little to read.
 _SPARSE_BITS = 1.5
 
 

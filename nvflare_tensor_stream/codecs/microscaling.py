@@ -1,4 +1,4 @@
-"""The MX codecs. After any lifts, a frame has two parts: the elements of all its blocks, and their scales."""
+"""The MX codecs. After any lifts (see `lifts.py`), a frame has two parts: its blocks' elements, and their scales."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class MXCodec(Codec):
         return lifts.peak(peak) if lifts else peak
 
     def _lifts(self, first: int, values: Values) -> Lifts | None:
-        """Returns a piece's lifts. Its rows need none unless a block can lie in two of them."""
+        """Returns a piece's lifts, or None. With even columns, it needs none unless a block can span two rows."""
         columns = column_codes(self._columns, first, values, _SPREAD, _GLANCE) if self._columns else None
         if columns is None and self._columns % BLOCK == 0:
             return None

@@ -1,4 +1,4 @@
-"""A frame made of parts of known sizes, each compressed on its own, since each has its own statistics.
+"""Packs and unpacks frames made of parts of known sizes. Each part has its own statistics, so is compressed alone.
 
 A part is a 4-byte length and its data. Length 0 stands for zeros, the part's own size for bytes stored as they are,
 and anything else for a zstd frame.
@@ -22,16 +22,16 @@ PART_OVERHEAD = _LENGTH.size
 # Tensors gain from entropy coding, not from matches: looking only for long ones is faster, and no larger.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6, write_content_size=True)
 _WORTHWHILE_SHARE = 0.95
-# A long part is judged by every so-manyth byte. It is odd, so that it does not keep to one place in a block.
+# A long part is judged by a sample of its bytes. The stride is odd, so that it does not keep to one place in a block.
 _PROBE_STRIDE, _SMALLEST_PROBED_BYTES = 17, 32 << 10
 # A zstd frame's own header and table take most of what a shorter part could save.
 _SMALLEST_SQUEEZED_BYTES = 64
-# Building a table takes longer than a fast link takes for a whole frame of this size.
+# Building zstd's table takes longer than a fast link takes for a whole frame of this size.
 _SMALLEST_SQUEEZED_FRAME_BYTES = 1024
 
 
 class _Contexts(threading.local):
-    """Making one costs more than coding a small tensor, and two threads cannot share one."""
+    """Each thread's zstd contexts. Making one costs more than coding a small tensor, and threads cannot share one."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
@@ -42,7 +42,7 @@ _zstd = _Contexts()
 
 
 def squeeze_all(parts: Sequence[Bytes | None]) -> bytes:
-    """A frame, in which a part that would barely shrink is stored as it is. None is a part of zeros."""
+    """Returns a frame of the parts. A part that would barely shrink is stored as it is. None is a part of zeros."""
     frame: list[Any] = []
     short = sum(len(part) for part in parts if part is not None) < _SMALLEST_SQUEEZED_FRAME_BYTES
     for part in parts:
@@ -52,7 +52,7 @@ def squeeze_all(parts: Sequence[Bytes | None]) -> bytes:
 
 
 def squeezed(part: Bytes) -> bytes:
-    """One part, as short as it can be made."""
+    """Returns one part with its length in front, compressed if that makes the part shorter."""
     data = _shortest(part)
     return b"".join((_LENGTH.pack(len(data)), data))
 
@@ -70,12 +70,12 @@ def _shortest(part: Bytes) -> bytes | memoryview:
 
 
 def expand_all(frame: Any, sizes: Sequence[int]) -> list[Bytes]:
-    """`expand`, with the parts of zeros written out."""
+    """Returns the parts as `expand` does, but with an array of zeros in place of each None."""
     return [np.zeros(sizes[n], np.uint8) if part is None else part for n, part in enumerate(expand(frame, sizes))]
 
 
 def expand(frame: Any, sizes: Sequence[int]) -> list[Bytes | None]:
-    """Parts of exactly these sizes, or `PeerError`."""
+    """Returns a frame's parts, with None for a part of zeros. Raises `PeerError` unless they have exactly `sizes`."""
     view, offset = memoryview(frame), 0
     parts: list[Bytes | None] = []
     try:

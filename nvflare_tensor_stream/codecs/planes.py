@@ -1,4 +1,4 @@
-"""The exact codec: byte planes from the lowest, with zstd on each.
+"""An exact codec that splits values into byte planes, lowest first, and compresses each plane with zstd.
 
 Sign and exponent bytes are far from random, and the high bytes of a small change are zero, but zstd sees that only
 once they are apart from the low bytes.

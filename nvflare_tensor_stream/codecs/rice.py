@@ -1,9 +1,9 @@
 """Rice codes for the steps from a base to a piece of floats, emitted as vector code.
 
-A step is the difference of two floats' bits, as integers, in zigzag order: 0, -1, 1, -2 and so on. It is about the real
-change over the spacing of floats there, which both ends know from the base's exponent. So one scale for a block gives
-each value its own width: that many low bits go as they are, and the rest in unary. A step that is too large for that,
-as when a sign changes, escapes and is sent whole.
+A step is the difference of two floats' bits, as integers, in zigzag order: 0, -1, 1, -2 and so on. It is roughly the
+real change divided by the spacing of floats there, which both ends know from the base's exponent. So one scale for a
+block gives each value its own width: that many low bits go as they are, and the rest in unary. A step that is too large
+for such a code, as when a sign changes, escapes and is sent whole.
 
 Each place in a block has its own stack of bits. The stacks spill 16-bit words into one stream, as interleaved rANS
 coders do, so a row of values is coded at once. The encoder runs backwards, so that the decoder can run forwards.
@@ -40,15 +40,15 @@ _BLOCK = _ROW * _ROWS
 _SCALE, _MASKED = 0x7F, 0x80
 # A scale is the exponent of a typical change, plus this.
 _SCALE_BIAS = 100
-# In sixteenths, what is added to a mean logarithm before it is cut to a scale. This gave the shortest codes.
+# This many sixteenths are added to a mean logarithm before it is cut to a scale. The value gives the shortest codes.
 _ROUNDING = 4
 # A stack is a 32-bit lane whose highest 1 marks its depth. It never holds less than a word.
 _WORD, _EMPTY = 16, 1 << 16
 # One shuffle moves this many words.
 _GROUP = 8
-# A row's mask, three words for each value, and what a shuffle touches beyond those.
+# A row takes at most its mask, three words for each value, and the extra words that a shuffle touches.
 _MOST_ROW_BYTES = _ROW // 8 + 2 * (3 * _ROW + _GROUP)
-# In blocks: how many headers are chosen together, and how far ahead memory is fetched.
+# Headers are chosen for this many blocks together, and memory is prefetched this many blocks ahead.
 _RUN = 16
 
 
@@ -100,14 +100,14 @@ def _layout(kind: _Float, piece: Bytes, base: Bytes) -> tuple[int, int, int]:
 
 
 class _CodeScratch(threading.local):
-    """Each thread has room for the longest codes, so the encoder checks no bounds."""
+    """Each thread's buffer for codes. It has room for the longest codes, so the encoder checks no bounds."""
 
     def __init__(self) -> None:
         self.room = np.empty(PIECE_VALUES // _BLOCK * (_ROWS * _MOST_ROW_BYTES + 1) + 8 * _BLOCK, np.uint8)
 
 
 def _shuffles() -> Bytes:
-    """Returns the byte shuffles that move each choice of 8 words to the end, and then those that deal them out."""
+    """Returns the byte shuffles that move each subset of 8 words to the end, then the shuffles that deal them out."""
     chosen = np.arange(1 << _GROUP)[:, None] >> np.arange(_GROUP) & 1
     words = np.stack([chosen.argsort(axis=1, kind="stable"), chosen.cumsum(axis=1) - chosen])
     return np.ravel(2 * words[..., None] + np.arange(2)).astype(np.uint8)
@@ -176,7 +176,7 @@ class _Stacks(NamedTuple):
         return self.memory.load(self.number, I32, _ROW)
 
     def push(self, code: Vector, length: Vector) -> None:
-        """Adds a code to each stack, after spilling a word from those where it would not fit."""
+        """Adds a code to each stack, after spilling a word from each stack where the code would not fit."""
         held, length = self.peek(), length.resize(I32)
         full = (held >> _WORD >> length.like(_WORD) - length).compare("!=", 0)
         self.stream.put(full, held)
@@ -212,7 +212,7 @@ def _is_zero(floats: Vector) -> Vector:
 
 
 def _steps(kind: _Float, new: Vector, old: Vector) -> Vector:
-    """Returns the differences in zigzag order. One from zero is rotated instead, so that the other zero is step 1."""
+    """Returns the differences in zigzag order. A difference from zero is rotated, so that the other zero is step 1."""
     difference = new - old
     sign = difference >> 8 * kind.width - 1
     return difference << 1 ^ (sign.like(0) - sign).replace(_is_zero(old), sign)
@@ -238,7 +238,7 @@ def _split(kind: _Float, widths: Vector) -> tuple[Vector, Vector, Vector]:
 
 
 def _as_float32(kind: _Float, floats: Vector) -> list[Vector]:
-    """Widens 16-bit floats to two vectors, the even and the odd. float16's special values count as ordinary ones."""
+    """Returns float32 vectors; 16-bit floats give two, of even and odd lanes. float16's inf and NaN become finite."""
     if kind.width == 4:
         return [floats.view(F32)]
     halves = [floats.view(I32) << 16, floats.view(I32) & -(1 << 16)]
@@ -255,9 +255,9 @@ def _scale(kind: _Float, new: Vector, old: Vector) -> Vector:
     pairs = zip(_as_float32(kind, new), _as_float32(kind, old), strict=True)
     sizes = joined([(after - before).view(I32) & 0x7FFFFFFF for after, before in pairs])
     sizes = functools.reduce(Vector.at_least, (sizes.pick(range(at, at + _ROW)) for at in range(0, _BLOCK, _ROW)))
-    # A float's bits are nearly its logarithm. Four are kept after the point.
+    # A float's bits are nearly its logarithm. Four bits are kept after the point.
     logarithms = ((sizes >> 19) - (127 - _SCALE_BIAS << 4)).at_most(_SCALE << 4)
-    # One sum gives both their total and, above that, their number.
+    # One sum gives both the total of the logarithms, in its low 16 bits, and their count, in the bits above.
     total = (logarithms + (1 << 16)).replace(logarithms.compare("<", 1 << 4), 0).total()
     mean = Vector(new.builder, new.builder.udiv((total & 0xFFFF).value, (total >> 16).at_least(1).value))
     return (mean + _ROUNDING >> 4).at_least(1).resize(I8)
@@ -284,7 +284,7 @@ def _backwards(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int
 def _emit_encode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.Value, *buffers: Buffer) -> list[Any]:
     """Emits the loop that ends its stream at `end`, and returns where the stream starts and the bits that changed.
 
-    A header comes from one long chain of steps. Choosing several before any is used lets the CPU overlap them.
+    A header takes one long chain of instructions. Choosing several before any is used lets the CPU overlap the chains.
     """
     shuffles, piece, base, codes = buffers
     stream = _WordWriter(builder, shuffles, codes, end, constant(builder, I32, kind.stacks, _EMPTY))
@@ -332,7 +332,7 @@ def _push_row(kind: _Float, stream: _WordWriter, row: ir.Value, header: Vector, 
 def _emit_decode(builder: ir.IRBuilder, kind: _Float, blocks: ir.Value, end: ir.Value, *buffers: Buffer) -> list[Any]:
     """Emits the loop that reads a stream, and returns where it stopped and 0 if it left every stack empty.
 
-    No row is read from beyond `end`. One that starts before stays in the codes, since the stacks are longer than a row.
+    No row starts beyond `end`. A row that runs past `end` stays in the codes, since the stacks are longer than a row.
     """
     shuffles, codes, base, out = buffers
     stream = _WordWriter(builder, shuffles, codes, I64(0), codes.after(end).load(I64(0), I32, kind.stacks))

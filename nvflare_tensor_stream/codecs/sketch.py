@@ -1,8 +1,8 @@
-"""A few numbers that stand for a whole tensor. Importing this module compiles its loop.
+"""Computes a count sketch: a few numbers that stand for a whole tensor. Importing this module compiles its loop.
 
-Each is a sum of some of the tensor's values, with random signs (a count sketch). The sketch of a difference is the
-difference of the sketches, and norms and angles carry over to within a few per cent. So the server can tell how far a
-tensor has moved, and in what direction, without keeping its old value.
+Each number is a sum of some of the tensor's values, with random signs. The sketch of a difference is the difference of
+the sketches, and norms and angles carry over to within a few per cent. So the server can tell how far a tensor has
+moved, and in what direction, without keeping its old value.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _FLOATS = types.Array(types.float32, 1, "C", readonly=True)
 
 
 def sketch_of(form: Form, offset: int, piece: Bytes) -> Values:
-    """A tensor's sketch is the sum of those of its pieces."""
+    """Returns the sketch of one piece. A tensor's sketch is the sum of its pieces' sketches."""
     values = piece.view(np.float32) if form.element == "float32" else as_float32(piece, form.element)
     sums: Values = _sums(values, offset // form.width, _SIGNS, _FEW if form.count < 8 * _MANY else _MANY)
     return sums

@@ -1,4 +1,4 @@
-"""Exact zeros in a lossy piece. No codec promises to land on zero, so a mask goes before the codec's own frame.
+"""Keeps a lossy piece's zeros exact. No codec promises to land on zero, so a mask goes before the codec's own frame.
 
 The mask is one part, with a bit for each value from the lowest bit up. Most pieces need none, and its length is then 0.
 """
@@ -18,7 +18,7 @@ _NO_MASK = bytes(PART_OVERHEAD)
 
 
 def zeros_in(piece: Bytes, width: int) -> Mask:
-    """Of either sign."""
+    """Returns a mask of the piece's zeros, of either sign."""
     mask: Mask = piece.view(f"<u{width}") << 1 == 0
     return mask
 
@@ -42,7 +42,7 @@ def has_mask(frame: Any) -> bool:
 
 
 def split(frame: Any, count: int) -> tuple[Mask | None, Any]:
-    """The mask of a piece with this many values, and the codec's frame."""
+    """Returns the mask, if any, and the codec's own frame, from the frame of a piece of `count` values."""
     view = memoryview(frame)
     end = PART_OVERHEAD + int.from_bytes(view[:PART_OVERHEAD], "little")
     bits = expand(view[:end], [-(-count // 8)])[0] if has_mask(view) else None

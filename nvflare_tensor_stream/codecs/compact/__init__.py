@@ -1,1 +1,4 @@
-"""The `compact` codec. docs/compact.md describes it, and docs/wire-format.md its frames."""
+"""The `compact` codec and its compiled loops. Start at `codec.py`.
+
+docs/lossy-codecs.md describes the codec, and docs/wire-format.md its frames.
+"""

@@ -1,4 +1,4 @@
-"""A low-rank part where it pays, and a dead zone on the rest, to a chosen error."""
+"""Encodes a piece to a chosen error: as a low-rank part where that pays, and a dead-zone quantiser for the rest."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .low_rank import LEAST_COLUMNS, MOST_RANK, Basis, find_basis, sample_rows
 
 _PREAMBLE = struct.Struct("<Bf")  # the rank, and the scale of the low-rank part
 _NO_WEIGHTS = bytes(PART_OVERHEAD)
-# In bits a value: what the low-rank part is planned to take at most, and what each of its factors really may.
+# The low-rank part is planned for at most `_LOW_RANK_BITS` per value. Each of its two factors may take `_FACTOR_BITS`.
 _LOW_RANK_BITS, _FACTOR_BITS = 0.4, 0.6
 # A mask with more than this share of a piece's values costs more than the low-rank part saves.
 _MOST_MASKED_SHARE = 1 / 128
@@ -30,8 +30,8 @@ _PRUNED_SHARE = 3 / 4
 _SPREAD = 1.5
 # A tensor's columns are judged by this many of its rows.
 _GLANCE = 128
-# The bound is on the true piece. Lifted, it may lose this many times that share of its energy, which saves bits
-# wherever the largest rows lose less than the others.
+# The error bound is on the unlifted piece. The lifted piece may lose this many times the bound's share of its energy,
+# which saves bits wherever the largest rows lose less than the others.
 _LIFTED_SLACK = 1.12
 
 
@@ -118,6 +118,7 @@ class CompactCodec(Codec):
         return head + part + packed
 
     def _low_rank_part(self, first: int, values: Values, decoded: Values, *, sparing: bool) -> bytes:
+        """Returns the frame's part of weights, with its values in `decoded`, or `_NO_WEIGHTS` if it does not pay."""
         if self._basis:
             weights = self._basis.weigh(first, values)
             part = squeezed(weights.view(np.uint8).ravel())

@@ -18,14 +18,14 @@ from . import kernels
 _HEAD = struct.Struct("<3I3f")
 OVERHEAD = _HEAD.size + 3 * PART_OVERHEAD
 _SAMPLE_VALUES = 4096
-# Of the error that is allowed, the share aimed for. A sample is a few per cent off, and a miss costs a second pass.
+# The encoder aims for this share of the allowed error. A sample is a few per cent off, and a miss costs a second pass.
 _AIM = 0.96
-# It spends this however little is left to lose, so that the largest of those values still arrive.
+# The encoder spends this many bits per value even if the bound needs fewer, so that the largest values still arrive.
 _LEAST_BITS = 0.2
 
 
 class Streams(NamedTuple):
-    """The arguments of `kernels.unpack`."""
+    """A quantised piece, as the arguments of `kernels.unpack`. `kernels.py` describes the tokens and the levels."""
 
     tokens: Bytes
     levels: Bytes
@@ -55,7 +55,7 @@ class Streams(NamedTuple):
         kernels.unpack(*self, out)
 
     def peak(self) -> float:
-        """Returns no less than the largest magnitude."""
+        """Returns an upper bound on the decoded magnitudes."""
         highest = abs(self.two) + abs(self.step) * int(self.levels.max(initial=0))
         return 1.001 * float(np.max([abs(self.one), highest, np.abs(self.exact).max(initial=0)]))
 
@@ -66,7 +66,7 @@ class Streams(NamedTuple):
 
 
 class Unlifted(NamedTuple):
-    """The bound on a lifted piece as it will be decoded."""
+    """The error bound on a lifted piece, which applies after its lifts are undone."""
 
     lifts: Lifts
     most_lost: float
@@ -80,9 +80,10 @@ class Unlifted(NamedTuple):
 def encode(
     rest: Values, energy: float, most_lost: float, least_bits: float, true: Unlifted | None, *, unbiased: bool
 ) -> tuple[Streams, bytes]:
-    """The streams, and the same packed. `energy` is the values' sum of squares, and `most_lost` is one too.
+    """Quantises `rest`, and returns the streams and their packed bytes.
 
-    Values that are sent as zero make the decoded piece too short. If it is to be `unbiased`, the others make up for it.
+    `energy` is the values' sum of squares, and `most_lost` bounds the error's. Values that are sent as zero make the
+    decoded piece's norm too small. With `unbiased`, the other values are scaled up to make up for them.
     """
     entropy = max(least_bits, _LEAST_BITS)
     for _ in range(3):  # regular values compress to less than their entropy suggests
@@ -110,7 +111,7 @@ def _within(
         if not excess > 1 or edge == kernels.LEAST_KEY:
             return streams if gain == 1 else streams.scaled(gain)
         aim, attempt = aim * _AIM / excess / 2**attempt, attempt + 1
-        if attempt == 2:  # the sample misleads
+        if attempt == 2:  # the sample misleads, so use every value
             keys, aim = _sorted_keys(values, 1), _AIM * allowed
 
 
@@ -120,16 +121,16 @@ def _allowed(most_lost: float, energy: float, unbiased: bool) -> float:
 
 
 def _judge(most_lost: float, energy: float, overlap: float, length: float, unbiased: bool) -> tuple[float, float]:
-    """Returns what streams lose over what they may, and the gain that they need."""
+    """Returns the ratio of the streams' loss to the allowed loss, and the gain by which to scale them."""
     lost = energy - (overlap * overlap / length if unbiased and length else 2 * overlap - length)
     allowed = _allowed(most_lost, energy, unbiased)
     return lost / allowed if allowed > 0 else 0, energy / overlap if unbiased and 0 < overlap < math.inf else 1
 
 
 def quantise(values: Values, edge_key: int) -> tuple[Streams, float, float]:
-    """Also the dot products of what they decode to with the values and with itself.
+    """Returns the streams, and the dot products of their decoded values with `values` and with themselves.
 
-    The streams lie in this thread's own memory, until it next calls this.
+    The streams lie in this thread's scratch memory, which its next call overwrites.
     """
     own = scratch
     tokens, levels, exact, *sizes, overlap, length = kernels.pack(values, edge_key, own.tokens, own.levels, own.exact)
@@ -143,7 +144,7 @@ def _sorted_keys(values: Values, stride: int) -> Values:
 
 
 class _PieceMemory(threading.local):
-    """Each thread's own."""
+    """Each thread's scratch buffers for one piece."""
 
     def __init__(self) -> None:
         self.tokens, self.levels = np.empty(PIECE_VALUES, np.uint8), np.empty(PIECE_VALUES, np.uint8)

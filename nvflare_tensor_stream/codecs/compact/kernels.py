@@ -16,22 +16,22 @@ from ...mx.compiler import compiled
 
 # A token is 4 * (the zeros before a value) + 2 * (its level is above 1) + (it is negative), or else SKIP.
 SKIP, SKIPPED = 252, 63
-# A level above 1 is a byte of its own, less 2. From this byte on, the magnitude is given exactly instead.
+# A level above 1 is stored in a byte of its own, as the level less 2. This byte means that the magnitude goes exactly.
 ESCAPE = 255
 # A level is this many times as wide as each half of the dead zone.
 WIDTH = 1.6
-# No narrower dead zone is used, so no decoded value is subnormal, and a CPU that flushes those gets the same bits.
+# No narrower dead zone is used, so no decoded value is subnormal, and a CPU that flushes subnormals gets the same bits.
 LEAST = 1e-30
-# A key is a magnitude whose lowest bits are a hash of its place, so that an edge can part equal values.
+# A key is a magnitude whose lowest bits are a hash of its place, so the dead zone's edge can part equal values.
 KEPT_BITS, SPREAD, HASH_SHIFT = 0x7FFFF000, 0x9E3779B1, 20
 # No bits are spent on losing less than this share of the energy.
 _NOTHING = 1e-5
 # `pack` takes this many values at a time, which then stay in the nearest cache.
 _BLOCK = 2048
-# A product with this has the lowest bit of each of a word's bytes in its highest byte.
+# Multiplying a word by this constant gathers the lowest bit of each of its bytes into the highest byte.
 _GATHER = np.uint64(0x0102040810204080)
 
-# Casts, which numba needs to keep arithmetic narrow and to spare an index its test for being negative.
+# numba needs these casts to keep arithmetic narrow and to spare an index its test for being negative.
 _U32: Any = np.uint32
 _U64: Any = np.uint64
 _I64: Any = np.int64
@@ -70,7 +70,7 @@ def sum_of_squares(values: Any) -> float:
 
 @compiled((FLOATS, FLOATS, NEW_FLOATS), fastmath={"contract", "reassoc"})
 def subtract(values: Any, known: Any, out: Any) -> tuple[float, float]:
-    """Returns the sums of squares of the values and of the differences."""
+    """Writes `values - known` to `out`. Returns the sums of squares of the values and of the differences."""
     total, left = 0.0, 0.0
     for place in range(len(values)):
         value = values[place]
@@ -82,7 +82,7 @@ def subtract(values: Any, known: Any, out: Any) -> tuple[float, float]:
 
 @compiled((FLOATS, types.intp))
 def sample_keys(values: Any, stride: int) -> Any:
-    """One key from each run of `stride` values, at an irregular place, since columns differ."""
+    """Returns one key from each run of `stride` values, at an irregular place, since columns differ."""
     keys = np.empty(len(values) // stride, _U32)
     for run in range(len(keys)):
         place = run * stride + ((run * run * 40503 + run * 30011 & 0xFFFF) * stride >> 16)
@@ -92,7 +92,10 @@ def sample_keys(values: Any, stride: int) -> Any:
 
 @njit(inline="always")
 def _entropy(magnitudes: Any, edge: Any) -> float:
-    """Of all the sample. The classes are zero, then levels 1, 2, 3 to 4 and so on up to 256, then what escapes."""
+    """Estimates the bits that a whole sorted sample takes if it is quantised with this edge.
+
+    The classes are zero, then levels 1, 2, 3 to 4 and so on up to 256, then the values that escape.
+    """
     below, bits = 0, 0.0
     for kind in range(11):
         limit = _F32(edge * (1 + WIDTH * (1 << kind >> 1)))
@@ -106,7 +109,7 @@ def _entropy(magnitudes: Any, edge: Any) -> float:
 
 @njit(inline="always")
 def _lost(magnitudes: Any, sums: Any, squares: Any, edge: Any) -> Any:
-    """Of all the sample: the values in the dead zone, the spread of level 1, and the rounding of higher levels."""
+    """Estimates a sample's squared error: the dead zone's values, level 1's spread and higher levels' rounding."""
     zero, one = np.searchsorted(magnitudes, edge), np.searchsorted(magnitudes, _F32(edge * (1 + WIDTH)))
     rounding = (len(magnitudes) - one) * (WIDTH * _F64(edge)) ** 2 / 12
     return squares[one] - (sums[one] - sums[zero]) ** 2 / max(one - zero, 1) + rounding
@@ -114,7 +117,7 @@ def _lost(magnitudes: Any, sums: Any, squares: Any, edge: Any) -> Any:
 
 @compiled((_WORDS, types.float64, types.float64))
 def choose_edge(keys: Any, most_lost: float, least_bits: float) -> int:
-    """The highest key from which to send values, judged by a sorted sample. Both bounds are for one value."""
+    """Returns the highest edge key that meets both bounds on a sorted sample of keys. The bounds are per value."""
     magnitudes, sums, squares = keys.view(_F32), np.zeros(len(keys) + 1), np.zeros(len(keys) + 1)
     for index in range(len(keys)):
         size = _F64(magnitudes[index])
@@ -131,7 +134,7 @@ def choose_edge(keys: Any, most_lost: float, least_bits: float) -> int:
 
 @njit(inline="always")
 def _passing(values: Any, first: int, edge_key: Any, passes: Any, places: Any) -> Any:
-    """The places in one block of the values whose key reaches the edge. Returns how many do."""
+    """Writes to `places` the positions in one block of the values whose key reaches the edge. Returns their count."""
     for place in range(len(values)):
         passes[place] = _key(values[place], first + place) >= edge_key
     passes[len(values) :] = 0
@@ -148,9 +151,9 @@ def _passing(values: Any, first: int, edge_key: Any, passes: Any, places: Any) -
 
 @compiled((FLOATS, types.uint32, _NEW_BYTES, _NEW_BYTES, NEW_FLOATS), error_model="numpy")
 def pack(values: Any, edge_key: Any, tokens: Any, levels: Any, exact: Any) -> Any:
-    """Codes each value whose key reaches the edge. Each buffer has room for all of them.
+    """Encodes each value whose key reaches the edge. Each buffer must have room for all the values.
 
-    Returns how much of each it filled, what levels 1 and 2 stand for, the step between higher ones, and the
+    Returns how much of each buffer it filled, what levels 1 and 2 stand for, the step between higher levels, and the
     dot products of the decoded values with the true ones and with themselves.
     """
     edge = _U32(edge_key).view(_F32)
@@ -169,7 +172,7 @@ def pack(values: Any, edge_key: Any, tokens: Any, levels: Any, exact: Any) -> An
                 tokens[used] = SKIP
                 used, gap = used + _U64(1), gap - SKIPPED
             size = abs(value)
-            is_large = _U32(not (size - edge) * inverse < _F32(1))  # a damaged base can make it NaN
+            is_large = _U32(not (size - edge) * inverse < _F32(1))  # a damaged base can make `size` NaN
             tokens[used], exact[large] = 4 * gap + 2 * _I64(is_large) + _I64(_F32(value).view(_U32) >> 31), size
             ones += _U32(_F32(size).view(_U32) & is_large - _U32(1)).view(_F32)
             used, large = used + _U64(1), large + is_large
@@ -215,7 +218,7 @@ def unpack(tokens: Any, levels: Any, exact: Any, one: Any, two: Any, step: Any, 
     """Adds the values to `out`, and tells whether the streams fit. If they do not, it adds nothing."""
     if not fits(tokens, levels, exact, len(out)):
         return False
-    sizes = np.empty(len(levels) + 1, _F32)  # of level 1, then of each higher level in turn
+    sizes = np.empty(len(levels) + 1, _F32)  # the magnitude of level 1, then of each entry of `levels`
     sizes[0], escaped = one, 0
     for index, level in enumerate(levels):
         if level != ESCAPE:
@@ -224,7 +227,7 @@ def unpack(tokens: Any, levels: Any, exact: Any, one: Any, two: Any, step: Any, 
             sizes[index + 1], escaped = exact[escaped], escaped + 1
     place = large = 0
     for token in tokens:
-        place += _I64(token) >> 2  # which is SKIPPED for a SKIP
+        place += _I64(token) >> 2  # a SKIP token advances by SKIPPED
         if token != SKIP:
             is_large = _I64(token) >> 1 & 1
             large += is_large

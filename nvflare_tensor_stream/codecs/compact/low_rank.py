@@ -1,4 +1,4 @@
-"""The part of a matrix's step that all its rows share: each row as a weighted sum of a few vectors.
+"""Finds the low-rank part of a matrix's step, in which each row is a weighted sum of a few shared vectors.
 
 Training moves a matrix mostly along a few directions, which take far fewer numbers than its values do. The vectors
 come from a sample of the rows, so that each piece can then be coded on its own.
@@ -23,7 +23,7 @@ _RUNS, _RUN_FIFTHS = 16, 4
 _MOST_SAMPLE_VALUES = 2 << 20
 _BITS_A_CODE = 3
 LEAST_COLUMNS = 8
-# Directions are sought this many at a time: a few more than are wanted make those converge sooner.
+# Directions are sought this many at a time: seeking a few extra makes the wanted ones converge sooner.
 _SOUGHT = 2 * GROUP
 _LINE_VALUES = 16
 # Rows share nothing worth the search unless they lie along each other this many times as much as noise does.
@@ -31,14 +31,14 @@ _ALIKE = 1.1
 
 
 class Basis:
-    """The vectors and the weights are int8, and one scale serves all their products."""
+    """The vectors of a tensor's low-rank part. They and the weights are int8, and one scale serves their products."""
 
     def __init__(self, codes: Values, scale: float) -> None:
         self.codes, self.scale = codes, scale
         self.rank, self._columns = codes.shape
 
     def weigh(self, first: int, values: Values) -> Values:
-        """The weights that come nearest to a piece, one vector's after another."""
+        """Returns the int8 weights that best fit a piece's rows, as one row of weights for each vector."""
         weights: Values = as_codes(project(values, first % self._columns, self._dual), self.rank)
         return weights
 
@@ -47,7 +47,7 @@ class Basis:
 
     @cached_property
     def peak(self) -> float:
-        """No less than any magnitude that weights can make."""
+        """An upper bound on the magnitudes that any weights can make."""
         return 128 * self.scale * int(np.abs(self.codes.astype(np.int32)).sum(0).max())
 
     @cached_property
@@ -56,7 +56,7 @@ class Basis:
 
     @cached_property
     def _dual(self) -> Values:
-        """A row's dot products with these are its least-squares weights."""
+        """The dual basis: a row's dot products with these vectors are its least-squares weights."""
         vectors = _padded(self.codes)
         whitening, _ = _whitening(vectors)
         return _mixed(np.einsum("ki,kj", whitening, whitening) / self.scale, vectors)
@@ -90,7 +90,7 @@ def find_basis(rows: int, sampled: Values, most_bits: float) -> Basis | None:
 
 
 def sample_rows(rows: int, columns: int, read: Callable[[int, int], Values]) -> Values:
-    """Returns all the rows, or else a sample. Its first fifth is to judge the vectors by, and the rest to find them."""
+    """Returns all the rows, or else a sample: its first fifth to judge the vectors by, and the rest to find them."""
     held = max(min(_RUN_FIFTHS, _MOST_SAMPLE_VALUES // (5 * _RUNS * columns)), 1)
     runs, run = min(_RUNS, _MOST_SAMPLE_VALUES // (5 * held * columns)), 5 * held
     if rows <= runs * run:
@@ -104,7 +104,7 @@ def sample_rows(rows: int, columns: int, read: Callable[[int, int], Values]) -> 
 
 
 def _sums_of_rows(sample: Values, size: float, count: int) -> Values:
-    """Vectors to start from. Every row is in one of them."""
+    """Returns `count` vectors from which to start the search. Every row of the sample is added into one of them."""
     vectors, whole = _empty(count, sample.shape[1]), len(sample) // count * count
     np.sum(sample[:whole].reshape(-1, *vectors.shape), 0, out=vectors)
     vectors[: len(sample) - whole] += sample[whole:]
@@ -113,9 +113,9 @@ def _sums_of_rows(sample: Values, size: float, count: int) -> Values:
 
 
 def _directions(sample: Values, size: float, vectors: Values) -> tuple[Values, Values]:
-    """Orthonormal vectors near the leading singular ones, by subspace iteration, and a row's mean square along each.
+    """Returns orthonormal vectors near the leading singular vectors, and a row's mean square along each.
 
-    Any beyond the rank are zero.
+    The method is subspace iteration. Vectors beyond the sample's rank are zero.
     """
     for _ in range(2):
         weights = np.ascontiguousarray(_products(sample, vectors).T / size)
@@ -125,9 +125,9 @@ def _directions(sample: Values, size: float, vectors: Values) -> tuple[Values, V
 
 
 def _whitening(vectors: Values) -> tuple[Values, Values]:
-    """The weights that mix the vectors into their principal directions, and their sum of squares along each.
+    """Returns the weights that mix the vectors into their principal directions, and the sum of squares along each.
 
-    Unlike `svd`, OpenBLAS's `eigh` wakes its threads for a matrix of this size, and they then spin on every core.
+    This uses `svd` because OpenBLAS's `eigh` wakes its threads at this size, and they then spin on every core.
     """
     directions, squares, _ = np.linalg.svd(_products(vectors, vectors).astype(np.float64))
     return directions.T / np.sqrt(np.where(squares > 1e-6 * squares.max(), squares, np.inf))[:, None], squares
@@ -138,12 +138,15 @@ def _mean_square(rows: Values) -> float:
 
 
 def _energies(rows: Values, vectors: Values) -> Values:
-    """The mean square of a row along each vector."""
+    """Returns the mean square of a row along each vector."""
     return np.square(_products(rows, vectors), dtype=np.float64).mean(0)
 
 
 def _rounded(vectors: Values, sizes: Values, tallness: float) -> Basis:
-    """`sizes` are what each vector adds to a value. The factor with fewer numbers gets the finer ones."""
+    """Rounds the vectors to a `Basis`. `sizes` are what each vector adds to a value.
+
+    Of the two factors, vectors and weights, the one with fewer numbers is rounded more finely.
+    """
     scale = max(float(sizes[-1]) / 3, float(sizes[0]) / 100)
     spreads = np.sqrt(sizes / scale * min(max(tallness, 1 / 4), 16) ** 0.5 * vectors.shape[1])
     spreads = np.minimum(spreads, 127 / np.maximum(np.abs(vectors).max(1), 1e-6))
@@ -161,13 +164,13 @@ def _mixed(weights: Values, vectors: Values) -> Values:
 
 
 def _padded(vectors: Values) -> Values:
-    """As float32, with zeros to fill the last group."""
+    """Returns the vectors as float32, with rows of zeros to fill the last group."""
     out = _empty(-(-len(vectors) // GROUP) * GROUP, vectors.shape[1])
     out[: len(vectors)], out[len(vectors) :] = vectors, 0
     return out
 
 
 def _empty(rows: int, columns: int) -> Values:
-    """It starts a cache line, since a load that crosses one takes twice as long."""
+    """Returns an empty matrix aligned to a cache line, since a load that crosses a line takes twice as long."""
     memory = np.empty(rows * columns + _LINE_VALUES, np.float32)
     return memory[-memory.ctypes.data // 4 % _LINE_VALUES :][: rows * columns].reshape(rows, columns)

@@ -1,7 +1,7 @@
 """The matrix products of the low-rank part. Importing this module compiles them.
 
-NumPy's would start threads that spin beside the pool's and the trainer's. Its threads can only be limited for the whole
-process, and with one of them the codec takes about a sixth longer to encode and half as long again to decode.
+NumPy's products would start threads that spin beside the pool's and the trainer's. NumPy's threads can only be limited
+for the whole process, and with one thread the codec takes about a sixth longer to encode and 50% longer to decode.
 
 `project` and `combine` take a piece: consecutive values of a matrix, of which the first lies in column `start`. They
 check no bounds, and work on tiles that fit the CPU's registers.
@@ -23,7 +23,7 @@ from ...mx.compiler import compiled
 from ...mx.vectors import F32, I32, Buffer, Variable, Vector, constant
 from .kernels import FLOATS, MATRIX, NEW_FLOATS
 
-# A tile is this many rows by `GROUP` registers, and a register holds this many values.
+# A tile is `_HEIGHT` rows by `GROUP` registers, and a register holds `_LANES` values.
 _HEIGHT, _LANES = (4, 16) if "+avx512f" in llvmlite.binding.get_host_cpu_features().flatten() else (3, 8)
 GROUP = 4
 _WIDTH = GROUP * _LANES
@@ -38,7 +38,7 @@ def _rows(context: Any, builder: Any, kind: Any, array: Any, at: Any, stride: An
 
 
 def _add_products(sums: list[Variable], xs: list[Vector], ys: Iterator[Vector]) -> None:
-    """Each of `ys` is loaded only when it is needed: AVX2 has one register left beside `sums` and `xs`."""
+    """Adds each x times each y to `sums`. Each y is loaded only when needed: AVX2 has just one register to spare."""
     for place, y in enumerate(ys):
         for total, x in zip(sums[place::GROUP], xs, strict=True):
             total.set(total.get() + y * x)
@@ -47,7 +47,7 @@ def _add_products(sums: list[Variable], xs: list[Vector], ys: Iterator[Vector]) 
 def _type_dots(
     _: Any, height: Any, piece: Any, at: Any, vectors: Any, first: Any, columns: Any, steps: Any, ahead: Any
 ) -> Any:
-    """The dot products of `height` rows with a group of vectors, over `steps` registers. It fetches from `ahead`."""
+    """Emits the dot products of `height` rows with a group of vectors, over `steps` registers. Prefetches `ahead`."""
     if not isinstance(height, types.IntegerLiteral):
         return None
     result = types.UniTuple(types.float32, height.literal_value * GROUP)
@@ -70,7 +70,7 @@ def _type_dots(
 def _type_mix(
     _: Any, height: Any, piece: Any, at: Any, vectors: Any, first: Any, weights: Any, row: Any, scale: Any
 ) -> Any:
-    """Writes `_WIDTH` values in each of `height` rows."""
+    """Emits code that writes `_WIDTH` values of the scaled, weighted sum of the vectors in each of `height` rows."""
     if not isinstance(height, types.IntegerLiteral):
         return None
 
@@ -99,7 +99,7 @@ _mix: Any = intrinsic(prefer_literal=True)(_type_mix)
 
 @njit(inline="always")
 def _tile(count: int, columns: int, start: int, row: int, band: int) -> tuple[int, int, int, int]:
-    """The tile that starts at this row: its height, where its column 0 would lie in the piece, and its columns."""
+    """Returns the height of the tile at `row`, where its column 0 would lie in the piece, and its range of columns."""
     origin = row * columns - start
     height = _HEIGHT if origin >= 0 and origin + _HEIGHT * columns <= count else 1
     return height, origin, max(band, -origin), min(band + _BAND, columns, count - origin)
@@ -107,7 +107,7 @@ def _tile(count: int, columns: int, start: int, row: int, band: int) -> tuple[in
 
 @compiled((FLOATS, types.intp, MATRIX), fastmath={"contract", "reassoc"})
 def project(piece: Any, start: int, vectors: Any) -> Any:
-    """Each row's dot product with each vector, of which there are whole groups. Only an encoder uses it."""
+    """Returns each row's dot product with each vector. The vectors must fill whole groups. Only an encoder uses it."""
     rank, columns = vectors.shape
     out = np.zeros((-(-(start + len(piece)) // columns), rank), np.float32)
     for band in range(0, columns, _BAND):
@@ -135,7 +135,7 @@ def project(piece: Any, start: int, vectors: Any) -> Any:
 
 @compiled((MATRIX, MATRIX, types.float32, types.intp, NEW_FLOATS), fastmath={"contract"})
 def combine(weights: Any, vectors: Any, scale: Any, start: int, piece: Any) -> None:
-    """Each row of the piece becomes `scale` times a weighted sum of the vectors.
+    """Sets each row of the piece to `scale` times a weighted sum of the vectors.
 
     A frame's weights and vectors are small integers. So their sum is exact, with or without fused multiplication.
     """
@@ -165,7 +165,7 @@ def combine(weights: Any, vectors: Any, scale: Any, start: int, piece: Any) -> N
 
 @compiled((MATRIX, types.intp))
 def as_codes(weights: Any, rank: int) -> Any:
-    """The first `rank` columns as rows of the nearest int8."""
+    """Returns the first `rank` columns of `weights` as rows, rounded to the nearest int8 from -127 to 127."""
     codes = np.empty((rank, len(weights)), np.int8)
     for row in range(len(weights)):
         for at in range(rank):
