@@ -1,4 +1,7 @@
-"""Tensors in the OCP Microscaling (MX) formats. numba is imported only when a CPU tensor is first packed."""
+"""Tensors in the OCP Microscaling (MX) formats, and the kernels that pack them. Start at `tensor.py`.
+
+numba is imported only when a CPU tensor is first packed or unpacked.
+"""
 
 from .params import from_params, to_params
 from .tensor import MXTensor, quantize

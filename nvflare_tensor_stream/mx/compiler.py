@@ -19,7 +19,7 @@ from . import formats, loops, vectors
 
 _READ = types.Array(types.uint8, 1, "C", readonly=True)
 _WRITE = types.Array(types.uint8, 1, "C")
-# What each loop does with its buffers, in order.
+# This table says whether each loop reads or writes each of its buffers, in order.
 _BUFFERS = {
     "encode": (_READ, _WRITE, _WRITE),
     "decode": (_READ, _READ, _WRITE),
@@ -28,14 +28,14 @@ _BUFFERS = {
     "settle": (_READ, _READ, _READ, _WRITE),
     "apply": (_READ, _READ, _WRITE),
 }
-# How many numbers a loop returns, if any.
+# This table says how many numbers a loop returns. The other loops return nothing.
 _RESULTS = {"subtract": 3, "settle": 1}
 _compiling = threading.Lock()
 
 
 @functools.cache
 def kernel(loop: str, format: str, dtype: str, rule: str = "best") -> Callable[..., Any]:
-    """A function of a block count and the loop's buffers as byte arrays. It releases the GIL."""
+    """Returns a compiled loop, which takes a block count and its buffers as byte arrays, and releases the GIL."""
     with _compiling:
         return _compile(loop, format, dtype, rule)
 
@@ -55,13 +55,13 @@ def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any
 
     function: Any = {3: three, 4: four, 5: five}[len(_BUFFERS[loop])]
     # numba names cache files after the function and numbers a function's variants without a lock, so two
-    # processes could file different code under one number. With a name for each variant there is only one.
+    # processes could file different code under one number. With its own name, each function has just one variant.
     function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"
     return compiled((types.intp, *_BUFFERS[loop]))(function)
 
 
 def compiled(signature: Any, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compiles a function at once, for this one signature. It releases the GIL."""
+    """Returns a decorator that compiles a function at once, for this one signature. The function releases the GIL."""
 
     def compile_it(function: Callable[..., Any]) -> Any:
         try:
@@ -75,7 +75,7 @@ def compiled(signature: Any, **options: Any) -> Callable[[Callable[..., Any]], C
 
 @functools.cache
 def _fingerprint() -> str:
-    """Of what shapes the code but lies outside this file, the only one that numba watches for changes."""
+    """Returns a hash of the CPU's name and the modules that shape the code, since numba watches only this file."""
     digest = hashlib.sha256(llvmlite.binding.get_host_cpu_name().encode())
     for module in (formats, loops, vectors):
         digest.update(Path(str(module.__file__)).read_bytes())

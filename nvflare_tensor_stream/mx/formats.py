@@ -14,13 +14,13 @@ SCALE_RULES = ("floor", "best")
 
 @dataclass(frozen=True)
 class Format:
-    """A sign-and-magnitude float, or with `integer` set a two's complement fixed-point number."""
+    """An element format: a sign-and-magnitude float, or with `integer` a two's complement fixed-point number."""
 
     name: str
     bits: int
     mantissa_bits: int
-    min_exponent: int  # of the smallest normal value
-    max_exponent: int  # of the largest value
+    min_exponent: int  # the exponent of the smallest normal value
+    max_exponent: int  # the exponent of the largest value
     largest: float
     infinity: int | None = None  # the magnitude code of infinity
     first_nan: int | None = None  # magnitude codes from this one up are NaN
@@ -77,7 +77,7 @@ def block_count(count: int) -> int:
 
 
 def packed_size(format: str, count: int) -> int:
-    """Bytes of `count` packed values: every block's elements, the last block padded, then a scale byte a block."""
+    """Returns the bytes that `count` values take packed: whole blocks of elements, and a scale byte for each block."""
     if count < 0:
         raise ValueError(f"a count of values cannot be negative, got {count}")
     return block_count(count) * (get_format(format).block_bytes + 1)

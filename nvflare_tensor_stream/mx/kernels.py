@@ -15,7 +15,7 @@ from .formats import BLOCK, Dtype, block_count, check_rule, get_dtype, get_forma
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 _ABSENT = np.empty(0, _BYTE)
-_ANY_FORMAT = "mxint8"  # for the loops that pack nothing
+_ANY_FORMAT = "mxint8"  # the format given to the loops that pack nothing
 
 
 def encode(format: str, dtype: str, data: np.ndarray, elements: np.ndarray, scales: np.ndarray, rule: str) -> None:
@@ -54,7 +54,7 @@ def add(
     base: np.ndarray | None,
     out: np.ndarray,
 ) -> None:
-    """`decode` to float32, a multiplication by `weight` and `apply`, in one pass and with the same bits."""
+    """Does `decode` to float32, a multiplication by `weight` and `apply`, in one pass and with the same bits."""
     spec, kind = get_format(format), get_dtype(dtype)
     count = _count("out", out, kind, written=True)
     _check("elements", elements, block_count(count) * spec.block_bytes)
@@ -70,10 +70,10 @@ def add(
 
 
 class Survey(NamedTuple):
-    """What `subtract` saw."""
+    """The statistics that `subtract` gathers about its input `new`."""
 
     peak: float  # the largest magnitude in `new`, which is not finite if any value is not
-    zeros: int  # how many of its values are zero
+    zeros: int  # how many values of `new` are zero
     step: float  # the sum of squares of new - base
 
 
@@ -90,9 +90,9 @@ def subtract(dtype: str, new: np.ndarray, base: np.ndarray | None, out: np.ndarr
 def settle(
     dtype: str, wanted: np.ndarray, decoded: np.ndarray, base: np.ndarray | None, applied: np.ndarray | None
 ) -> float:
-    """The sum of squares of what is lost when the float32 difference `wanted` travels as `decoded`.
+    """Returns the sum of squares of what is lost when the float32 difference `wanted` travels as `decoded`.
 
-    That includes the rounding to `dtype`. `applied`, which may be `base`, receives what `apply` would give.
+    The loss includes the rounding to `dtype`. `applied`, which may be `base`, receives what `apply` would give.
     """
     kind, count = get_dtype(dtype), len(wanted)
     inputs = [
@@ -113,7 +113,7 @@ def apply(dtype: str, decoded: np.ndarray, base: np.ndarray | None, out: np.ndar
 
 
 def _run(loop: str, kind: Dtype, count: int, inputs: list[np.ndarray], output: np.ndarray) -> list[Any]:
-    """What the loop returns for the whole blocks and, if there is one, for the partial block."""
+    """Runs a loop over the whole blocks, and then over any partial block. Returns the result of each run."""
     run, whole = kernel(loop, _ANY_FORMAT, kind.name), count // BLOCK
     results = [run(whole, *inputs, output)]
     if count % BLOCK:
@@ -142,6 +142,7 @@ def _count(name: str, data: np.ndarray, kind: Dtype, written: bool = False) -> i
 def _optional(
     name: str, array: np.ndarray | None, size: int, dtype: np.dtype = _BYTE, written: bool = False
 ) -> np.ndarray:
+    """Checks an array and returns it as bytes. None becomes the empty array, which a loop takes as absent."""
     if array is None:
         return _ABSENT
     _check(name, array, size, dtype, written)

@@ -17,7 +17,7 @@ from .vectors import F32, F64, I8, I16, I32, Buffer, Variable, Vector, constant
 # float16 goes through the same integer arithmetic as the elements: LLVM's own conversion calls a
 # runtime library, which numba does not link, on CPUs without an instruction for it.
 _HALF = Format("float16", 16, 10, -14, 15, 65504.0, infinity=0x7C00, first_nan=0x7C01)
-# In blocks: how many are packed together, and how far ahead memory is fetched.
+# `_GROUP` blocks are packed together, and memory is prefetched `_AHEAD` blocks ahead.
 _GROUP, _AHEAD = 16, 64
 _SUM_LANES = 8
 _MAGNITUDE, _EXPONENT, _SIGN, _NAN = 0x7FFFFFFF, 0x7F800000, -(1 << 31), 0x7FC00000
@@ -77,14 +77,14 @@ def settle(
 
 
 def _add_squares(running: Variable, values: Vector) -> None:
-    wide = values.convert("fpext", F64)  # whose squares neither overflow nor underflow
+    wide = values.convert("fpext", F64)  # in float64, the squares neither overflow nor underflow
     running.set(running.get() + (wide * wide).total(_SUM_LANES))
 
 
 def encode(builder: ir.IRBuilder, spec: Format, dtype: Dtype, rule: str, blocks: ir.Value, *buffers: Buffer) -> None:
-    """A block's steps form one long chain, each waiting for the last.
+    """Emits the loop that packs blocks of values into elements and scales.
 
-    Taking a group of blocks through one step at a time lets the CPU overlap them.
+    A block's steps form one long chain. Taking a group of blocks through one step at a time lets the CPU overlap them.
     """
     source, elements, scales = buffers
     kept, exponents, chosen = (Buffer.on_stack(builder, _GROUP * size) for size in (4 * BLOCK, 4, 4))
@@ -132,7 +132,7 @@ def _scaled(spec: Format, values: Vector, scale: Vector) -> Vector:
 
 
 def _round(spec: Format, scaled: Vector, has_room: Vector) -> tuple[Vector, Vector]:
-    """The codes and values of the nearest elements. A float format is given magnitudes."""
+    """Returns the codes and values of the nearest elements. A float format is given magnitudes."""
     if not spec.integer:
         return _round_magnitude(spec, scaled.at_most(spec.largest))
     lowest = constant(scaled.builder, F32, 1, -spec.largest).replace(has_room, -2.0)
@@ -192,7 +192,7 @@ def _pack(spec: Format, codes: Vector) -> Vector:
 
 
 def _unpack(spec: Format, packed: Vector) -> Vector:
-    """One code a lane, in its low bits. The bits above the code are left as they fall."""
+    """Returns one code in the low bits of each lane. The bits above the code are not cleared."""
     if spec.bits == 4:
         pairs = packed.convert("zext", I16)
         return (pairs | (pairs << 4)).view(I8)

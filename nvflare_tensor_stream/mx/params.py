@@ -1,4 +1,4 @@
-"""MX tensors in a flat dict of ordinary tensors, which any NVFlare exchange format carries.
+"""Puts MX tensors into a flat dict of ordinary tensors, which any NVFlare exchange format carries, and back.
 
 An `MXTensor` becomes one uint8 tensor under a key such as "fc.weight#mxfp4:float32:256x64". A nested dict would not
 do: NVFlare's conversion to NumPy drops what is not a tensor. Nor would the plain name: that conversion reshapes the
@@ -34,7 +34,7 @@ def to_params(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_params(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `to_params`. It is safe on untrusted input, and accepts bytes that became NumPy arrays."""
+    """Undoes `to_params`. It is safe on untrusted input, and accepts bytes that became NumPy arrays."""
     restored = {}
     for key, value in params.items():
         name, mark, label = key.rpartition("#") if isinstance(key, str) else ("", "", "")

@@ -12,7 +12,7 @@ from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtyp
 
 
 def element_values(spec: Format) -> np.ndarray:
-    """The value of every code."""
+    """Returns the value of every code."""
     codes = np.arange(1 << spec.bits)
     if spec.integer:
         return codes.astype(np.int8) / 2**spec.mantissa_bits
@@ -28,19 +28,19 @@ def element_values(spec: Format) -> np.ndarray:
 
 
 def scale_values() -> np.ndarray:
-    """The value of every scale byte."""
+    """Returns the value of every scale byte."""
     return np.append(2.0 ** (np.arange(NAN_SCALE) - SCALE_BIAS), np.nan)
 
 
 def encode(format: str, dtype: str, values: np.ndarray, rule: str) -> tuple[np.ndarray, np.ndarray]:
-    """The packed elements and the scale bytes."""
+    """Returns the packed elements and the scale bytes."""
     spec = get_format(format)
     blocks = np.zeros((block_count(values.size), BLOCK), np.float32)
     blocks.reshape(-1)[: values.size] = values
     finite = np.isfinite(blocks).all(axis=1, keepdims=True)
     blocks = np.where(finite, blocks, 0).astype(np.float64)
 
-    # The specification's rule: the block's largest power of two, over the element type's largest power of two.
+    # By the specification's rule, the scale is the block's largest power of two over the element type's largest.
     exponent = np.frexp(np.maximum(np.abs(blocks).max(axis=1, keepdims=True), 2.0**-SCALE_BIAS))[1] - 1
     scale = np.maximum(exponent - spec.max_exponent, -SCALE_BIAS)
     has_room = exponent < get_dtype(dtype).max_exponent
@@ -70,7 +70,7 @@ def decode(format: str, elements: np.ndarray, scales: np.ndarray, count: int) ->
 
 
 def survey(new: np.ndarray, base: np.ndarray) -> tuple[float, int, float]:
-    """What the subtracting kernel reports. Its sum is in another order, so they agree only to rounding."""
+    """Returns what `kernels.subtract` reports. The kernel sums in another order, so the two agree only to rounding."""
     return float(np.abs(new).max(initial=0)), int((new == 0).sum()), float(np.square(new - base, dtype=float).sum())
 
 
@@ -85,7 +85,7 @@ def apply(dtype: str, decoded: np.ndarray, base: np.ndarray) -> np.ndarray:
 
 
 def _nearest(spec: Format, scaled: np.ndarray, has_room: np.ndarray) -> np.ndarray:
-    """The codes of the nearest elements. Ties go to the even code, and values beyond the range are clamped."""
+    """Returns the codes of the nearest elements. Ties go to the even code, and values beyond the range are clamped."""
     if spec.integer:
         return np.clip(np.rint(scaled * 2**spec.mantissa_bits), np.where(has_room, -128, -127), 127).astype(int) & 0xFF
     magnitudes = element_values(spec)[: 1 << (spec.bits - 1)]

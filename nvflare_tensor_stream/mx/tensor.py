@@ -1,4 +1,4 @@
-"""`quantize` and its result, `MXTensor`."""
+"""Defines `quantize`, which packs a torch tensor in an MX format, and its result, `MXTensor`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from . import torch_ops
 from .formats import BLOCK, Dtype, block_count, check_rule, get_dtype, get_format
 
 _MAX_DIMENSIONS = 64
-# The most values that are copied at once from a tensor that is not contiguous.
+# At most this many values are copied at once from a tensor that is not contiguous.
 _PIECE = 1 << 18
 
 
@@ -59,7 +59,7 @@ class MXTensor:
     def dequantize(
         self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None, kernels: bool = True
     ) -> torch.Tensor:
-        """The values, in the original dtype unless another is given. Filling `out` saves allocating the result."""
+        """Returns the values, in the original dtype unless another is given. Passing `out` saves an allocation."""
         if out is None:
             out = _empty(self.shape, dtype or self.dtype, self.device)
         elif (out.shape, out.device, out.dtype) != (self.shape, self.device, dtype or out.dtype):
@@ -109,7 +109,7 @@ def quantize(
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The flattened tensor in order, in whole blocks until the last piece, without copying all of it."""
+    """Yields the flattened tensor in order, in whole blocks until the last piece, without copying all of it."""
     rest = None
     for run in _runs(tensor):
         run = run if rest is None else torch.cat((rest, run))
@@ -157,7 +157,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 def _bytes(tensor: torch.Tensor) -> np.ndarray:
     flat = tensor.contiguous().view(-1)
-    # A tensor of one value counts as contiguous whatever its stride, but cannot be viewed as bytes unless it is 1.
+    # A tensor of one value counts as contiguous whatever its stride, but a view as bytes needs a stride of 1.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 

@@ -60,7 +60,7 @@ def _quantize(spec: Format, dtype: Dtype, values: torch.Tensor, rule: str) -> tu
 
 
 def _round(spec: Format, scaled: torch.Tensor, has_room: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and values of the nearest elements."""
+    """Returns the codes and values of the nearest elements."""
     if spec.integer:
         steps = (scaled * 2**spec.mantissa_bits).round().clamp(max=127).maximum(-127.0 - has_room.float())
         return steps.int() & 0xFF, steps * 2.0**-spec.mantissa_bits

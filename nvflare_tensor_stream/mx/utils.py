@@ -24,7 +24,7 @@ def pack_uint4(
     """Puts two values of 0 to 15 in each byte along `packing_dim`, the first in the high nibble.
 
     `low_first` gives the other order, that of `MXTensor`, torchao and `torch.float4_e2m1fn_x2`. Without `check` the
-    values' range is not looked at, which on a GPU would wait for them.
+    values' range is not checked, which on a GPU saves waiting for the device.
     """
     if check:
         _check_integers(uint8_data, 15)
@@ -37,7 +37,7 @@ def pack_uint4(
 
 
 def unpack_uint4(uint8_data: torch.Tensor, packing_dim: int = -1, *, low_first: bool = False) -> torch.Tensor:
-    """The inverse of `pack_uint4` with the same arguments."""
+    """Undoes `pack_uint4`, given the same `packing_dim` and `low_first`."""
     _check_integers(uint8_data, 255)
     dim = _dimension(packing_dim, uint8_data.ndim)
     packed = uint8_data.to(torch.uint8)
@@ -47,7 +47,7 @@ def unpack_uint4(uint8_data: torch.Tensor, packing_dim: int = -1, *, low_first: 
 
 
 def tensor_size_hp_to_fp4x2(orig_size: Sequence[int], packing_dim: int) -> list[int]:
-    """The size after packing: that dimension halved, rounded up."""
+    """Returns the size after packing: `packing_dim` is halved, and rounded up."""
     size = list(orig_size)
     dim = _dimension(packing_dim, len(size))
     size[dim] = (size[dim] + 1) // 2
@@ -55,7 +55,7 @@ def tensor_size_hp_to_fp4x2(orig_size: Sequence[int], packing_dim: int) -> list[
 
 
 def tensor_size_fp4x2_to_hp(orig_size: Sequence[int], unpacking_dim: int) -> list[int]:
-    """The size after unpacking: that dimension doubled."""
+    """Returns the size after unpacking: `unpacking_dim` is doubled."""
     size = list(orig_size)
     size[_dimension(unpacking_dim, len(size))] *= 2
     return size
@@ -64,7 +64,7 @@ def tensor_size_fp4x2_to_hp(orig_size: Sequence[int], unpacking_dim: int) -> lis
 def get_uniform_random_number(
     min_val: float, max_val: float, shape: int | Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """Uniform on [min_val, max_val), however coarse `dtype` is."""
+    """Returns a tensor of random values, uniform on [min_val, max_val) however coarse `dtype` is."""
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
         raise ValueError(f"dtype must be float16, bfloat16, float32 or float64, not {dtype}")
     limit = torch.finfo(dtype).max
@@ -91,7 +91,7 @@ def get_logger(
     format_string: str = "%(asctime)s - %(name)s - %(levelname)s - %(message)s",
     console_output: bool = True,
 ) -> logging.Logger:
-    """A logger that prints each line once, to stderr, in that format. The latest call for a name decides.
+    """Returns a logger that prints each line once, to stderr, in `format_string`. The latest call for a name decides.
 
     Without `console_output`, lines go to the root logger's handlers instead: in an NVFlare job, the site's log.
     """
@@ -104,7 +104,7 @@ def get_logger(
         handlers.append(logging.StreamHandler())
         handlers[-1].name = _CONSOLE
         handlers[-1].setFormatter(formatter)
-    # One assignment, so that threads asking at once still leave a single console handler.
+    # The handlers are set in one assignment, so that threads asking at once still leave a single console handler.
     logger.handlers = handlers
     logger.propagate = not console_output
     return logger

@@ -19,7 +19,7 @@ _CACHE_LINE = 64
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """A value in the function being built. Integer lanes compare as signed, and shift and widen as unsigned."""
+    """An LLVM vector in the function being built. Integer lanes compare as signed, and shift and widen as unsigned."""
 
     builder: ir.IRBuilder
     value: ir.Value
@@ -33,7 +33,7 @@ class Vector:
         return self.value.type.element in (F32, F64)
 
     def like(self, other: Operand) -> Vector:
-        """A number, or a vector of one lane, repeated to this vector's width."""
+        """Returns a number, or a vector of one lane, repeated to this vector's width."""
         if not isinstance(other, Vector):
             return constant(self.builder, self.value.type.element, self.lanes, other)
         return other if other.lanes == self.lanes else other.pick([0] * self.lanes)
@@ -71,7 +71,7 @@ class Vector:
         return Vector(self.builder, emit(operator, self.value, self.like(other).value))
 
     def replace(self, condition: Vector, other: Operand) -> Vector:
-        """`other` in the lanes where `condition` holds, and this vector elsewhere."""
+        """Returns `other` in the lanes where `condition` holds, and this vector elsewhere."""
         chosen = self.builder.select(self.like(condition).value, self.like(other).value, self.value)
         return Vector(self.builder, chosen)
 
@@ -91,7 +91,7 @@ class Vector:
         return Vector(self.builder, self.builder.shuffle_vector(self.value, self.value, mask))
 
     def look_up(self, indices: Vector) -> Vector:
-        """Returns the lanes that `indices` name, which must exist. LLVM makes one shuffle of it where a CPU has one."""
+        """Returns the lanes that `indices` name, which must exist. LLVM emits a single shuffle if the CPU has one."""
         builder, found = self.builder, self.value
         for lane in map(I32, range(self.lanes)):
             element = builder.extract_element(self.value, builder.extract_element(indices.value, lane))
@@ -104,7 +104,7 @@ class Vector:
         return Vector(builder, builder.call(fence, [floats])).view(self.value.type.element)
 
     def view(self, element: ir.Type) -> Vector:
-        """The same bits as lanes of another type."""
+        """Returns the same bits as lanes of another type."""
         lanes = self.lanes * _BITS[self.value.type.element] // _BITS[element]
         return Vector(self.builder, self.builder.bitcast(self.value, ir.VectorType(element, lanes)))
 
@@ -137,7 +137,7 @@ def constant(builder: ir.IRBuilder, element: ir.Type, lanes: int, number: float)
 
 
 def joined(parts: Sequence[Vector]) -> Vector:
-    """Returns the lanes of equal vectors, end to end. Their number is a power of two."""
+    """Returns vectors of one type joined end to end. The number of vectors must be a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -146,7 +146,7 @@ def joined(parts: Sequence[Vector]) -> Vector:
 
 
 class Variable:
-    """A vector that outlives a branch or a turn of a loop."""
+    """A vector that outlives a branch or an iteration of a loop."""
 
     def __init__(self, initial: Vector) -> None:
         self._builder = initial.builder
@@ -177,7 +177,7 @@ class Buffer:
         return cls(builder, data, I64(nbytes))
 
     def after(self, nbytes: ir.Value) -> Buffer:
-        """Returns the memory that starts so many bytes further on."""
+        """Returns the buffer that starts `nbytes` further on."""
         return Buffer(self._builder, self._builder.gep(self._data, [nbytes]), I64(1))
 
     def _address(self, index: ir.Value, kind: ir.VectorType) -> ir.Value:
