@@ -1,4 +1,7 @@
-"""Helpers for training scripts: loaders, splits, tensor files, JSON and TensorBoard logs. None needs NVFlare."""
+"""Helpers for training scripts: loaders, splits, tensor files, JSON and TensorBoard logs. None needs NVFlare.
+
+The helpers are independent of each other. Start at `validation.py`, which has the error and checks that they share.
+"""
 
 from .json_io import load_from_json, print_json, save_to_json
 from .loader import InfiniteDataLoader

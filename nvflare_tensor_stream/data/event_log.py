@@ -32,11 +32,11 @@ Point = tuple[str, float, int, float]  # tag, wall time, step, value
 
 
 def find_event_files(folder: Path) -> list[Path]:
-    """Every event file under a folder. Their names begin with the time, so each run's files come oldest first."""
+    """Returns every event file under a folder. Names begin with the time, so each run's files come oldest first."""
     files: list[Path] = []
     # `os.walk` passes over a folder that a running job removes meanwhile.
     for parent, folders, names in os.walk(folder, followlinks=True):
-        # A link to a folder that this one lies in would be followed for ever.
+        # A link to a folder that contains `parent` would be followed for ever.
         way = [each.resolve() for each in (Path(parent), *Path(parent).parents) if each.is_relative_to(folder)]
         targets = {name: Path(parent, name).resolve() for name in folders}
         folders[:] = [name for name in folders if not any(each.is_relative_to(targets[name]) for each in way)]
@@ -45,14 +45,14 @@ def find_event_files(folder: Path) -> list[Path]:
 
 
 def is_event_file(file: Path) -> bool:
-    """A file too short to tell counts as one: its writer has only just opened it."""
+    """Tells whether a file is an event file. A file too short to tell counts, since its writer has just opened it."""
     with file.open("rb") as stream:
         header = stream.read(_HEADER_BYTES)
     return len(header) < _HEADER_BYTES or _intact(header[: _LENGTH.size], header, _LENGTH.size)
 
 
 def read_scalars(file: Path, tags: Collection[str] | None = None) -> Iterator[Point]:
-    """The points of the given tags, or of all, in the order written. A last record that is cut short is left out."""
+    """Yields the points of the given tags, or of all, in the order written. A truncated last record is left out."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     # In the message, a tag is its length and then its text. Under 128 the length is one byte.
@@ -68,7 +68,7 @@ def read_scalars(file: Path, tags: Collection[str] | None = None) -> Iterator[Po
 
 
 def withdrawn_from(file: Path) -> int | None:
-    """The `purge_step` that the file's writer was given: what its run logged before, from that step on, is void."""
+    """Returns the `purge_step` of the file's writer, if any. The run's earlier points from that step on are void."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
     with warnings.catch_warnings():
@@ -91,6 +91,7 @@ def _tensor_scalar(entry: Any) -> float | None:
 
 
 def _records(file: Path, wanted: re.Pattern[bytes]) -> Iterator[bytes]:
+    """Yields the intact records in which `wanted` matches, and warns of damage."""
     length_at = _LENGTH.unpack_from
     with file.open("rb") as stream:
         # The size is taken once, so that reading ends even while a writer keeps appending.

@@ -1,4 +1,4 @@
-"""JSON files, local or on an fsspec or PyArrow filesystem, and an outline of what they hold."""
+"""Reads and writes JSON files, local or on an fsspec or PyArrow filesystem, and prints an outline of their content."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .validation import ValidationError, existing_file, local_path, path_text
 
 
 def load_from_json(path: str | os.PathLike[str], filesystem: Any = None) -> Any:
-    """The contents of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Returns the contents of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     name = path_text(path)
     try:
         if filesystem is None:
@@ -89,7 +89,7 @@ def print_json(j: Any, indent: str = "  ", verbose: bool = False, print_type: bo
 
 
 def replace_file(file: Path, content: bytes) -> None:
-    """Writes all or nothing. A link is followed, and the file keeps its permissions."""
+    """Writes a file whole or not at all. A link is followed, and the file keeps its permissions."""
     if file.exists() and not file.is_file():
         file.write_bytes(content)  # a pipe or a device, which must not be replaced
         return
@@ -104,7 +104,7 @@ def _replace_on(filesystem: Any, name: str, content: bytes) -> None:
     draft = f"{name}.{uuid.uuid4().hex}.tmp"
     arrow = _is_arrow(filesystem)
     if not arrow and filesystem.isdir(name):
-        raise IsADirectoryError(name)  # `mv` would put the draft inside it
+        raise IsADirectoryError(name)  # `mv` would put the draft inside the folder
     try:
         with filesystem.open_output_stream(draft) if arrow else filesystem.open(draft, "wb") as stream:
             stream.write(content)

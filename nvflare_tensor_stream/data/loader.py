@@ -32,11 +32,11 @@ class InfiniteDataLoader(Generic[Batch]):
 
     @property
     def iteration_count(self) -> int:
-        """The passes that have run to their end since the last rewind."""
+        """The number of passes that have run to their end since the last `reset` or `iter`."""
         return self._passes
 
     def reset(self) -> None:
-        # A pass begins at its first `next`, so rewinding starts no worker processes.
+        # A pass begins at its first `next`, so a reset starts no worker processes.
         self._batches: Iterator[Batch] | None = None
         self._passes = 0
 

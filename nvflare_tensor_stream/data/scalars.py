@@ -1,4 +1,4 @@
-"""TensorBoard scalars as pandas DataFrames."""
+"""Reads TensorBoard scalars into pandas DataFrames."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TAGS_LISTED = 50
 
 
 def parse_tensorboard_as_dict(path: str | os.PathLike[str], scalars: Iterable[str]) -> dict[str, pd.DataFrame]:
-    """Every point of each tag in an event file, or in all those under a folder.
+    """Returns a DataFrame for each tag, with all its points in an event file, or in all the files under a folder.
 
     The columns are `wall_time`, `step`, `value` and `run`: the file's folder relative to `path`, which under NVFlare's
     `tb_events` is the site's name. Memory grows with the points returned, not with the log.
@@ -62,7 +62,7 @@ def parse_tensorboard_as_dict(path: str | os.PathLike[str], scalars: Iterable[st
 
 
 def parse_tensorboard_as_list(path: str | os.PathLike[str], scalars: Iterable[str]) -> list[pd.DataFrame]:
-    """The frames of `parse_tensorboard_as_dict`, in the order of `scalars`."""
+    """Returns the frames of `parse_tensorboard_as_dict`, in the order of `scalars`."""
     tags = _tags(scalars)
     frames = parse_tensorboard_as_dict(path, tags)
     return [frames[tag] for tag in tags]
@@ -76,7 +76,7 @@ def _tags(scalars: Iterable[str]) -> list[str]:
 
 
 def _event_files(path: Path) -> dict[Path, str]:
-    """Each file with the name of its run."""
+    """Returns the event files at or under `path`, each mapped to the name of its run."""
     from .event_log import find_event_files, is_event_file
 
     if not path.exists():

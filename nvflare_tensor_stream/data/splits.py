@@ -18,7 +18,7 @@ def train_validation_split(
     random_seed: int | None = None,
     return_split: str = "both",
 ) -> Any:
-    """`(train, val)` as torch `Subset`s, or the one that `return_split` names.
+    """Returns a random split, `(train, val)`, as torch `Subset`s, or the one that `return_split` names.
 
     `validation_size`, when given, overrides the fraction. A fraction's share of the samples is rounded down.
     """
@@ -43,7 +43,7 @@ def train_validation_test_split(
     *,
     return_split: str | None = None,
 ) -> Any:
-    """`(train, val, test)` as torch `Subset`s, or the one that `return_split` names.
+    """Returns a random split, `(train, val, test)`, as torch `Subset`s, or the one that `return_split` names.
 
     `return_spilt` is the same argument as fusion_bench spells it.
     """
@@ -72,7 +72,7 @@ def _split(dataset: Any, sizes: Sequence[int], seed: int | None) -> list[Any]:
         if not isinstance(seed, Integral) or not -(1 << 63) <= int(seed) < 1 << 64:
             raise ValidationError(f"random_seed must be a 64-bit whole number or None, not {seed!r}")
         generator = torch.Generator().manual_seed(int(seed))
-    # The same order as `random_split`, which cannot be called: it reads sizes that add up to 1 as fractions.
+    # The order is the same as `random_split` gives. That function would read sizes that add up to 1 as fractions.
     order = torch.randperm(sum(sizes), generator=generator)
     return [Subset(dataset, part.tolist()) for part in order.split(list(sizes))]
 
@@ -80,7 +80,7 @@ def _split(dataset: Any, sizes: Sequence[int], seed: int | None) -> list[Any]:
 def _fraction(name: str, value: object) -> Fraction:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValidationError(f"{name} must be a number from 0 to 1, not {value!r}")
-    # The ratio that was meant: the float 0.29 lies just under 29/100.
+    # Limiting the denominator recovers the ratio that was meant: the float 0.29 lies just under 29/100.
     return Fraction(float(value)).limit_denominator(10**9)
 
 

@@ -1,4 +1,4 @@
-"""One tensor from a file, without running code that the file names."""
+"""Loads one tensor from a file, by default without running code that the file names."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"
 # Before it used zip files, torch.save began with a pickle of this number.
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-# What the pickle of a tensor or an array refers to, apart from the names that `_TensorUnpickler` replaces.
+# The pickle of a tensor or an array refers to these names, and to the names that `_TensorUnpickler` replaces.
 _HARMLESS = {
     "_codecs.encode",
     "builtins.bytes",
@@ -35,15 +35,15 @@ _HARMLESS = {
 
 
 class _NeedsPickle(Exception):
-    """The file holds the object that the message names, and only unrestricted unpickling builds it."""
+    """Raised for a file with an object that only unrestricted unpickling builds. The message names the object."""
 
 
 def load_tensor_from_file(
     file_path: str | os.PathLike[str], device: str | torch.device | None = None, *, allow_pickle: bool = False
 ) -> torch.Tensor:
-    """The tensor or array in a .safetensors file, or in a torch file, a NumPy file or a pickle of any name.
+    """Returns the tensor or array in a .safetensors file, or in a torch file, a NumPy file or a pickle of any name.
 
-    It comes back detached, on the CPU unless `device` is given. `allow_pickle=True` lets the file run any code.
+    The tensor comes back detached, on the CPU unless `device` is given. `allow_pickle=True` lets the file run any code.
     """
     import numpy as np
     import torch
@@ -131,12 +131,12 @@ class _TensorUnpickler(pickle.Unpickler):
 
         full_name = f"{module}.{name}"
         if full_name == "torch.storage._load_from_bytes":
-            # The original unpickles its argument without restriction.
+            # torch's own function unpickles its argument without restriction.
             return lambda data: _read_torch(io.BytesIO(data), allow_pickle=False)
         if full_name in ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"):
             return lambda *_: np.empty(0)
         if full_name == "numpy.ndarray":
-            # Only ever an argument of `_reconstruct`. Called, the class would read pointers from a buffer.
+            # The class is needed only as an argument of `_reconstruct`. Called, it would read pointers from a buffer.
             return None
         if full_name not in _HARMLESS:
             raise _NeedsPickle(full_name)

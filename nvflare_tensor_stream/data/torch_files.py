@@ -1,4 +1,4 @@
-"""torch's safe loader, for files that hold more than it knows."""
+"""Extends torch's safe loader to files that hold more types than it accepts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Any
 
 
 def load_safely(source: Any, *, left_out: Iterable[str] = (), mmap: bool = False) -> Any:
-    """NumPy's arrays and numbers are loaded too. An object of a class named in `left_out` becomes an empty dict."""
+    """Loads a torch file with `weights_only`, but with NumPy's arrays and numbers allowed too.
+
+    An object of a class named in `left_out` becomes an empty dict.
+    """
     import numpy as np
     import torch
 
