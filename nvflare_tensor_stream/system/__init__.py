@@ -1,1 +1,4 @@
-"""What the process needs of its machine: memory, processors, the cycle collector and atomic files."""
+"""What the process needs of its machine: threads, memory, the cycle collector, files, and text for people.
+
+Each module is small and has one job. Start at `workers.py`, the pool of threads.
+"""

@@ -13,13 +13,13 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(path: Path, *, alone: bool = True, durable: bool = True) -> Iterator[Path]:
-    """Gives a free name beside `path`. The file made there replaces `path` if the block ends without an error.
+    """Yields a free name beside `path`. The file made there replaces `path` if the block ends without an error.
 
-    A writer that is `alone` always gets the same name, so that what a kill left does not pile up.
+    A writer that is `alone` always gets the same name, so that files left by killed writers do not pile up.
     """
     partial = path.with_name(partial_name(path.name if alone else secrets.token_hex(16)))
     try:
-        partial.unlink(missing_ok=True)  # it may be a link, which must not be written through
+        partial.unlink(missing_ok=True)  # a leftover may be a link, which must not be written through
         yield partial
         if durable:
             sync(partial)
@@ -42,7 +42,10 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Many network and FUSE file systems cannot do this for a folder, and keep their names without it."""
+    """Flushes a file or a folder to disk. For a folder, every error but EIO is ignored.
+
+    Many network and FUSE file systems cannot sync a folder, and keep its names without a sync.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

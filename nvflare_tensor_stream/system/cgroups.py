@@ -1,4 +1,4 @@
-"""The limits that a container puts on this process."""
+"""Reads the limits that a container's cgroups put on this process."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def folders(controller: str, root: Path) -> Iterator[Path]:
-    """Those of this process's cgroup and of each one above it, in both versions of cgroups. They may not exist."""
+    """Yields the folders of this process's cgroup and its ancestors, in cgroups v1 and v2. They may not exist."""
     lines = []
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
@@ -19,7 +19,7 @@ def folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def numbers(folder: Path, *names: str) -> list[int]:
-    """All the numbers in these files. There are none if a file is missing or says "max"."""
+    """Returns all the numbers in the named files, or an empty list if any file is missing or says "max"."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Python's cycle collector: running it when that frees a model, and keeping it out of the way otherwise."""
+"""Runs Python's cycle collector when that frees a model, and keeps the collector out of the way otherwise."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 # A collection can take a tenth of a second, so small models wait until they have added up.
 _WORTH_COLLECTING_BYTES = 32 << 20
-# About how many objects a round makes for each tensor, with a site or two at work. Nearly all end without a collection.
+# A round with a site or two at work makes about this many objects per tensor. Nearly all end without a collection.
 _OBJECTS_PER_TENSOR = 64
 
 _garbage = 0
@@ -25,7 +25,10 @@ def note_garbage(nbytes: int) -> None:
 
 
 def collect(*, however_little: bool = False) -> None:
-    """NVFlare's contexts and messages form cycles, which pin whole models and their files until a full collection."""
+    """Runs a full collection once `note_garbage` has counted enough bytes, or with `however_little` any at all.
+
+    NVFlare's contexts and messages form cycles, which pin whole models and their files until a full collection.
+    """
     global _garbage
     with _lock:
         if _garbage < (1 if however_little else _WORTH_COLLECTING_BYTES):
@@ -42,12 +45,15 @@ def collect_young() -> None:
 
 def trim() -> None:
     """Returns freed memory to the system. malloc keeps some for each of NVFlare's threads that has held a message."""
-    with contextlib.suppress(AttributeError, OSError):  # only glibc has it
+    with contextlib.suppress(AttributeError, OSError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def allow_for(tensors: int) -> None:
-    """Until `restore`, the objects that describe this many tensors set off no collection. Not while a trainer runs."""
+    """Raises the collector's threshold, so that the objects that describe this many tensors set off no collection.
+
+    The threshold stays raised until `restore`, which must come before a trainer runs.
+    """
     global _usual_thresholds
     with _lock:
         young, *older = gc.get_threshold()
@@ -65,7 +71,7 @@ def restore() -> None:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For a loop that makes lasting objects for each tensor, which the collector would go over again and again."""
+    """Turns the collector off for a block that makes many lasting objects, which it would scan again and again."""
     global _pauses, _was_enabled
     with _lock:
         if not _pauses:

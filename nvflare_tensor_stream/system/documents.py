@@ -1,4 +1,4 @@
-"""Reads the small text files that describe things: records, indexes and configs. One limit holds for them all."""
+"""Reads the small text files that describe things: records, indexes and configs. One size limit holds for all."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep"
 
 
 class BadDocument(ConfigError):
+    """A document that cannot be used. `problem` is the message without the document's name."""
+
     def __init__(self, name: object, problem: str) -> None:
         super().__init__(f"{name} {problem}")
         self.problem = problem
@@ -52,7 +54,7 @@ def parse_json(text: bytes | str, name: object) -> Any:
 
 
 def check_depth(content: Any, name: object) -> None:
-    """What is nested deeper would overflow the stack of whatever copies or prints it."""
+    """Raises `BadDocument` for content nested so deep that copying or printing it might overflow the stack."""
     level = [content]
     for _ in range(MOST_DEPTH + 1):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
@@ -62,7 +64,7 @@ def check_depth(content: Any, name: object) -> None:
 
 
 def lines(path: Path) -> Iterator[bytes]:
-    """Each with its line feed, if it has one. A line that is over the limit is passed over."""
+    """Yields a file's lines, each with its line feed if it has one. A line longer than `MOST_BYTES` is skipped."""
     with path.open("rb") as file:
         inside = False
         while line := file.readline(MOST_BYTES):

@@ -1,4 +1,4 @@
-"""The memory of this process and of a trainer's, as the journal reports it, and how much it may have."""
+"""Measures the memory of this process and of a trainer's, for the journal, and finds this process's limit."""
 
 import contextlib
 import threading
@@ -15,12 +15,12 @@ _peak = 0
 
 
 def anonymous_bytes() -> int:
-    """Resident memory that is not backed by a file, which is what the kernel cannot take back."""
+    """Returns this process's resident memory that no file backs, which is what the kernel cannot take back."""
     return _figure(Path("/proc/self/status"), b"RssAnon:") or int(psutil.Process().memory_info().rss)
 
 
 def tree_bytes(pid: int) -> int:
-    """The anonymous memory of a process and its descendants. A page that forked workers share counts once."""
+    """Returns the anonymous memory of a process and its descendants. A page that forked workers share counts once."""
     total = 0
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
@@ -31,7 +31,7 @@ def tree_bytes(pid: int) -> int:
 
 @contextlib.contextmanager
 def watching(pid: int, note: Callable[[int], None]) -> Iterator[None]:
-    """Notes `tree_bytes` during the block and after it. A look takes longer the more there is, so it is then rarer."""
+    """Passes `tree_bytes` to `note` during the block and after it. The longer a reading takes, the rarer they are."""
     ended = threading.Event()
 
     def watch() -> None:
@@ -49,7 +49,7 @@ def watching(pid: int, note: Callable[[int], None]) -> Iterator[None]:
 
 
 def limit_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or in a container the least that any cgroup above this process allows."""
+    """Returns the machine's memory, or in a container the least that any cgroup above this process allows."""
     limits = [int(psutil.virtual_memory().total)]
     for folder in cgroups.folders("memory", root):
         limits += cgroups.numbers(folder, "memory.max") + cgroups.numbers(folder, "memory.limit_in_bytes")
@@ -57,14 +57,14 @@ def limit_bytes(root: Path = Path("/")) -> int:
 
 
 def peak_bytes() -> int:
-    """The most that `anonymous_bytes` has been at any call of this. Transfers call it as they start and end."""
+    """Samples `anonymous_bytes`, and returns the largest sample so far. Transfers call this as they start and end."""
     global _peak
     _peak = max(_peak, anonymous_bytes())
     return _peak
 
 
 def _figure(file: Path, label: bytes) -> int:
-    """0 if the system does not give it."""
+    """Returns in bytes the figure after `label` in a /proc file, or 0 if the system does not give it."""
     with contextlib.suppress(OSError, IndexError):
         return int(file.read_bytes().partition(b"\n" + label)[2].split()[0]) * 1024
     return 0

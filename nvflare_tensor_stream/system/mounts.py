@@ -1,4 +1,4 @@
-"""Which file system a path is on, as Linux lists it."""
+"""Finds which file system a path is on, from Linux's list of mounts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MOUNTS = Path("/proc/self/mountinfo")
 class Mount(NamedTuple):
     point: Path
     kind: str
-    source: str  # the folder of that file system that is mounted
+    source: str  # the folder, within the file system, that is mounted
 
     @property
     def is_in_memory(self) -> bool:
@@ -25,12 +25,12 @@ class Mount(NamedTuple):
 
     @property
     def is_of_a_pod(self) -> bool:
-        """Tells whether it is an emptyDir, which Kubernetes deletes with its pod."""
+        """Tells whether the mount is an emptyDir, which Kubernetes deletes with its pod."""
         return "/kubernetes.io~empty-dir/" in self.source
 
 
 def mount_of(path: Path) -> Mount | None:
-    """Returns None on a system that has no such list. The path need not exist."""
+    """Returns the mount that holds a path, or None on a system with no list of mounts. The path need not exist."""
     mounts = {}
     for line in MOUNTS.read_bytes().splitlines() if MOUNTS.exists() else ():
         own, _, general = line.partition(b" - ")

@@ -1,4 +1,4 @@
-"""Paths as users write them."""
+"""Expands paths as users write them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path).expanduser()
     except RuntimeError:
-        if os.path.lexists(path):  # it is a file's own name
+        if os.path.lexists(path):  # the ~ is part of a file's own name
             return Path(path)
         home = Path(path).parts[0]
         raise ConfigError(f"the path {path} starts with {home}, which is no user's home on this machine") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-# A process that only waits, and answers questions about that, uses far less of a core.
+# A process that only waits, and answers questions about its progress, uses far less than this share of a core.
 _BUSY_SHARE = 0.1
 _beats = [0]
 
@@ -16,10 +16,10 @@ def beat() -> None:
 
 class Pulse:
     def __init__(self) -> None:
-        self._moved = _reading()  # when work was last seen
+        self._moved = _reading()  # the reading at which work was last seen
 
     def still_seconds(self) -> float:
-        """Returns for how long no piece of work has been seen to end, and no long computation to go on."""
+        """Returns the seconds since a call of this method last saw a `beat`, or the process busy on a CPU."""
         (beats, used, then), now = self._moved, _reading()
         if now[0] != beats or now[1] - used > _BUSY_SHARE * max(now[2] - then, 0.5):
             self._moved = now

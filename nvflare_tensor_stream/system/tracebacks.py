@@ -1,10 +1,10 @@
-"""Python's tracebacks, as text in a log."""
+"""Finds Python's tracebacks in the text of a log."""
 
 TRACEBACK = "Traceback (most recent call last):"
 
 
 def exception_line(traceback: str) -> str:
-    """`ValueError: ...`: the first line after the last frame."""
+    """Returns a traceback's line such as `ValueError: ...`, which is the first unindented one after the last frame."""
     lines = traceback[traceback.rfind('  File "') + 1 :].splitlines()
     return next((line for line in lines[1:] if line and not line[0].isspace()), traceback.strip().rpartition("\n")[2])
 
@@ -16,7 +16,7 @@ class TracebackReader:
         self._lines: list[str] = []
 
     def read(self, line: str) -> str | None:
-        """The whole traceback, if this line ends one."""
+        """Takes the next line, and returns the whole traceback if the line ends one."""
         if line.startswith(TRACEBACK):
             self._lines = [line]
         elif self._lines:

@@ -1,4 +1,4 @@
-"""Sizes, durations and links' rates as people read and write them."""
+"""Formats and parses sizes, durations, counts and links' rates, as people read and write them."""
 
 import re
 
@@ -7,7 +7,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _COUNTS = {"k": 1e3, "thousand": 1e3, "m": 1e6, "mn": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
 _COUNTS |= {"t": 1e12, "tn": 1e12, "trillion": 1e12}
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-# What is left of a link's rate beside the headers of Ethernet, IP and TCP.
+# This share of a link's rate is left for data, after the headers of Ethernet, IP and TCP.
 _PAYLOAD_SHARE = 0.95
 
 
@@ -37,7 +37,7 @@ def seconds_on_link(nbytes: float, bits_per_second: float) -> float:
 
 
 def parse_rate(text: str) -> float:
-    """Bits a second. As usual, a capital B stands for bytes."""
+    """Returns the bits per second in a text such as 200mbit or 25MB/s. As usual, a capital B stands for bytes."""
     found = re.fullmatch(rf"{_NUMBER}(?i:([kmgt]?)(i?))((?i:bits?|bytes?|b))(?i:/s|ps)?", text.strip())
     if found:
         bits = float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2].lower()]
@@ -55,13 +55,13 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> float | None:
-    """The bytes of a text such as 14GB or 512MiB. None if it is no such text."""
+    """Returns the bytes in a text such as 14GB or 512MiB, or None for any other text."""
     found = re.fullmatch(rf"{_NUMBER}([kmgt])(i?)b", text.strip().lower())
     return float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]] if found else None
 
 
 def parse_count(text: str) -> float | None:
-    """Returns the number in a text such as 7B, 7bn, 350 million or 7e9. None if it is no such text."""
+    """Returns the number in a text such as 7B, 7bn, 350 million or 7e9, or None for any other text."""
     if re.fullmatch(r"\d+(\.\d+)?e\+?\d{1,2}", text := text.strip().lower()):
         return float(text)
     found = re.fullmatch(rf"{_NUMBER}([a-z]+)", text)
@@ -69,5 +69,5 @@ def parse_count(text: str) -> float | None:
 
 
 def is_quantity(text: str) -> bool:
-    """Tells whether a text is a number with a unit, whether or not we know that unit."""
+    """Tells whether a text is a number with a unit, even an unknown one, or with none."""
     return bool(re.fullmatch(r"[-+]?[\d.,_]*\d[\d.,_]*(e[-+]?\d+)?\s*[a-z]*", text.strip().lower()))

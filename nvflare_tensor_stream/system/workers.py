@@ -2,7 +2,7 @@
 
 Whoever needs the result of a job that no thread has started runs it. So a job may wait for jobs of its own without
 deadlock, and a pool of one needs no thread at all. Work is always cut in the same way, and results are used in order,
-so the number of threads never changes a bit of them.
+so the number of threads never changes a bit of the results.
 """
 
 from __future__ import annotations
@@ -22,18 +22,18 @@ from . import cgroups, pulse
 T = TypeVar("T")
 R = TypeVar("R")
 
-# The most bytes of tensors that one transfer or fold has in work at once, unless a single job has more.
+# One transfer or fold works on at most this many bytes of tensors at once, unless a single job has more.
 BUDGET_BYTES = 64 << 20
 # A smaller job is mostly Python, and threads would only take turns at the GIL.
 LEAST_JOB_BYTES = 256 << 10
-# The budget has work for no more, and each takes a few MiB.
+# The budget has work for no more threads than this, and each thread takes a few MiB.
 _MOST_DEFAULT_THREADS = 16
 _MOST_WAITING_JOBS = 64
 _IDLE_SECONDS = 1.0
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """Those that this process may run on, or fewer if its container has a quota."""
+    """Counts the CPUs that this process may run on, or fewer if its container has a quota."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for folder in cgroups.folders("cpu", root):
         share = cgroups.numbers(folder, "cpu.max") or cgroups.numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -43,11 +43,13 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 class PoolJob(Generic[T]):
+    """A call that runs at most once, on whichever thread takes it first. `nbytes` is the size of its data."""
+
     __slots__ = ("_error", "_finished", "_unstarted", "_value", "nbytes")
 
     def __init__(self, work: Callable[[], T], nbytes: int) -> None:
         self.nbytes = nbytes
-        self._unstarted = [work]  # whoever pops it owns the job
+        self._unstarted = [work]  # the thread that pops the work owns the job
         self._value: T | None = None
         self._error: BaseException | None = None
         self._finished = threading.Lock()
@@ -58,7 +60,7 @@ class PoolJob(Generic[T]):
         return not self._finished.locked()
 
     def run(self, *, cancelled: bool = False) -> None:
-        """Does nothing if another thread has started it."""
+        """Runs the job, or with `cancelled` only marks it done. Does nothing if a thread has already started it."""
         try:
             work = self._unstarted.pop()
         except IndexError:
@@ -76,7 +78,7 @@ class PoolJob(Generic[T]):
             pass
 
     def result(self) -> T:
-        """For one caller, once."""
+        """Returns the job's value or raises its error, running the job if no thread has. Call this only once."""
         self.run()
         self.wait()
         value, self._value = self._value, None
@@ -86,18 +88,18 @@ class PoolJob(Generic[T]):
 
 
 class Workers:
-    """Threads start when there is work, and end when idle. They are daemons, so an aborted job exits at once."""
+    """A pool whose threads start when there is work and end when idle. As daemons, they never delay an exit."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        # For callers that may be many, such as one for each site. More at once would only take more memory.
+        # Callers that may be many, such as one for each site, take turns. More at once would only take more memory.
         self.turns = threading.Semaphore(threads)
         self._jobs: SimpleQueue[PoolJob[Any]] = SimpleQueue()
         self._running = 0
         self._lock = threading.Lock()
 
     def submit(self, work: Callable[[], T], nbytes: int) -> PoolJob[T]:
-        """A job that is not worth a thread is left for whoever asks for its result."""
+        """Returns a job for `work`, and queues it if it is worth a thread. A smaller job runs in its `result`."""
         job = PoolJob(work, nbytes)
         if self.takes(nbytes):
             with self._lock:
@@ -111,12 +113,12 @@ class Workers:
         return self.threads > 1 and nbytes >= LEAST_JOB_BYTES
 
     def is_full(self, jobs: Iterable[PoolJob[Any]]) -> bool:
-        """Whether these jobs are enough to keep every thread busy, or use up the budget."""
+        """Tells whether the jobs are enough to keep every thread busy, or use up the budget."""
         sizes = [job.nbytes for job in jobs if job.nbytes >= LEAST_JOB_BYTES]
         return len(sizes) >= 2 * self.threads or sum(sizes) >= BUDGET_BYTES
 
     def map(self, work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Generator[R, None, None]:
-        """The results in order, worked out a little ahead. If one raises, no other is still running."""
+        """Yields `work(item)` in order, working a little ahead. An error is raised once no other item is running."""
         waiting: deque[PoolJob[R]] = deque()
         try:
             for item in items:
@@ -150,7 +152,7 @@ class Workers:
 
 
 def stop(jobs: Iterable[PoolJob[Any]]) -> None:
-    """Cancels those that have not started, and waits for the others."""
+    """Cancels the jobs that have not started, and waits for the others."""
     jobs = list(jobs)
     for job in jobs:
         job.run(cancelled=True)
@@ -160,5 +162,5 @@ def stop(jobs: Iterable[PoolJob[Any]]) -> None:
 
 @cache
 def workers(threads: int | None = None) -> Workers:
-    """The pool that all of a process's transfers and folds share."""
+    """Returns the pool that all of a process's transfers and folds share."""
     return Workers(threads or min(usable_cpus(), _MOST_DEFAULT_THREADS))
