@@ -1,1 +1,4 @@
-"""A payload's tensors: their descriptions, their bytes on any device, and facts about their values."""
+"""A payload's tensors: their descriptions, their bytes on any device, and facts about their values.
+
+Start at `spec.py`.
+"""

@@ -16,7 +16,7 @@ _copying = threading.Lock()
 
 
 def wait_for(tensor: torch.Tensor) -> None:
-    """Nothing says which stream made a tensor, so this waits for all of its device's."""
+    """Waits for all the work on a CUDA tensor's device, since nothing says which stream made the tensor."""
     if tensor.is_cuda:
         import torch
 
@@ -24,7 +24,7 @@ def wait_for(tensor: torch.Tensor) -> None:
 
 
 def copy_to_host(block: torch.Tensor, out: Bytes) -> None:
-    """`out` has the block's size, which is at most `MOST_COPIED_BYTES`."""
+    """Copies a block's bytes into `out`, which must have the block's size, of at most `MOST_COPIED_BYTES`."""
     import torch
 
     target = torch.from_numpy(out)

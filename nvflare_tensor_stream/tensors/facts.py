@@ -1,4 +1,4 @@
-"""What one pass over a tensor's bytes tells about it."""
+"""Hashes tensors, and finds a tensor's digest, range and sketch in one pass over its bytes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HASHED_BYTES = 1 << 20
 class Digest:
     """A tensor's digest: the hash of its one piece, or else the hash of all its pieces' hashes, in order.
 
-    So threads can work on it together, in any order.
+    Each piece is hashed alone, so threads can add pieces together, in any order.
     """
 
     __slots__ = ("_form", "_pieces")
@@ -41,7 +41,7 @@ class Digest:
 
 
 class Detail(IntEnum):
-    """How much `inspect` finds out. Each includes those before it."""
+    """How much `inspect` finds out. Each level includes the levels before it."""
 
     DIGEST = 0
     RANGE = 1
@@ -50,16 +50,18 @@ class Detail(IntEnum):
 
 class Facts(NamedTuple):
     digest: bytes
-    zero: bool
+    zero: bool  # whether every byte is zero
     peak: float  # the largest magnitude; infinite if any value is not finite, or if it was not looked for
-    signed: bool  # it has a negative value; known only where the peak is
+    signed: bool  # whether the tensor has a negative value; known only where the peak is
     sketch: Values | None = None
 
     def moderate(self, form: Form) -> bool:
+        """Tells whether the values are known to be floats that are finite and far from overflow."""
         return self.peak < MODERATE_BELOW.get(form.element, 0)
 
 
 def inspect(source: Readable, form: Form, workers: Workers, detail: Detail = Detail.DIGEST) -> Facts:
+    """Reads a tensor on the pool's threads and returns its facts. Only floats get a range or a sketch."""
     digest, detail = Digest(form), detail if form.element in FLOATS else Detail.DIGEST
 
     def look(run: list[Span]) -> tuple[bool, float, Any]:
@@ -80,7 +82,7 @@ def inspect(source: Readable, form: Form, workers: Workers, detail: Detail = Det
 
 
 def sketch_of(form: Form, offset: int, piece: Bytes) -> Values:
-    from ..codecs import sketch  # it loads numba, which an exact codec never needs
+    from ..codecs import sketch  # this import loads numba, which an exact codec never needs
 
     return sketch.sketch_of(form, offset, piece)
 
@@ -93,7 +95,7 @@ def _sum(total: Values | None, part: Any) -> Any:
 
 
 def whole_hash(source: Readable, form: Form) -> bytes:
-    """Resume folders store this, so unlike a digest it may never change."""
+    """Returns one hash over all a tensor's bytes. Resume folders store it, so unlike a digest it may never change."""
     whole = Hash()
     for span in form.pieces():
         whole.update(source.read(*span).data)
@@ -101,7 +103,7 @@ def whole_hash(source: Readable, form: Form) -> bytes:
 
 
 def content_hash(source: Readable, nbytes: int) -> bytes:
-    """Unlike a digest it cannot be forged, so it can stand for a tensor from one job to another."""
+    """Returns a cryptographic hash. Unlike a digest it cannot be forged, so it can name a tensor across jobs."""
     content = blake3()
     for span in spans(nbytes, _HASHED_BYTES):
         content.update(source.read(*span).data)
@@ -109,13 +111,13 @@ def content_hash(source: Readable, nbytes: int) -> bytes:
 
 
 def is_signed(source: Readable, form: Form) -> bool:
-    """Whether a tensor of floats has a negative value. Most show one among their first."""
+    """Tells whether a tensor of floats has a negative value. Most tensors show one in their first few bytes."""
     looks = chain([(0, min(form.nbytes, _FIRST_BYTES))], form.pieces())
     return any(has_negative(source.read(*span), form.element) for span in looks if span[1])
 
 
 def first_bytes(source: Readable, form: Form) -> bytes:
-    """Where they differ, two tensors are known to differ without a pass over either."""
+    """Returns a tensor's first few bytes, which can show that two tensors differ without a pass over either."""
     return source.read(0, min(form.nbytes, _FIRST_BYTES)).tobytes() if form.nbytes else b""
 
 

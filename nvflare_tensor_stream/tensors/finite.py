@@ -1,4 +1,4 @@
-"""Finds a NaN or an infinity that a model did not have before. One that it had, as a mask does, may stay."""
+"""Finds a NaN or an infinity that a model did not have before. One that the model had, as in a mask, may stay."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ _ALL_FINITE = object()
 
 
 def check_finite(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Raises `PayloadError` for the first tensor of `new` with such a value. It needs little memory.
+    """Raises `PayloadError` for the first tensor of `new` with a NaN or an infinity that `old` did not have.
 
-    Returns what can stand in for `new` in a later check, even if its tensors are changed in place meanwhile.
+    Returns a stand-in for `new`, to pass as `old` in a later check. The stand-in holds even if the tensors of `new` are
+    changed in place meanwhile. The check needs little memory.
     """
     marks: dict[Any, Any] = {}
     for name, value in new.items():
@@ -39,13 +40,13 @@ def check_finite(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> dict[Any, An
 
 
 def check_values(name: Any, old: Any, new: Any) -> None:
-    """Does the same for two arrays."""
+    """Raises `PayloadError` if array `new` has an infinity where `old` is finite, or a NaN where `old` has none."""
     if ((np.isinf(new) & np.isfinite(old)) | (np.isnan(new) & ~np.isnan(old))).any():
         raise PayloadError(f"{name!r} has a value that is not finite")
 
 
 def _flat(value: Any) -> Any:
-    """Returns a tensor's values in a row, or None if it is not of a kind that can hold a NaN."""
+    """Returns a tensor's values flattened, or None if it is not of a kind that can hold a NaN."""
     if is_torch(value):
         return value.detach().reshape(-1) if value.is_floating_point() or value.is_complex() else None
     if is_tensor(value) or type(value) is float:

@@ -1,4 +1,4 @@
-"""Two sets of a model's names that differ only in how they start, as when one is of a wrapper around the model."""
+"""Matches two sets of tensor names that differ only by a prefix, as when one set is from a wrapper of the model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Renaming(NamedTuple):
+    """A change of names that replaces the prefix `of` with the prefix `to`."""
+
     of: str
     to: str
 
@@ -18,9 +20,10 @@ class Renaming(NamedTuple):
 
 
 def renaming(names: Collection[Any], wanted: Collection[str]) -> Renaming | None:
-    """The prefix to drop or to add that makes each of `names` a wanted one. None unless just one is needed and does.
+    """Returns the prefix to drop or to add that makes each of `names` a wanted name.
 
-    Every wanted name must have the new prefix. Otherwise the model is one part of several, and which is not known.
+    The result is None if no change is needed, or if none or several fit. Every wanted name must have the new
+    prefix. Otherwise the model is one part of several, and which part is not known.
     """
     wanted = set(wanted)
     if not (names and wanted) or wanted.issuperset(names) or not all(isinstance(name, str) for name in names):
@@ -31,7 +34,7 @@ def renaming(names: Collection[Any], wanted: Collection[str]) -> Renaming | None
 
 
 def _prefixes(names: Collection[str]) -> list[str]:
-    """Those that all the names have, and that end with a dot."""
+    """Returns the prefixes that all the names share and that end with a dot."""
     first = next(iter(names))
     starts = (first[: at + 1] for at, character in enumerate(first) if character == ".")
     return [start for start in starts if all(name.startswith(start) for name in names)]

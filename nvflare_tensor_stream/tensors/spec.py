@@ -1,4 +1,4 @@
-"""Tensors and arrays as runs of bytes in row-major order, and back.
+"""Describes tensors and arrays, reads them as bytes in row-major order, and rebuilds them from those bytes.
 
 torch is imported only once there is a torch tensor, since a trainer's process may have no use for it.
 """
@@ -38,7 +38,7 @@ _SAME_WIDTH = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 @dataclass(slots=True, unsafe_hash=True)
 class Spec:
-    """All that describes a tensor but its values. It is never changed. `name` is its path in the payload."""
+    """A tensor's description, without its values. It is never changed. `name` is the tensor's path in the payload."""
 
     name: str
     dtype: str
@@ -54,7 +54,7 @@ class Spec:
 
     @property
     def layout(self) -> tuple[str, tuple[int, ...]]:
-        """Equal for two tensors whose bytes line up, whether each is torch or NumPy."""
+        """The dtype and shape, which are equal for two tensors whose bytes line up, whether torch or NumPy."""
         return self.dtype, self.shape
 
     @property
@@ -63,7 +63,7 @@ class Spec:
         return self.name.removeprefix(WEIGHTS_PREFIX)
 
     def wrap(self, data: Bytes) -> Any:
-        """The tensor that these bytes hold. It shares their memory."""
+        """Returns the tensor that `data` holds. The tensor shares the memory of `data`."""
         if self.kind == TORCH:
             import torch
 
@@ -83,7 +83,7 @@ class TensorBytes:
         self.spec = describe(name, tensor)
         self.nbytes = self.spec.nbytes
         self.tensor = tensor
-        self.flat: Bytes | None = None  # all its bytes, if they lie in order in this process's memory
+        self.flat: Bytes | None = None  # all the tensor's bytes, if they lie in order in this process's memory
         if self.spec.kind == TORCH:
             wait_for(tensor)
             if tensor.is_conj() or tensor.is_neg():
@@ -100,7 +100,7 @@ class TensorBytes:
                 self.flat = self._view.reshape(-1).view(np.uint8)
 
     def memory(self) -> Hashable:
-        """Equal for two tensors only if they are the same view of the same memory."""
+        """Returns a key that is equal for two tensors only if they are the same view of the same memory."""
         tensor, spec = self._view, self.spec
         if not self.nbytes or spec.kind == SCALAR:
             return object()
@@ -109,7 +109,7 @@ class TensorBytes:
         return spec.layout, tensor.__array_interface__["data"][0], tensor.strides
 
     def on_host(self) -> Readable:
-        """For several passes over it: a tensor on another device is copied whole, once."""
+        """Returns a reader that suits several passes: a tensor on another device is copied whole, once."""
         return self if self.spec.kind != TORCH or self.tensor.is_cpu else Memory(self._copy(0, self.spec.count))
 
     def read(self, offset: int, length: int) -> Bytes:
@@ -147,12 +147,13 @@ def is_sharded(value: Any) -> bool:
 
 
 def widened(value: Any) -> Any:
-    """A tensor of a float dtype that NumPy lacks, in fp32. Anything else as it is."""
+    """Returns a tensor of a float dtype that NumPy lacks as fp32, and any other value as it is."""
     narrow = is_torch(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
     return value.float() if narrow else value
 
 
 def describe(name: str, tensor: Any) -> Spec:
+    """Returns the `Spec` of a tensor or an array. Raises `PayloadError` for one that cannot be carried."""
     if is_torch(tensor):
         dtype, kind, problem = str(tensor.dtype).removeprefix("torch."), TORCH, _torch_problem(tensor)
     else:
@@ -188,7 +189,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @lru_cache(maxsize=1024)
 def _measure(dtype: str, shape: tuple[int, ...], kind: str) -> tuple[int, int, int, Form]:
-    """A model has few distinct shapes, however many tensors it has."""
+    """Returns the item size, count, bytes and form. It is cached, since even a large model has few distinct shapes."""
     itemsize, count = (_torch_dtypes()[dtype] if kind == TORCH else numpy_dtype(dtype)).itemsize, math.prod(shape)
     width = itemsize if itemsize in (2, 4, 8) else 1
     form = Form(dtype, shape) if dtype in FLOATS else Form(f"bytes{width}", (count * itemsize // width,))
@@ -204,7 +205,7 @@ def _torch_dtypes() -> dict[str, torch.dtype]:
 
 
 def _numpy_name(dtype: np.dtype[Any]) -> str:
-    """Torch's name where torch has the dtype, so that a tensor can be compared with an array."""
+    """Returns a dtype's name: torch's where torch has the dtype, so that a tensor can be compared with an array."""
     if dtype.kind in "biufc" and dtype.isnative:
         return dtype.name
     return repr(dtype.descr) if dtype.names else dtype.str
@@ -238,7 +239,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _blocks(tensor: Any, first: int, stop: int) -> Iterator[Any]:
-    """Views that together hold elements `first` to `stop` of the flattened tensor."""
+    """Yields views that together hold elements `first` to `stop` of the flattened tensor."""
     if tensor.ndim <= 1:
         yield tensor[first:stop] if tensor.ndim else tensor
         return

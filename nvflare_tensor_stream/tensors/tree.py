@@ -1,4 +1,4 @@
-"""The one walker over nested payloads."""
+"""Walks and rebuilds the nested containers of a payload."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 
 
 def children(node: Any, path: Path, *, dicts_only: bool = False) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a dict, list, tuple or DXO object. None for anything else, which is a leaf."""
+    """Returns the keys and values of a dict, list, tuple or DXO object, or None for anything else, which is a leaf."""
     if len(path) > MAX_DEPTH:
         raise PayloadError(f"{path_name(path[:6])}/... is nested more than {MAX_DEPTH} levels deep, or contains itself")
     if isinstance(node, dict):
@@ -32,7 +32,7 @@ def children(node: Any, path: Path, *, dicts_only: bool = False) -> Iterable[tup
 
 
 def rebuilt(node: Any, items: Mapping[Any, Any]) -> Any:
-    """A container of the kind of `node` that holds `items`, which are keyed as `children` keys them."""
+    """Returns a container of the kind of `node` that holds `items`, which are keyed as `children` keys them."""
     if isinstance(node, dict):
         mapped = _empty_like(node)
         mapped.update(items)
@@ -45,7 +45,7 @@ def rebuilt(node: Any, items: Mapping[Any, Any]) -> Any:
 
 
 def map_leaves(node: Any, visit: Callable[[Path, Any], Any], *, dicts_only: bool = False, path: Path = ()) -> Any:
-    """A copy of the containers of `node`, with each leaf replaced by `visit(path, leaf)`.
+    """Returns a copy of the containers of `node`, with each leaf replaced by `visit(path, leaf)`.
 
     A container loses the children for which `visit` returns `DROP`. With `dicts_only`, every dict becomes a plain one.
     """
@@ -67,8 +67,8 @@ def _is_nvflare(node: Any) -> bool:
 
 
 def _empty_like(node: dict[Any, Any]) -> dict[Any, Any]:
-    """NVFlare serialises its own dict types and OrderedDict; any other subclass has to travel as a dict."""
-    if _is_nvflare(node):
+    """Returns an empty dict of the kind of `node`, or a plain dict for a subclass that NVFlare cannot serialise."""
+    if _is_nvflare(node):  # NVFlare serialises its own dict types, and OrderedDict
         empty = copy.copy(node)
         empty.clear()
         return empty
