@@ -1,4 +1,4 @@
-"""A PEFT adapter on a model whose tensors are views of files, so that the base takes no memory."""
+"""Makes and inspects PEFT adapters on a model whose tensors are views of files, so that the base takes no memory."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-# PEFT's other ways to start LoRA take a part out of the base, which does not travel.
+# PEFT's other ways to start LoRA take a part out of the base, and the changed base does not travel.
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 _SAMPLED_BYTES = 4096
 
@@ -46,8 +46,8 @@ class Adapter(NamedTuple):
 
     tensors: dict[str, Any]
     config: dict[str, Any]
-    extras: list[str]  # those of `tensors` that PEFT would not save
-    convert: Conversion | None  # makes of `tensors` what PEFT opens, if that differs
+    extras: list[str]  # the names in `tensors` that PEFT would not save
+    convert: Conversion | None  # turns `tensors` into the form that PEFT opens, if the two differ
 
 
 def settings_of(lora: Any) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def changes_base(config: Mapping[str, Any]) -> bool:
 
 
 def class_for(config: Mapping[str, Any] | None) -> str | None:
-    """Returns the class that PEFT opens such an adapter with."""
+    """Returns the name of the base's class that an adapter's config asks for, or None."""
     config = config or {}
     return _CLASSES.get(str(config.get("task_type"))) or (config.get("auto_mapping") or {}).get("base_model_class")
 
@@ -100,15 +100,15 @@ def state_on(empty_model: Any, lora: Mapping[str, Any]) -> dict[str, Any] | None
     """
     import peft
 
-    with torch.device("meta"), _explaining(empty_model), contextlib.suppress(RuntimeError):  # torch's, for no values
+    with torch.device("meta"), _explaining(empty_model), contextlib.suppress(RuntimeError):  # meta tensors raise it
         return dict(peft.get_peft_model_state_dict(_adapted(empty_model, lora)))
     return None
 
 
 def make(model: Any, lora: Mapping[str, Any], untrained: Collection[str], folder: Path, *, resized: bool) -> Adapter:
-    """Adds a new adapter to a model. It is the same each time, or the job could not resume.
+    """Adds a new adapter to a model. The adapter is the same each time, or the job could not resume.
 
-    `resized` says that the model's embedding has new rows, so it has to go with the adapter.
+    `resized` says that the model's embedding has new rows, so the embedding has to go with the adapter.
     """
     import peft
 
@@ -133,7 +133,7 @@ def make(model: Any, lora: Mapping[str, Any], untrained: Collection[str], folder
 def statistics(model: Any, saved: Collection[str], prefix: str = "") -> dict[str, Any]:
     """Returns the running statistics of a model's norms, which change in training although the base is frozen.
 
-    Those of a module that is `saved` whole with the adapter are left out.
+    The statistics of a module that is `saved` whole with the adapter are left out.
     """
     state, saved = model.state_dict(), set(map(base_name, saved))
     norms = [path for path, module in model.named_modules() if getattr(module, "track_running_stats", False)]
@@ -146,7 +146,7 @@ def statistics(model: Any, saved: Collection[str], prefix: str = "") -> dict[str
 
 
 def prompt_encoder_state(adapted: Any) -> dict[str, Any]:
-    """Returns the tensors of a network that makes the prompts, as in P-tuning. PEFT saves only what it has made."""
+    """Returns the tensors of a network that makes the prompts, as in P-tuning. PEFT saves only the prompts."""
     encoders = getattr(adapted, "prompt_encoder", None)
     state = encoders.state_dict(prefix="prompt_encoder.") if encoders else {}
     return dict(state) if len(state) > 1 else {}
@@ -160,7 +160,10 @@ def sample_base(state: Mapping[str, Any], untrained: Collection[str], travelling
 
 
 def identify(base: Mapping[str, Place], config: Mapping[str, Any]) -> str:
-    """Returns what a resume folder tells new adapters apart by, since those on one architecture start equal."""
+    """Returns a hash of a sample of the base and of the adapter's scaling.
+
+    A resume folder tells new adapters apart by this hash, since all adapters on one architecture start equal.
+    """
     identity = Hash(json.dumps([config.get(name) for name in ("lora_alpha", "use_rslora")]).encode())
     for file, offset, spec in (base[name] for name in sorted(base)):
         identity.update(Snapshot(file, offset, spec.nbytes).read(0, min(spec.nbytes, _SAMPLED_BYTES)).data)
@@ -199,7 +202,7 @@ def config_of(settings: Mapping[str, Any], *, trust_remote_code: bool) -> Any:
     settings = {name: value for name, value in settings.items() if name != "peft_version"} | {"inference_mode": False}
     if settings.get("tokenizer_kwargs"):
         settings["tokenizer_kwargs"] = {**settings["tokenizer_kwargs"], "trust_remote_code": trust_remote_code}
-    # This reader passes over the settings of a later release of PEFT.
+    # `from_peft_type` passes over the settings of a later release of PEFT.
     return getattr(peft.PeftConfig, "from_peft_type", lambda **fields: peft.get_peft_config(fields))(**settings)
 
 
@@ -207,7 +210,7 @@ def config_of(settings: Mapping[str, Any], *, trust_remote_code: bool) -> Any:
 def _explaining(model: Any) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right by itself
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects this setting by itself
             yield
     except OSError:
         raise

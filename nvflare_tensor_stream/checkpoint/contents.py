@@ -1,7 +1,7 @@
-"""Which of a folder's files are a model's own: those that transformers, PEFT or sentence-transformers open.
+"""Finds which of a folder's files are a model's own: those that transformers, PEFT or sentence-transformers open.
 
-The weights are found as `from_pretrained` finds them, and a test holds the two together. transformers has no public
-function for that, and an adapter's folder is read without it.
+The weights are found as `from_pretrained` finds them, and a test checks that the two agree. transformers has no public
+function for that, and an adapter's folder is read without transformers.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from ..system.documents import read_json, read_object
 CONFIG, ADAPTER_CONFIG, INDEX = "config.json", "adapter_config.json", ".index.json"
 MODEL_WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 WEIGHT_FILES = (MODEL_WEIGHTS, "pytorch_model.bin", ADAPTER_WEIGHTS, "adapter_model.bin")
-BASE = "base_model_name_or_path"  # in an adapter's config
-BASE_FOLDER = "changed_base"  # beside a saved adapter, if the job changed its base
+BASE = "base_model_name_or_path"  # the key that names the base in an adapter's config
+BASE_FOLDER = "changed_base"  # the folder beside a saved adapter that holds its base, if the job changed the base
 MODULES = "modules.json"  # sentence-transformers' list of a model's stages
 _LFS_POINTER = b"version https://git-lfs"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -48,14 +48,14 @@ def weights_names(folder: Path) -> list[str]:
 
 
 def no_weights(folder: Path) -> ConfigError:
-    """Returns the error for a folder in which `weights_file` finds none."""
+    """Returns the error for a folder in which `weights_file` finds no weights."""
     others = sorted(path.name for path in folder.glob("*.safetensors"))
     fix = f". It has {others[0]}, which from_pretrained would not open; give that file itself" if others else ""
     return ConfigError(f"the folder {folder} has no model or adapter: it has no {MODEL_WEIGHTS} or the like{fix}")
 
 
 def weights_file(folder: Path) -> Path | None:
-    """The file that holds the weights, or the index of their shards."""
+    """Returns the file that holds the weights or the index of their shards, or None if the folder has neither."""
     names = weights_names(folder)
     found = [folder / name for name in names if len(names) == 1 or (folder / name).is_file()]
     if found and not is_adapter(found[0]) and is_adapter(found[-1]):
@@ -76,7 +76,7 @@ def listed_shards(index: Path) -> list[Path]:
 
 
 def shards_of(weights: Path) -> list[Path]:
-    """Returns the files that hold the weights. It raises if one is missing, or only stands for a file."""
+    """Returns the files that hold the weights. It raises if one is missing, is no plain file, or is an LFS pointer."""
     shards = listed_shards(weights) if weights.name.endswith(INDEX) else [weights]
     for shard in shards:
         if shard.exists() and not shard.is_file():
@@ -94,7 +94,7 @@ def shards_of(weights: Path) -> list[Path]:
 
 
 def side_files(folder: Path) -> list[Path]:
-    """All of the model's files but its weights."""
+    """Returns all of the model's files but its main weights."""
     files = {*_beside(folder), *folder.glob("additional_chat_templates/*.jinja")}
     for part in (*folder.glob("*tokenizer/"), *folder.glob("*processor/")):  # a processor's further parts
         files.update(_beside(part))
@@ -105,14 +105,14 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def stages(folder: Path) -> list[Path]:
-    """The subfolders of a sentence-transformers model, such as its pooling."""
+    """Returns the subfolders that hold a sentence-transformers model's stages, such as its pooling."""
     listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
     paths = (each.get("path") for each in (listed if isinstance(listed, list) else ()) if isinstance(each, dict))
     return [stage for path in paths if path and (stage := _inside(folder, path, folder / MODULES)) != folder]
 
 
 def point_at_base(folder: Path) -> None:
-    """Makes a saved adapter name the base that was saved beside it, if any. PEFT finds that only by its whole path."""
+    """Makes a saved adapter name the base that was saved beside it, if any. PEFT needs the base's absolute path."""
     base, config = folder.absolute().with_name(BASE_FOLDER), folder / ADAPTER_CONFIG
     if config.is_file() and (base / MODEL_WEIGHTS).is_file():
         described = read_object(config)
@@ -135,11 +135,11 @@ def _beside(folder: Path) -> Iterator[Path]:
 
 
 def _named_by(config: dict[str, Any], folder: Path) -> Iterator[Path]:
-    """The vocabulary of the tokenizer's class, and the model's own code. None of that code is run."""
+    """Yields the files that a config names: the tokenizer's vocabulary, and the model's own code, which is not run."""
     if isinstance(name := config.get("tokenizer_class"), str):
         import transformers
 
-        with contextlib.suppress(AttributeError, ImportError):  # one of the model's own, or one that needs an extra
+        with contextlib.suppress(AttributeError, ImportError):  # a custom class, or one that needs another package
             yield from (folder / file for file in getattr(transformers, name).vocab_files_names.values())
     classes = config.get("auto_map") or ()
     for entry in classes.values() if isinstance(classes, dict) else classes:

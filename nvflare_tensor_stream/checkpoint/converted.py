@@ -1,4 +1,4 @@
-"""Where the tensors go that a checkpoint does not hold in the form in which they are sent."""
+"""Files for the tensors that a checkpoint does not hold in the form in which they are sent."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .weights import Place
 
 
 class Converted:
-    """A file without a name, which lasts as long as any tensor in it. What is not written takes no disk."""
+    """An unnamed file of tensors, which lasts as long as any tensor in it. Its unwritten part takes no disk."""
 
     def __init__(self, scratch: Path, most_bytes: int) -> None:
         self._end, self._most_bytes = 0, most_bytes
@@ -56,7 +56,7 @@ class Converted:
 
 
 def put_all(tensors: Mapping[str, Any], scratch: Path, dtype: str | None = None) -> dict[str, Place]:
-    """The names of a tied tensor get one place."""
+    """Writes tensors to a new unnamed file, and returns their places. The names of a tied tensor get one place."""
     sources = {name: TensorBytes(name, tensor) for name, tensor in tensors.items()}
     memories = {name: source.memory() for name, source in sources.items()}
     distinct = {memory: sources[name] for name, memory in memories.items()}

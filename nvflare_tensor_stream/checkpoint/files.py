@@ -55,12 +55,12 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "s
 _HEADER_LENGTH = struct.Struct("<Q")
 _MOST_PARTS = 1024
 _WRITE_BYTES = 4 << 20
-# The key under which a `MappedFile` notes the offset and layout of each name, if it is a whole checkpoint.
+# A `MappedFile` that is a whole checkpoint notes each tensor's offset and layout under this key.
 _CHECKPOINT = "checkpoint"
 
 
 def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool, guess_head: bool = True) -> dict[str, Place]:
-    """Where each tensor lies, under the files' names. A .pt file is first copied to `scratch`, which is unlinked."""
+    """Returns where each tensor lies, by its saved name. A .pt file is first copied to `scratch`, which is unlinked."""
     if path.is_dir():
         places = _read_folder(path, scratch)
         places |= _tied_head(path, places) if guess_head else {}
@@ -74,7 +74,7 @@ def read_checkpoint(path: Path, scratch: Path, *, as_numpy: bool, guess_head: bo
 
 
 def as_arrays(places: Mapping[str, Place]) -> dict[str, Place]:
-    """Those whose dtype NumPy lacks stay tensors."""
+    """Returns the places, marked to be viewed as NumPy arrays. Tensors whose dtype NumPy lacks stay torch tensors."""
     return {
         name: place._replace(spec=replace(place.spec, kind=NUMPY)) if place.spec.dtype in _NUMPY_DTYPES else place
         for name, place in places.items()
@@ -82,7 +82,7 @@ def as_arrays(places: Mapping[str, Place]) -> dict[str, Place]:
 
 
 def main_dtype(specs: Iterable[Spec]) -> str | None:
-    """That of most of a model's floats."""
+    """Returns the dtype that most of a model's float values have, or None if it has no floats."""
     counts: Counter[str] = Counter()
     for spec in specs:
         counts[spec.dtype] += spec.count if spec.dtype in DTYPES else 0
@@ -90,7 +90,7 @@ def main_dtype(specs: Iterable[Spec]) -> str | None:
 
 
 def describe_model(round: int | None, ties: Ties, local: Collection[str] = ()) -> dict[str, str]:
-    """Returns a checkpoint's metadata. `round` made the model, and it lacks the `local` tensors."""
+    """Returns a checkpoint's metadata. `round` made the model, and `local` names the tensors that it lacks."""
     lists = {_TIES: ties, "local": sorted(local)}
     return ({} if round is None else {"round": str(round)}) | {key: json.dumps(it) for key, it in lists.items() if it}
 
@@ -110,7 +110,7 @@ class ModelFile:
         self._file.write(0, header)
 
     def write(self, pieces: Iterable[tuple[str, int, Bytes]]) -> None:
-        """Each is a tensor's name, an offset in it, and bytes. Those that lie side by side share a call."""
+        """Writes pieces, each a tensor's name, an offset in that tensor, and bytes. Adjacent pieces share a call."""
         start = end = 0
         run: list[Bytes] = []
         for name, offset, data in pieces:
@@ -150,6 +150,7 @@ def write_checkpoint(path: Path, weights: Mapping[str, Any], metadata: Mapping[s
 
 
 def _link(weights: Mapping[str, Any], path: Path) -> bool:
+    """Hard-links `path` to the `ModelFile` that the weights view, if they are all of it. Tells whether it did."""
     places = dict(zip(weights, places_of(weights.values()), strict=True))
     files = {place.file for place in places.values() if place}
     if len(files) != 1 or (listed := (mapped := files.pop()).notes.get(_CHECKPOINT)) is None:
@@ -170,7 +171,7 @@ def _link(weights: Mapping[str, Any], path: Path) -> bool:
 
 
 def savable(weights: Mapping[str, Any]) -> dict[str, TensorBytes]:
-    """Raises for a model that no checkpoint can hold."""
+    """Returns the bytes of each tensor. Raises `PayloadError` for a model that no checkpoint can hold."""
     tensors = {}
     for name, value in weights.items():
         if isinstance(name, str) and not _is_name(name):
@@ -192,7 +193,7 @@ def _write(weights: Mapping[str, Any], metadata: Mapping[str, str], path: Path) 
             for span in spans(tensors[name].nbytes, _WRITE_BYTES):
                 file.write(tensors[name].read(*span).data)
                 if span[1] == _WRITE_BYTES and hasattr(os, "posix_fadvise"):
-                    # The disk starts now, not at the fsync, and what it has written leaves the cache.
+                    # The disk starts writing now, not at the fsync, and the written pages leave the page cache.
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -205,14 +206,14 @@ def _can_save(name: Any, spec: Spec) -> bool:
 
 
 def _is_name(name: str) -> bool:
-    """The header is UTF-8, and has one key of its own."""
+    """Tells whether a safetensors header can hold a name. The header is UTF-8, and reserves one key."""
     return name != _METADATA and name.encode(errors="replace").decode() == name
 
 
 def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> tuple[bytes, dict[str, int], int]:
-    """The header, each tensor's offset in the order of the file, and the file's size. No metadata, no header."""
+    """Returns the header (empty if `metadata` is None), each tensor's offset in file order, and the file's size."""
     starts, end = {}, 0
-    # The format allows no padding. The widest first aligns every tensor.
+    # The format allows no padding. Putting the widest dtypes first aligns every tensor.
     for name in sorted(specs, key=lambda name: -specs[name].itemsize):
         starts[name], end = end, end + specs[name].nbytes
     header = b""
@@ -231,7 +232,7 @@ def _lay_out(specs: Mapping[str, Spec], metadata: Mapping[str, str] | None) -> t
 
 
 def dtype_of_code(code: str) -> str:
-    """torch's name for what a safetensors header calls so. Empty if it has none."""
+    """Returns torch's name for a safetensors dtype code, such as "BF16", or "" for an unknown code."""
     return _DTYPE_NAMES.get(code, "")
 
 
@@ -255,7 +256,7 @@ class Header(NamedTuple):
     nbytes: int
 
     def place(self, name: str) -> tuple[int, int]:
-        """A tensor's start in the file, and its length."""
+        """Returns a tensor's start in the file, and its length."""
         start, stop = self.tensors[name]["data_offsets"]
         return self.nbytes + start, stop - start
 
@@ -309,7 +310,10 @@ def _ties(metadata: Mapping[str, str], path: Path) -> Ties:
 
 
 def _repeats(place: Place | None, first: Place | None) -> bool:
-    """Our header is written before the tensors are known, and sites may have trained them apart."""
+    """Tells whether two places hold equal tensors.
+
+    A listed tie needs this check: our header is written before the tensors, and sites may have trained them apart.
+    """
     if not (place and first and place.spec.layout == first.spec.layout):
         return False
     nbytes = place.spec.nbytes
@@ -327,7 +331,7 @@ def _read_shards(weights: Path, scratch: Path) -> dict[str, Place]:
 
 
 def _tied_head(folder: Path, places: Mapping[str, Place]) -> dict[str, Place]:
-    """transformers does not save a language model's tied head. This finds it for a class of someone's own."""
+    """Returns the place of a custom language model's tied head, if it has one. transformers does not save that head."""
     config = read_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     generates = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
     embeddings = [place for name, place in places.items() if name.endswith(_EMBEDDINGS)]

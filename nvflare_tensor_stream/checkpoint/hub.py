@@ -13,7 +13,7 @@ from ..wire.description import ModelSource
 from .contents import INDEX, listed_shards, stages, weights_file, weights_names
 
 INSTALL = "install transformers on the server: pip install 'nvflare-tensor-stream[transformers]'"
-# What may be a config, a tokenizer, a chat template or a custom model's code. `side_files` later chooses among them.
+# These files may be a config, a tokenizer, a chat template or a custom model's code. `side_files` chooses among them.
 _SMALL_FILES = (
     *(f"*.{end}" for end in ("json", "txt", "model", "spm", "tiktoken", "codes", "tokenizer", "jinja", "py")),
     *("LICENSE*", "NOTICE*"),
@@ -48,7 +48,7 @@ def download(
 
 
 def cached(name: str, revision: str | None) -> tuple[Path, ModelSource] | None:
-    """Returns the same without asking the Hub, or None unless this machine has the model's weights."""
+    """Returns a model's folder and commit from the Hub's local cache, or None unless the weights are there."""
     with contextlib.suppress(ImportError, OSError, ValueError):
         from huggingface_hub import try_to_load_from_cache
 
@@ -60,9 +60,10 @@ def cached(name: str, revision: str | None) -> tuple[Path, ModelSource] | None:
 
 @contextlib.contextmanager
 def asking_the_hub(name: str) -> Iterator[None]:
+    """Turns any error in the block into a `ConfigError` that says that the checkpoint cannot be fetched."""
     try:
         yield
-    except Exception as error:  # the library's, and those of whichever HTTP client it uses
+    except Exception as error:  # huggingface_hub's errors, and those of whichever HTTP client it uses
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise ConfigError(
             f"the checkpoint {name} does not exist on this machine, and cannot be fetched from the Hub ({cause})"

@@ -32,18 +32,18 @@ class _Saved(NamedTuple):
 
 
 class CachedModel:
-    """One revision's tensors. The job may send them under other names, and in another dtype."""
+    """The tensors of one cached revision of a model. The job may send them under other names, and in another dtype."""
 
     def __init__(self, weights: Path) -> None:
         self._by_shape: dict[tuple[int, ...], list[_Saved]] = defaultdict(list)
         for saved in (saved for shard in shards_of(weights) for saved in _tensors_in(shard)):
             self._by_shape[saved.spec.shape].append(saved)
-        self._unread: dict[Hashable, dict[str, _Saved]] = {}  # by the layout that they were wanted in
+        self._unread: dict[Hashable, dict[str, _Saved]] = {}  # the tensors not yet hashed, by wanted layout and name
         self._by_hash: dict[bytes, _Saved] = {}
 
     @keeping_files_open()
     def load(self, content: bytes, spec: Spec, out: Writable) -> bool:
-        """Fills `out` with the tensor of this hash. If it is not here, `out` may hold anything."""
+        """Fills `out` with the tensor whose hash is `content`. Returns False if there is none; `out` is then junk."""
         if spec.layout not in self._unread:
             alike = (each for each in self._by_shape.get(spec.shape, ()) if _converts(each.spec.dtype, spec.dtype))
             self._unread[spec.layout] = {each.spec.name: each for each in alike}
@@ -59,6 +59,7 @@ class CachedModel:
         return bool(found and fits and self._read(found, spec.dtype, out) == content)
 
     def _read(self, saved: _Saved, dtype: str, out: Writable | None) -> bytes:
+        """Returns the hash of a tensor in `dtype`, and copies those bytes to `out`. The hash is empty on an error."""
         from .converted import cast
 
         digest, size, end = blake3(), saved.spec.itemsize, 0
@@ -71,14 +72,14 @@ class CachedModel:
                 if out:
                     out.write(end, piece)
                 end += len(piece)
-        except OSError:  # if it is the working folder's, the download meets it again
+        except OSError:  # an error of the working folder shows again in the download
             return b""
         self._by_hash[digest.digest()] = saved
         return digest.digest()
 
 
 def cached_revisions(name: str) -> list[CachedModel]:
-    """Those of this one model that have their weights here. One that cannot be read is passed over."""
+    """Returns the revisions of a model whose weights are in the Hub's cache. An unreadable one is passed over."""
     if not is_hub_name(name) or find_spec("huggingface_hub") is None:
         return []
     from huggingface_hub import constants

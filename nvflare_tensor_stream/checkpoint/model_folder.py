@@ -1,4 +1,4 @@
-"""Makes of a saved model a folder that `from_pretrained` opens."""
+"""Turns a saved model into a folder that `from_pretrained` opens."""
 
 from __future__ import annotations
 
@@ -26,20 +26,21 @@ from .weights import MappedWeights
 Conversion = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-# In the name of the weights of a model that lacks the sites' local tensors. transformers calls this a variant.
+# This word marks the weights file of a model that lacks the sites' local tensors. transformers calls it a variant.
 _SHARED = "shared"
 
 
 class ModelFolder:
-    """It copies the start's other files at once, into files without a name, so the start is not needed again.
+    """The files that a saved model needs beside its weights, such as its config and its tokenizer.
 
-    `config` is transformers', or for an adapter PEFT's.
+    The files of the `sources` folders are copied at once into unnamed files, so those folders are not needed again.
+    `config` is transformers' config, or for an adapter PEFT's.
     """
 
     def __init__(self, sources: Sequence[Path], config: dict[str, Any], scratch: Path, *, adapter: bool) -> None:
-        self.convert: Conversion | None = None  # from the job's tensors to those without which the folder cannot open
-        self.convert_finally: Conversion | None = None  # the same for forms that only other programs need
-        self.base: tuple[ModelFolder, Mapping[str, Any]] | None = None  # an adapter's, if no name can stand for it
+        self.convert: Conversion | None = None  # makes the tensors that the folder needs to open, from the job's
+        self.convert_finally: Conversion | None = None  # makes the forms that other programs need, at the job's end
+        self.base: tuple[ModelFolder, Mapping[str, Any]] | None = None  # an adapter's base, if it must be saved
         self._config, self._is_adapter, self._scratch = config, adapter, scratch
         self._files: dict[Path, IO[bytes]] = {}
         for name, path in {path.relative_to(at): path for at in sources for path in side_files(at)}.items():
@@ -86,6 +87,6 @@ class ModelFolder:
 
 
 def with_dtype(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
-    """Returns the config with the weights' own dtype. transformers would round them to the one that it names."""
+    """Returns the config with the weights' own dtype. transformers would round them to the config's dtype."""
     dtypes = {key: dtype for key in _DTYPE_KEYS if key in config and dtype}
     return {key: value for key, value in {**config, **dtypes}.items() if key != "transformers_weights"}

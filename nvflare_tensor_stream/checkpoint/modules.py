@@ -24,14 +24,14 @@ def unwrapped(module: Any) -> Any:
 
 
 def wrapped_child(module: Any) -> str | None:
-    """Returns the name under which one of those wrappers holds its model."""
+    """Returns the name under which a compiled or data-parallel wrapper holds its model, or None for other modules."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return "module"
     return "_orig_mod" if "_orig_mod" in dict(module.named_children()) else None
 
 
 def own_names(module: Any, state: dict[str, Any]) -> dict[str, str]:
-    """Returns each key of a module's state dict, under the name that it would have without any such wrapper."""
+    """Returns each key of a module's state dict, under the name that it would have without any of torch's wrappers."""
     found = ((f"{path}." * bool(path), wrapped_child(each)) for path, each in module.named_modules())
     wrappers = [(f"{path}{child}.", path) for path, child in found if child][::-1]  # the innermost come first
     names = {}
@@ -86,7 +86,7 @@ def facts_of(module: Any) -> dict[str, Any]:
 
 
 def write_module(module: Any, folder: Path) -> Path:
-    """Returns the new checkpoint: a folder for one of transformers' models, and otherwise a file."""
+    """Writes a module, and returns the checkpoint: a folder for one of transformers' models, and otherwise a file."""
     module = unwrapped(module)
     state = module.state_dict()
     if empty := [name for name, it in state.items() if torch.nn.parameter.is_lazy(it) or getattr(it, "is_meta", False)]:

@@ -1,4 +1,4 @@
-"""Whether the names and shapes in a result are the global model's."""
+"""Checks that the names and shapes in a result are the global model's."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ class OtherNames(PayloadError):
 def joining(
     known: Mapping[str, Spec], given: Mapping[str, Spec], repeats: Callable[[str], bool], *, layers: bool = False
 ) -> list[str]:
-    """The tensors that a result has and the model lacks, which join the model. It raises for any that may not.
+    """Returns the names of a result's new tensors that join the model. Raises `OtherNames` for any that may not.
 
-    A buffer may, and with `layers` so may a parameter. Neither may if it could be a tensor that the result lacks under
-    another name or in another form, since that one would never be trained. `repeats` says whether a tensor equals one
-    of the result's known ones: that is another name of a tied tensor, which checkpoints often leave out.
+    `known` has the model's tensors, and `given` the result's. A buffer may join, and with `layers` so may a parameter.
+    Neither may if it could be another name or form of a tensor that the result lacks, which would never be trained.
+    `repeats` tells whether a new tensor equals a known one in the result. Such a tensor is no error: it is another name
+    of a tied tensor, which checkpoints often leave out.
     """
     if not (new := [name for name in given if name not in known]):
         return []
@@ -64,9 +65,9 @@ def check_not_renamed(known: Collection[str], given: Collection[str]) -> None:
 
 
 def is_placeholder(name: str, spec: Spec, data: Readable, names: Collection[str]) -> bool:
-    """Whether a tensor only stands in for one whose shape a site will find out, as a quantisation observer's does.
+    """Tells whether a tensor only stands in for one whose shape a site will find out, as a quantisation observer's can.
 
-    It has no value, or one that is not finite, or is the first scale or zero point of one of torch's quantisers.
+    A placeholder is empty, or is one value: a non-finite one, or the initial scale or zero point of a torch quantiser.
     """
     if spec.count != 1:
         return not spec.count
@@ -78,11 +79,12 @@ def is_placeholder(name: str, spec: Spec, data: Readable, names: Collection[str]
 
 
 def is_statistic(name: str) -> bool:
-    """By the names that torch and Keras give them."""
+    """Tells whether a name is one that torch or Keras gives to a running statistic or to a quantiser's state."""
     return _is_statistic(str(name))
 
 
 def examples(names: Iterable[str]) -> str:
+    """Returns the first few names, quoted for a message, with a count of the rest."""
     names = list(names)
     more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
     return ", ".join(f"{name!r:.200}" for name in names[:_EXAMPLES]) + more

@@ -26,9 +26,9 @@ _ADVICE = "Save it with torch.save(model.state_dict(), path)"
 
 
 def read_state_dict(path: Path) -> dict[str, Any]:
-    """A trainer's settings and scores, which it saves beside the weights, are passed over."""
+    """Returns the state dict in a `torch.save` file, without the settings and scores that a trainer saves beside it."""
     try:
-        zipped = zipfile.is_zipfile(path)  # only that format can be listed and mapped
+        zipped = zipfile.is_zipfile(path)  # only the zip format can be listed and mapped
         classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ["argparse.Namespace"]
         state = load_safely(path, left_out=classes, mmap=zipped)
     except Exception as error:  # torch raises many types, with advice to turn the safety off
@@ -54,7 +54,7 @@ def write_state_dict(path: Path, weights: Mapping[str, Any]) -> None:
 
 
 def _unwrapped(state: Any, path: Path) -> Any:
-    """The state dict that lies under one of the usual keys, or under the only key that can be meant."""
+    """Returns the state dict that lies under one of the usual keys, or under the only key that can be meant."""
     for _ in range(MOST_DEPTH):
         if not isinstance(state, dict):
             break
@@ -70,14 +70,14 @@ def _unwrapped(state: Any, path: Path) -> Any:
 
 
 def _has_weights(value: Any, depth: int) -> bool:
-    """An optimiser's state has tensors too, but says what it is."""
+    """Tells whether a dict has weights within `depth` levels. An optimiser's state, with "param_groups", has none."""
     if not (depth and isinstance(value, dict)) or "param_groups" in value:
         return False
     return any(_may_be_a_weight(item) or _has_weights(item, depth - 1) for item in value.values())
 
 
 def _may_be_a_weight(value: Any) -> bool:
-    """A score is one number, and a random generator's state is bytes."""
+    """Tells whether a value is a float tensor with a dimension, unlike a score or a random generator's state."""
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
 
 

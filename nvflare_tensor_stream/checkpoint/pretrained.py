@@ -1,4 +1,4 @@
-"""A transformers folder's tensors as the model's `state_dict()` has them.
+"""Loads a transformers folder's tensors under the names and in the forms that the model's `state_dict()` has.
 
 transformers loads the model from views of the files, and builds it around those views. So whatever it only renames or
 ties is never read, and what it converts or initialises is all that has to be written.
@@ -29,7 +29,7 @@ from .traits import without_training
 from .untrained import Loading, account_for, tied_sources
 from .weights import MappedWeights, Place, places_of
 
-# Release 5 fetches kernels from the Hub unless it is told not to. The oldest that we support has no such argument.
+# transformers 5 fetches kernels from the Hub unless it is told not to. Release 4 has no such argument.
 WITHOUT_KERNELS = {} if transformers.__version__.startswith("4.") else {"use_kernels": False}
 
 
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     """How a job wants a folder loaded."""
 
     class_name: str
-    class_given: bool  # it is the job's, and not the folder's own
+    class_given: bool  # whether the job chose the class, and not the folder's config
     settings: Mapping[str, Any]
     dtype: str | None
 
@@ -49,14 +49,17 @@ class Pretrained(NamedTuple):
     dtypes: dict[str, str]  # what each tensor is to be converted to, if a dtype was chosen
     parameters: set[str]
     config: dict[str, Any]
-    module: Any  # its tensors are views of files
-    empty: Any  # the same without values
-    untrained: list[str]  # a new head's tensors
-    is_resized: bool  # its embedding has other rows than the folder's
+    module: Any  # the loaded model, whose tensors are views of files
+    empty: Any  # the model on the meta device, without values
+    untrained: list[str]  # the tensors that start from random values, such as a new head's
+    is_resized: bool  # whether the embedding has another number of rows than the folder's
 
 
 def is_foreign(config: Mapping[str, Any]) -> bool:
-    """Whether a model's class is someone's own, so that transformers renames nothing of it. It may also be too new."""
+    """Tells whether a model's class is custom code, so that transformers renames none of its tensors.
+
+    A config from a later release may name a class that is only too new. It counts as custom only with an `auto_map`.
+    """
     with contextlib.suppress(InvalidVersion):
         if Version(str(config.get("transformers_version"))) > Version(transformers.__version__):
             return bool(config.get("auto_map"))
@@ -64,7 +67,7 @@ def is_foreign(config: Mapping[str, Any]) -> bool:
 
 
 def find_class(name: str) -> Any:
-    """None unless transformers itself has a model of that name."""
+    """Returns transformers' own model class or `AutoModel` class of that name, or None."""
     found = getattr(transformers, name, None)
     is_model = isinstance(found, type) and (issubclass(found, transformers.PreTrainedModel) or _is_auto(found))
     return found if is_model else None
@@ -130,7 +133,7 @@ def _explaining(folder: Path, kind: Any) -> Iterator[None]:
 def _loading(model: Any, report: Mapping[str, Any], folder: Path, saved: Mapping[str, Place]) -> Loading:
     kind, names = type(model), model.state_dict().keys()
     missing = set(report["missing_keys"]) & names
-    # Release 4.57 gives only the names of the tensors that have another shape.
+    # transformers 4.57 gives only the names of the tensors that have another shape.
     entries = (
         it if isinstance(it, tuple | list) else (it, _saved_shape(it, saved)) for it in report["mismatched_keys"]
     )
@@ -147,7 +150,7 @@ def _saved_shape(name: str, saved: Mapping[str, Place]) -> tuple[int, ...]:
 
 
 def _dtypes(model: Any, dtype: str) -> dict[str, str]:
-    """Those that `from_pretrained` would give. It would also convert each tensor whole, in memory."""
+    """Returns the dtype that `from_pretrained` would give each float tensor, without its conversions in memory."""
     with torch.device("meta"):
         empty = type(model)._from_config(copy.deepcopy(model.config), torch_dtype=getattr(torch, dtype))  # noqa: SLF001
     # A class lists the modules that need fp32: some only beside fp16, and some beside bf16 too.
@@ -178,7 +181,7 @@ def _configure(kind: Any, folder: Path, settings: Mapping[str, Any]) -> tuple[An
 
 @contextlib.contextmanager
 def _converting_on_disk(scratch: Path, saved: Mapping[str, Place]) -> Iterator[None]:
-    """Moves each tensor that transformers has fused or split to a file, before it makes the next."""
+    """Moves each tensor that transformers has fused or split into a file, before transformers makes the next."""
     file, loader = Converted(scratch, 2 * sum(place.spec.nbytes for place in saved.values())), threading.get_ident()
 
     def move(module: Any, name: str, parameter: Any) -> None:
@@ -192,6 +195,6 @@ def _converting_on_disk(scratch: Path, saved: Mapping[str, Place]) -> Iterator[N
 
 
 def _uncast(tensor: Any, saved: Any) -> Any:
-    """transformers gives a model one dtype, but a file may keep its norms in a wider one."""
+    """Returns `saved` if `tensor` is only its rounding. transformers gives a model one dtype; a file may mix them."""
     cast = saved is not None and torch.is_tensor(tensor) and saved.dtype.itemsize > tensor.dtype.itemsize
     return saved if cast and torch.equal(saved.to(tensor.dtype), tensor) else tensor

@@ -10,7 +10,7 @@ from ..errors import ConfigError
 from ..options import DTYPES
 from .contents import BASE
 
-# Arguments of `from_pretrained` that are no settings of a config, each with the field that takes it.
+# These arguments of `from_pretrained` are not settings of a config. Each maps to its field of `StartRequest`.
 _MOVED = {"revision": "revision", "subfolder": "subfolder", "dtype": "dtype", "torch_dtype": "dtype"}
 
 
@@ -22,7 +22,7 @@ class StartRequest(NamedTuple):
     model_class: str | None = None
     model_args: Mapping[str, Any] | None = None
     dtype: str | None = None
-    lora: Mapping[str, Any] | None = None  # as `adapters.settings_of` gives it
+    lora: Mapping[str, Any] | None = None  # the adapter's settings, from `adapters.settings_of`
 
     @classmethod
     def of(cls, checkpoint: str, **given: Any) -> StartRequest:
@@ -45,14 +45,14 @@ class StartRequest(NamedTuple):
 
 
 def _split_lora(lora: Any, checkpoint: str) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """Returns the adapter's settings, and what it says of the base. One saved for another base says nothing."""
+    """Returns the adapter's settings, and the base's revision and subfolder. Another base's revision is ignored."""
     from .adapters import settings_of
 
     subfolder = lora.get("subfolder") if isinstance(lora, Mapping) else None
     settings = settings_of({k: v for k, v in lora.items() if k != "subfolder"} if isinstance(lora, Mapping) else lora)
     base, revision = settings.pop(BASE, None), settings.pop("revision", None)
     if base and PurePath(base).is_absolute() and PurePath(base).name == checkpoint:
-        settings[BASE] = base  # the job carries its checkpoint, and this is where that came from
+        settings[BASE] = base  # the job carries its checkpoint, which was copied from this path
     return settings, [("revision", revision if base in (None, checkpoint) else None), ("subfolder", subfolder)]
 
 

@@ -28,12 +28,12 @@ from .files import write_checkpoint
 
 RESUME_VERSION = 1
 RECORD, MODEL = "resume.json", "model"
-# A role of this form, with a round after it, holds that round's saved model. It stays when later rounds are kept.
+# This prefix and a round's number name the role of that round's saved model, which stays when later rounds are kept.
 FOR_GOOD = "kept-"
 _LOCK = ".lock"
 _MODEL_FILE = re.compile(r"round-\d+\.model\.safetensors")
 _READ_BYTES = 1 << 20
-# A file that was written longer ago than this gets another time if it is written again, however coarse the clock.
+# A file that is older than this gets a different modification time if it is written again, however coarse the clock.
 _SETTLED_NS = 3_000_000_000
 
 Part = Path | Mapping[str, Any]
@@ -46,15 +46,15 @@ class _File(NamedTuple):
 
 
 class RunFolder:
-    """One job at a time has it, until `close` or the end of its process. Opening it changes nothing that is kept."""
+    """A resume folder, locked by one job until `close` or its process ends. Opening it changes nothing that is kept."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.round: int | None = None
         self.state: dict[str, Any] = {}
-        self._files: dict[str, _File] = {}  # by their role
+        self._files: dict[str, _File] = {}  # the kept files, by role (such as "model")
         self._spare: list[str] = []
-        self._known: dict[Hashable, _File] = {}  # what others' files held when they were last read
+        self._known: dict[Hashable, _File] = {}  # the sizes and digests of source files, so that each is read once
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_is_ours()
         self._lock = (path / _LOCK).open("a")
@@ -84,7 +84,7 @@ class RunFolder:
                 raise self._damaged(f"{file.name} is not as it was saved")
 
     def make_private(self) -> None:
-        """Only this user can open it, and none of its files has a name elsewhere through which it could change."""
+        """Closes the folder to other users, and copies each hard-linked file so that no other name can change it."""
         for path in {self.path, *map(self.file, self._files)}:
             if path.is_file() and path.stat().st_nlink > 1:
                 with replacing(path) as partial:
@@ -97,7 +97,7 @@ class RunFolder:
             shutil.copyfile(self.file(role), partial)
 
     def keep(self, round: int, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
-        """Each part is a file or a dict of tensors, under its role. `round` is later than the one that is kept."""
+        """Replaces the kept round with a later one. `parts` has a file or a dict of tensors for each role."""
         self._sweep()
         names = {role: self._free_name(round, role, part) for role, part in parts.items()}
         self._commit(self.round, self._files, self.state, [*names.values(), *map(partial_name, names.values())])
@@ -111,6 +111,7 @@ class RunFolder:
         self._sweep()
 
     def note(self, **changes: Any) -> None:
+        """Updates entries of the saved state, and leaves the round's files as they are."""
         self._commit(self.round, self._files, {**self.state, **changes}, self._spare)
 
     def _check_is_ours(self) -> None:
@@ -129,7 +130,7 @@ class RunFolder:
             ) from None
         if not (self.path / RECORD).exists():
             self.make_private()
-            self.note()  # so that round files without a record are known for damage
+            self.note()  # writes a first record, so that round files without a record always mean damage
             return
         try:
             record = read_object(self.path / RECORD)
@@ -152,6 +153,7 @@ class RunFolder:
         return next(name for name in names if not os.path.lexists(self.path / name))
 
     def _take(self, round: int, role: str, part: Part, target: Path, new: Iterable[_File]) -> _File:
+        """Writes a part to `target`, and returns its entry. A file other than the model may reuse an equal kept one."""
         if not isinstance(part, Path):
             # A persistor may link the model's working file as a checkpoint, which users can write to.
             write_checkpoint(target, part, {"round": str(round)}, link=role != MODEL)
@@ -194,7 +196,7 @@ class RunFolder:
 
 
 def _make_private(path: Path) -> None:
-    with contextlib.suppress(PermissionError):  # a mounted volume may be another's, or have no modes
+    with contextlib.suppress(PermissionError):  # a mounted volume may be another user's, or have no modes
         path.chmod(0o700 if path.is_dir() else 0o600)
 
 

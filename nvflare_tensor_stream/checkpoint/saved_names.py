@@ -22,7 +22,7 @@ def differ(empty_model: Any) -> bool:
 
 
 def as_saved(empty_model: Any, scratch: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts one module's tensors at a time, and moves to the disk those that this makes in memory."""
+    """Returns the weights in their saved forms. It converts a module at a time, and moves new tensors to the disk."""
     groups: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, tensor in weights.items():
         groups[name.rsplit(".", 2)[0]][name] = tensor
@@ -35,7 +35,7 @@ def as_saved(empty_model: Any, scratch: Path, weights: Mapping[str, Any]) -> dic
 
 
 def _reverted(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    with contextlib.suppress(ImportError):  # release 4 saves what it runs
+    with contextlib.suppress(ImportError):  # transformers 4 saves the tensors as the model has them
         from transformers.core_model_loading import revert_weight_conversion
 
         return dict(revert_weight_conversion(model, state))

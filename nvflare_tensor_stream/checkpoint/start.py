@@ -34,15 +34,17 @@ _GENERATION_CONFIG = "generation_config.json"
 
 
 class Start(NamedTuple):
+    """A job's first model: where its tensors lie, what the sites are told of it, and what saving it takes."""
+
     places: dict[str, Place]
     description: Description = Description()
-    folder: ModelFolder | None = None  # what a result needs beside its weights, if it is a Hugging Face model
-    parameters: Collection[str] | None = None  # if the model's class is known
-    base: str | None = None  # what tells a new adapter's base from another
+    folder: ModelFolder | None = None  # the files to save beside the weights of a Hugging Face model
+    parameters: Collection[str] | None = None  # the names of the trainable tensors, if the model's class is known
+    base: str | None = None  # a hash that tells a new adapter's base from other bases
 
 
 def read_start(path: Path, source: ModelSource, scratch: Path, request: StartRequest) -> Start:
-    """Reads the checkpoint at `path`, which the sites and the result know as `source`."""
+    """Reads the checkpoint at `path`, which the sites and the saved model know as `source`."""
     weights = weights_file(path) if path.is_dir() else None
     config = _config_of(path, weights) if weights else None
     if weights and config is not None and (choice := _choice(weights, config, request)):
@@ -68,7 +70,7 @@ def read_start(path: Path, source: ModelSource, scratch: Path, request: StartReq
 
 
 def check_start(path: Path, request: StartRequest) -> None:
-    """Raises what `read_start` would, as far as a config shows it. The weights need not be here."""
+    """Raises the errors of `read_start` that a config alone can show. The weights need not be here."""
     weights = weights_file(path) or path / MODEL_WEIGHTS
     config = _config_of(path, weights) if path.is_dir() else None
     if config is None or (choice := _choice(weights, config, request)) is None:
@@ -101,7 +103,7 @@ def _describe(path: Path, source: ModelSource, config: Mapping[str, Any], places
 
 
 def _new_adapter(model: Pretrained, path: Path, source: ModelSource, scratch: Path, request: StartRequest) -> Start:
-    """Makes an adapter on the model. Its folder gets the base's tokenizer too."""
+    """Makes an adapter on the model. The adapter's folder gets the base's tokenizer too."""
     base = MappedWeights.of(model.places)
     with tempfile.TemporaryDirectory(dir=scratch.parent) as name:
         adapter = adapters.make(model.module, request.lora or {}, model.untrained, Path(name), resized=model.is_resized)
@@ -190,7 +192,7 @@ def _choice(weights: Path, config: Mapping[str, Any], request: StartRequest) -> 
 
 
 def _class_to_load(weights: Path, config: Mapping[str, Any], model_class: str | None, changed: bool) -> str | None:
-    """Returns None for a model that transformers does not have, whose files then hold its own names."""
+    """Returns the name of the class to load a folder with, or None for a custom model, whose saved names are used."""
     folder, listed = weights.parent, config.get("architectures")
     name = model_class or (str(listed[0]) if isinstance(listed, list) and listed else None)
     chosen, model_type = bool(model_class or changed), config.get("model_type")

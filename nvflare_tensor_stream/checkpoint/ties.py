@@ -16,17 +16,18 @@ Ties = list[list[str]]  # the names of each tied tensor
 
 
 def ties_of(weights: Mapping[str, Any]) -> Ties:
+    """Returns each group of names whose tensors are the same view of the same memory."""
     names: dict[Hashable, list[str]] = defaultdict(list)
     for name, value in weights.items():
         try:
             names[TensorBytes(name, value).memory() if is_tensor(value) else object()].append(name)
-        except PayloadError:  # one without plain memory, such as a sharded one
+        except PayloadError:  # a tensor without plain memory, such as a sharded one
             names[id(value)].append(name)
     return [tied for tied in names.values() if len(tied) > 1]
 
 
 def still_tied(ties: Ties, weights: Mapping[str, Any]) -> Ties:
-    """Those names that still have equal tensors, in memory of their own or not."""
+    """Returns the ties, cut down to the names whose tensors are still equal, whether or not they share memory."""
     found = []
     for names in ties:
         present = [name for name in names if is_tensor(weights.get(name))]
@@ -35,7 +36,7 @@ def still_tied(ties: Ties, weights: Mapping[str, Any]) -> Ties:
 
 
 def left_out(ties: Iterable[list[str]], present: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each tied name that is not present, with another name of its tensor that is."""
+    """Yields each tied name that is not in `present`, with another name of the same tensor that is."""
     for names in ties:
         if given := next((name for name in names if name in present), None):
             yield from ((name, given) for name in names if name not in present)

@@ -12,11 +12,11 @@ from ..wire.description import Sample
 
 _RUNS, _RUN_VALUES = 4, 16
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-# The types that a tensor may have been through between the server's file and a site's model.
+# A tensor may have been through any of these series of dtypes between the server's file and a site's model.
 _CASTS = ((), (torch.bfloat16,), (torch.float16,), (torch.bfloat16, torch.float16), (torch.float16, torch.bfloat16))
 # PEFT puts these between a module's name and the tensors that the module had before.
 _PEFT_LAYERS = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter)\.")
-# Settings of transformers and PEFT that act only while a model trains.
+# This pattern matches the settings of transformers and PEFT that act only while a model trains.
 _OF_TRAINING = re.compile(
     r"dropout|drop_?path|drop_rate|drop_connect|pdrop|layerdrop|stochastic_depth|jitter|^mask_(time|feature)_"
     r"|spec_augment|loss|^initializer_|^init_std$|gradient_checkpointing"

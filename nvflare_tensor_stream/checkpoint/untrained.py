@@ -17,11 +17,11 @@ class Loading(NamedTuple):
 
     model: Any
     missing: set[str]
-    resized: dict[str, tuple[int, ...]]  # each with the shape that the folder has
+    resized: dict[str, tuple[int, ...]]  # the folder's shape of each tensor that the model has in another shape
     unused: list[str]
-    without_settings: Mapping[str, Any]  # the model's class with the folder's own config
-    without_training: Mapping[str, Any]  # the model, with the settings turned off that act only in training
-    is_own_class: bool  # the folder was saved by the model's class
+    without_settings: Mapping[str, Any]  # the state dict of the model's class with the folder's own config
+    without_training: Mapping[str, Any]  # the model's state dict with its training-only settings turned off
+    is_own_class: bool  # whether the folder was saved by the model's class
 
 
 def tied_sources(loading: Loading) -> dict[str, str]:

@@ -14,20 +14,25 @@ from ..tensors.spec import Spec, TensorBytes, is_tensor
 
 
 class Place(NamedTuple):
+    """Where a tensor's bytes lie in a mapped file, and the tensor's description."""
+
     file: MappedFile
     offset: int
     spec: Spec
 
 
 class MappedWeights(dict[str, Any]):
-    """NVFlare deep-copies the model for each broadcast. A copy of this is another copy-on-write view of its files."""
+    """A state dict whose tensors are copy-on-write views of files.
+
+    NVFlare deep-copies the model for each broadcast. A deep copy of this dict only makes new views of the same files.
+    """
 
     @classmethod
     def of(cls, places: Mapping[str, Place]) -> MappedWeights:
         return cls(_views(places))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
-        # A component may have replaced a tensor or written to it. That one is really copied.
+        # A component may have replaced a tensor or written to it. Such a tensor is really copied.
         fresh = _views({name: place for name, place in zip(self, places_of(self.values()), strict=True) if place})
         return {name: fresh[name] if name in fresh else copy.deepcopy(value, memo) for name, value in self.items()}
 
@@ -37,7 +42,7 @@ class MappedWeights(dict[str, Any]):
 
 @collector.paused()
 def places_of(values: Iterable[Any]) -> list[Place | None]:
-    """Where each value lies, if it is a tensor that still equals the part of a file that it views."""
+    """Returns where each value lies, or None unless it is a tensor that still equals the part of a file it views."""
     tensors = [_readable(value) for value in values]
     found = snapshots([tensor.flat if tensor else None for tensor in tensors])
     return [
@@ -64,6 +69,6 @@ def _readable(value: Any) -> TensorBytes | None:
 
 @collector.paused()
 def _views(places: Mapping[str, Place]) -> dict[str, Any]:
-    """As in a module's state dict, the names of a tied tensor are separate objects that share their memory."""
+    """Returns a view of each place. As in a state dict, tied names get separate objects that share their memory."""
     data = {file: file.view() for file in {place.file for place in places.values()}}
     return {name: p.spec.wrap(data[p.file][p.offset : p.offset + p.spec.nbytes]) for name, p in places.items()}
