@@ -1,4 +1,4 @@
-"""A trainer's model under the names by which the job exchanges its tensors."""
+"""Binds a trainer's model to the names by which the job exchanges its tensors."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ from .boxes import held
 
 IsLocal = Callable[[str], bool]
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # `torch.compile` puts this into the keys of what it wraps
-# For each adapted model: its state dict's keys, and PEFT's name for each that it saves. PEFT takes long to find those.
+# This caches each adapted model's state dict keys, and the key behind each name that PEFT saves. PEFT is slow at that.
 _KEYS: weakref.WeakKeyDictionary[Any, tuple[set[str], dict[str, str]]] = weakref.WeakKeyDictionary()
 
 
 class WholeModel:
-    """A model whose state dict the job exchanges. `names` are the task's."""
+    """A model whose state dict the job exchanges. `names` are the names of the task's tensors."""
 
     def __init__(self, model: Any, names: Collection[str]) -> None:
         self.model, self._names = model, set(names)
 
     def state(self) -> dict[str, Any]:
-        """Returns all of the model's tensors. One that is trained requires a gradient."""
+        """Returns all of the model's tensors. A tensor that is trained requires a gradient."""
         state = self.model.state_dict(keep_vars=True)
         return {name: state[key] for name, key in self._keys(state).items()}
 
@@ -163,7 +163,7 @@ class AdaptedModel:
 
     @contextlib.contextmanager
     def _unpruned(self) -> Iterator[None]:
-        """Keeps AdaLoRA's tensors at their first size, which is the job's. The ranks that it has dropped are zero."""
+        """Keeps AdaLoRA's tensors at their first size, which is the job's. The ranks that AdaLoRA dropped are zero."""
         pruned = self.config.rank_pattern if self.config.peft_type == "ADALORA" else None
         if pruned:
             self.config.rank_pattern = None
@@ -178,13 +178,14 @@ Binding = WholeModel | AdaptedModel
 
 
 def bind(model: Any, names: Collection[str], *, is_adapter: bool) -> Binding:
+    """Returns the binding of a model: to its adapter if the job trains one, and otherwise to its whole state dict."""
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     return AdaptedModel(model) if is_adapter else WholeModel(model, names)
 
 
 def fits(own: Any, given: Any) -> bool:
-    """Tells whether two tensors have one shape. A site's local tensor may have another than the server's."""
+    """Tells whether two tensors have the same shape. A site's local tensor may differ in shape from the server's."""
     return getattr(own, "shape", None) == getattr(given, "shape", None)
 
 
@@ -202,7 +203,7 @@ def _load(model: Any, params: Mapping[str, Any]) -> None:
 
 
 def _live(model: Any, keys: Collection[str] | None) -> dict[str, Any]:
-    """Returns the model's own tensor for each key, or all of them. In a state dict, a hook may have put a copy."""
+    """Returns the model's own tensor for each key, or for all keys if None. A hook may put copies in a state dict."""
     pairs = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
     return {key: tensor for key, tensor in pairs if keys is None or key in keys}
 

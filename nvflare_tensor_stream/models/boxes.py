@@ -27,7 +27,7 @@ class Box(NamedTuple):
             return cls((0,) * tensor.ndim, tuple(tensor.shape))
         if any(placement.is_partial() for placement in tensor.placements):
             raise ConfigError("the model has a DTensor with a Partial placement; redistribute it first")
-        (chunk,) = tensor.__create_chunk_list__()  # as torch's distributed checkpoints ask for it
+        (chunk,) = tensor.__create_chunk_list__()  # the call that torch's distributed checkpoints use
         return cls(tuple(chunk.offsets), tuple(chunk.sizes))
 
     @property
@@ -35,7 +35,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def within(self, outer: Box | None = None) -> tuple[slice, ...]:
-        """Returns its index in the whole tensor, or in a block that holds it."""
+        """Returns the slices that select this block from the whole tensor, or from an `outer` block that holds it."""
         origin = outer.starts if outer else (0,) * len(self.starts)
         return tuple(slice(a - o, a - o + n) for a, n, o in zip(self.starts, self.shape, origin, strict=True))
 
@@ -52,7 +52,7 @@ class Box(NamedTuple):
             yield from Box(starts, _with(self.shape, axis, min(step, length - first))).pieces()
 
     def run_in(self, shape: tuple[int, ...]) -> int | None:
-        """Returns where it starts in the flattened tensor, or None unless its values lie side by side there."""
+        """Returns where this block starts in the flattened tensor, or None unless its values are contiguous there."""
         axis = next((axis for axis, length in enumerate(self.shape) if length > 1), len(shape))
         if self.shape[axis + 1 :] != shape[axis + 1 :]:
             return None

@@ -22,7 +22,7 @@ from .binding import bind
 from .materialising import BASES
 
 _OF_LOADING = ("device_map", "trust_remote_code", "use_kernels")
-# A config can name kernels on the Hub with these, and transformers would fetch and run them.
+# A config can name kernels on the Hub with these settings, and transformers would fetch and run them.
 _KERNELS = ("attn_implementation", "experts_implementation")
 
 
@@ -55,7 +55,7 @@ def build(description: Description, params: Mapping[str, Any], folder: str | Non
         import peft
 
         config = adapters.config_of(description.adapter, trust_remote_code=options["trust_remote_code"])
-        config.base_model_name_or_path = None  # PEFT takes the model's, and warns if that is another
+        config.base_model_name_or_path = None  # PEFT takes the model's name, and warns if this one differs
         model = peft.get_peft_model(model, config)
         if is_empty:
             BASES[model] = _base_views(description, folder)
@@ -96,7 +96,7 @@ def location(source: ModelSource | None, folder: str | None) -> tuple[str, dict[
 def _from_task(kind: Any, description: Description, params: Mapping[str, Any], options: dict[str, Any]) -> Any:
     """Loads the model from the task alone, so the site downloads nothing."""
     state = {name: torch.as_tensor(value).data for name, value in params.items()}
-    # A site's own `num_labels` gives it a head of its own, which `receive` accepts only if that is local.
+    # A site's own `num_labels` gives it a head of its own, which `receive` accepts only if the head is local.
     options = {"ignore_mismatched_sizes": True, **_configured(kind, description, options)}
     model = kind.from_pretrained(None, state_dict=dict(state), **options)
     given = {tensor.data_ptr() for tensor in state.values()}
@@ -108,7 +108,7 @@ def _from_task(kind: Any, description: Description, params: Mapping[str, Any], o
 
 
 def _without_values(kind: Any, description: Description, folder: str | None, options: dict[str, Any]) -> Any:
-    """Builds the model with its parameters on the meta device. Its buffers are real, since no task has all of those."""
+    """Builds the model with its parameters on the meta device. Its buffers are real, since a task may lack some."""
     from accelerate import init_empty_weights
     from transformers import AutoConfig
 
@@ -170,7 +170,7 @@ def _with_own_code(description: Description, folder: str | None, options: dict[s
 
 
 def _configured(kind: Any, description: Description, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments for `from_pretrained`: the job's config, with those of the site's options that it has."""
+    """Returns the arguments for `from_pretrained`: the job's config, updated by the site's options, and the rest."""
     from transformers import CONFIG_MAPPING
 
     settings = _without_kernels(copy.deepcopy(description.config))

@@ -15,7 +15,7 @@ _MOST_HASHED_VALUES = 1 << 16
 
 
 class Fingerprint:
-    """A tensor's values at one time: a sample of them, and with `whole` a hash of all."""
+    """A tensor's values at one time: a sample of them, and with `whole` a hash of them all."""
 
     def __init__(self, tensor: Any, *, whole: bool) -> None:
         tensor = torch.as_tensor(tensor)
@@ -28,20 +28,20 @@ class Fingerprint:
         if self._hash and (tensor.dtype, tensor.shape) == self._layout:
             if _hash(tensor) == self._hash:
                 return False
-            # All its values count, unless the sample shows that it has been rounded.
+            # A different hash is a change, unless the sample shows that the tensor has been rounded.
             now = sampled(tensor)
             return now is None or torch.equal(now, self._sample) or not is_rounding_of(now, self._sample)
         if self._sample is None or (now := sampled(tensor)) is None:
             return tensor.shape != self._layout[1]
         if now.shape != self._sample.shape or torch.equal(now, self._sample):
             return now.shape != self._sample.shape
-        # Merging an adapter into a frozen matrix and taking it out again leaves errors of the last place.
+        # Merging an adapter into a frozen matrix and taking it out again leaves errors in the last digit.
         most = 4 * torch.finfo(tensor.dtype).eps * self._sample.norm()
         return not is_rounding_of(now, self._sample) and bool((now - self._sample).norm() > most)
 
 
 def may_change_in_part(tensor: Any) -> bool:
-    """Tells whether a sample is not enough. Training may change any one row of what has a gradient, or of a buffer."""
+    """Tells whether a sample could miss a change: training may change one row of a trained tensor or a small buffer."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
     return is_plain and (
         tensor.requires_grad or (type(tensor) is torch.Tensor and tensor.numel() <= _MOST_HASHED_VALUES)

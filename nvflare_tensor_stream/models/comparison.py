@@ -25,13 +25,13 @@ from .boxes import Box, held
 from .changes import Fingerprint
 
 _FIX = "Take the model from client.load_model(), or give the job and the trainer the same"
-# Settings of transformers that say where a model came from, how it is run or what it returns, and not what it computes.
+# These transformers settings say where a model came from, how it is run or what it returns, and not what it computes.
 _OF_THE_RUN = re.compile(
     r"_.*|name_or_path|architectures|auto_map|transformers_.*|(torch_)?dtype|(quantization|distributed|fusion)_config"
     r"|use_cache|output_.*|return_dict|torchscript|pretraining_tp|chunk_size_feed_forward|(pad|bos|eos)_token_id"
     r"|label2id|finetuning_task|task_specific_params|tokenizer_class|forced_decoder_ids|ctc_zero_infinity"
 )
-# Settings of PEFT that only start an adapter or schedule its training, or that the names of its tensors show.
+# These PEFT settings only start an adapter or schedule its training, or else show in the names of its tensors.
 _OF_THE_START = re.compile(
     r"base_model_name_or_path|revision|inference_mode|peft_version|auto_mapping|task_type|fan_in_fan_out"
     r"|(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)|(.*_)?init(_.*)?|tokenizer_.*"
@@ -40,9 +40,9 @@ _OF_THE_START = re.compile(
 
 
 def compare(binding: Binding, description: Description, names: Collection[str], is_local: IsLocal) -> str | None:
-    """Raises `ConfigError` for a difference. Returns why a part could not be compared, if one could not.
+    """Compares the model with the job's description, and raises `ConfigError` for a difference.
 
-    `names` are the task's.
+    Returns why a part could not be compared, or else None. `names` are the names of the task's tensors.
     """
     model = binding.model
     if isinstance(binding, AdaptedModel):
@@ -105,7 +105,7 @@ def _of_transformers(model: Any) -> Any:
 
 
 def _compare_class(core: Any, wanted: str | None) -> None:
-    """Only two of transformers' own classes can be told apart. A user's class may be either under another name."""
+    """Raises if the model is of another transformers class than the job's. A user's own class cannot be compared."""
     from ..checkpoint.pretrained import find_class
 
     kind = find_class(wanted or "")
@@ -117,20 +117,20 @@ def _compare_class(core: Any, wanted: str | None) -> None:
 
 
 def _compare_settings(config: Any, described: Mapping[str, Any] | None, *, has_local: bool) -> None:
-    """With `has_local` tensors a site may have a head, and so labels, of its own."""
+    """Raises if a setting differs from the job's. With `has_local`, a site may have its own head, and so labels."""
     from transformers import GenerationConfig
 
     if described is None:
         return
     of_generation = GenerationConfig().to_dict()
-    # The site's own release reads the description, so that both have the same defaults.
+    # The site's own release reads the description, so that both configs have the same defaults.
     configs = config, type(config).from_dict(copy.deepcopy(dict(described)))
     own, wanted = (json.loads(json.dumps(each.to_dict(), default=str)) for each in configs)
     for name, ours, theirs in _differences(own, wanted, lambda it: it in of_generation or _OF_THE_RUN.fullmatch(it)):
         if name.endswith("problem_type") and not (ours and theirs):  # transformers fills it in from the first batch
             continue
         if name.endswith("id2label") and (has_local or len(ours) != len(theirs) or _are_unnamed(ours, theirs)):
-            # Another count of labels shows in the head's shape, if the job has that head.
+            # A different count of labels shows in the head's shape, if the job has that head.
             continue
         raise ConfigError(
             f"the trainer's model has {name}={ours!r:.200}, and the job's has {theirs!r:.200}. {_FIX} setting, with "
@@ -141,7 +141,7 @@ def _compare_settings(config: Any, described: Mapping[str, Any] | None, *, has_l
 def _differences(
     own: Mapping[str, Any], wanted: Mapping[str, Any], is_free: Callable[[str], Any]
 ) -> Iterator[tuple[str, Any, Any]]:
-    """Yields each setting that both have and that differs, with the two values. A part's own config is looked into."""
+    """Yields each setting that both configs have and that differs, with the two values. It enters nested configs."""
     for name, ours in own.items():
         if name not in wanted or is_free(name) or is_for_training(name):
             continue
@@ -157,7 +157,10 @@ def _are_unnamed(*sets: Mapping[str, str]) -> bool:
 
 
 def _compare_base(base: Any, description: Description, is_local: IsLocal) -> str | None:
-    """A tensor that the site has quantised or left on its disk is passed over."""
+    """Raises if the trainer's base is not the job's. Returns why the two could not be compared, or else None.
+
+    A tensor that the site has quantised or left on its disk is passed over.
+    """
     if not description.base:
         return "the server does not have the adapter's base"
     state = base.state_dict()
@@ -168,7 +171,7 @@ def _compare_base(base: Any, description: Description, is_local: IsLocal) -> str
     is_quantised = getattr(getattr(base, "config", None), "quantization_config", None)
     packed = {name.rpartition(".")[0] for name, it in own.items() if is_quantised or not _has_floats(it)}
     others = [name for name in sorted(described.keys() - alike) if name.rpartition(".")[0] not in packed]
-    if others := [name for name in others if name in own or description.config]:  # else its class is not known
+    if others := [name for name in others if name in own or description.config]:  # no config: class unknown
         raise ConfigError(f"the trainer's base lacks the job's {examples(others)}, or has another shape there. {_FIX}")
     wanted = {name: torch.tensor(np.frombuffer(described[name].values, np.float32)) for name in alike}
     found = {name: pair for name in alike if (pair := _sampled_here(own[name], wanted[name]))}
@@ -182,7 +185,7 @@ def _compare_base(base: Any, description: Description, is_local: IsLocal) -> str
 
 
 def _sampled_here(tensor: Any, wanted: Any) -> tuple[Any, Any] | None:
-    """Returns those of a tensor's sampled values that this rank holds, and the same of the wanted ones."""
+    """Returns the sampled values of a tensor that this rank holds, and the `wanted` values at the same positions."""
     if not is_sharded(tensor):
         return None if (values := sampled(tensor)) is None else (values, wanted)
     box, own = Box.of(tensor), held(tensor)

@@ -1,4 +1,4 @@
-"""Makes whole tensors of a result's shards. Each rank writes its own into the result's files, if it sees them."""
+"""Makes whole tensors of a result's shards. A rank that sees the result's files writes its shards into them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .boxes import Box, held
 from .ranks import Ranks
 from .scattering import Location, machine
 
-# Returns a place in the site's working folder for each size, or None if the trainer has no such folder.
+# Such a function returns a place in the site's working folder for each size, or None if the trainer has no folder.
 Allocate = Callable[[dict[int, int]], dict[int, Extent] | None]
 
 
@@ -52,7 +52,7 @@ class _Whole:
 def gather(state: Mapping[str, Any], ranks: Ranks, allocate: Allocate, minus: Mapping[str, Any]) -> dict[str, Any]:
     """Returns on rank 0 each `DTensor` of a state, whole. Every rank has to call it.
 
-    Rank 0 subtracts the tensors that `minus` has.
+    From each tensor that `minus` also has, rank 0 subtracts the value in `minus`.
     """
     sharded = {name: tensor for name, tensor in state.items() if is_sharded(tensor)}
     firsts = {id(tensor): name for name, tensor in reversed(sharded.items())}  # a tied tensor is written once
@@ -99,7 +99,7 @@ def _locations(specs: list[Spec], allocate: Allocate) -> list[Location | None]:
 
 
 def _duties(specs: list[Spec], holdings: list[tuple[bool, dict[str, Box]]]) -> list[list[tuple[str, Box]]]:
-    """Returns the blocks that each rank gives. Of the ranks that hold the same one, one that sees the files does."""
+    """Returns the blocks that each rank gives. Among a block's holders, one that sees the files is preferred."""
     duties: list[list[tuple[str, Box]]] = [[] for _ in holdings]
     order = sorted(range(len(holdings)), key=lambda rank: holdings[rank][0])
     for spec in specs:
@@ -108,5 +108,5 @@ def _duties(specs: list[Spec], holdings: list[tuple[bool, dict[str, Box]]]) -> l
             raise ConfigError(f"the ranks' shards of {spec.name!r} are not blocks that together make the tensor")
         for box, rank in owners.items():
             duties[rank].append((spec.name, box))
-    # Writes to one file wait for each other, so each rank starts at another.
+    # Writes to one file wait for each other, so each rank starts at a different tensor.
     return [own[(cut := len(own) * rank // len(duties)) :] + own[:cut] for rank, own in enumerate(duties)]

@@ -16,12 +16,12 @@ from ..tensors.spec import is_sharded
 from .binding import AdaptedModel, Binding
 from .scattering import copy_part
 
-# For each adapted model that `load_model` built without values: its base's tensors, as views of their files.
+# This maps each adapted model that `load_model` built without values to its base's tensors, as views of their files.
 BASES: weakref.WeakKeyDictionary[Any, Mapping[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def materialise(binding: Binding, names: Collection[str]) -> None:
-    """Makes room for each tensor that has no values, and loads an adapter's base. `names` are the task's."""
+    """Allocates each tensor that has no values, and loads an adapter's base. `names` lists the task's tensors."""
     model = binding.model
     empty = {name: it for name, it in (*model.named_parameters(), *model.named_buffers()) if it.is_meta}
     if not empty:

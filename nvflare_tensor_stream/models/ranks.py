@@ -24,9 +24,9 @@ _FIRST_FAILURE = "nvflare_tensor_stream/first_failure"  # a key in the store tha
 
 
 class Ranks:
-    """Every rank has to make the same calls in the same order.
+    """The group of a trainer's processes. Every rank has to make the same calls in the same order.
 
-    They talk in a gloo group of their own, since the script's group may be one for GPUs, with a short timeout.
+    The ranks talk in a gloo group of their own, since the script's group may be one for GPUs, with a short timeout.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Ranks:
             sys.excepthook = partial(self._report, sys.excepthook, dist.distributed_c10d._get_default_store())  # noqa: SLF001
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Runs `work` on every rank, and returns all their results. If it raises on one, this raises on all."""
+        """Runs `work` on every rank, and returns all their results. If `work` raises on one rank, all ranks raise."""
         if self.size == 1:
             return [work()]
         try:
@@ -102,7 +102,7 @@ class Ranks:
             return True
 
     def _share(self, own: Any) -> list[Any]:
-        """Returns every rank's value. All go through rank 0, which so can tell which rank has gone."""
+        """Returns every rank's value. All values go through rank 0, so that it can tell which rank has gone."""
         if self.rank:
             self._send_value(own, 0)
             return list(self._receive_value(0))
@@ -113,7 +113,7 @@ class Ranks:
             except RankError as error:
                 values.append((str(error), "", None))
         for peer in range(1, self.size):
-            with contextlib.suppress(RankError):  # the next call finds that it has gone
+            with contextlib.suppress(RankError):  # the next call finds that the peer has gone
                 self._send_value(values, peer)
         return values
 
@@ -132,5 +132,5 @@ class Ranks:
 def _naming(peer: int) -> Iterator[None]:
     try:
         yield
-    except RuntimeError:  # gloo's, for a connection that has closed
+    except RuntimeError:  # gloo's error for a connection that has closed
         raise RankError(f"rank {peer} has gone") from None

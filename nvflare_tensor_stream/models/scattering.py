@@ -26,14 +26,14 @@ class Location(NamedTuple):
     offset: int
 
     def is_seen(self) -> bool:
-        """Tells whether this process has the file. On another machine, a shared disk may show it out of date."""
+        """Tells whether this process has the file. On another machine, a shared disk may show a stale copy."""
         with contextlib.suppress(OSError):
             return self.machine == machine() and self.path.is_file()
         return False
 
 
 class Listed(NamedTuple):
-    """Stands for one of a task's tensors as rank 0 tells the others of it."""
+    """What rank 0 tells the other ranks about one of a task's tensors."""
 
     spec: Spec
     location: Location | None
@@ -41,6 +41,7 @@ class Listed(NamedTuple):
 
 @cache
 def machine() -> str:
+    """Returns an identifier of this machine, which is the kernel's boot ID."""
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 

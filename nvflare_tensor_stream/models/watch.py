@@ -16,7 +16,10 @@ from .changes import Fingerprint, changed, fingerprints, may_change_in_part
 
 
 class ModelWatch:
-    """One model during one task. `names` are the task's, and `extras` those of them that PEFT would not save."""
+    """Watches what training changes in one model during one task.
+
+    `names` are the names of the task's tensors, and `extras` those among them that PEFT would not save.
+    """
 
     def __init__(self, binding: Binding, names: Collection[str], extras: Collection[str], is_local: IsLocal) -> None:
         self.binding, self._names, self._extras, self._is_local = binding, set(names), set(extras), is_local
@@ -45,10 +48,10 @@ class ModelWatch:
         return {**result, **added}
 
     def withheld(self, result: Collection[str], task: Mapping[str, Any]) -> list[str]:
-        """Returns the task's tensors that the model has other values of, and that the script left out of its result."""
+        """Returns the task's tensors whose values differ in the model, and that the script left out of its result."""
         lacking = [name for name in task if name not in result and is_tensor(task[name])]
         if not lacking or any(name not in task and not self._is_local(name) for name in result):
-            return []  # a result under other names may have them in any form
+            return []  # a result under other names may hold the lacking tensors in any form
         state = self.binding.state()
         tied = dict(left_out(ties_of(state), result))
         own = {name: state[name] for name in lacking if name in state and name not in tied}
