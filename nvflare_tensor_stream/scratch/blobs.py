@@ -18,7 +18,7 @@ from .folder import DiskFile, Folder, Use
 
 OWN_FILE_BYTES, _SHARED_FILE_BYTES = 1 << 20, 8 << 20
 ALIGNMENT = 64
-# Frames this short take about the memory that describes their tensor, and less time than the calls to store them.
+# A frame this short can stay in memory: it is about the size of its tensor's description, and a file would be slower.
 _MOST_UNSPOOLED_BYTES = 2560
 
 
@@ -41,7 +41,7 @@ class Extent:
 
 
 class Space:
-    """Gives out extents: a file to each large one, while small ones share. Use one for things that end together."""
+    """Gives out extents: a file to each large one, while small ones share. It suits extents that end together."""
 
     def __init__(self, folder: Folder, use: Use = Use.SCRATCH) -> None:
         self.folder, self.use = folder, use
@@ -61,19 +61,19 @@ class Space:
             return Extent(file, file.nbytes - nbytes, nbytes)
 
     def take_aligned(self, nbytes: int) -> Extent:
-        """For tensors that will be viewed. Every extent of the space has to be taken so."""
+        """Returns an aligned extent, for a tensor that will be viewed. All of the space's extents must be taken so."""
         extent = self.take(nbytes if nbytes >= OWN_FILE_BYTES else aligned(nbytes))
         extent.nbytes = nbytes
         return extent
 
 
 class LastingSpace(Space):
-    """For things that end one by one. A shared file lasts as long as any of them, so its gaps are used again."""
+    """A space for extents that end one by one. A shared file lasts as long as any of them, so its gaps are reused."""
 
     def __init__(self, folder: Folder, use: Use = Use.SCRATCH, taken: Iterable[Extent] = ()) -> None:
         super().__init__(folder, use)
         self._taken = weakref.WeakSet(taken)
-        self._gaps: list[tuple[int, int, weakref.ref[DiskFile]]] = []  # the size and start of each, smallest first
+        self._gaps: list[tuple[int, int, weakref.ref[DiskFile]]] = []  # size, start and file, smallest gap first
 
     def find_gaps(self) -> None:
         with self._lock:
@@ -112,9 +112,9 @@ class Blob(NamedTuple):
 
 
 class Checked:
-    """Learns whether a tensor still has its digest as its pieces are read, and so needs no pass of its own.
+    """Checks a tensor against its digest as its pieces are read, so that the check needs no pass of its own.
 
-    Whatever was made from them counts only if `intact()` is true after the last read.
+    Whatever was made from the pieces counts only if `intact()` is true after the last read.
     """
 
     def __init__(self, source: Readable, digest: bytes, form: Form) -> None:
@@ -134,7 +134,7 @@ class Checked:
 
 
 class Unchecked(NamedTuple):
-    """Stored bytes whose damage shows later, or does no harm. A file that is missing or short is such damage."""
+    """Reads stored bytes whose damage shows later, or does no harm. A file that is missing or short reads as zeros."""
 
     source: Readable
 
@@ -177,7 +177,7 @@ class Spool:
     """One tensor's frames, by the number of their piece. Each is written once and read as often as it is needed."""
 
     def __init__(self, space: Space, form: Form) -> None:
-        """A large tensor has files of its own, since it may outlast the others."""
+        # A large tensor has files of its own, since it may outlast the others.
         self._space = Space(space.folder, space.use) if form.nbytes >= OWN_FILE_BYTES else space
         self._in_memory = _MOST_UNSPOOLED_BYTES if form.is_piece(0, form.nbytes) else 0
         self._frames: dict[int, Extent | Bytes] = {}
@@ -195,7 +195,7 @@ class Spool:
         else:
             extent = self._space.take(len(frame))
             extent.write(0, frame)
-            self._frames[number] = extent  # only now, since another thread may be waiting to read it
+            self._frames[number] = extent  # set after the write, since another thread may be waiting to read the frame
 
     def __getitem__(self, number: int) -> Bytes:
         frame = self._frames[number]

@@ -1,6 +1,6 @@
 """Tensors that outlast a job, found by the BLAKE3 of their bytes. Any number of jobs may use one cache at once.
 
-Nothing in it is trusted or locked: a file appears whole or not at all, and a tensor is hashed as it is read.
+Nothing in the cache is trusted or locked: a file appears whole or not at all, and a tensor is hashed as it is read.
 
 What jobs store lies on shelves, one for each group of jobs that may know of each other. What the site has added is
 for every job.
@@ -27,7 +27,7 @@ from ..system.atomic import replacing
 from ..system.documents import read_object
 
 CACHE_VERSION = 2
-# Version 1 had the same `added-1`, and kept all that jobs stored in `tensors-1`.
+# A cache of version 1 has the same `added-1`, and keeps all that jobs stored in `tensors-1`.
 _SHELVES, _ADDED, _UNSHELVED = f"tensors-{CACHE_VERSION}", "added-1", "tensors-1"
 _OURS = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{32}\.partial")
 _BLOCK_BYTES = 4096
@@ -40,7 +40,7 @@ class Added(NamedTuple):
     path: str
     nbytes: int
     modified_ns: int
-    tensors: dict[str, list[int]]  # the start and length of each, by its hash
+    tensors: dict[str, list[int]]  # the start and length of each tensor, by its hash
 
     @property
     def condition(self) -> str:
@@ -54,20 +54,20 @@ class Added(NamedTuple):
 class CacheFile(NamedTuple):
     used_ns: int
     path: Path
-    nbytes: int  # on the disk
+    nbytes: int  # the size on the disk, in whole blocks
 
 
 class View(NamedTuple):
-    """What one job may see and do."""
+    """What one job may see of the cache, and how much it may add."""
 
     shelf: str = "site"
     sees_unshelved: bool = True
-    others: tuple[Path, ...] = ()  # caches that it may only read
-    most_added_bytes: int = 0  # by one download
+    others: tuple[Path, ...] = ()  # other caches, which the job may only read
+    most_added_bytes: int = 0  # the most that one download may add
 
 
 class Cache:
-    """It reads the folder when it first needs to, so each download makes its own."""
+    """One job's access to the cache. It lists the folder only once, so each download makes a `Cache` of its own."""
 
     def __init__(self, path: Path, most_bytes: int = 0, view: View = View()) -> None:  # noqa: B008
         self.path = path
@@ -77,12 +77,12 @@ class Cache:
         self._own = [self._tensors, *[path / _UNSHELVED] * view.sees_unshelved]
         self._read_only = [other / _UNSHELVED for other in view.others if view.sees_unshelved]
         self._allowed = view.most_added_bytes
-        self._used: set[str] = set()  # these are not given up for the rest of the same model
+        self._used: set[str] = set()  # the hashes of this model's tensors, which are not evicted for its other tensors
         self._oldest: deque[CacheFile] | None = None
         self._room = 0
 
     def load(self, content: bytes, out: Writable, nbytes: int) -> bool:
-        """Fills `out` with the tensor of this hash. If it is not here, `out` may hold anything."""
+        """Fills `out` with the tensor whose hash is `content`. Returns False if there is none; `out` is then junk."""
         name = content.hex()
         for own in (folder / name for folder in self._own):
             with contextlib.suppress(OSError):
@@ -91,7 +91,7 @@ class Cache:
                     with contextlib.suppress(OSError):  # the cache may be read-only
                         os.utime(own)
                     return True
-                if _hash(own, 0, own.stat().st_size) != content:  # and not only of another length than was asked for
+                if _hash(own, 0, own.stat().st_size) != content:  # damaged, and not just of another length
                     own.unlink()
         for path, start, length in (*self._places.get(name, ()), *((at / name, 0, nbytes) for at in self._read_only)):
             with contextlib.suppress(OSError, ValueError, OverflowError):
@@ -100,7 +100,7 @@ class Cache:
         return False
 
     def store(self, content: bytes, source: Readable, nbytes: int) -> bool:
-        """False if it is here already, or there is no room for it."""
+        """Stores a tensor under its hash. Returns False if the tensor is here already, or there is no room for it."""
         name = content.hex()
         self._used.add(name)
         if nbytes > self._allowed or (self._tensors / name).exists() or not self._make_room(_on_disk(nbytes)):
@@ -114,7 +114,7 @@ class Cache:
             (self._tensors / content.hex()).unlink(missing_ok=True)
 
     def trim(self) -> None:
-        """Other jobs may have stored tensors meanwhile."""
+        """Evicts tensors if the cache is over its limit after a `store`. Other jobs may have stored some meanwhile."""
         if self._oldest is not None:
             self._used, self._oldest = set(), None
             self._make_room(0)
@@ -136,7 +136,7 @@ class Cache:
                 yield Added(os.fspath(index["path"]), int(index["nbytes"]), index["modified_ns"], tensors)
 
     def stored(self) -> list[CacheFile]:
-        """The least recently used first."""
+        """Returns the files that jobs have stored, the least recently used first."""
         found = []
         for path in self._stored_files():
             with contextlib.suppress(FileNotFoundError):
@@ -145,7 +145,7 @@ class Cache:
         return sorted(found)
 
     def clear(self) -> None:
-        """Only the cache's own files go."""
+        """Deletes the stored tensors and the indexes of added files. The added files themselves stay."""
         for path in (*self._stored_files(), *_files(self._added)):
             path.unlink(missing_ok=True)
 
@@ -166,7 +166,7 @@ class Cache:
         if self._oldest is None:
             self._prepare(self._tensors)
             stored = self.stored()
-            self._oldest = deque(file for file in stored if file.path.parent in self._own)  # no job empties another's
+            self._oldest = deque(file for file in stored if file.path.parent in self._own)  # only this job's shelves
             taken = sum(file.nbytes for file in stored)
             # The job's working files may share this disk, so the cache takes at most half of what it could.
             self._most_bytes = min(self._most_bytes, (taken + shutil.disk_usage(self._tensors).free) // 2)
@@ -198,7 +198,7 @@ def _on_disk(nbytes: int) -> int:
 
 
 def _hash(path: Path, start: int, nbytes: int, out: Writable | None = None) -> bytes:
-    """The hash of those bytes, which are also copied to `out`. It is empty if the file is too short."""
+    """Returns the hash of a part of a file, and copies the part to `out`. The hash is empty for too short a file."""
     digest, buffer = blake3(), np.empty(min(nbytes, _READ_BYTES), np.uint8)
     with path.open("rb") as file:
         file.seek(start)

@@ -1,4 +1,4 @@
-"""Where a site's cache is, how large it may be, and what a job sees of it. The site says that, and a job only asks."""
+"""Where a site's cache is, how large it may be, and what a job sees of it. The site decides, and a job only asks."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ DEFAULT_STUDY = "default"
 
 
 class CacheRules(NamedTuple):
+    """A site's rules for its cache of tensors, and for reading its Hugging Face Hub cache."""
+
     folder: Path | None  # None if the site forbids a cache
-    is_chosen: bool  # the site has named it, so every job uses it
+    is_chosen: bool  # whether the site has named the folder, so that every job uses it
     most_bytes: int
     by_study: bool
     reads_hub_cache: bool
@@ -37,7 +39,11 @@ class CacheRules(NamedTuple):
         return self.folder is not None and bool(self.is_chosen or options.cache)
 
     def for_job(self, options: Options, study: str, workspace: Path) -> JobCache | None:
-        """The server gives a job its `study`. A job can put files of its own in the site's `workspace`."""
+        """Returns the cache as one job may use it, or None if the job has no cache.
+
+        The server gives a job its `study`. A cache that the job names inside the site's `workspace` is not read, since
+        a job can put files of its own there.
+        """
         if self.folder is None or not self.applies_to(options):
             return None
         label = options.cache if isinstance(options.cache, str) and not self.is_chosen else None

@@ -19,6 +19,8 @@ from .usage import DiskUse
 
 
 class ClaimedFolder(Folder):
+    """A working folder that holds a lock while it exists, so that `clear_abandoned` leaves it alone."""
+
     def __init__(self, path: Path, quota: Quota | None = None, usage: DiskUse | None = None) -> None:
         super().__init__(path, quota, usage)
         self._claim: int | None = None
@@ -42,8 +44,9 @@ class ClaimedFolder(Folder):
 
 
 def clear_abandoned(folders: Iterable[Path]) -> None:
+    """Deletes those of the folders whose lock no live job holds."""
     for folder in folders:
-        with contextlib.suppress(OSError):  # its job lives, or it is another user's
+        with contextlib.suppress(OSError):  # the folder's job is alive, or the folder is another user's
             descriptor = _open_lock(folder)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,20 +22,21 @@ TRAINED, EVALUATED = "trained", "evaluated"
 
 
 class Copies:
-    """Losing any of it costs bytes, never correctness: whatever is made from a copy is checked by its digest.
+    """A site's copies of tensors, and the index that lists them.
 
+    Losing a copy costs bytes, never correctness: whatever is made from a copy is checked by its digest.
     The index has a first line about the site, and then lines that each add copies or replace earlier ones.
     """
 
     def __init__(self, folder: Folder, run: str) -> None:
         self.folder = folder
         self.run = run
-        self.trained: dict[str, Blob] = {}  # from the last training task
-        self.evaluated: dict[str, Blob] = {}  # from the last task of any other kind, until training resumes
-        self.changing: set[str] = set()  # what the last training changed, and so is not worth keeping
+        self.trained: dict[str, Blob] = {}  # the copies from the last training task
+        self.evaluated: dict[str, Blob] = {}  # the copies from the last non-training task, until training resumes
+        self.changing: set[str] = set()  # the tensors that the last training changed, which are not worth keeping
         self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves
         self._lent: dict[str, DiskFile] = {}
-        self._index: DiskFile | None = None  # once this process has written it
+        self._index: DiskFile | None = None  # the index file, once this process has written it
         try:
             self._load(folder.path / _INDEX)
         except (FileNotFoundError, NotADirectoryError):
@@ -44,13 +45,13 @@ class Copies:
             log.warning("the index in %s is damaged (%s), so some tensors are fetched again", folder.path, error)
 
     def space(self) -> LastingSpace:
-        """For new copies, beside those that are held now."""
+        """Returns a space for new copies, which reuses the gaps between the copies that are held now."""
         space = LastingSpace(self.folder, Use.KEPT, (blob.extent for blob in self._blobs()))
         space.find_gaps()
         return space
 
     def add(self, blobs: Mapping[str, Blob], *, training: bool) -> list[DiskFile]:
-        """Records these at once, so that a download that is cut short is not lost. Returns the files that they end."""
+        """Records copies at once, so a download that is cut short is not lost. Returns the large files they replace."""
         replaced = {name: self.replaceable(name, training=training) for name in blobs}
         (self.trained if training else self.evaluated).update(blobs)
         if self._index is None:
@@ -63,16 +64,16 @@ class Copies:
         return [file for name, file in alone.items() if file is not blobs[name].extent.file]
 
     def lend(self, files: Iterable[DiskFile]) -> None:
-        """These last as long as the current task, whatever the index says."""
+        """Keeps these files for as long as the current task lasts, whatever the index says."""
         self._lent.update((file.name, file) for file in files)
 
     def take_back(self) -> list[DiskFile]:
-        """The task is over. Returns those of its files that the next sweep deletes."""
+        """Ends the loans of a task that is over. Returns those of the lent files that the next sweep deletes."""
         lent, self._lent, held = self._lent, {}, {blob.extent.file.name for blob in self._blobs()}
         return [file for name, file in lent.items() if name not in held]
 
     def replaceable(self, name: str, *, training: bool) -> Extent | None:
-        """The copy that a new one makes needless. Only training may replace what training needs."""
+        """Returns the copy that a new one makes needless, or None. Only training may replace what training needs."""
         trained, evaluated = self.trained.get(name), self.evaluated.get(name)
         if trained and evaluated and _same_place(trained.extent, evaluated.extent):
             evaluated = None
@@ -88,7 +89,7 @@ class Copies:
         self.folder.sweep({_INDEX, *self._lent, *(blob.extent.file.name for blob in self._blobs())})
 
     def forget_missing(self) -> None:
-        """A file that was deleted cannot be written over, so whatever lay in it is no longer held."""
+        """Forgets the copies whose files have been deleted, since such a file cannot be written over."""
         present = set(os.listdir(self.folder.path)) if self.folder.path.is_dir() else set()
         self.trained, self.evaluated = (
             {name: blob for name, blob in blobs.items() if blob.extent.file.name in present}
@@ -106,12 +107,12 @@ class Copies:
         data += _line({TRAINED: _rows(self.trained), EVALUATED: _rows(self.evaluated)})
         file = self.folder.create(len(data), Use.KEPT)
         file.write(0, data)
-        # Renaming over a file makes ext4 write it out at once. A kill between these two costs one whole download.
+        # Renaming over a file makes ext4 write it out at once. A kill between the next two lines costs one download.
         (self.folder.path / _INDEX).unlink(missing_ok=True)
         self._index = DiskFile(file.path.rename(self.folder.path / _INDEX), len(data))
 
     def _load(self, index: Path) -> None:
-        # A kill can cut the last one short.
+        # A kill can cut the last line short.
         lines = (documents.parse_json(line, _INDEX) for line in documents.lines(index) if line.endswith(b"\n"))
         if (site := next(lines, None)) is None or (site["version"], site["run"]) != (STORE_VERSION, self.run):
             return

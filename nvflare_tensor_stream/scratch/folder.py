@@ -39,7 +39,7 @@ _descriptors = _Descriptors()
 
 @contextlib.contextmanager
 def keeping_files_open() -> Iterator[None]:
-    """Within it, this thread opens a file once, and not for each small tensor or piece."""
+    """Keeps this thread's last few files open within the block, so that each small tensor or piece needs no open."""
     if _descriptors.kept is not None:
         yield
         return
@@ -54,7 +54,7 @@ def keeping_files_open() -> Iterator[None]:
 
 
 class DiskFile:
-    """Read and written with system calls, so that a full disk or a damaged file is an error and not a signal.
+    """A file that is read and written with system calls, so that a full disk or damage is an error and not a signal.
 
     It holds no descriptor: a model can have more files than a process may have open.
     """
@@ -83,13 +83,13 @@ class DiskFile:
             view, offset = view[written:], offset + written
 
     def write_together(self, offset: int, parts: Sequence[Bytes]) -> None:
-        """One long write fills the page cache faster than several short ones. The system limits the parts to 1,024."""
+        """Writes up to 1,024 parts (the system's limit) in one call, which fills the page cache faster than many."""
         written = self._call(os.pwritev, os.O_WRONLY, parts, offset)
         if written < sum(map(len, parts)):
             self.write(offset + written, np.concatenate(parts)[written:])
 
     def start_flush(self, offset: int, length: int) -> None:
-        """Has the disk start on what was just written there, without waiting for it. It stays in the cache."""
+        """Has the disk start on a range that was just written, without waiting. The range stays in the page cache."""
         if hasattr(os, "posix_fadvise"):
             self._call(os.posix_fadvise, os.O_WRONLY, offset, length, os.POSIX_FADV_DONTNEED)  # drops only clean pages
 
@@ -111,12 +111,12 @@ class Use(Enum):
     """What a file is for. All but a kept one last as long as the object that `Folder.create` returns."""
 
     SCRATCH = auto()
-    KEPT = auto()  # it outlasts the process, until a sweep
-    PUBLISHED = auto()  # it may be linked under a name that users see, so it has the usual mode
+    KEPT = auto()  # a file that outlasts the process, until a sweep
+    PUBLISHED = auto()  # a file that may be linked under a name that users see, so it has the usual mode
 
 
 class Folder:
-    """Made on first use. Files get random names: nothing that a peer says becomes a path."""
+    """A private working folder, made on first use. Files get random names: nothing that a peer says becomes a path."""
 
     def __init__(self, path: Path, quota: Quota | None = None, usage: DiskUse | None = None) -> None:
         self.path = path
@@ -125,16 +125,16 @@ class Folder:
         self._quota = quota
         self._ready = False
         self._removed = False
-        # Finalisers change it from any thread at any moment, so only single, atomic operations are used on it.
+        # Finalisers change this set from any thread at any moment, so only single, atomic operations are used on it.
         self._temporary: set[str] = set()
         if quota:
             quota.folders.add(path)
 
     def create(self, nbytes: int, use: Use = Use.SCRATCH) -> DiskFile:
-        """A file with its space reserved."""
+        """Creates a file with its space reserved."""
         self.check_room(nbytes)
         file = DiskFile(self.path / secrets.token_hex(12), nbytes)
-        if use != Use.KEPT:  # before it exists, or another thread's sweep could take it
+        if use != Use.KEPT:  # noted before the file exists, or another thread's sweep could delete it
             self._temporary.add(file.name)
             weakref.finalize(file, self._expire, file.name)
         with self._quota.adding(nbytes) if self._quota else contextlib.nullcontext():
@@ -154,7 +154,7 @@ class Folder:
         self.usage.note_added(nbytes)
 
     def sweep(self, keep: Collection[str]) -> None:
-        """Lets go of the files that are not temporary, but for those named."""
+        """Deletes every file that is neither temporary nor named in `keep`."""
         with contextlib.suppress(OSError):
             for name in os.listdir(self.path):
                 if not (name in keep or name in self._temporary):
@@ -167,7 +167,7 @@ class Folder:
                 self._quota.note_removed(file.nbytes)
 
     def note_foreign_files(self) -> None:
-        """Another process has written to the folder."""
+        """Makes the quota measure the folders again, since another process has written to this one."""
         if self._quota:
             self._quota.forget_count()
 

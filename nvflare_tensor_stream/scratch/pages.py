@@ -1,4 +1,4 @@
-"""Passes the pages of a task's deleted files on to the next task's, if that follows at once.
+"""Passes the pages of a task's deleted files on to the next task's files, if that task follows at once.
 
 A virtual machine may give free pages back to its host within two seconds, and getting one again takes ten times as
 long as filling it.
@@ -20,11 +20,13 @@ KEPT_SECONDS = 10.0
 
 
 class WarmPages:
+    """Holds the memory pages of deleted files for up to `KEPT_SECONDS`, and frees them as new files need them."""
+
     def __init__(self) -> None:
         self._mappings: deque[Bytes] = deque()
 
     def keep(self, files: Iterable[DiskFile]) -> None:
-        """These are about to be deleted. A mapping keeps a file's pages, and its room on the disk."""
+        """Maps the large files among those about to be deleted. A mapping keeps a file's pages and its disk space."""
         self._mappings.clear()
         self._mappings = mappings = deque[Bytes]()
         for file in files:
@@ -37,7 +39,7 @@ class WarmPages:
             timer.start()
 
     def release(self, nbytes: float) -> None:
-        """Just before that much is written."""
+        """Lets go of kept files until `nbytes` are freed. Call it just before that much is written."""
         with contextlib.suppress(IndexError):
             while nbytes > 0:
                 nbytes -= len(self._mappings.popleft())

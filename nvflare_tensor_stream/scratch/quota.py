@@ -15,7 +15,7 @@ from ..system.units import size
 
 
 class Quota:
-    """It counts only what it is told of, and looks at the folders again when that count reaches the cap."""
+    """Enforces the cap. It counts the bytes that it is told of, and measures the folders before it refuses any."""
 
     def __init__(self, most_bytes: int) -> None:
         self.folders: set[Path] = set()
@@ -25,12 +25,12 @@ class Quota:
 
     @contextlib.contextmanager
     def adding(self, nbytes: int) -> Iterator[None]:
-        """Within it, the caller gives a file that much more length."""
+        """Counts `nbytes` that the caller adds to a file within the block. Raises if they would exceed the cap."""
         with self._lock:
             if self._counted + nbytes > self._most_bytes:
                 self._counted = self._held()
             if self._counted + nbytes > self._most_bytes:
-                gc.collect()  # a file may only be waiting for this
+                gc.collect()  # a temporary file may only be waiting to be collected
                 self._counted = self._held()
             if self._counted + nbytes > self._most_bytes:
                 raise StorageError(

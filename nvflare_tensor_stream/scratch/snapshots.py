@@ -34,15 +34,15 @@ _REGION_BYTES = 1 << 20
 
 
 class MappedFile:
-    """It stays readable for as long as any view of it exists."""
+    """A file that gives out copy-on-write views of itself. It stays readable for as long as any view exists."""
 
     def __init__(self, file: Path | DiskFile, *, hold: bool = True, watch: bool = False) -> None:
-        """Without `hold` it keeps no descriptor, and can make new views only while the file has its name.
+        """Opens the file. Without `hold` it keeps no descriptor, and can make views only while the file has its name.
 
-        `watch` is for a file that users can reach, and so may write to.
+        `watch` turns on `has_changed`, for a file that users can reach, and so may write to.
         """
         self.file = file  # keeps a temporary file from being deleted or reused
-        self.notes: dict[Hashable, Any] = {}  # what was worked out about its content, which so holds for good
+        self.notes: dict[Hashable, Any] = {}  # cached facts about the file's content, which never changes
         self.path = file.path if isinstance(file, DiskFile) else file
         self._descriptor = os.open(self.path, os.O_RDONLY) if hold else None
         if self._descriptor is not None:
@@ -57,7 +57,7 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
     def view(self) -> Bytes:
-        """A new copy-on-write view: writing to it changes neither the file nor any other view."""
+        """Returns a new copy-on-write view: writing to it changes neither the file nor any other view."""
         data, mapping = self._map(mmap.PROT_READ | mmap.PROT_WRITE, owner=self)
         if mapping is not None:
             with _lock:
@@ -84,7 +84,7 @@ class MappedFile:
 
 
 def may_be_viewed(file: DiskFile) -> bool:
-    """Whether any process may still have a view of a file, made without `hold`. Writing to the file would change it.
+    """Tells whether any process may still have a view of a file, made without `hold`, which a write would change.
 
     Linux keeps a lock for as long as a mapping that was made under it, also in forked children.
     """
@@ -106,7 +106,7 @@ def _try_to_lock(descriptor: int, kind: int) -> bool:
 
 
 class _Mapping:
-    """Python's `mmap` keeps a descriptor open, and a model can have more files than a process may have open."""
+    """A private mapping of a file. Unlike Python's `mmap` it keeps no descriptor, of which a process has too few."""
 
     def __init__(self, descriptor: int, nbytes: int, protection: int, owner: Any) -> None:
         address = _libc.mmap(None, nbytes, protection, mmap.MAP_PRIVATE | _MAP_NORESERVE, descriptor, 0)
@@ -135,12 +135,12 @@ class Snapshot(NamedTuple):
 
 
 def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
-    """For each array that lies in a `MappedFile.view` and has not been written to, the same bytes in the file."""
+    """Returns each array's bytes in its file, or None unless the array lies unchanged in a `MappedFile.view`."""
     views = _live_views()
     starts = sorted(views)
 
     def locate(array: Bytes | None) -> tuple[int, Snapshot] | None:
-        """The address of the view that it lies in, and the same bytes in that view's file."""
+        """Returns the address of the view that an array lies in, and the same bytes in that view's file."""
         address = 0 if array is None or not starts else array.ctypes.data
         if array is None or not (after := bisect_right(starts, address)):
             return None
@@ -173,7 +173,7 @@ def snapshots(arrays: Sequence[Bytes | None]) -> list[Snapshot | None]:
 
 
 def files_under(arrays: Sequence[Bytes | None]) -> set[MappedFile]:
-    """Those that any of the arrays is a view of. Nothing is read."""
+    """Returns the files that any of the arrays is a view of. Nothing is read."""
     views = _live_views()
     addresses = sorted(array.ctypes.data for array in arrays if array is not None)
     return {
@@ -194,7 +194,10 @@ def same_bytes(first: Bytes, second: Bytes) -> bool:
 
 
 def _has_private_pages(address: int, nbytes: int) -> bool:
-    """A write gives the process a page of its own. Linux lists those without reading a byte of the tensor."""
+    """Tells whether any page in a range may have been written to, without reading a byte of the range.
+
+    A write gives the process a private page, and Linux lists those in its page map.
+    """
     first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
     descriptor = os.open(_PAGEMAP, os.O_RDONLY)
     try:
@@ -205,13 +208,13 @@ def _has_private_pages(address: int, nbytes: int) -> bool:
     return len(top_bytes) <= last - first or bool(top_bytes.translate(None, _NOT_PRIVATE))
 
 
-# An entry's top three bits say: present, swapped, and backed by a file. Only an absent page or a file's is untouched.
+# A page map entry's top three bits say: present, swapped, and file-backed. Absent and file-backed pages are untouched.
 _NOT_PRIVATE = bytes(byte for byte in range(256) if byte >> 5 in (0b000, 0b101))
 
 
 @cache
 def _pages_can_be_told_apart() -> bool:
-    """Other systems have no such list, and a sandbox may give one that is empty."""
+    """Tells whether the page map shows written pages. Only Linux has one, and a sandbox may give an empty one."""
     written = np.ones(1, np.uint8)
     try:
         return _has_private_pages(written.ctypes.data, 1)

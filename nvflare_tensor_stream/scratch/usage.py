@@ -11,10 +11,10 @@ _TOLERANCE = 0.02
 
 
 class DiskUse:
-    """It takes no lock, since two threads that race only put off a listing."""
+    """Tracks the folders' peak disk use. It takes no lock, since two threads that race only put off a listing."""
 
     def __init__(self) -> None:
-        self.folders: set[Path] = set()  # their subfolders are not counted
+        self.folders: set[Path] = set()  # the folders to measure, without their subfolders
         self._peak = self._at_most = 0
 
     def note_added(self, nbytes: int) -> None:
@@ -23,7 +23,7 @@ class DiskUse:
             self.peak_bytes()
 
     def peak_bytes(self) -> int:
-        """A file with several names counts once."""
+        """Measures the folders now, and returns the peak so far. A file with several names counts once."""
         sizes = {}
         for folder in self.folders.copy():
             with contextlib.suppress(OSError), os.scandir(folder) as entries:

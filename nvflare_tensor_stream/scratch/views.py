@@ -17,7 +17,7 @@ from .snapshots import MappedFile, snapshots
 
 
 def bytes_of(manifest: Manifest, extents: Mapping[int, Extent], memory: Sequence[Bytes] = ()) -> dict[int, Bytes]:
-    """The bytes of each tensor that is an object of its own. No two share memory, as from plain NVFlare.
+    """Returns the bytes of each tensor that is an object of its own. No two share memory, as with plain NVFlare.
 
     Each distinct tensor lies in `extents` or else in `memory`, which then also has room for the names tied to it.
     """
@@ -38,7 +38,7 @@ def tensors_of(manifest: Manifest, data: Mapping[int, Bytes]) -> list[Any]:
 
 
 def extents_behind(arrays: Sequence[Bytes | None], folder: Folder) -> list[Extent | None]:
-    """For each array that views a file that is still in the folder, and has not been written to, its place there."""
+    """Returns each array's extent, or None unless the array is an unchanged view of a file still in the folder."""
     found = snapshots(arrays)
     files = {snapshot.file: snapshot.file.file for snapshot in found if snapshot}
     present = {
@@ -50,9 +50,9 @@ def extents_behind(arrays: Sequence[Bytes | None], folder: Folder) -> list[Exten
 
 
 def _views(extents: Mapping[int, Extent]) -> dict[int, Bytes]:
-    """A process may have only so many mappings, so a file gets another only for extents that overlap."""
+    """Returns a view of each extent. Mappings are limited, so a file gets another one only for extents that overlap."""
     data: dict[int, Bytes] = {}
-    mappings: defaultdict[DiskFile, list[tuple[Bytes, int]]] = defaultdict(list)  # and how far each is in use
+    mappings: defaultdict[DiskFile, list[tuple[Bytes, int]]] = defaultdict(list)  # each view, with its used end
     for index, extent in sorted(extents.items(), key=lambda item: item[1].start):
         if not extent.nbytes:
             data[index] = np.empty(0, np.uint8)
