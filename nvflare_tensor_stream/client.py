@@ -30,7 +30,7 @@ def load_model(folder: str | os.PathLike[str] | None = None, **options: Any) -> 
         folder: This site's own copy of an adapter's base. By default it is loaded from where the job says.
         options: The site's own arguments for `from_pretrained`, such as `dtype`, `device_map` or
             `quantization_config`. No code from the Hub is run without `trust_remote_code=True`. With
-            `device_map="meta"` it has no values until `receive`, so that it can be sharded first.
+            `device_map="meta"` the model has no values until `receive`, so that it can be sharded first.
     """
     return _session.load_model(os.fspath(folder) if folder else None, options)
 

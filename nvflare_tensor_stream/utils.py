@@ -97,7 +97,7 @@ def merge_params_dicts(
 
 
 def copy_non_tensor_params(params: Params, *, placeholder: Callable[[Path], Any] | None = None) -> Params:
-    """New dicts without the tensors, and without the inner dicts that this leaves empty.
+    """Returns new dicts without the tensors, and without the inner dicts that this leaves empty.
 
     With `placeholder`, the copy keeps every container, its type and its order, and has `placeholder(path)` in place of
     each tensor, array and NumPy scalar, in lists, tuples and DXO objects too.
@@ -109,7 +109,7 @@ def copy_non_tensor_params(params: Params, *, placeholder: Callable[[Path], Any]
 
 
 def to_numpy_recursive(obj: Any) -> Any:
-    """A tensor, or dicts of them, as arrays. A CPU tensor shares its memory with its array; a GPU tensor is copied."""
+    """Returns a tensor, or dicts of tensors, as arrays. A CPU tensor shares its memory; a GPU tensor is copied."""
 
     def convert(path: Path, leaf: Any) -> Any:
         if _is_tensor(leaf):
@@ -122,7 +122,7 @@ def to_numpy_recursive(obj: Any) -> Any:
 
 
 def get_dxo_from_ctx(fl_ctx: FLContext, ctx_prop_key: str, tasks: Sequence[str]) -> DXO:
-    """The weights or weight differences under that key, if the current task is one of `tasks`."""
+    """Returns the DXO of weights or weight differences under that key. Raises unless the current task is in `tasks`."""
     name, shareable = fl_ctx.get_prop(FLContextKey.TASK_NAME), fl_ctx.get_prop(ctx_prop_key)
     if not name:
         raise ValueError("No task name found in FLContext.")
@@ -137,14 +137,14 @@ def get_dxo_from_ctx(fl_ctx: FLContext, ctx_prop_key: str, tasks: Sequence[str])
 
 
 def get_topic_for_ctx_prop_key(ctx_prop_key: str) -> str:
-    """The topic under which task data, or a result, travels."""
+    """Returns the topic under which task data, or a result, travels."""
     if ctx_prop_key not in _TOPICS:
         raise ValueError(f"Unsupported context property key: {ctx_prop_key}")
     return _TOPICS[ctx_prop_key]
 
 
 def get_targets_from_ctx_and_prop_key(fl_ctx: FLContext, ctx_prop_key: str) -> list[str]:
-    """Where it goes: task data to the peer that asked for it, and a result to the server."""
+    """Returns the recipients: for task data the peer that asked for it, and for a result the server."""
     if get_topic_for_ctx_prop_key(ctx_prop_key) == "task_result":
         return [SERVER_SITE_NAME]
     peer = fl_ctx.get_peer_context()
