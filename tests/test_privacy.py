@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
+from nvflare.app_opt.pt.file_model_persistor import PTFileModelPersistor
 
 import nvflare_tensor_stream
 from nvflare_tensor_stream import client
@@ -126,6 +127,18 @@ def test_no_site_is_sent_anothers_name_or_count(tmp_path):
     tasks, job = [], Rounds(tmp_path, {"w": torch.ones(4)}, num_rounds=2)
     job.play(train)
     assert len(tasks) == 6 and not any("7654321" in task or "'site-3'" in task for task in tasks)
+
+
+def test_nor_does_the_saved_model_have_them_which_evaluation_would_send(tmp_path):
+    def script():
+        while client.receive(model):
+            client.send(model, 7654321)
+
+    model = torch.nn.Linear(2, 2)
+    job = Job(tmp_path, PTFileModelPersistor(model=torch.nn.Linear(2, 2), allow_numpy_conversion=False)).run(script)
+    (saved,) = job.root.rglob("FL_global_model.pt")
+    meta = repr(torch.load(saved)["meta_props"])
+    assert "nr_aggregated" in meta and "7654321" not in meta
 
 
 def test_each_of_a_sites_settings_is_named():

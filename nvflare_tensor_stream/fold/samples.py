@@ -79,7 +79,7 @@ def _flat(tensor: Any) -> Any:
     """Returns a tensor in one dimension: as an array if that is quicker to read and needs no copy."""
     if is_torch(tensor) and not (tensor.is_cpu and tensor.itemsize >= 4):
         return tensor.reshape(-1)
-    return (tensor.numpy(force=True) if is_torch(tensor) else tensor).reshape(-1)
+    return (tensor.numpy(force=True) if is_torch(tensor) else np.asarray(tensor)).reshape(-1)
 
 
 class UpdateSamples:

@@ -140,18 +140,19 @@ def _largest(sizes: Counter[str]) -> str:
 
 
 def _weights(summary: Summary) -> Iterator[str]:
-    """Says which sites gave no count, where the weights show that the aggregator went by counts."""
+    """Says which sites gave no count, unless the weights are unknown or the job has set them all itself."""
     rounds = [totals.updates for totals in summary.rounds.values() if len(totals.updates) > 1]
     silent, any_gave = set(), False
     for updates in rounds:
         per_count = [each.weight / (each.count or 1) for each in updates.values() if each.weight]
-        if per_count and max(per_count) < 1.001 * min(per_count):
+        has_counts = any(each.count for each in updates.values())
+        if per_count and (has_counts or max(per_count) < 1.001 * min(per_count)):
             silent |= {site for site, each in updates.items() if each.count is None}
-        any_gave |= any(each.count for each in updates.values())
+        any_gave |= has_counts
     fix = "in the meta of its result, or num_examples in client.send"
     if silent and any_gave:
         yield (
-            f"{', '.join(sorted(silent))} gave no count, and so weighed as much as one example of the other sites. "
+            f"{', '.join(sorted(silent))} gave no count above 0, and so counted as one example. "
             f"Have each script set NUM_STEPS_CURRENT_ROUND {fix}."
         )
     elif silent:

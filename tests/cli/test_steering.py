@@ -1,5 +1,6 @@
 """`submit --follow` and `--stop`, and `report` on a running job, against a scripted server."""
 
+import contextlib
 import json
 import shutil
 import uuid
@@ -126,6 +127,46 @@ def test_stop_waits_for_the_command_that_has_the_workspace_and_uses_its_download
     assert lock.__enter__()
     status, output = submit("--stop")
     assert (status, live.downloads) == (0, 1) and "Waiting for the command that is using" in output
+
+
+def test_stop_between_two_attempts_stops_the_next_one(live, submit, tmp_path):  # noqa: F811
+    def go_on():
+        if "job-1" not in live.jobs:
+            live.jobs["job-1"], live.tokens["next"] = {**live.jobs["job-0"], "job_id": "job-1"}, "job-1"
+            live.jobs["job-1"].update(status="RUNNING", records=BEGUN)
+            (tmp_path / "w/submission.json").write_text('{"version": 1, "token": "next"}')
+        elif live.stops:
+            live.jobs["job-1"].update(status=STOPS[0], records=STOPS[1])
+            lock.close()
+
+    live.end(FAILS)
+    with contextlib.ExitStack() as lock:
+        live.on_pause = go_on
+        lock.enter_context(Workspace(tmp_path / "w").try_locking())
+        status, output = submit("--stop")
+    assert (status, live.stops, live.downloads) == (0, 1, 1) and "submitted again, as job-1" in output
+
+
+def test_stop_does_not_replace_a_result_that_another_job_has_just_left(live, submit, tmp_path):  # noqa: F811
+    def go_on():
+        if live.stops:
+            live.end(STOPS)
+        if live.pauses == 20:
+            (tmp_path / "w/result").mkdir()
+            (tmp_path / "w/result/meta.json").write_text('{"job_id": "other"}')
+            lock.close()
+
+    with contextlib.ExitStack() as lock:
+        live.on_pause = go_on
+        lock.enter_context(Workspace(tmp_path / "w").try_locking())
+        status, output = submit("--stop")
+    assert (status, live.downloads) == (1, 0) and "has left the result of job other" in output
+
+
+@pytest.mark.parametrize(("records", "status"), [(FINISHES[1], 0), (FAILS[1], 1)])
+def test_a_follower_judges_an_abnormal_job_by_the_end_that_it_missed(live, submit, records, status):  # noqa: F811
+    live.on_pause = lambda: live.pauses > 4 and live.end(("FINISHED:ABNORMAL", records))
+    assert submit("--follow")[0] == status
 
 
 def test_a_job_that_fails_after_it_was_asked_to_stop_is_not_submitted_again(server, submit):  # noqa: F811

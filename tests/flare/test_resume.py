@@ -119,6 +119,13 @@ def test_every_second_rounds_model_is_kept_and_outlives_crashes(submit, tmp_path
     assert len(list((tmp_path / "run").glob("round-[135].*"))) in (3, 4)  # each once, and perhaps the best model
 
 
+def test_a_kept_model_may_be_deleted_from_the_resume_folder(submit, tmp_path):
+    submit(trainer(crash_in=5), keep_every=1)
+    (tmp_path / "run/round-0.model.safetensors").unlink()
+    resumed = submit(keep_every=1)
+    assert not resumed.panics and [name[6] for name in resumed.saved() if name.startswith("round_")] == list("12345")
+
+
 def test_kept_models_stay_when_the_run_goes_on_without_keep_every(submit):
     submit(trainer(crash_in=3), keep_every=1)
     assert [name[:7] for name in submit().saved() if name.startswith("round_")] == ["round_0", "round_1", "round_2"]

@@ -110,6 +110,7 @@ def test_an_update_that_dwarfs_the_others_leaves_their_figures_right(tmp_path, c
         ({}, {}, "The sites weigh the same, however much data each has, because none gave a count"),
         ({}, {"kind": FedAvg, "server": False}, "The sites weigh the same"),
         ({"site-1": 80, "site-2": 20}, {}, "site-3 gave no count"),
+        ({"site-1": 80, "site-2": 20}, {"aggregation_weights": {"site-1": 2}}, "site-3 gave no count"),
         (dict.fromkeys(COUNTS, 1), {}, None),
         ({}, {"aggregation_weights": COUNTS}, None),
     ],

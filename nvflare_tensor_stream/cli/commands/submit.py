@@ -14,7 +14,7 @@ from ...errors import TensorStreamError
 from ...system.text import printable
 from ..federation.admin import Admin, find_kit
 from ..federation.follower import Follower
-from ..federation.remote import COMPLETED, RemoteJob
+from ..federation.remote import ABNORMAL, COMPLETED, RemoteJob
 from ..federation.steering import Stopper, find_submission
 from ..federation.supervisor import Supervisor
 from ..following.display import Display
@@ -80,9 +80,9 @@ def _attend(args: argparse.Namespace, kit: Path) -> int:
             if args.follow:
                 return _follow(Follower(admin, workspace, display), remote, display)
             stopper = Stopper(admin, workspace, display, stack.enter_context(contextlib.ExitStack()))
-            outcome = stopper.to_its_result(remote)[0]
+            outcome = stopper.stop(remote)
         if (cause := outcome.cause()) is not None:
-            raise TensorStreamError(printable(f"job {remote.id} failed: {cause} (see {shown(workspace.log)})"))
+            raise TensorStreamError(printable(f"{source.name} failed: {cause} (see {shown(workspace.log)})"))
         show_results(source.name, workspace.result, outcome, display)
     return 0
 
@@ -90,6 +90,10 @@ def _attend(args: argparse.Namespace, kit: Path) -> int:
 def _follow(follower: Follower, remote: RemoteJob, display: Display) -> int:
     with contextlib.closing(follower.watch(remote)) as watch:
         status = follower.until_over(remote, watch)
+        if status == ABNORMAL:  # it may have finished without a site, which only the end of its journal shows
+            with tempfile.TemporaryDirectory() as folder:
+                remote.download(Path(folder, "result"), required=False)
+                watch.poll()
     remote.drop_copy()
     if status != COMPLETED and (watch.failed() or not watch.has_journal):
         raise TensorStreamError(printable(f"job {remote.id} failed: {watch.cause() or f'its status is {status}'}"))

@@ -17,7 +17,7 @@ from ..following.logs import last_output
 from ..following.watch import SERVER
 from .admin import Admin, RefusedError
 
-COMPLETED, ABORTED = "FINISHED:COMPLETED", "FINISHED:ABORTED"
+COMPLETED, ABORTED, ABNORMAL = "FINISHED:COMPLETED", "FINISHED:ABORTED", "FINISHED:ABNORMAL"
 # Not one of NVFlare's: it lists a job as running for ever if the server was restarted under it.
 LOST = "LOST"
 _HEAD_START_SECONDS = 3.0

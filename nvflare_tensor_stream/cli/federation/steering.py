@@ -10,7 +10,7 @@ from ...errors import ConfigError, TensorStreamError
 from ...submission import STOP
 from ...system.documents import read_object
 from ..following.display import Display
-from ..following.watch import JobWatch
+from ..following.watch import JobWatch, Outcome
 from ..staging.changes import JobFolder
 from ..staging.workspace import Workspace
 from .admin import Admin, ForbiddenError, RefusedError
@@ -50,6 +50,13 @@ def find_submission(
     return named[0]
 
 
+class _SubmittedAgain(Exception):
+    """The command that has the workspace has replaced a failed job with this one."""
+
+    def __init__(self, job: RemoteJob) -> None:
+        self.job = job
+
+
 class Stopper(Follower):
     """Asks a job to stop as soon as it answers. It takes the workspace only for the download."""
 
@@ -57,6 +64,15 @@ class Stopper(Follower):
         super().__init__(admin, workspace, display)
         self._held = held
         self._has_asked = False
+
+    def stop(self, remote: RemoteJob) -> Outcome:
+        """Stops and fetches the job, or the one that takes its place after a crash."""
+        while True:
+            try:
+                return self.to_its_result(remote)[0]
+            except _SubmittedAgain as again:
+                remote, self._has_asked = again.job, False
+                self._display.interrupt(f"The job has been submitted again, as {remote.id}")
 
     def read_progress(self, remote: RemoteJob, watch: JobWatch) -> None:
         super().read_progress(remote, watch)
@@ -85,16 +101,29 @@ class Stopper(Follower):
 
     def _download(self, remote: RemoteJob, *, required: bool) -> None:
         """Downloads the result, unless the command that submitted the job from this workspace has done so."""
+        has_waited = False
         while not self._held.enter_context(self._workspace.try_locking()):
             self._held.close()
+            if (next_job := self._recorded()) and next_job.id != remote.id:
+                self._patiently(next_job.status)
+                if next_job.note.fingerprint == remote.note.fingerprint:
+                    raise _SubmittedAgain(next_job)
             self._display.announce("waiting for the command that is using this workspace")
             self._pause(0.5)
-        if (
-            recorded := self._patiently(lambda: recorded_job(self._admin, self._workspace))
-        ) and recorded.id == remote.id:
-            self._workspace.submission.unlink()  # or the next `submit` would only fetch this job again
+            has_waited = True
         meta = self._workspace.result / "meta.json"
-        if not recorded and meta.is_file() and read_object(meta).get("job_id") == remote.id:
+        present = read_object(meta).get("job_id") if meta.is_file() else None
+        if has_waited and present not in (None, remote.id):
+            raise ConfigError(
+                f"the other command has left the result of job {present} in {self._workspace.result}. To fetch job "
+                f"{remote.id}, give its id and another --workspace"
+            )
+        if is_unfetched := (recorded := self._recorded()) is not None and recorded.id == remote.id:
+            self._workspace.submission.unlink()  # or the next `submit` would only fetch this job again
+        if present == remote.id and not is_unfetched:
             remote.use_download(self._workspace.result)
         else:
             super()._download(remote, required=required)
+
+    def _recorded(self) -> RemoteJob | None:
+        return self._patiently(lambda: recorded_job(self._admin, self._workspace))

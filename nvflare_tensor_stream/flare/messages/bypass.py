@@ -43,6 +43,8 @@ def _add_up(node: Any, path: Path, sizes: Counter[str]) -> None:
         sizes[VALUES] += len(node) if len(node) > _SHORT_CHARS else 0
     elif isinstance(node, int | float | None):
         sizes[VALUES] += _NUMBER_BYTES
+    elif isinstance(node, list) and node and isinstance(node[0], int | float):
+        sizes[VALUES] += _NUMBER_BYTES * len(node)
     elif is_tensor(node):
         sizes[TENSORS] += node.nbytes
     elif (inside := children(node, path)) is not None:

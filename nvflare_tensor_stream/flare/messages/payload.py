@@ -53,7 +53,8 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
             aliases[index] = first
 
     def in_skeleton(path: Path, leaf: Any) -> Any:
-        _check_text(path, leaf)
+        if isinstance(leaf, str) or type(path[-1]) is not int or not path[-1]:  # a list's items share their keys
+            _check_text(path, leaf)
         return marker(tag, indices[path]) if is_tensor(leaf) else _wrapped(tag.encode(), path, leaf)
 
     skeleton = map_leaves(content, in_skeleton)

@@ -131,7 +131,6 @@ class Loop:
         fedavg.current_round = model.current_round = number
         for fl_ctx in filter(None, (self._fl_ctx, fedavg.aggregator and fedavg.aggregator.fl_ctx)):
             set_round(number, fl_ctx)
-        hide_weights(model)
         set_fedprox_metadata(model, fedavg.fedprox_mu)
         fedavg.event(AppEventType.ROUND_STARTED)
 
@@ -158,6 +157,7 @@ class Loop:
             mean: FLModel = aggregator.aggregate_model()
         describe_mean(mean, count, fedavg)
         fedavg.fire_event_with_data(AppEventType.AFTER_AGGREGATION, self._fl_ctx, AppConstants.AGGREGATION_RESULT, mean)
+        hide_weights(mean)
         self._check_goes_on()
         return mean
 
