@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,18 +33,18 @@ _SHARED = "shared"
 class ModelFolder:
     """The files that a saved model needs beside its weights, such as its config and its tokenizer.
 
-    The files of the `sources` folders are copied at once into unnamed files, so those folders are not needed again.
+    The files of the folder `source` are copied at once into unnamed files, so that folder is not needed again.
     `config` is transformers' config, or for an adapter PEFT's.
     """
 
-    def __init__(self, sources: Sequence[Path], config: dict[str, Any], scratch: Path, *, adapter: bool) -> None:
+    def __init__(self, source: Path, config: dict[str, Any], scratch: Path, *, adapter: bool) -> None:
         self.convert: Conversion | None = None  # makes the tensors that the folder needs to open, from the job's
         self.convert_finally: Conversion | None = None  # makes the forms that other programs need, at the job's end
         self.base: tuple[ModelFolder, Mapping[str, Any]] | None = None  # an adapter's base, if it must be saved
         self._config, self._is_adapter, self._scratch = config, adapter, scratch
         self._files: dict[Path, IO[bytes]] = {}
-        for name, path in {path.relative_to(at): path for at in sources for path in side_files(at)}.items():
-            if name not in (Path(CONFIG), Path(ADAPTER_CONFIG)):
+        for path in side_files(source):
+            if (name := path.relative_to(source)) not in (Path(CONFIG), Path(ADAPTER_CONFIG)):
                 copy = self._files[name] = tempfile.TemporaryFile(dir=scratch.parent)  # noqa: SIM115
                 weakref.finalize(self, copy.close)
                 with path.open("rb") as original:

@@ -77,6 +77,7 @@ class RunFolder:
         return self.path / self._files[role].name
 
     def verify(self) -> None:
+        self._forget_deleted()
         for file in set(self._files.values()):
             if not (self.path / file.name).is_file():
                 raise self._damaged(f"{file.name} is missing")
@@ -99,6 +100,7 @@ class RunFolder:
     def keep(self, round: int, parts: Mapping[str, Part], state: dict[str, Any]) -> None:
         """Replaces the kept round with a later one. `parts` has a file or a dict of tensors for each role."""
         self._sweep()
+        self._forget_deleted()
         names = {role: self._free_name(round, role, part) for role, part in parts.items()}
         self._commit(self.round, self._files, self.state, [*names.values(), *map(partial_name, names.values())])
         files = {role: file for role, file in self._files.items() if role.startswith(FOR_GOOD)}
@@ -113,6 +115,11 @@ class RunFolder:
     def note(self, **changes: Any) -> None:
         """Updates entries of the saved state, and leaves the round's files as they are."""
         self._commit(self.round, self._files, {**self.state, **changes}, self._spare)
+
+    def _forget_deleted(self) -> None:
+        """Lets go of the earlier rounds' models that a user has deleted to make room. The run does not need them."""
+        deleted = {role for role in self._files if role.startswith(FOR_GOOD) and not self.file(role).exists()}
+        self._files = {role: file for role, file in self._files.items() if role not in deleted}
 
     def _check_is_ours(self) -> None:
         names = sorted(name for name in os.listdir(self.path) if not name.startswith(".") and name != "lost+found")
@@ -172,7 +179,7 @@ class RunFolder:
         content = self._known.get(identity) or _describe(path)
         if settled:
             self._known[identity] = content
-        return next((file for file in files if file[1:] == content[1:]), None)
+        return next((file for file in files if (file.nbytes, file.digest) == (content.nbytes, content.digest)), None)
 
     def _commit(self, round: int | None, files: dict[str, _File], state: dict[str, Any], spare: Iterable[str]) -> None:
         listed, spare = {role: file._asdict() for role, file in files.items()}, sorted(spare)

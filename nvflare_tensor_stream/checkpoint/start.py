@@ -53,7 +53,7 @@ def read_start(path: Path, source: ModelSource, scratch: Path, request: StartReq
             return _new_adapter(model, path, source, scratch, request)
         places = _cast(model.places, model.dtypes, scratch)
         saved = model.config if request.model_class or request.model_args else config
-        folder = ModelFolder([path], saved, scratch, adapter=False)
+        folder = ModelFolder(path, saved, scratch, adapter=False)
         if saved_names.differ(model.empty):
             folder.convert_finally = partial(saved_names.as_saved, model.empty, scratch)
         ties = tuple(map(tuple, ties_of(model.empty.state_dict(keep_vars=True))))
@@ -66,7 +66,7 @@ def read_start(path: Path, source: ModelSource, scratch: Path, request: StartReq
     places = _cast_all(places, request.dtype, scratch)
     if config is None:
         return Start(places)
-    return Start(places, _describe(path, source, config, places), ModelFolder([path], config, scratch, adapter=False))
+    return Start(places, _describe(path, source, config, places), ModelFolder(path, config, scratch, adapter=False))
 
 
 def check_start(path: Path, request: StartRequest) -> None:
@@ -112,10 +112,10 @@ def _new_adapter(model: Pretrained, path: Path, source: ModelSource, scratch: Pa
     # PEFT opens a base by its name and commit alone. A base that has other settings, or lies in a subfolder, is saved.
     is_saved = bool(request.model_args or source.subfolder)
     saved = {**config, BASE: BASE_FOLDER, "revision": None} if is_saved else config
-    folder = ModelFolder([path], saved, scratch, adapter=True)
+    folder = ModelFolder(path, saved, scratch, adapter=True)
     folder.convert = adapter.convert
     if is_saved:
-        folder.base = ModelFolder([path], model.config, scratch, adapter=False), base
+        folder.base = ModelFolder(path, model.config, scratch, adapter=False), base
     samples = adapters.sample_base(base, model.untrained, places)
     described = _describe(path, source, model.config, model.places)
     described = replace(described, adapter=config, extras=tuple(adapter.extras), base=samples)
@@ -140,7 +140,7 @@ def _saved_adapter(places: dict[str, Place], path: Path, scratch: Path, dtype: s
         config |= {"revision": source.commit}
         if Path(source.name).name != BASE_FOLDER:  # the folder does not say with which settings its base was loaded
             described = replace(described, config=None)
-    folder = ModelFolder([path], config, scratch, adapter=True)
+    folder = ModelFolder(path, config, scratch, adapter=True)
     return Start(_cast_all(places, dtype, scratch), replace(described, adapter=config), folder)
 
 

@@ -16,7 +16,7 @@ from numba import njit, types
 
 from ..mx.compiler import compiled
 from .base import PIECE_VALUES, Form, Values
-from .parts import PART_OVERHEAD, expand, squeezed
+from .parts import PART_OVERHEAD, end_of_part, expand, squeezed
 
 # A row spans the fewest last dimensions that give it `_LEAST_COLUMNS` values. So each expert has rows of its own.
 _LEAST_COLUMNS, _MOST_COLUMNS = 64, PIECE_VALUES // 4
@@ -93,7 +93,7 @@ class Lifts(NamedTuple):
             return None, frame
         view, width, end = memoryview(frame), width or _RUN, PART_OVERHEAD
         for _ in range(2):
-            end += PART_OVERHEAD + int.from_bytes(view[end : end + PART_OVERHEAD], "little")
+            end = end_of_part(view, end)
         rows, own = expand(view[PART_OVERHEAD:end], (rows_in(width, first, count), width))
         return cls._of(rows, shared if own is None else own, width, first, count), view[end:]
 

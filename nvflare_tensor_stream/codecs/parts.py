@@ -57,6 +57,11 @@ def squeezed(part: Bytes) -> bytes:
     return b"".join((_LENGTH.pack(len(data)), data))
 
 
+def end_of_part(frame: Any, start: int = 0) -> int:
+    """Returns where the part that begins at `start` ends, by its own length. That may lie beyond the frame."""
+    return start + PART_OVERHEAD + int.from_bytes(frame[start : start + PART_OVERHEAD], "little")
+
+
 def _is_worth_squeezing(part: Bytes) -> bool:
     if len(part) < _SMALLEST_PROBED_BYTES:
         return True

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import Bytes, Form, Readable
-from .parts import PART_OVERHEAD, expand, squeezed
+from .parts import PART_OVERHEAD, end_of_part, expand, squeezed
 
 Mask = NDArray[np.bool_]
 _NO_MASK = bytes(PART_OVERHEAD)
@@ -44,6 +44,6 @@ def has_mask(frame: Any) -> bool:
 def split(frame: Any, count: int) -> tuple[Mask | None, Any]:
     """Returns the mask, if any, and the codec's own frame, from the frame of a piece of `count` values."""
     view = memoryview(frame)
-    end = PART_OVERHEAD + int.from_bytes(view[:PART_OVERHEAD], "little")
+    end = end_of_part(view)
     bits = expand(view[:end], [-(-count // 8)])[0] if has_mask(view) else None
     return None if bits is None else np.unpackbits(bits, count=count, bitorder="little").view(np.bool_), view[end:]

@@ -74,7 +74,7 @@ class Cache:
         self._most_bytes = most_bytes
         self._others = view.others
         self._tensors, self._added = path / _SHELVES / view.shelf, path / _ADDED
-        self._own = [self._tensors, *[path / _UNSHELVED] * view.sees_unshelved]
+        self._own = [self._tensors, path / _UNSHELVED] if view.sees_unshelved else [self._tensors]
         self._read_only = [other / _UNSHELVED for other in view.others if view.sees_unshelved]
         self._allowed = view.most_added_bytes
         self._used: set[str] = set()  # the hashes of this model's tensors, which are not evicted for its other tensors

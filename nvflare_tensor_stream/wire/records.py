@@ -83,6 +83,10 @@ class Plan(NamedTuple):
     def lossy(self) -> bool:
         return self.method == Method.FRAMES and TABLE[self.codec].lossy
 
+    def final_reason(self, masked: bool) -> Reason:
+        """Returns the reason to report, once the frames have shown whether they needed a mask for zeros."""
+        return Reason.ZEROS if masked and self.reason == Reason.CODED else self.reason
+
     @property
     def purpose(self) -> str:
         """Why the tensor's frames are sent: "coded", "large", "catch_up", or the reason for which they are exact."""

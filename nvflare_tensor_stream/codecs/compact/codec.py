@@ -12,7 +12,7 @@ from ...errors import PeerError
 from .. import Target
 from ..base import Codec, Form, Values
 from ..lifts import Lifts, column_codes, columns_of, rows_in
-from ..parts import PART_OVERHEAD, expand_all, squeezed
+from ..parts import PART_OVERHEAD, end_of_part, expand_all, squeezed
 from . import dead_zone
 from .dead_zone import Streams, scratch
 from .kernels import LEAST, subtract, sum_of_squares
@@ -85,7 +85,7 @@ class CompactCodec(Codec):
     def _parts(self, first: int, frame: Any, count: int) -> tuple[Lifts | None, Values | None, Streams]:
         lifts, frame = Lifts.split(frame, self._columns, first, count, self._codes)
         view = memoryview(frame)
-        end = PART_OVERHEAD + int.from_bytes(view[:PART_OVERHEAD], "little")
+        end = end_of_part(view)
         streams = Streams.parse(view[end:], count)
         if end == PART_OVERHEAD:
             return lifts, None, streams
@@ -142,7 +142,7 @@ def _parse(preamble: bytes, columns: int) -> tuple[Basis | None, Values | None]:
     (rank, scale), parts = _PREAMBLE.unpack_from(preamble), preamble[_PREAMBLE.size :]
     if rank and not (columns >= LEAST_COLUMNS and rank <= MOST_RANK and LEAST <= scale < 1e30):
         raise PeerError("a compact preamble has an impossible rank or scale")
-    end = PART_OVERHEAD + int.from_bytes(parts[:PART_OVERHEAD], "little") if rank else 0
+    end = end_of_part(parts) if rank else 0
     vectors = expand_all(parts[:end], [rank * columns] if rank else [])
     codes = expand_all(parts[end:], [columns] if columns and parts[end:] else [])
     return Basis(vectors[0].view(np.int8).reshape(rank, columns), scale) if rank else None, codes[0] if codes else None

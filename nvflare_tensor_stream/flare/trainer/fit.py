@@ -152,7 +152,8 @@ class TrainerFit:
             return
         from ...checkpoint.modules import adapted_part
 
-        if adapted_part(module) is not None if self.description.adapter else not names.isdisjoint(state):
+        is_the_task = adapted_part(module) is not None if self.description.adapter else not names.isdisjoint(state)
+        if is_the_task:
             if self.description.adapter and any(name.startswith("prompt_encoder.") for name in names):
                 raise ConfigError(
                     "this adapter's prompts come from a network that set_peft_model_state_dict cannot load. Use "

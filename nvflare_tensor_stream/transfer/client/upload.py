@@ -58,7 +58,8 @@ class Upload:
     def __init__(
         self, result: Outgoing, received: Mapping[str, Received], ticket: Ticket, copies: Copies, settings: Settings
     ) -> None:
-        self._manifest, self._tensors = manifest, _ = result.manifest, result.tensors
+        self._manifest = manifest = result.manifest
+        self._tensors = result.tensors
         self._differences = result.kind == DIFFERENCES
         self._eligible = lossy_tensors(manifest, settings.options) if ticket.training and result.kind else set()
         self._received = received

@@ -199,8 +199,7 @@ class ServedDownload:
             return
         if answer.loss:
             self._losses[index] = answer.loss
-        masked = answer.plan.reason == Reason.CODED and any(step.masked for step in answer.steps)
-        self._reasons[index] = Reason.ZEROS if masked else answer.plan.reason
+        self._reasons[index] = answer.plan.final_reason(any(step.masked for step in answer.steps))
         self._steps += answer.steps
         if answer.whole:  # encoded for this site alone, as it is sent, so that the frames take no disk
             encoding = Encoding(codec_for(answer.plan.codec, form), answer.whole, None)

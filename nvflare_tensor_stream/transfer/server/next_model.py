@@ -15,7 +15,7 @@ from ...codecs.base import FLOATS, PIECE_VALUES, Readable, Span
 from ...policy.plan import MIN_HELD_BYTES, plan_download
 from ...system.workers import Workers
 from ...tensors.spec import WEIGHTS_PREFIX, Spec
-from ...wire.records import Entry, Method, Plan, Reason
+from ...wire.records import Entry, Method, Plan
 from .arrivals import Arrivals, Halted
 from .download import ServedDownload
 from .feed import Feed, Offer
@@ -139,7 +139,7 @@ class NextModel:
             offer.reason, offer.digest = plan.reason, (stride and stride.digest) or source.facts.digest
             if stride:
                 offer.loss = stride.step.loss
-                offer.reason = Reason.ZEROS if stride.step.masked and plan.reason == Reason.CODED else plan.reason
+                offer.reason = plan.final_reason(stride.step.masked)
             self._firsts[source.facts.digest, form] = offer
 
 

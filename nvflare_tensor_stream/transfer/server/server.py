@@ -82,9 +82,16 @@ class Server:
             message_bytes = min(message_bytes, LEAN_CHUNK_BYTES)
             others = len(data.audience) - 1 if data else 0
             slack_bytes = max(_SLACK_BYTES // max(others, 1), _LEAST_SLACK_BYTES)
-        terms = assignment.training, message_bytes, assignment.bounds.error, assignment.hub_model, slack_bytes
         return Ticket(
-            session.token, self._run, *terms, session.is_outlined, session.stream.token if session.stream else ""
+            token=session.token,
+            run=self._run,
+            training=assignment.training,
+            message_bytes=message_bytes,
+            error=assignment.bounds.error,
+            hub_model=assignment.hub_model,
+            slack_bytes=slack_bytes,
+            outlined=session.is_outlined,
+            ahead=session.stream.token if session.stream else "",
         )
 
     def answer(self, direction: str, origin: str, packed: Any) -> bytearray:

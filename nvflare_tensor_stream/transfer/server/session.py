@@ -83,9 +83,9 @@ class Session:
         result = upload.take(manifest)
         if download and self.assignment.training:
             sent = download.manifest
-            keys = {spec.name: download.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
+            bases = {spec.name: download.sent.get(sent.ties.get(index, index)) for index, spec in enumerate(sent.specs)}
             for index, (spec, stored) in enumerate(zip(manifest.specs, result.stored, strict=True)):
-                if stored.changed and (base := keys.get(spec.name)):
+                if stored.changed and (base := bases.get(spec.name)):
                     self._shared.replicas.note_changed(base.key, index in upload.exact)
                     if upload.reasons.get(index) == Reason.MASK:
                         self._shared.replicas.note_needed_exactly(base.key)

@@ -42,7 +42,7 @@ class TaskData:
     notes: dict[Any, Any] | None = None  # tensors' facts, shared in a broadcast that no filter can change in place
     # If the task has filters, `unfiltered` has the digest that each tensor had before them, by the tensor's memory.
     unfiltered: dict[Any, bytes] | None = None
-    shared_turn: Callable[[], bool] = bool  # whether another site's filters have run since this site's began
+    shared_turn: Callable[[], bool] = lambda: False  # whether another site's filters have run since this site's began
 
 
 class _Known:

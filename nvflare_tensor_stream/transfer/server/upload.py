@@ -22,12 +22,15 @@ from ...tensors.facts import Digest, Zeros
 from ...wire.calls import Opening, Outline
 from ...wire.manifest import Manifest, check_limits, parse_rows
 from ...wire.message import decode
-from ...wire.records import NO_REF, Entry, Method, Reason, entry_checksum
+from ...wire.records import NO_REF, Entry, Method, entry_checksum
 from ..link.meter import Meter
 from ..receiving import Rebuild, Receiver, Sink
 from .arrivals import Announced, Arrivals, Incoming
 from .download import Sent
 from .results import Packed, Result, Stored
+
+# A verdict that names this many tensors still fits the smallest message.
+_MOST_NAMED = 2000
 
 
 class Bases(NamedTuple):
@@ -43,7 +46,7 @@ class _Arrival:
 
     stored: Stored
     put: Callable[[int, int, Any], None] = lambda *_: None
-    expected: Callable[[], bytes] = bytes  # returns the right checksum, after the last piece
+    expected: Callable[[], bytes] = lambda: b""  # returns the right checksum, after the last piece
     base: Checked | None = None  # set if the base could have changed since it was sent
     lost_base: bool = False  # the frames are passed over, and the site is asked to send the tensor again
     peaks: list[float] | None = None  # each piece's largest magnitude, if those are noted
@@ -119,7 +122,6 @@ class ReceivedUpload:
         self, opening: Opening, bases: Bases, packed: bool, folder: Folder, options: Options, meter: Meter
     ) -> None:
         check_limits(opening.count, max(opening.raw_bytes, opening.distinct_bytes), options)
-        check_limits(0, opening.distinct_bytes, options)
         # Whatever the task has no base for takes its full size, even in a packed result.
         folder.check_room(
             opening.distinct_bytes - sum(sent.source.form.nbytes for sent in bases.sent.values()) if packed else 0
@@ -167,7 +169,7 @@ class ReceivedUpload:
     def verdict(self) -> tuple[list[int], list[int]]:
         """Returns the tensors to send again, as many as any message can name, and the first with a wrong checksum."""
         self._receiver.check_ended()
-        return sorted(self._again)[:2000], self._wrong[:1]
+        return sorted(self._again)[:_MOST_NAMED], self._wrong[:1]
 
     def take(self, manifest: Manifest) -> Result:
         """Returns the result. Raises `PeerError` unless `manifest` describes the tensors that were uploaded."""
@@ -223,7 +225,7 @@ class ReceivedUpload:
             if arrival.peaks is not None:
                 arrival.stored.peak = max(arrival.peaks, default=0.0)
             self._whole[index] = arrival.stored, checksum
-            self.reasons[index] = Reason.ZEROS if masked and plan.reason == Reason.CODED else plan.reason
+            self.reasons[index] = plan.final_reason(masked)
             if plan.method == Method.FRAMES and not plan.lossy:
                 self.exact.add(index)
             if plan.method == Method.HELD and plan.ref != NO_REF:

@@ -86,8 +86,9 @@ def _shuffle(trainer: Any, epochs: int, whole: int) -> None:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return
     # A fit makes an iterator as it starts, and one for each epoch but the trainer's first. This fit has made one.
+    at_the_start = 2 if trainer.current_epoch else 0
     for epoch in range(epochs):
-        for _ in range(1 if epoch else 2 if trainer.current_epoch else 0):
+        for _ in range(1 if epoch else at_the_start):
             _draw_seed(loader)
         order = iter(loader.sampler)
         for _ in islice(order, None if epoch < whole and trainer.num_training_batches == len(loader) else 1):
