@@ -1,4 +1,4 @@
-"""The `nvflare-tensor-stream` command."""
+"""The `nvflare-tensor-stream` command. Start at `main` here, and go on to the subcommand's module in `commands/`."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """Parses the command line. For a command that runs a job, the words after `--` become `job_arguments`."""
     parser = _Parser(prog=PROGRAM, description="Stream model tensors in NVIDIA FLARE jobs.")
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

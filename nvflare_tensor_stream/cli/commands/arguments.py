@@ -20,7 +20,7 @@ def positive(text: str) -> int:
 
 
 def _keeping_the_message(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse shows the message of no other exception."""
+    """Wraps a parser to raise ArgumentTypeError for a ValueError, whose message argparse would not show."""
 
     def checked(text: str) -> T:
         try:

@@ -58,7 +58,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _headers(path: Path) -> dict[Path, Header]:
-    """In a folder, what is not a whole safetensors file is passed over: the Hub's cache has empty ones as markers."""
+    """Returns the header of each safetensors file that a path or a Hub name stands for.
+
+    In a folder, empty and damaged files are passed over: the Hub's cache has empty ones as markers.
+    """
     from ...checkpoint.files import read_header
     from ...checkpoint.hub import download
 
@@ -84,7 +87,7 @@ def _headers(path: Path) -> dict[Path, Header]:
 
 
 def _add(cache: Cache, paths: list[Path]) -> None:
-    headers = {file: header for path in paths for file, header in _headers(path).items()}  # before any work
+    headers = {file: header for path in paths for file, header in _headers(path).items()}  # fails before any is added
     for file, header in headers.items():
         added = cache.add(file, filter(lambda place: place[1], map(header.place, header.tensors)))
         print(f"Added {printable(added.path)}: {_amount([nbytes for _, nbytes in added.tensors.values()])}", flush=True)

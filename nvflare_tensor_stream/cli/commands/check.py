@@ -1,4 +1,4 @@
-"""Find what would make a job fail, before submitting it."""
+"""`check`: what would make a job fail, found before it is submitted."""
 
 from __future__ import annotations
 

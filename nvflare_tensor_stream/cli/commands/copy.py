@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         shutil.copyfile(TEMPLATE, folder / TEMPLATE.name)
         print(f"Copied the template to {printable(folder / TEMPLATE.name)}")
         return 0
-    # File by file, so that the copy of a read-only installation can be edited.
+    # Only the files' contents are copied, so that the copy of a read-only installation can be edited.
     for path in source.rglob("*"):
         relative = path.relative_to(source)
         if path.is_file() and "__pycache__" not in relative.parts:

@@ -30,7 +30,7 @@ from ..staging.job import find_job, is_script, stage_job
 from ..staging.workspace import Workspace, choose_workspace, claim_workspace, clear_results, find_model, shown
 from .arguments import local_path, positive
 
-# No site's process is smaller.
+# Every site's process takes at least this much memory.
 _LEAST_SITE_BYTES = 64 << 20
 
 
@@ -69,6 +69,7 @@ def _path_on_server(text: str) -> str:
 
 
 def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Processes, Display], Outcome]) -> int:
+    """Stages the job in a workspace, has `execute` run it, and shows the results. Raises if the job failed."""
     _changes(args)
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)

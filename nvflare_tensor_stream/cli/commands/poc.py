@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     def deploy(job: JobFolder, workspace: Workspace, processes: Processes, display: Display) -> Outcome:
         display.stage = "starting the federation"
-        workspace.submission.unlink(missing_ok=True)  # that job ended with its federation
+        workspace.submission.unlink(missing_ok=True)  # any recorded job ended with its federation
         federation = Federation(workspace.federation, job.sites, args.port, processes)
         federation.start()
         with Admin(federation.admin_kit, "default", workspace.log) as admin:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _LocalSupervisor(Supervisor):
-    """Every site's log is on this machine, and no site or resource is still to come."""
+    """Supervises a job on a local federation. It reads each site's log, and waits for no site or resource to come."""
 
     federation: Federation
 

@@ -15,7 +15,7 @@ from ..staging.changes import JobFolder
 from ..staging.workspace import Workspace
 from .launch import add_job_arguments, launch
 
-# How long a failed job gets to end by itself. The simulator never does once a worker has died.
+# A failed job gets this long to end by itself. The simulator never ends once a worker has died.
 _WIND_DOWN_SECONDS = 5.0
 
 

@@ -75,7 +75,7 @@ def _attend(args: argparse.Namespace, kit: Path) -> int:
             display.stage = "connecting"
             say = display.say if args.follow else None
             remote = RemoteJob(admin, args.job) if is_id else find_submission(admin, workspace, stage, say)
-            remote.status()  # only later is a silent server waited for
+            remote.status()  # fails at once if the server does not answer
             display.say(f"Following job {remote.id}")
             if args.follow:
                 return _follow(Follower(admin, workspace, display), remote, display)
@@ -90,7 +90,7 @@ def _attend(args: argparse.Namespace, kit: Path) -> int:
 def _follow(follower: Follower, remote: RemoteJob, display: Display) -> int:
     with contextlib.closing(follower.watch(remote)) as watch:
         status = follower.until_over(remote, watch)
-        if status == ABNORMAL:  # it may have finished without a site, which only the end of its journal shows
+        if status == ABNORMAL:  # only the journal's end shows whether the job finished without a site
             with tempfile.TemporaryDirectory() as folder:
                 remote.download(Path(folder, "result"), required=False)
                 watch.poll()

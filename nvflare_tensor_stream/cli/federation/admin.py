@@ -31,7 +31,7 @@ class ForbiddenError(RefusedError):
 
 
 class TokenUsedError(TensorStreamError):
-    """A submission's token belongs to another one: to the job `id`, or to one that was deleted."""
+    """An earlier submission has used this token. `id` is its job, or None if that job was deleted."""
 
     def __init__(self, id: str | None) -> None:
         super().__init__("the submission's token was used before")
@@ -39,7 +39,7 @@ class TokenUsedError(TensorStreamError):
 
 
 def find_kit(given: Path) -> Path:
-    """An admin's kit, named by its folder or by the `startup` folder in that."""
+    """Returns the folder of an admin's startup kit, given that folder or the `startup` folder in it."""
     path = expanded(given).resolve()
     for kit in (path, path.parent):
         if (kit / "startup" / "fed_admin.json").is_file():
@@ -49,7 +49,7 @@ def find_kit(given: Path) -> Path:
 
 
 class Admin(contextlib.ExitStack):
-    """What NVFlare prints and logs goes to `log`."""
+    """An admin's session with the server, which reconnects when needed. What NVFlare prints and logs goes to `log`."""
 
     def __init__(self, kit: Path, study: str, log: Path) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Admin(contextlib.ExitStack):
         self.callback(self._disconnect)
 
     def ask(self, question: Callable[[Any], T]) -> T:
-        """Calls `question(session)`. A session that has ended can fail in any way, so it is tried on a new one too."""
+        """Returns `question(session)`. An ended session can fail in any way, so a failure is retried on a new one."""
         from nvflare.fuel.flare_api.api_spec import (
             AuthorizationError,
             SessionClosed,
@@ -90,7 +90,7 @@ class Admin(contextlib.ExitStack):
                 raise kind(f"NVFlare reports: {str(error) or type(error).__name__}") from None
 
     def try_asking(self, question: Callable[[Any], T]) -> T | None:
-        """For what this admin may have no right to know, or the server may not have."""
+        """Returns `question(session)`, or None on any error: the admin may lack the right, or the server the answer."""
         with contextlib.redirect_stdout(self._output), contextlib.suppress(Exception):
             return question(self._session)
         return None
@@ -98,7 +98,7 @@ class Admin(contextlib.ExitStack):
     def site_rows(self, sites: Sequence[str]) -> list[dict[str, Any]]:
         """Returns the status of each site that answers, with a row for each of its jobs.
 
-        The server waits longer for a frozen site than the session waits for the server. Then each is asked alone.
+        The server waits longer for a frozen site than the session waits for the server. Then each site is asked alone.
         """
         rows = self.try_asking(lambda session: session.get_client_job_status(list(sites))) if sites else []
         if rows is None and len(sites) > 1:
@@ -110,7 +110,7 @@ class Admin(contextlib.ExitStack):
         """Keeps other commands from downloading meanwhile. NVFlare puts a job's files in one place in the kit."""
         kit = os.open(self._kit, os.O_RDONLY)
         try:
-            with contextlib.suppress(OSError):  # NFS locks no folder
+            with contextlib.suppress(OSError):  # NFS cannot lock a folder
                 fcntl.flock(kit, fcntl.LOCK_EX)
             yield
         finally:

@@ -37,7 +37,7 @@ class Follower:
         return JobWatch(self._display, [], remote, self._workspace.log)
 
     def check(self, remote: RemoteJob | None) -> None:
-        """Is called as long as anything is waited for. A subclass may raise here to give up."""
+        """Lets a subclass give up a wait by raising. It is called again and again while anything is waited for."""
 
     def read_progress(self, remote: RemoteJob, watch: JobWatch) -> None:
         remote.probe()
@@ -65,9 +65,10 @@ class Follower:
         return status
 
     def to_its_result(self, remote: RemoteJob) -> tuple[Outcome, str | None]:
-        """Follows the job and downloads it.
+        """Follows the job to its end, and downloads its result.
 
-        Returns how it ended, and what to tell the next job of that: None if a person has aborted or stopped it.
+        Returns the outcome, and the `why` for the next submission's `Note`. That is None if a person has aborted or
+        stopped the job, which must then not be submitted again.
         """
         result = self._workspace.result
         with contextlib.closing(self.watch(remote)) as watch:
@@ -86,7 +87,7 @@ class Follower:
         self._patiently(partial(remote.download, self._workspace.result, required=required))
 
     def _patiently(self, call: Callable[[], T], refusals: int = 0) -> T:
-        """Calls until the server answers. It outlasts this many answers that are errors."""
+        """Repeats the call until the server answers, and returns its result. Up to `refusals` errors are retried."""
         while True:
             try:
                 return call()
@@ -109,6 +110,7 @@ class Follower:
 
 
 def _judge(remote: RemoteJob, status: str, watch: JobWatch, result: Path) -> tuple[Outcome, str | None]:
+    """Returns the outcome of an ended job, and the `why` for the next submission: None if a person aborted the job."""
     outcome = partial(Outcome, watch, result / "workspace")
     # NVFlare calls a job that finished without one of its sites abnormal.
     if status == COMPLETED or (watch.has_journal and not watch.failed() and result.exists()):
@@ -116,9 +118,9 @@ def _judge(remote: RemoteJob, status: str, watch: JobWatch, result: Path) -> tup
     if status != ABORTED:
         refusal = "; ".join([f"its status is {status}", *remote.problems])
         return (outcome(SITE_DIED), SITE_DIED) if watch.was_aborted else (outcome(refusal), "")
-    # It gives this status to a job whose container was killed, too. Only the server's main log tells the two apart.
+    # NVFlare also gives ABORTED to a job whose container was killed. Only the server's main log tells the two apart.
     if not watch.was_told_to_stop and (watch.site_lost or watch.server_exited):
         return (outcome(SITE_DIED), SITE_DIED) if watch.site_lost else (outcome(None, f"{SERVER}: {DIED}"), "")
     if watch.was_told_to_stop or watch.was_aborted or not (watch.has_journal or remote.has_started):
         return outcome(None, "it was aborted"), None
-    return outcome(None, SERVER_KILLED), SERVER_KILLED  # the next job checks that against the resume folder
+    return outcome(None, SERVER_KILLED), SERVER_KILLED  # the next job checks this against the resume folder

@@ -25,7 +25,7 @@ _START_SECONDS = 120.0
 
 def require_free_port(port: int) -> None:
     with socket.socket() as probe:
-        # As the server does, so that the closing connections of the last run do not count.
+        # The server sets this option too, so the closing connections of the last run do not count.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("127.0.0.1", port))
@@ -35,7 +35,7 @@ def require_free_port(port: int) -> None:
 
 
 class Federation:
-    """Its sites run until `processes` is closed."""
+    """Provisions and starts a server and its sites on this machine. They run until `processes` is closed."""
 
     def __init__(self, folder: Path, sites: Sequence[str], port: int, processes: Processes) -> None:
         self.folder = processes.plain_folder(folder)
@@ -89,6 +89,7 @@ class Federation:
                 raise TensorStreamError(f"{name} stopped with status {process.returncode}; see {self._processes.log}")
 
     def _nvflare(self, *arguments: str) -> Any:
+        """Runs an `nvflare` command, and returns the data of its JSON reply."""
         # The command records its workspace and active admin kit in the home folder, so it gets one of its own.
         home = self.folder / "home"
         home.mkdir(exist_ok=True)

@@ -18,7 +18,7 @@ from ..following.watch import SERVER
 from .admin import Admin, RefusedError
 
 COMPLETED, ABORTED, ABNORMAL = "FINISHED:COMPLETED", "FINISHED:ABORTED", "FINISHED:ABNORMAL"
-# Not one of NVFlare's: it lists a job as running for ever if the server was restarted under it.
+# This status is our own. NVFlare lists a job as running for ever if the server was restarted under it.
 LOST = "LOST"
 _HEAD_START_SECONDS = 3.0
 _RUNNER = "ServerRunner"  # the group of statistics that every job has once its workflow has started
@@ -30,20 +30,22 @@ def is_over(status: str) -> bool:
 
 
 class RemoteJob:
+    """A job on the server. `status` refreshes its `meta`, from which the properties are read."""
+
     def __init__(self, admin: Admin, id: str) -> None:
         self.id = id
         self.meta: dict[str, Any] = {}
-        self.is_up = False  # its process on the server answers
-        self.is_answering = False  # and has our components
-        self.is_closing = False  # its process on the server has ended
+        self.is_up = False  # the job's process on the server answers
+        self.is_answering = False  # the job's process on the server answers, and has our components
+        self.is_closing = False  # the job is listed as running, but has no process on the server
         self._admin = admin
         self._has_process = False
         self._logged_in: set[str] = set()
-        self._started_at: float | None = None  # at a site
+        self._started_at: float | None = None  # when a site was first seen to have started the job
         self._download: Path | None = None
         self._journal_offset = 0
         self._rest = ""
-        self._copy: Path | None = None  # the folder that gets its journal while it runs
+        self._copy: Path | None = None  # the folder that gets the job's journal while the job runs
 
     @property
     def note(self) -> Note:
@@ -51,7 +53,7 @@ class RemoteJob:
 
     @property
     def sites(self) -> list[str]:
-        """Those that it was deployed to."""
+        """The sites that the job was deployed to."""
         details = (str(each).partition(": ")[0] for each in self.meta.get("job_deploy_detail") or ())
         return [site for site in details if site != SERVER]
 
@@ -61,17 +63,18 @@ class RemoteJob:
 
     @property
     def postponements(self) -> list[str]:
-        """Why the server put off starting it, each time that it did."""
+        """The reason that the server gave each time that it put off starting the job."""
         reasons = (str(each).partition(": ")[2] for each in self.meta.get("schedule_history") or ())
         return [reason for reason in reasons if reason != "scheduled"]
 
     @property
     def problems(self) -> list[str]:
-        """What kept it from being scheduled or deployed."""
+        """The problems that kept the job from being scheduled or deployed."""
         details = map(str, self.meta.get("job_deploy_detail") or self.postponements[-1:])
         return [each for each in details if not each.endswith(": OK")]
 
     def status(self) -> str:
+        """Refreshes `meta`, and returns NVFlare's status of the job, or LOST if the server was restarted under it."""
         system, self.meta = self._admin.ask(lambda session: (session.get_system_info(), session.get_job_meta(self.id)))
         status, self._logged_in = str(self.meta["status"]), {site.name for site in system.client_info}
         self._has_process = has_process = any(job.job_id == self.id for job in system.job_info)
@@ -81,7 +84,7 @@ class RemoteJob:
         return LOST if restarted and status in ("DISPATCHED", "RUNNING") else status
 
     def probe(self) -> None:
-        """Sets `is_up` and `is_answering`."""
+        """Updates `is_up` and `is_answering`, by asking the job for its statistics once it may be ready."""
         if not self._has_process:
             self.is_up = self.is_answering = False
         elif not self.is_up and self._may_be_ready():
@@ -106,7 +109,7 @@ class RemoteJob:
         return number if isinstance(number, int) else None
 
     def lines(self) -> list[str]:
-        """The journal's new lines: from the job while it runs, and then from its download."""
+        """Returns the journal's new lines: from the job while it runs, and then from its download."""
         text = ""
         if self._download and (journal := self._download / "workspace" / JOURNAL_NAME).exists():
             text = journal.read_bytes()[self._journal_offset :].decode("ascii", errors="replace")
@@ -119,18 +122,21 @@ class RemoteJob:
         return whole
 
     def copy_journal_to(self, parent: Path) -> None:
-        """Has `lines` copy the running job's journal into a folder of its own there. Other jobs' copies are removed."""
+        """Has `lines` copy the running job's journal into a subfolder of `parent`. Other jobs' copies are removed."""
         self._copy = parent / self.id
         for other in (path for path in parent.glob("*") if path != self._copy):
             shutil.rmtree(other, ignore_errors=True)
 
     def drop_copy(self) -> None:
-        """Removes that copy, which lacks the job's end."""
+        """Removes the copy of the running job's journal, which lacks the job's end."""
         if self._copy:
             shutil.rmtree(self._copy, ignore_errors=True)
 
     def _read(self, name: str, offset: int) -> str:
-        """Returns the rest of a running job's journal or history. Commands that share a copy write the same bytes."""
+        """Returns a running job's journal or history from `offset` on, and writes that text to the local copy too.
+
+        Commands that share a copy write the same bytes to the same places.
+        """
         text, request = "", {"offset": offset, "history": name == HISTORY_NAME}
         while True:
             reply = self._admin.try_asking(lambda session: session.do_app_command(self.id, NAME, request))
@@ -150,12 +156,15 @@ class RemoteJob:
         pass
 
     def download(self, target: Path, *, required: bool) -> None:
-        """With the error logs of the sites that send theirs. A job that never started has nothing to download."""
+        """Downloads the job's result to `target`, with the error logs of the sites that send theirs.
+
+        A job that never started has nothing to download. The server's refusal is an error only if `required`.
+        """
         with self._admin.downloading():
             self._fetch(target, required=required)
 
     def use_download(self, folder: Path) -> None:
-        """Reads the job's end from a download that another command has made."""
+        """Has `lines` and `logs` read from a download that another command has made."""
         self._download = folder
 
     def _fetch(self, target: Path, *, required: bool) -> None:
@@ -173,7 +182,7 @@ class RemoteJob:
             shutil.move(logs, target / "site_logs")
 
     def logs(self) -> Iterator[tuple[str, str]]:
-        """Each site's name with a text, once the job is over. Only the server's main log says whose process died."""
+        """Yields `(site, text)` for each log of an ended job. Only the server's main log says whose process died."""
         if main := self._admin.try_asking(lambda session: session.grep_target(SERVER, None, self.id, "log.txt")):
             yield SERVER, main
         if self._download:

@@ -29,7 +29,7 @@ def find_submission(
 ) -> RemoteJob:
     """Returns the job that the workspace submitted, or else a running one with the files that `stage` returns.
 
-    With `say`, the only running job of the same name will do too, and `say` is told that its files differ.
+    With `say`, the only running job of the same name is accepted too, and `say` is told that its files differ.
     """
     recorded = recorded_job(admin, workspace)
     if recorded and not is_over(recorded.status()):
@@ -51,14 +51,14 @@ def find_submission(
 
 
 class _SubmittedAgain(Exception):
-    """The command that has the workspace has replaced a failed job with this one."""
+    """The command that has locked the workspace has replaced a failed job with `job`."""
 
     def __init__(self, job: RemoteJob) -> None:
         self.job = job
 
 
 class Stopper(Follower):
-    """Asks a job to stop as soon as it answers. It takes the workspace only for the download."""
+    """Asks a job to stop after its round, as soon as the job answers. It locks the workspace only for the download."""
 
     def __init__(self, admin: Admin, workspace: Workspace, display: Display, held: contextlib.ExitStack) -> None:
         super().__init__(admin, workspace, display)
@@ -119,7 +119,7 @@ class Stopper(Follower):
                 f"{remote.id}, give its id and another --workspace"
             )
         if is_unfetched := (recorded := self._recorded()) is not None and recorded.id == remote.id:
-            self._workspace.submission.unlink()  # or the next `submit` would only fetch this job again
+            self._workspace.submission.unlink()  # if it stayed, the next `submit` would only fetch this job again
         if present == remote.id and not is_unfetched:
             remote.use_download(self._workspace.result)
         else:

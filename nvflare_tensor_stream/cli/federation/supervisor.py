@@ -26,12 +26,15 @@ from .follower import REFUSALS, Follower
 from .remote import RemoteJob, is_over
 
 RECORD_VERSION = 1
-# How long a site that the job can do without gets to come back.
+# A site that the job can do without gets this long to come back.
 _SPARE_SITE_SECONDS = 120.0
 
 
 class Supervisor(Follower):
-    """`workspace.submission` names the job that is under way, so that the same command can pick it up."""
+    """Submits a job and follows it. A job that can resume is submitted again after a crash.
+
+    `workspace.submission` names the job that is under way, so that the same command can pick it up.
+    """
 
     def __init__(self, admin: Admin, job: JobFolder, workspace: Workspace, display: Display, attempts: int) -> None:
         super().__init__(admin, workspace, display)
@@ -41,12 +44,13 @@ class Supervisor(Follower):
 
     def run(self) -> Outcome:
         self._display.stage = "connecting"
-        self._admin.ask(lambda session: session.get_system_info())  # only later is a silent server waited for
+        self._admin.ask(lambda session: session.get_system_info())  # fails at once if the server does not answer
         outcome = self._see_through()
         self._workspace.submission.unlink(missing_ok=True)
         return outcome
 
     def _see_through(self) -> Outcome:
+        """Follows and resubmits the job until it ends for good, or `attempts` submissions in a row get no further."""
         remote, idle, furthest = self._patiently(self._recorded) or self._submit(None), 0, -1
         while True:
             outcome, why = self.to_its_result(remote)
@@ -54,7 +58,7 @@ class Supervisor(Follower):
             if cause is None or not self._job.resumes or why is None:
                 return outcome
             if watch.is_lasting():
-                # Another admin may have submitted the job at the same moment, and that one has the resume folder.
+                # Another admin may have submitted the job at the same moment, and that job has the resume folder.
                 if not (twin := self._patiently(self._listed)[0]):
                     return outcome
                 remote = self._pick_up(twin)
@@ -71,7 +75,7 @@ class Supervisor(Follower):
             remote = self._submit(why)
 
     def _recorded(self) -> RemoteJob | None:
-        """The job that an interrupted command left."""
+        """Returns the job that an interrupted command left in the workspace's record, if it has this job's files."""
         if not (remote := recorded_job(self._admin, self._workspace)):
             return None
         over = is_over(remote.status())
@@ -87,7 +91,7 @@ class Supervisor(Follower):
         return None
 
     def _listed(self) -> tuple[RemoteJob | None, list[str]]:
-        """Returns this job if anyone has it running, and the ids of all the jobs of its name."""
+        """Returns the running job that has this job's files, or else None and the ids of all the jobs of its name."""
         listed = self._admin.ask(lambda session: session.list_jobs())
         for remote in running_jobs(self._admin, listed):
             if remote.note.fingerprint == self._fingerprint:
@@ -100,7 +104,7 @@ class Supervisor(Follower):
         return remote
 
     def _submit(self, why: str | None) -> RemoteJob:
-        """Submits the job, unless it is running. `why` is None for the first submission.
+        """Submits the job, unless it is running. `why` is for the job's `Note`, and is None for the first submission.
 
         The server makes one job of all submissions with one token. The token is worked out from the job's files and
         its earlier jobs, so it is the same after a lost reply, and for two commands that start at once.
@@ -122,7 +126,7 @@ class Supervisor(Follower):
         return RemoteJob(self._admin, id)
 
     def _submit_with(self, token: str) -> str | None:
-        """Returns the id of the token's job, or None if that was deleted."""
+        """Records the token and submits with it. Returns the id of the token's job, or None if that job was deleted."""
         replace_file(self._workspace.submission, json.dumps({"version": RECORD_VERSION, "token": token}).encode())
         try:
             submit = partial(self._admin.ask, lambda session: session.submit_job(str(self._job.folder), token))
@@ -131,7 +135,7 @@ class Supervisor(Follower):
             return error.id
 
     def _wait_for_sites(self, ended: RemoteJob) -> None:
-        """Until each site of the last submission answers, and has let go of it."""
+        """Waits until the sites of the ended job answer and have let go of it. A spare site gets only limited time."""
         began = time.monotonic()
         while True:
             system = self._patiently(partial(self._admin.ask, lambda session: session.get_system_info()), REFUSALS)
@@ -160,15 +164,16 @@ def recorded_job(admin: Admin, workspace: Workspace) -> RemoteJob | None:
 
 
 def running_jobs(admin: Admin, listed: list[dict[str, Any]]) -> list[RemoteJob]:
-    """Returns those of the server's jobs that have not ended, each with its meta."""
+    """Returns the listed jobs that have not ended, each with its meta loaded."""
     running = []
     for remote in (RemoteJob(admin, each["job_id"]) for each in listed if not is_over(each["status"])):
-        with contextlib.suppress(RefusedError):  # it is another's, or was deleted just now
+        with contextlib.suppress(RefusedError):  # the job is another admin's, or was deleted just now
             running += [] if is_over(remote.status()) else [remote]
     return running
 
 
 def fingerprint(folder: Path) -> str:
+    """Returns a hash of the relative paths and the contents of all the files under a folder."""
     digest = blake3()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         digest.update(ascii(path.relative_to(folder).parts).encode() + blake3().update_mmap(path).digest())

@@ -1,1 +1,1 @@
-"""Shows a running job, and judges it."""
+"""Shows a running job, and judges whether it failed and why. Start reading at `watch.py`."""

@@ -52,6 +52,8 @@ class _RoundLine:
 
 
 class Display:
+    """Shows a job's journal records as they arrive, and prints a command's other messages."""
+
     def __init__(self, console: Console, name: str) -> None:
         self.console = console
         self.name = name
@@ -81,13 +83,13 @@ class Display:
         self.console.print(Text("\n".join(map(printable, text.split("\n"))), style), soft_wrap=True)
 
     def announce(self, stage: str) -> None:
-        """A stage that may last. It gets a line too, since a terminal may be showing a round instead."""
+        """Sets a stage that may last, and prints it once, since a terminal may be showing a round in its place."""
         if stage != self.stage:
             self.stage = stage
             self.say(f"{stage[0].upper()}{stage[1:]}", "dim")
 
     def interrupt(self, text: str) -> None:
-        """The round under way is lost."""
+        """Forgets the round under way, which is lost, and prints `text` as a warning."""
         self._round, self._sites = None, {}
         self.say(text, "yellow")
 
@@ -148,7 +150,8 @@ class Display:
                 self._count(record, record.round)
 
     def _count(self, record: Transfer | Bypass | Metrics, number: int) -> None:
-        # Some workflows log no rounds. A late result belongs to a round whose line is out already.
+        """Adds a record's bytes or metrics to the line of round `number`, unless that round is over."""
+        # Some workflows log no rounds. A late result belongs to a round whose line has been printed already.
         if (self._round is None and not self._rounds_done) or (self._round and number > self._round.number):
             self.begin_round(number, record.time - (record.seconds if isinstance(record, Transfer) else 0))
         current = self._round

@@ -19,7 +19,7 @@ _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Exit)\b")
 
 
 class Tail:
-    """The new whole lines of a file that may not exist yet, and may be rotated or deleted."""
+    """Reads the new whole lines of a file that may not exist yet, and may be rotated or deleted."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +67,7 @@ def parse_entries(site: str, lines: list[str]) -> list[LogEntry]:
 
 
 def job_traceback(entry: LogEntry) -> str | None:
-    """The traceback in an error entry, if it passes through the job's own code."""
+    """Returns the traceback in an error entry, if it passes through the job's own code."""
     start = entry.message.find(TRACEBACK)
     if start < 0 or not (entry.logger == "TaskScriptRunner" or _JOB_FRAME.search(entry.message)):
         return None
@@ -75,9 +75,9 @@ def job_traceback(entry: LogEntry) -> str | None:
 
 
 def printed_traceback(output: str) -> tuple[str, str] | None:
-    """The site and traceback of a trainer's error that was printed but never logged, as a failed import is.
+    """Returns the site and traceback of a trainer's error that was printed but never logged, as a failed import is.
 
-    Every site prints to this one file, so lines of others may lie between those of the traceback.
+    Every site prints to the same output, so other sites' lines may lie between the traceback's lines.
     """
     output = _COLOUR.sub("", output)
     first = _JOB_FRAME.search(output)
@@ -94,6 +94,7 @@ def printed_traceback(output: str) -> tuple[str, str] | None:
 
 
 def last_output(path: Path, limit: int = 1 << 20) -> str:
+    """Returns the last `limit` bytes of a file, as text."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - limit))
         return file.read().decode(errors="replace")

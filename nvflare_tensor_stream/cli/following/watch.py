@@ -47,27 +47,31 @@ _PANIC = "Aborting current RUN due to FATAL_SYSTEM_ERROR received: "
 
 
 class Lines(Protocol):
+    """A source of a journal's new lines: a `Tail` or a `RemoteJob`."""
+
     def lines(self) -> list[str]: ...
 
     def close(self) -> None: ...
 
 
 class JobWatch:
+    """Reads a job's journal and logs, passes them to the display, and keeps the facts that the job is judged by."""
+
     def __init__(
         self, display: Display, logs: Iterable[tuple[str, Path]], journal: Lines, output: Path, since: float = 0.0
     ) -> None:
-        """Entries in the logs from before `since` are of other jobs."""
+        """Watches `logs`, which are pairs of a site and a file. Entries from before `since` belong to other jobs."""
         self.display = display
         self.errors = 0
         self._first_errors: dict[str, str] = {}  # by site
-        # When the job became certain to fail, by the monotonic clock.
+        # This is when the job became certain to fail, by the monotonic clock.
         self.doomed_at: float | None = None
         self.first_round: int | None = None
-        self.last_kept: int | None = None  # the round that the resume folder has
-        self.site_lost: str | None = None  # one whose job process died
+        self.last_kept: int | None = None  # the last round that the resume folder has
+        self.site_lost: str | None = None  # the first site whose job process died
         self.server_exited = False
-        self.was_told_to_stop = False  # by an admin
-        self.was_asked_to_stop = False  # after a round, by `submit --stop`
+        self.was_told_to_stop = False  # an admin aborted the job
+        self.was_asked_to_stop = False  # `submit --stop` asked the job to end after a round
         self._logs = [(site, Tail(path)) for site, path in logs]
         self._journal = journal
         self._since = since
@@ -76,7 +80,7 @@ class JobWatch:
         self._raised: set[tuple[str, str]] = set()
         self._relayed: dict[str, TracebackReader] = defaultdict(TracebackReader)
         self._failures: list[Failure] = []
-        self._status: str | None = None  # by the journal, if there is one
+        self._status: str | None = None  # the job's status by its journal; None without a journal
         self._aborts: list[Record] = []
 
     @property
@@ -92,8 +96,11 @@ class JobWatch:
         return self._status is not None
 
     def poll(self, texts: Iterable[tuple[str, str]] = ()) -> None:
-        """`texts` are logs from another machine, each with its site's name. Their times are in its time zone."""
-        # Logs first: once they show a new round, the journal holds all of the last one.
+        """Reads what is new in the logs and the journal, and then `texts`, which are pairs of a site and its log.
+
+        The texts come from another machine, so their times are in that machine's time zone.
+        """
+        # The logs are read first: once they show a new round, the journal holds all of the last round.
         entries = [entry for site, tail in self._logs for entry in parse_entries(site, tail.lines())]
         events: list[LogEntry | Record] = [entry for entry in entries if entry.time >= self._since]
         events += filter(None, map(parse_record, self._journal.lines()))
@@ -121,11 +128,12 @@ class JobWatch:
             self.display.announce(f"round {number} is under way")
 
     def is_lasting(self) -> bool:
-        """Tells whether the server stopped the job for a cause such as a setting or its own full disk."""
+        """Tells whether the server stopped the job for a cause that would recur, such as a setting or a full disk."""
         fatal = next((each for each in self._failures if each.fatal), None)
         return fatal is not None and not (len(self._failures) > 1 if fatal.passing is None else fatal.passing)
 
     def cause(self) -> str | None:
+        """Returns the likeliest cause of a failure, or None. It may also show a traceback that was never logged."""
         if not self._raised and (printed := printed_traceback(last_output(self._output))):
             site, traceback = printed
             if not self._causes and "in <module>" in traceback:
@@ -196,7 +204,7 @@ class JobWatch:
             self._doom()
         elif _SERVER_LOST.match(entry.message):
             self.server_exited = True
-            # It also exits so after any failure that it has reported.
+            # The server's job process also exits this way after any failure that it has reported.
             if self.doomed_at is None and (self._status == "running" or self.first_error is None):
                 self._causes.append(f"{SERVER}: {DIED}")
                 self._doom()
@@ -218,13 +226,15 @@ class JobWatch:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended, and where its results are."""
+
     watch: JobWatch
     results: Path  # the server's job folder
     refusal: str | None  # NVFlare's own word that the job failed
-    known_cause: str | None = None  # it is surer than any in the logs
+    known_cause: str | None = None  # a cause of failure that is surer than any in the logs
 
     def cause(self) -> str | None:
-        """None if the job finished."""
+        """Returns why the job failed, or None if it finished."""
         if not (self.known_cause or self.refusal or self.watch.failed()):
             return None
         return self.known_cause or self.watch.cause() or self.refusal or "it ended before its workflow did"

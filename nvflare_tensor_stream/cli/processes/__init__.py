@@ -1,1 +1,1 @@
-"""Starts and ends NVFlare's processes."""
+"""Starts and ends NVFlare's processes. Start reading at `children.py`."""

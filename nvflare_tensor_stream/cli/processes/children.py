@@ -18,7 +18,7 @@ from typing import Any
 _POLL_SECONDS = 0.2
 # NVFlare joins its command lines with spaces and no quotes.
 _PLAIN = re.compile(r"[\w@+./-]+")
-# These would send NVFlare to the user's own kits and folders, or silence the logs that a job is judged by.
+# These variables would send NVFlare to the user's own kits and folders, or silence the logs that a job is judged by.
 _WITHHELD = ("NVFL_WORKSPACE", "NVFLARE_HOME", "NVFLARE_STARTUP_KIT_DIR", "FL_LOG_LEVEL")
 
 
@@ -43,12 +43,12 @@ class Processes(ExitStack):
             super().__exit__(*exception)
 
     def share_cores(self, sites: int) -> None:
-        """Each site's torch would otherwise start a thread for every core, and they would spin against each other."""
+        """Divides the cores among the sites, or each site's torch would start a spinning thread for every core."""
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         self._defaults["OMP_NUM_THREADS"] = str(max(1, cores // sites))
 
     def plain_path(self, folder: Path) -> Path:
-        """The folder, or a link to it if NVFlare would trip over its name."""
+        """Returns the folder, or a link to it if NVFlare would trip over its name."""
         if _PLAIN.fullmatch(str(folder)):
             return folder
         link = self._temporary() / "link"
@@ -56,7 +56,7 @@ class Processes(ExitStack):
         return link
 
     def plain_folder(self, folder: Path) -> Path:
-        """A new private folder for programs that see through links. It is at `folder` once they have ended."""
+        """Makes a private folder with a plain path, for programs that resolve links. It ends up at `folder` on exit."""
         if not _PLAIN.fullmatch(str(folder)):
             folder, final = self._temporary() / "folder", folder
             self.callback(shutil.move, folder, final)
@@ -73,7 +73,7 @@ class Processes(ExitStack):
         env: Mapping[str, str] | None = None,
         output: Path | None = None,
     ) -> subprocess.Popen[bytes]:
-        """Output goes to the log, except that standard output goes to `output` if that is given."""
+        """Starts a command under a keeper, and returns the keeper. Output goes to the log, or stdout to `output`."""
         environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         # NVFlare's scripts and trainers run whichever `python3` comes first.
         environment["PATH"] = os.pathsep.join([os.path.dirname(self.python), os.environ.get("PATH", os.defpath)])
@@ -100,12 +100,13 @@ class Processes(ExitStack):
         time.sleep(_POLL_SECONDS)
 
     def wait(self, process: subprocess.Popen[bytes], give_up: Callable[[], bool] = lambda: False) -> int | None:
-        """The exit status, or None if the wait was given up."""
+        """Waits for the process, and returns its exit status, or None if the wait was given up."""
         while process.poll() is None and not give_up():
             self.tick()
         return process.returncode
 
     def stop(self) -> None:
+        """Ends every command by closing its keeper's input, and waits for the keepers."""
         for keeper in self._keepers:
             if keeper.stdin:
                 keeper.stdin.close()
@@ -115,7 +116,7 @@ class Processes(ExitStack):
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored, as under nohup."""
+    """Makes SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless they are ignored, as under nohup."""
     numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda received, _: sys.exit(128 + received))

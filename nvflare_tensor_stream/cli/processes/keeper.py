@@ -1,7 +1,7 @@
 """Runs one command, and ends every process that it started when it exits or when standard input closes.
 
 NVFlare's workers start sessions of their own and outlive their parents, so no signal to a process group reaches
-them. This process adopts such orphans. Its input is a pipe from the command line, which closes however that dies.
+them. This process adopts such orphans. Its input is a pipe from its parent, and closes however the parent dies.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def main(command: list[str]) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
-    # In its own session, because NVFlare signals its whole process group when it stops.
+    # The child gets its own session, because NVFlare signals its whole process group when it stops.
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
         while child.poll() is None and not signals and not select.select([sys.stdin], [], [], 0.1)[0]:

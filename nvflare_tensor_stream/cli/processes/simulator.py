@@ -1,7 +1,7 @@
-"""NVFlare's simulator, with the same arguments, and without a race as its sites start.
+"""Runs NVFlare's simulator with the same arguments, but without a race as its sites start.
 
-Its threads write their site's name into one dict, and then send that dict to their worker. On a busy machine two
-workers can so get one name, and the job then waits for ever for the other site.
+The simulator's threads write their site's name into one shared dict, and then send that dict to their worker. On a busy
+machine two workers can get the same name, and the job then waits for ever for the other site.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 
 class PerThread:
-    """An attribute that is a dict, of which each thread gets a copy of its own."""
+    """A descriptor for a dict attribute, which gives each thread its own copy of the dict."""
 
     def __set__(self, owner: Any, value: dict[str, Any]) -> None:
         vars(owner)["_per_thread"] = value, threading.local()

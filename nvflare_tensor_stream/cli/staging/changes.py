@@ -35,6 +35,8 @@ Workflow = tuple[SiteConfig, Component]
 
 @dataclass(frozen=True)
 class Changes:
+    """The flags that change a job. None leaves the job's own value."""
+
     clients: int | None = None
     rounds: int | None = None
     codec: str | None = None
@@ -46,15 +48,17 @@ class Changes:
 
 @dataclass(frozen=True)
 class JobFolder:
+    """A staged job, with the facts that the commands need from its configs."""
+
     folder: Path
     sites: list[str]
     rounds: int | None
     stops_early: bool
-    best_model: str  # its file's name or stem
+    best_model: str  # the name or stem of the best model's file
     meta_file: Path
     meta: Config
     resumes: bool
-    quorum: int  # its min_responses, or 0
+    quorum: int  # the first workflow's min_responses, or 0
     unstreamed: SiteConfig | None  # the server's config, if it has no streaming component
 
     @property
@@ -64,14 +68,17 @@ class JobFolder:
 
     @property
     def least_sites(self) -> int:
-        """How many it needs to go on."""
+        """The fewest sites that the job needs to go on."""
         return self.quorum or _number(self.meta.get("min_clients")) or 1
 
 
 def configure(
     folder: Path, changes: Changes, source: Path, warn: Callable[[str], None], variables: Sequence[str] = ()
 ) -> JobFolder:
-    """`variables` are pairs such as `--classes 3`. Messages name the files under `source`, the ones to correct."""
+    """Applies the changes and the variables to the configs in `folder`, and returns the facts about the job.
+
+    `variables` are pairs such as `--classes 3`. Messages name the files under `source`, which the user has to correct.
+    """
     meta_file, meta, configs = _read(folder, source, warn)
     files = {meta_file: meta, **{config.file: config.written for config in configs}}
     before = copy.deepcopy(files)
@@ -101,7 +108,7 @@ def configure(
 
 @contextlib.contextmanager
 def recording(job: JobFolder) -> Iterator[None]:
-    """Within it, a job that does not stream has a component that writes a journal."""
+    """Gives a job that does not stream a component that writes a journal, for the length of the block."""
     if job.unstreamed is None:
         yield
         return
@@ -117,7 +124,7 @@ def recording(job: JobFolder) -> Iterator[None]:
 
 
 def write_config(path: Path, content: Config) -> None:
-    """As JSON, in place of a file of any format."""
+    """Writes a config as JSON, in place of the file at `path`, which may have any format."""
     path.unlink(missing_ok=True)
     text = json.dumps(content, indent=2, default=str) + "\n"
     _as_json(path).write_text(text)
@@ -128,7 +135,7 @@ def _as_json(path: Path) -> Path:
 
 
 def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path, Config, list[SiteConfig]]:
-    """The meta file, its content, and each app's configs. What NVFlare could not read is an error."""
+    """Returns the meta file, its content, and each app's configs. A file that NVFlare could not read is an error."""
     findings: list[Finding] = []
 
     def message(finding: Finding) -> str:
@@ -152,7 +159,7 @@ def _read(folder: Path, source: Path, warn: Callable[[str], None]) -> tuple[Path
 
 
 def _set_variables(words: Sequence[str], configs: Sequence[SiteConfig]) -> None:
-    """A variable is a plain value at the top of a config, which the rest of it names as {variable}."""
+    """Sets variables from flags. A variable is a plain value at the top of a config, which names it as {variable}."""
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     known = {name: value for config in configs for name, value in _variables(config).items()}
     for flag, text in zip(words[::2], [*words[1::2], None], strict=False):
@@ -187,11 +194,12 @@ def _value(flag: str, text: str, old: Any) -> Any:
 def _choose_sites(
     meta: Config, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], wanted: int | None
 ) -> list[str]:
+    """Returns the names of the job's sites. With `wanted`, it also changes the job's counts of sites to match."""
     if named := _named_sites(meta):
         if wanted not in (None, len(named)):
             raise ConfigError(f"--clients {wanted} does not apply: the job's deploy_map names {', '.join(named)}")
         return named
-    # The values, and the dict in which they are changed.
+    # Each holder pairs the values in force with the dict in which to change them.
     holders = [(_arguments(config, each), config.written_args(each) if wanted else {}) for config, each in workflows]
     holders += [(top, top) for top in (meta, *(config.written for config in configs))]
     counts = [(place, key, _number(values[key])) for values, place in holders for key in _SITE_COUNTS if key in values]
@@ -227,7 +235,7 @@ def _named_sites(meta: Config) -> list[str]:
 
 
 def _set_rounds(rounds: int, workflows: Sequence[Workflow], configs: Sequence[SiteConfig], source: Path) -> int:
-    """Returns how many workflows now have that many."""
+    """Sets `num_rounds` in the workflows that take it, and returns how many such workflows there are."""
     counted = [pair for pair in workflows if "num_rounds" in pair[1].args]
     counted = counted or [pair for pair in workflows if "num_rounds" in _arguments(*pair)]
     if not counted:
@@ -250,7 +258,10 @@ def _adds_streaming(changes: Changes) -> bool:
 
 
 def _set_options(config: SiteConfig, changes: Changes) -> None:
-    """A job with none of our components gets them. Its own `bits` stays only if it still applies."""
+    """Writes the flags' options into a config's streaming components, and adds a component if there is none.
+
+    The job's own `bits` stays only if it still applies.
+    """
     codec = changes.codec or (None if changes.bits is None else COMPACT)
     if not _adds_streaming(changes):
         return
@@ -273,12 +284,12 @@ def _with_component(config: SiteConfig, component: Config) -> Config:
 
 
 def _best_model(configs: Sequence[SiteConfig]) -> str:
-    """A recipe gives its best_model_filename to its own persistor, and to the workflow."""
+    """Returns the best model's file name. A recipe gives that name to its own persistor, and to the workflow."""
     components = [each for config in configs if config.side == "server" for each in config.components]
     names = (each.args.get(key) for key in ("best_global_model_file_name", "save_filename") for each in components)
     return str(next((name for name in names if name and name != "FL_global_model.pt"), BEST_MODEL))
 
 
 def _number(value: Any) -> int:
-    """0 for anything but a whole number."""
+    """Returns the value as an int, or 0 for anything but a whole number."""
     return int(value) if str(value).isdecimal() else 0

@@ -1,4 +1,4 @@
-"""Finds the counts that a workflow's class has by default. An export leaves out an argument with that value."""
+"""Finds the default counts of a workflow's class. An exported job leaves out an argument that has its default."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _COUNTS = ("num_rounds", "num_clients")
 
 
 def default_counts(class_path: str, custom: Path, below: Sequence[str] = ()) -> dict[str, Any]:
-    """Returns those that the class takes. One of the job's own, in the folder `custom`, is read and not run."""
+    """Returns the class's defaults for `num_rounds` and `num_clients`, where it takes them.
+
+    A class of the job's own, in the folder `custom`, is parsed and not run. `below` guards against a cycle of bases.
+    """
     if class_path.startswith(("nvflare.", f"{PACKAGE}.")):
         return _of_installed(class_path)
     module, _, name = class_path.rpartition(".")

@@ -1,4 +1,4 @@
-"""Finds a job, and makes the private copy of it that `run` and `poc` execute."""
+"""Finds a job, and makes the private copy of it that `run`, `poc` and `submit` use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .workspace import Workspace
 
 
 def find_job(name: str) -> Path:
-    """A folder of that name wins over a bundled job, if it holds a job."""
+    """Returns the folder of the job with this path or bundled name. A job folder wins over a bundled job."""
     path = expanded(name).resolve()
     if path.is_file() and (path.name == "job.py" or path.stem == "meta"):
         path = path.parent
@@ -61,6 +61,7 @@ def stage_job(
 def _export(
     source: Path, workspace: Workspace, changes: Changes, job_arguments: Sequence[str], processes: Processes
 ) -> Changes:
+    """Has the job's `job.py` export it into the workspace. Returns the changes that are left to make."""
     script = source / "job.py"
     text = script.read_text(encoding="utf-8", errors="replace")
     # A flag that the script knows goes to it, because it may change more than the configs' numbers.
@@ -69,7 +70,7 @@ def _export(
         name: value for name, value in vars(changes).items() if value and re.search(f"[\"']{flags[name]}[\"']", text)
     }
     arguments = [word for name, value in known.items() for word in (flags[name], str(value))]
-    # A recipe names its files relative to its own folder. The bundled ones do not, so the user's paths can be.
+    # A recipe names its files relative to its own folder. Bundled ones do not, so the user's relative paths work.
     cwd = Path.cwd() if source in bundled_jobs().values() else source
     with tempfile.TemporaryDirectory(dir=workspace.root, prefix="export-") as exported:
         command = [processes.python, str(script), "--export", "--export-dir", exported, *arguments, *job_arguments]
@@ -91,7 +92,7 @@ def _has_meta(folder: Path) -> bool:
 
 
 def _is_app(folder: Path) -> bool:
-    """NVFlare also takes a bare app, as a job for every site."""
+    """Tells whether a folder is a bare app, which NVFlare also takes, as a job for every site."""
     return find_config(folder / "config", "config_fed_server", []) is not None
 
 

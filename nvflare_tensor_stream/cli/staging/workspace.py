@@ -55,7 +55,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def try_locking(self) -> Iterator[bool]:
-        """Keeps other commands out of the folder, and yields False if one of them has it."""
+        """Locks the workspace and yields True, or yields False if another command has the lock."""
         with (self.root / WORKSPACE_MARKER).open("a") as marker:
             try:
                 fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,7 +65,7 @@ class Workspace:
             yield is_locked
 
     def check_spares(self, path: Path) -> None:
-        """Raises for a folder that the next run would delete, or that this one would fill."""
+        """Raises if `path` is in a folder that each run deletes, or if the workspace lies within `path`."""
         replaced = self.job, self.simulator, self.federation, self.result, self.running
         if self.root.is_relative_to(path.resolve()) or any(path.resolve().is_relative_to(each) for each in replaced):
             raise ConfigError(
@@ -74,7 +74,10 @@ class Workspace:
 
 
 def choose_workspace(given: Path | None, job: Path, suffix: str) -> Path:
-    """Never inside the job, which would change the user's folder and be submitted with it, keys and all."""
+    """Returns the workspace's path, which is `given` or a default.
+
+    It is never inside the job, where it would change the user's folder and be submitted with it, keys and all.
+    """
     if given is None:
         here = Path.cwd()
         given = (job.parent if here.is_relative_to(job) else here) / "workspace" / f"{job.name}{suffix}"
@@ -128,7 +131,7 @@ def _paths_named_in(job: Path) -> Iterator[Path]:
 
 
 def _words(text: str) -> set[str]:
-    """Each quoted string, and each word, since a script's arguments share one string."""
+    """Returns each quoted string that has a slash, and each word, since a script's arguments share one string."""
     quoted = re.findall(r'"[^"\n]*"', text) + re.findall(r"'[^'\n]*'", text)
     quoted = [each for each in quoted if "/" in each]
     strings = [text, *(each[1:-1] for each in quoted)]
@@ -147,7 +150,7 @@ def _delete(*paths: Path) -> None:
 
 
 def find_model(results: Path, name: str | None = None) -> Path | None:
-    """The last global model in a server's job folder, or the one with this name or stem."""
+    """Returns the last global model in a server's job folder, or the model with this name or stem."""
     saved = [
         path
         for path in results.rglob("*")
@@ -159,4 +162,5 @@ def find_model(results: Path, name: str | None = None) -> Path | None:
 
 
 def shown(path: Path) -> str:
+    """Returns a path as it is shown to the user: relative to the current folder, if it lies there."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
