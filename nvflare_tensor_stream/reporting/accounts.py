@@ -35,7 +35,7 @@ def describe(reason: str) -> str:
 
 
 def with_first_models(records: Iterable[Record]) -> Iterator[Record]:
-    """Whatever a site's first download says of each tensor, it was sent because the site had nothing."""
+    """Yields the records, with each site's first download put down to FIRST_MODEL, whatever reasons it recorded."""
     seen: set[str] = set()
     for record in records:
         if isinstance(record, Started):  # each job of a run starts anew
@@ -48,7 +48,7 @@ def with_first_models(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def bytes_by_reason(transfers: Iterable[Transfer]) -> dict[str, int]:
-    """The largest first."""
+    """Returns the transfers' bytes by why they were sent, the largest first."""
     counts: Counter[str] = Counter()
     for transfer in transfers:
         frames = {UNRECORDED: transfer.wire_bytes} if transfer.frame_bytes is None else transfer.frame_bytes
@@ -72,7 +72,7 @@ def time_by_part(
     own = [each for each in own if not last or each.site == last.site]
     down, up = (max((each for each in own if each.direction == way), key=_end, default=None) for way in ("down", "up"))
     handed_out = (each.time for each in late if last and (each.site, each.direction) == (last.site, "down"))
-    # Each part lasts until its moment. One that did not happen has none.
+    # Each part lasts until its moment. A part that did not happen has the moment 0, and so gets no time.
     until = [
         ("waiting", down.time - down.seconds if down else max(handed_out, default=0)),
         ("download", down.time if down else 0),
@@ -90,7 +90,7 @@ def time_by_part(
         now = max(moment, now)
     if not handovers:
         del parts["handover"]
-    elif up:  # the site says how long it took, there and back
+    elif up:  # the site reports the handover's time, there and back
         same = (each for each in handovers if (each.site, each.task) == (up.site, up.task))
         seconds = next((each.seconds for each in same if up.time <= each.time <= timing.time), 0.0)
         parts["handover"] = min(seconds, parts["training"])
@@ -99,6 +99,7 @@ def time_by_part(
 
 
 def summed(rounds: Iterable[dict[str, float] | None]) -> dict[str, float] | None:
+    """Adds up each part's seconds over the rounds. Returns None if no round has any parts."""
     known = [parts for parts in rounds if parts]
     present = (part for part in PARTS if any(part in each for each in known))
     return {part: sum(each.get(part, 0.0) for each in known) for part in present} or None

@@ -1,4 +1,4 @@
-"""What to do next. tests/reporting/test_advice.py follows each piece of advice, and sees that it helps."""
+"""Advises what to do next. tests/reporting/test_advice.py follows each piece of advice, and sees that it helps."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .summary import Summary
 
 # Fewer bytes are worth a change only if the transfers take this share of a round, and this long.
 _NOTABLE, _NOTABLE_SECONDS = 0.25, 1.0
-# A cache saves once in a job, so it has to save this long.
+# A cache saves time only once in a job, so it has to save at least this long.
 _NOTABLE_SECONDS_ONCE = 10.0
 # A transfer that seems slower than this, in bits a second, was waiting for something other than the link.
 _SLOWEST_LINK = 5e6
@@ -25,7 +25,7 @@ _LEAST_BITS_FOR_COMPACT = 3.5
 
 
 def advise(summary: Summary, link: float | None = None) -> list[str]:
-    """`link` is each site's in bits a second, if the job is to be judged for another than the one that it ran on."""
+    """Returns the advice. `link`, each site's in bits a second, judges the job for another link than it ran on."""
     if summary.status in ("failed", "aborted"):
         return list(_after_a_failure(summary))
     if summary.stopped_after is not None and summary.next_round is not None:
@@ -44,7 +44,10 @@ def _after_a_failure(summary: Summary) -> Iterator[str]:
 
 
 def _waits_for_the_link(summary: Summary, link: float | None) -> bool:
-    """The first round is left out if there are others, since most of it is the sites' start."""
+    """Tells whether transfers take a notable part of the rounds' time.
+
+    The first round is left out if there are others, since most of it is the sites' start.
+    """
     rounds = [totals for totals in summary.rounds.values() if totals.transfers]
     if not (rounds := rounds[1:] or rounds):
         return False
@@ -58,7 +61,7 @@ def _waits_for_the_link(summary: Summary, link: float | None) -> bool:
 def _another_codec(summary: Summary) -> Iterator[str]:
     total, codec = summary.total, summary.codec
     lossy = codec in TABLE and TABLE[codec].lossy
-    # Only a training task can be quantised. A job that has none has given its own another name.
+    # Only a training task can be quantised. A job that seems to have none has given it another name.
     returned = {each.task for each in total.direction("up").transfers if each.round is not None and each.values}
     misnamed = returned if all(each.training is False for each in total.transfers) else set()
     tasks = f"train_tasks={json.dumps(sorted(misnamed))}" if misnamed else ""
@@ -81,7 +84,7 @@ def _seconds_of(transfer: Transfer, link: float | None) -> float:
 
 
 def _a_cache(summary: Summary, link: float | None) -> Iterator[str]:
-    """A resumed job starts from a model that no cache has."""
+    """Advises a cache if the first download was costly, but not after a resume, whose model no cache has."""
     firsts = [each for each in summary.total.transfers if FIRST_MODEL in (each.frame_bytes or ())]
     seconds = max((_seconds_of(each, link) for each in firsts), default=0)
     nbytes = summary.total.bytes_by_reason.get(FIRST_MODEL, 0)

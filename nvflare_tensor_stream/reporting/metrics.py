@@ -1,4 +1,4 @@
-"""Which of the numbers that trainers log say how good the model is."""
+"""Decides which of the numbers that trainers log say how good the model is."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ..errors import TensorStreamError
 from ..policy.metrics import words_of
 
-# What the Hugging Face Trainer, Lightning and their like log about the run itself.
+# These words mark what the Hugging Face Trainer, Lightning and their like log about the run itself.
 _BOOKKEEPING = {
     *("epoch", "epochs", "step", "steps", "iter", "iteration", "round", "lr", "runtime", "time", "second", "seconds"),
     *("sec", "elapsed", "throughput", "flos", "flops", "norm", "samples", "examples", "mem", "memory", "num", "hp"),
@@ -22,7 +22,7 @@ _QUALITY, _OTHER, _OF_THE_RUN = range(3)
 
 
 def ranked(names: Iterable[str]) -> list[str]:
-    """Scores and losses on held-out data, then those of training, then all others, and bookkeeping last."""
+    """Sorts metrics' names: held-out scores and losses, then those of training, then others, and bookkeeping last."""
 
     def key(name: str) -> tuple[int, bool, bool, int, str]:
         words = _words(name)

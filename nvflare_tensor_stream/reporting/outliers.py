@@ -1,9 +1,9 @@
 """Finds the sites whose updates are far too large, or point the wrong way.
 
 One round cannot show either. Near the end of training, the updates of honest sites with unlike data cancel out, so each
-opposes the mean of the others, and a site with rare data has the largest. But those drift there over many rounds. So a
-site is named only if it stands out from its first round, or departs from its own past while the others keep to theirs.
-`python -m benchmarks.outliers` counts how often the limits below miss a fault, or name an honest site.
+opposes the mean of the others, and a site with rare data has the largest. But honest sites drift there over many
+rounds. So a site is named only if it stands out from its first round, or departs from its own past while the others
+keep to theirs. `python -m benchmarks.outliers` counts how often the limits below miss a fault, or name an honest site.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ LARGE, OPPOSED = "large", "opposed"
 # An update is too large at this many times the others' median, if a gap of `_GAP` times sets it apart from them.
 _FAR_LARGER, _GAP = 5.0, 3.0
 _MOMENTUM = 1.5
-# It is also too large at this many times, if the site's usual ratio to the others has grown by `_SUDDEN`.
+# An update is also too large at `_LARGER` times, if the site's usual ratio to the others has grown by `_SUDDEN`.
 _LARGER, _SUDDEN = 3.0, 4.5
-# Either way, it must be this many times the least of the site's own last few, or it is the others that have shrunk.
+# Either way, its norm must be `_GROWN` times the least of the site's recent norms, or else the others have shrunk.
 _GROWN, _RECENT_ROUNDS = 2.0, 3
 # From these cosines on, the other sites count as agreeing with each other, and a site as keeping its own course.
 _AGREEING, _STEADY = 0.15, 0.2
 # Reversing an update negates its cosines. These are the least shares of the others' cosines that count as that.
 _AGAINST_OTHERS, _AGAINST_ITSELF = 0.7, 0.4
-# Under the first cosine with its own last update a site may have turned round, and under the second it surely has.
+# A site may have turned round if the cosine with its last update is under `_TURNED`, and has if under `_SURELY_TURNED`.
 _TURNED, _SURELY_TURNED = -0.35, -0.7
 
 
@@ -48,7 +48,7 @@ class _Habits:
     norms: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT_ROUNDS))
     likeness: float = 0.0
-    since_large: float = math.inf  # how many of its updates have followed one that was too large
+    since_large: float = math.inf  # the site's updates since its last that was too large
     is_opposed: bool = False
 
 
@@ -56,10 +56,11 @@ class Outliers:
     """Judges a run's rounds, which it must be given in order."""
 
     def __init__(self) -> None:
-        self.is_under_way = False  # set if it is not given the run's first rounds
+        self.is_under_way = False  # set by a caller that cannot give the run's first rounds
         self._pasts: dict[str, _Habits] = defaultdict(_Habits)
 
     def among(self, round: int, updates: Mapping[str, Update]) -> list[Outlier]:
+        """Returns the outliers among one round's updates, and remembers the updates for later rounds."""
         moved = {site: update for site, update in updates.items() if 0 < (update.update_norm or 0) < math.inf}
         found = []
         for site, update in moved.items() if len(moved) > 1 else ():

@@ -1,4 +1,4 @@
-"""One or several summaries as a single HTML page that loads nothing and runs no script."""
+"""Renders one or several summaries as a single HTML page that loads nothing and runs no script."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def render_page(summaries: Sequence[Summary], wanted: Sequence[str] = (), link: 
 
 
 def _labels(summaries: Sequence[Summary]) -> list[str]:
-    """What is left of each path without the folders that all share at its start and at its end."""
+    """Returns a label for each job: its path, without the folders that all the paths share at the start and the end."""
     paths = [summary.workspace.resolve().parts for summary in summaries]
     if len(set(paths)) == 1:
         names = [paths[0][-1]] * len(paths)

@@ -22,14 +22,14 @@ from .outliers import LARGE, OPPOSED
 from .summary import Summary
 from .totals import Totals
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
+# The colours are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _MUTED, _INK, _ALARM = "#c3c8cf", "#1d2430", "#c0392b"
 # A plot shows no more than this many stretches of rounds, and this many bars.
 _MOST_STRETCHES, _MOST_BARS = 400, 60
 # Values that differ by this factor get a logarithmic axis.
 _WIDE = 30
-# matplotlib's arithmetic on an axis overflows well before a float does, so larger values are drawn at this one.
+# matplotlib's arithmetic on an axis overflows well before a float does, so larger values are drawn at this limit.
 _LARGEST = 1e300
 _MARKERS = "osD^vP"
 _STYLE = {
@@ -152,7 +152,7 @@ def _by_direction(jobs: Mapping[str, Summary], figure: Callable[[Totals], float 
 
 
 def _of_sites(points: Mapping[str, Sequence[tuple[int, float]]], standing_out: Callable[[str], float]) -> list[_Line]:
-    """With more sites than colours, the few that stand out most are named and the rest are grey."""
+    """Returns a line for each site. With more sites than colours, three that stand out are named and the rest grey."""
     named = list(points) if len(points) <= len(COLOURS) else sorted(points, key=standing_out, reverse=True)[:3]
     others = [site for site in points if site not in named]
     lines = [_Line(site, colour(index), points[site]) for index, site in enumerate(named)]
@@ -214,7 +214,7 @@ def _draw(axes: Any, lines: Sequence[_Line]) -> None:
     if labels:
         columns = max(1, 58 // (max(map(len, labels)) + 7))
         box = axes.legend(handles, ["-"] * len(labels), ncols=columns, loc="upper center", bbox_to_anchor=(0.5, -0.18))
-        # Set afterwards, because `legend` drops a label that begins with an underscore.
+        # The labels are set afterwards, because `legend` drops a label that begins with an underscore.
         for text, label in zip(box.get_texts(), labels, strict=True):
             text.set_text(label)
 

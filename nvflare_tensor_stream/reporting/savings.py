@@ -17,9 +17,9 @@ class Savings(NamedTuple):
 
 
 def savings(transfers: Iterable[Transfer], link: float, bypasses: Sequence[Bypass] = ()) -> Savings:
-    """Returns the two times. What was not streamed counts in both."""
+    """Returns the time on the link of the bytes sent, and of the plain tensors. Unstreamed bytes count in both."""
     own = list(transfers)
-    # What went ahead crossed beside the site's last upload, so it took time only as far as it was the longer.
+    # Bytes that were sent ahead crossed during the site's last upload, so only those beyond that upload's size count.
     uploads, sent = Counter[str](), []
     for each in own:
         sent.append(each.wire_bytes - min(each.ahead_bytes, uploads[each.site]))
@@ -30,7 +30,7 @@ def savings(transfers: Iterable[Transfer], link: float, bypasses: Sequence[Bypas
 
 
 def _along_the_longest(transfers: Sequence[Transfer | Bypass], sizes: Sequence[int]) -> int:
-    """Adds up bytes as they cost time. Sites work side by side, so a round or a task waits for the one with most."""
+    """Adds up the bytes of the busiest site in each round or task. Sites work side by side, so it sets the time."""
     turns: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for transfer, nbytes in zip(transfers, sizes, strict=True):
         turns[transfer.task, transfer.round][transfer.site] += nbytes

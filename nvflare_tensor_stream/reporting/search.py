@@ -16,7 +16,7 @@ _MAX_FOLDERS = 5000
 
 
 def find_journal(workspace: Path) -> Path | None:
-    """The journal in or under a folder; of several, the one last written."""
+    """Returns the journal in or under a folder. If there are several, it returns the one last written."""
     return next(iter(journals_in(workspace)), None)
 
 
@@ -35,7 +35,7 @@ def journals_in(workspace: Path) -> list[Path]:
             elif depth < _MAX_DEPTH:
                 with os.scandir(folder) as entries:
                     folders += [(Path(e.path), depth + 1) for e in entries if e.is_dir() and e.name[0] != "."]
-        except OSError:  # not ours to read, or removed by a running job
+        except OSError:  # the folder is unreadable, or a running job has removed it
             continue
     return sorted(found, key=_modified, reverse=True)
 

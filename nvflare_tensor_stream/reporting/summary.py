@@ -52,14 +52,16 @@ from .training import tensorboard_metrics
 
 @dataclass
 class Summary:
+    """Everything that a report shows of a job, including the earlier jobs of a run that was resumed."""
+
     workspace: Path
     codec: str = "unknown"
-    status: str = "running"  # or the status of `Ended`
+    status: str = "running"  # "running", "finished", "aborted" or "failed"
     first_time: float = 0.0
     last_time: float = 0.0
     total: Totals = field(default_factory=Totals)
     rounds: dict[int, Totals] = field(default_factory=dict)
-    tasks: dict[str, Totals] = field(default_factory=dict)  # those outside any round, by name
+    tasks: dict[str, Totals] = field(default_factory=dict)  # the tasks outside any round, by name
     failures: list[Failure] = field(default_factory=list)
     under_way: list[Progress] = field(default_factory=list)
     cache: bool = False
@@ -69,7 +71,7 @@ class Summary:
     site_models: dict[str, SiteModel] = field(default_factory=dict)
     gone: list[Gone] = field(default_factory=list)
     resumes: list[Resumed] = field(default_factory=list)
-    next_round: int | None = None  # the one that the resume folder would go on with
+    next_round: int | None = None  # the round that the resume folder would go on with
     unstreamed: str | None = None  # why some or all of the models were not streamed
     never_ahead: str | None = None  # why no round of this job can send its model ahead
     server_disk_bytes: int = 0
@@ -84,7 +86,7 @@ class Summary:
 
     @property
     def time_by_part(self) -> dict[str, float] | None:
-        """Summed over the rounds that have ended."""
+        """The seconds spent in each part of a round, summed over the rounds that have ended."""
         return accounts.summed(totals.time_by_part for totals in self.rounds.values())
 
     @cached_property
@@ -93,7 +95,7 @@ class Summary:
 
     @property
     def ending(self) -> str:
-        """Why the job ended, as far as its journal shows."""
+        """The reason why the job ended, as far as its journal shows."""
         if fatal := next((failure for failure in self.failures if failure.fatal), None):
             return fatal.message
         return {
@@ -176,10 +178,11 @@ class Summary:
 
 
 def load_summary(workspace: Path) -> Summary:
+    """Finds the one job in or under `workspace`, and adds up its history, journal and TensorBoard metrics."""
     expected = "expected a simulator workspace or a folder from `nvflare job download`"
     if not workspace.exists():
         raise TensorStreamError(f"{workspace} does not exist; {expected}")
-    # While `submit` follows a job, the result beside it is of an earlier one.
+    # While `submit` follows a job, the workspace's result folder belongs to an earlier job.
     is_ours = (workspace / WORKSPACE_MARKER).is_file()
     journals = (journals_in(workspace / RUNNING_FOLDER) if is_ours else []) or journals_in(workspace)
     if not journals:
@@ -217,7 +220,7 @@ def load_summary(workspace: Path) -> Summary:
 def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
     summary = Summary(workspace)
     progress: dict[str, Progress] = {}
-    ending = "the resume folder does not say why"  # of the job before
+    ending = "the resume folder does not say why"  # why the previous job ended
     for record in accounts.with_first_models(records):
         summary.first_time = summary.first_time or record.time
         summary.last_time = max(summary.last_time, record.time)
@@ -230,7 +233,7 @@ def _add_up(workspace: Path, records: Iterable[Record]) -> Summary:
         elif isinstance(record, Resumed):
             summary.resumes.append(replace(record, why=record.why or ending))
             for number in (number for number in summary.rounds if number >= record.round):
-                lost = summary.rounds[number]  # only its bytes count
+                lost = summary.rounds[number]  # a round that is run again keeps only its bytes
                 summary.rounds[number] = Totals(lost.transfers, bypasses=lost.bypasses)
         elif isinstance(record, Kept):
             summary.next_round = record.round + 1
@@ -302,7 +305,7 @@ def _records(journal: Path) -> Iterator[Record]:
 
 
 def _downloaded_status(journal: Path) -> str | None:
-    """NVFlare's own verdict, which also covers a server process that died before it could write the last record."""
+    """Returns NVFlare's verdict from a download. It also covers a server process that died before its last record."""
     try:
         status = documents.read_json(journal.parent.parent / "meta.json")["status"]
     except (OSError, ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""A summary in the terminal."""
+"""Prints a summary in the terminal."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAX_ROWS = 40
 
 
 def print_summary(summary: Summary, console: Console, wanted: Sequence[str] = (), link: float | None = None) -> None:
-    """`wanted` are the metrics to show, in place of those that say how good the model is."""
+    """Prints the report. `wanted` are the metrics to show, in place of those that say how good the model is."""
 
     # Everything is passed as `Text`: rich would read a plain string as markup.
     def say(*parts: str | tuple[str, str]) -> None:

@@ -23,14 +23,14 @@ from .metrics import mean_of
 
 @dataclass
 class Totals:
-    """Some transfers, and what the sites reported with them. Its figures are read only once it is whole."""
+    """Sums some transfers, and what the sites reported with them. It caches figures, so fill it before reading."""
 
     transfers: list[Transfer] = field(default_factory=list)
     site_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    timings: list[Timing] = field(default_factory=list)  # each workflow numbers its rounds from the start
+    timings: list[Timing] = field(default_factory=list)  # several if workflows share a round's number
     handovers: list[Handover] = field(default_factory=list)
     bypasses: list[Bypass] = field(default_factory=list)
-    updates: dict[str, Update] = field(default_factory=dict)  # of a round, by site
+    updates: dict[str, Update] = field(default_factory=dict)  # a round's updates, by site
     closed: Closed | None = None
     not_ahead: str | None = None  # why the model that this round made, or the rest of it, was not sent ahead
 
@@ -77,7 +77,7 @@ class Totals:
 
     @property
     def seconds_per_round(self) -> float:
-        """Sites that were sampled unequally often compare by this. A job with no rounds counts its tasks instead."""
+        """The mean transfer time a round (or a task, with no rounds), to compare sites sampled unequally often."""
         transfers = [transfer for transfer in self.transfers if transfer.round is not None] or self.transfers
         turns = {transfer.task if transfer.round is None else transfer.round for transfer in transfers}
         return sum(transfer.seconds for transfer in transfers) / max(len(turns), 1)
@@ -96,7 +96,7 @@ class Totals:
 
     @property
     def bits(self) -> float | None:
-        """For each value that travelled in the job's lossy codec."""
+        """The mean bits spent on each value that travelled in the job's lossy codec."""
         values = sum(transfer.values.get(accounts.CODED, 0) for transfer in self.transfers)
         return 8 * self.bytes_by_reason.get(accounts.CODED, 0) / values if values > 0 else None
 
@@ -156,7 +156,7 @@ class Totals:
 
 
 def in_order(sites: Iterable[str]) -> list[str]:
-    """Length first puts site-2 before site-10."""
+    """Returns the sites' names sorted by length first, which puts site-2 before site-10."""
     return sorted(sites, key=lambda name: (len(name), name))
 
 

@@ -19,7 +19,7 @@ _LATE_SECONDS = 10.0
 
 
 class _Series:
-    """One tag of one run, in memory that grows only with the rounds."""
+    """Collects the points of one tag of one run, in memory that grows only with the rounds."""
 
     def __init__(self, starts: dict[int, float]) -> None:
         self.rounds = sorted(starts, key=starts.__getitem__)
@@ -48,12 +48,12 @@ class _Series:
         return max(bisect_right(self.starts, wall_time) - 1, 0)
 
     def _plausible(self, position: int, wall_time: float) -> bool:
-        """A point can arrive a little after its round has ended, and never before it has begun."""
+        """Tells whether a point can belong to a round. It may arrive a little after the round, but never before it."""
         return self._position(wall_time - _LATE_SECONDS) <= position <= self._position(wall_time)
 
 
 def tensorboard_metrics(root: Path, transfers: Iterable[Transfer]) -> Iterator[tuple[int, str, str, float]]:
-    """`(round, site, name, value)` from the event files that lie under a folder named after a site."""
+    """Yields `(round, site, name, value)` from the event files that lie under a folder named after a site."""
     starts: dict[str, dict[int, float]] = {}
     for transfer in transfers:
         if transfer.round is not None:

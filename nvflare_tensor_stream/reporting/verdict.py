@@ -22,7 +22,7 @@ _UNSTREAMED = {
     TENSORS: "They were tensors of a task that is not among the option 'tasks', or that has no TensorSender",
 }
 _NOT_TENSORS = "They were not tensors, but bytes, lists or other values"
-# Why a lossy codec sends a tensor exactly, by the reason in the journal.
+# This says why a lossy codec sends a tensor exactly, for each reason in the journal.
 _EXACT = {
     "exact_jump": "the updates were too large to round, as they are if sites mask them or add much noise",
     "exact_ineligible": "their task, type, size or name rules out rounding, or a filter had encoded them",
@@ -36,7 +36,7 @@ _EXACT = {
 
 
 def failures(summary: Summary) -> list[str]:
-    """One entry for each distinct failure. A traceback keeps its lines."""
+    """Returns an entry for each distinct failure, and for each site that had gone. A traceback keeps its lines."""
     places: dict[tuple[str, str, bool], list[str]] = {}
     for failure in summary.failures:
         place = f"task {failure.task}" if failure.round is None else f"round {failure.round}"
@@ -76,6 +76,7 @@ def alarms(found: Iterable[outliers.Outlier]) -> list[str]:
 
 
 def findings(summary: Summary, metrics: Sequence[str], link: float | None) -> list[str]:
+    """Returns the sentences on what was saved, the metrics, the sites' weights and models, and the job's course."""
     lines = [
         *_saved(summary, link),
         *_quality(summary, metrics),

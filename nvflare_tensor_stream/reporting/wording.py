@@ -62,7 +62,7 @@ def headline(summary: Summary) -> str:
 
 
 def details(summary: Summary) -> list[str]:
-    """What follows the tables."""
+    """Returns the sentences that follow the tables."""
     total, lines = summary.total, []
     if model := summary.hub_model:
         lines.append(f"The job started from {model.name} at the commit {model.commit}.")
@@ -100,7 +100,7 @@ def _sending_ahead(summary: Summary) -> Iterator[str]:
 
 
 def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
-    """A row for each round, then one for each task outside the rounds. Columns that would be all zero are left out."""
+    """Returns a row for each round, then for each task outside the rounds. Optional columns of zeros are left out."""
     lossy = summary.total.error > 0
     coded = summary.total.bits is not None
     mixed = summary.total.unstreamed_bytes > 0
@@ -122,7 +122,7 @@ def rounds_grid(summary: Summary, metrics: Sequence[str]) -> Grid:
 
 
 def metric_grid(summary: Summary, name: str) -> Grid:
-    """Each site's first and last value, with the rounds that they are from."""
+    """Returns each site's first and last value of a metric, with the rounds that they are from."""
     rows = []
     for site, points in summary.by_site_and_round(name).items():
         ends = (f"{number(value)} in round {round}" for round, value in (points[0], points[-1]))
@@ -165,7 +165,7 @@ def sites_grid(summary: Summary) -> Grid:
 
 
 def time_grid(summary: Summary) -> Grid:
-    """Where each round's time went, and all of them together. It has no row for a journal that does not say."""
+    """Returns where the time went in each round, and in all together. A round with no timings has no row."""
     whole = summary.time_by_part or {}
     rows = [
         [str(number), duration(totals.round_seconds or 0), *(duration(parts.get(part, 0)) for part in whole)]
