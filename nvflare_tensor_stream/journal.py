@@ -19,9 +19,9 @@ log = logging.getLogger("nvflare_tensor_stream")
 
 JOURNAL_VERSION = 1
 JOURNAL_NAME = "tensor_stream.jsonl"
-# The journals of a run's earlier jobs, one after another. A resumed job has it beside its own.
+# This file holds the journals of a run's earlier jobs, one after another. A resumed job has it beside its own journal.
 HISTORY_NAME = "tensor_stream_history.jsonl"
-# That of a job which does not stream. It has no transfers, and serves only the command that runs the job.
+# This is the journal of a job that does not stream. It has no transfers, and serves only the command that runs the job.
 PLAIN_JOURNAL_NAME = "tensor_stream_plain.jsonl"
 FILES: Final = "files"
 NVFLARE: Final = "nvflare"
@@ -35,7 +35,7 @@ Whole = Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 class Started:
     time: float
     codec: str
-    cache: bool = False  # the job names one
+    cache: bool = False  # whether the job uses a cache
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Transfer:
+    """The tensors of one task or one result have been streamed."""
+
     time: float
     site: str
     task: str
@@ -71,18 +73,19 @@ class Transfer:
     seconds: float
     retries: Whole
     error: float  # norm of what quantisation lost, over the norm of the quantised differences
-    site_peak_bytes: Whole  # its job process and its trainer together
+    site_peak_bytes: Whole  # the memory of the site's job process and trainer together
     server_peak_bytes: Whole
-    # How many tensors a lossy codec did not simply code, by reason.
+    # This counts the tensors that a lossy codec did not simply code, by reason.
     fallbacks: dict[str, Whole] = field(default_factory=dict, hash=False)
-    # The bytes of its frames, by why they were sent. The rest of `wire_bytes` is framing. None in an older journal.
+    # This counts the frames' bytes by why they were sent; the rest of `wire_bytes` is framing. Older journals lack it.
     frame_bytes: dict[str, Whole] | None = field(default=None, hash=False)
-    # The same for the tensors whose type and size a lossy codec can take, and the count of their values.
+    # These two count, by the same reasons, the frames' bytes and the values of the tensors whose type and size a
+    # lossy codec can take.
     quantisable_bytes: dict[str, Whole] = field(default_factory=dict, hash=False)
     values: dict[str, Whole] = field(default_factory=dict, hash=False)
-    training: bool | None = None  # the task is one of `train_tasks`
-    site_disk_bytes: Whole = 0  # the peak of its working files
-    server_disk_bytes: Whole = 0  # and of the server's, with the saved models
+    training: bool | None = None  # whether the task is one of `train_tasks`
+    site_disk_bytes: Whole = 0  # the peak size of the site's working files
+    server_disk_bytes: Whole = 0  # the peak size of the server's working files and saved models
     ahead_bytes: Whole = 0  # the part of a download's `wire_bytes` that crossed during the round before
 
 
@@ -96,7 +99,7 @@ class Bypass:
     round: Whole | None
     direction: str
     nbytes: Whole
-    content: str  # what most of it was: CIPHERTEXTS, TENSORS or other VALUES
+    content: str  # what most of the content was: CIPHERTEXTS, TENSORS or other VALUES
 
 
 @dataclass(frozen=True)
@@ -108,13 +111,13 @@ class Handover:
     task: str
     round: Whole | None
     way: str  # FILES, or NVFLARE for NVFlare's own transfer
-    seconds: float  # both directions together; 0 where not known
-    trainer_peak_bytes: Whole  # 0 where not known
+    seconds: float  # the time of both directions together; 0 where not known
+    trainer_peak_bytes: Whole  # the trainer's peak memory; 0 where not known
 
 
 @dataclass(frozen=True)
 class Round:
-    """The workflow has started one."""
+    """The workflow has started a round."""
 
     time: float
     round: Whole
@@ -122,15 +125,15 @@ class Round:
 
 @dataclass(frozen=True)
 class Timing:
-    """A round has ended. These are the moments at which the server went from one part of it to the next."""
+    """A round has ended. The fields are the moments at which the server went from one part of the round to the next."""
 
     time: float
     round: Whole
     started: float
-    received: float  # the workflow had taken the last result
+    received: float  # when the workflow took the last result
     aggregating: float
     aggregated: float
-    saved_best: bool  # it did so just before aggregating
+    saved_best: bool  # whether the server saved a best model just before aggregating
 
 
 @dataclass(frozen=True)
@@ -145,24 +148,24 @@ class Unused:
 
 @dataclass(frozen=True)
 class Closed:
-    """Our loop takes no more results for this round. Its model is the mean of those of `used`."""
+    """Our loop takes no more results for this round. The round's model is the mean of the results of `used`."""
 
     time: float
     round: Whole
     used: list[str] = field(hash=False)
-    left_out: list[str] = field(hash=False)  # the other sites that it sampled
+    left_out: list[str] = field(hash=False)  # the sampled sites that are not in `used`
 
 
 @dataclass(frozen=True)
 class Update:
     """One site's part in a round's mean. A figure is None if it is not known. The last four are estimates."""
 
-    weight: float | None = None  # its share of the mean
-    count: float | None = None  # the NUM_STEPS_CURRENT_ROUND that it gave
+    weight: float | None = None  # the site's share of the mean
+    count: float | None = None  # the NUM_STEPS_CURRENT_ROUND that the site gave
     update_norm: float | None = None
-    agreement: float | None = None  # the cosine between its update and the weighted mean of the others
-    likeness: float | None = None  # the plain mean of its cosines with each of the others
-    consistency: float | None = None  # the cosine with its own update before
+    agreement: float | None = None  # the cosine between the site's update and the weighted mean of the others
+    likeness: float | None = None  # the plain mean of the update's cosines with each other site's update
+    consistency: float | None = None  # the cosine with the same site's previous update
 
 
 @dataclass(frozen=True)
@@ -196,22 +199,22 @@ class Resumed:
     """This job goes on with a run that an earlier one began."""
 
     time: float
-    round: Whole  # the first that it runs
-    why: str  # the earlier job ended, if `submit` knew
+    round: Whole  # the first round that this job runs
+    why: str  # why the earlier job ended, if `submit` knew
 
 
 @dataclass(frozen=True)
 class Averaged:
-    """The server's optimiser has left some more of the tensors that sites change to plain averaging."""
+    """The server's optimiser has left `count` more tensors, which the sites change, to plain averaging."""
 
     time: float
     count: Whole
-    names: list[str] = field(hash=False)  # the first hundred
+    names: list[str] = field(hash=False)  # the names of the first hundred such tensors
 
 
 @dataclass(frozen=True)
 class HubModel:
-    """The job's model, or its adapter's base, is this one on the Hugging Face Hub."""
+    """The job's model, or its adapter's base, comes from this repository on the Hugging Face Hub."""
 
     time: float
     name: str
@@ -225,9 +228,9 @@ class SiteModel:
 
     time: float
     site: str
-    unchecked: str | None  # why it could not be compared with the job's
-    local_count: Whole  # how many tensors it trains and keeps
-    local: list[str] = field(hash=False)  # the first hundred of them
+    unchecked: str | None  # why the site's model could not be compared with the job's
+    local_count: Whole  # how many tensors the site trains and keeps
+    local: list[str] = field(hash=False)  # the names of the first hundred local tensors
 
 
 @dataclass(frozen=True)
@@ -243,7 +246,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Failure:
-    """A site's task failed. `fatal` is set when the whole job was stopped."""
+    """A site's task failed or, if `fatal` is set, the whole job was stopped."""
 
     time: float
     site: str
@@ -251,7 +254,8 @@ class Failure:
     round: Whole | None
     message: str
     fatal: bool
-    # Of a fatal one: sites failed or went, so another submission may get past it. None in an older journal.
+    # This is True if sites failed or went, so that another submission may get past a fatal failure. It is None for a
+    # failure that is not fatal, and in an older journal.
     passing: bool | None = None
 
 
@@ -288,7 +292,7 @@ class StopRequest:
 
 @dataclass(frozen=True)
 class Stopped:
-    """The job has ended its rounds early for such a request. This round was its last."""
+    """The job has ended its rounds early at an admin's request. This round was its last."""
 
     time: float
     round: Whole
@@ -324,21 +328,21 @@ class Journal:
                     file.write(line + "\n")
 
     def try_adding(self, record: Record) -> None:
-        """A journal that cannot be written stops no job."""
+        """Appends a record, and only warns if that fails: a journal that cannot be written must not stop a job."""
         try:
             self.add(record)
         except OSError as error:
             log.warning(f"cannot write {self.path}: {error}")
 
     def copy_to(self, path: Path) -> None:
-        """Appends every record to that file too, the earlier ones and those to come."""
+        """Appends every record to `path` too, both the earlier records and those to come."""
         with self._lock, path.open("ab") as file:
-            file.write(b"\n" + self.path.read_bytes())  # a crash may have cut its last line short
+            file.write(b"\n" + self.path.read_bytes())  # a crash may have cut the file's last line short
             self._copies.append(path)
 
 
 def parse_record(line: bytes | str) -> Record | None:
-    """One line of a journal, or None if it is damaged or of a kind that this release does not know."""
+    """Returns the record on a journal's line, or None if it is damaged or of a kind that this release does not know."""
     try:
         stored = parse_json(line, JOURNAL_NAME)
         if stored["version"] > JOURNAL_VERSION:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-# The name of the note in a job's meta, of the command that reads the journal, and of the job's group of statistics.
+# This names the note in a job's meta, the command that reads the journal, and the job's group of statistics.
 NAME = "nvflare_tensor_stream"
-# The command that asks a job to end after its current round.
+# This command asks a job to end after its current round.
 STOP = "nvflare_tensor_stream_stop"
-# In a workspace: the file that marks it as one of ours, the record of a job that is under way, and the folder into
+# A workspace has a file that marks it as one of ours, the record of a job that is under way, and a folder into
 # which `submit` copies that job's journal.
 WORKSPACE_MARKER, RECORD_NAME, RUNNING_FOLDER = ".nvflare-tensor-stream", "submission.json", "running"
-# The most of a journal that one answer holds.
+# One answer holds at most this much of a journal.
 MOST_JOURNAL_BYTES = 1 << 20
 _PROPERTIES = "custom_props"
 SERVER_RESTARTED, SITE_DIED = "the server was restarted", "a site's job process died"
@@ -20,13 +20,13 @@ SERVER_KILLED = "the server's job process was killed"
 
 
 class Note(NamedTuple):
-    """What `submit` adds to a job's meta. It is empty in a job that was submitted in any other way.
+    """The note that `submit` adds to a job's meta. It is empty in a job that was submitted in any other way.
 
-    Every site gets a job's meta, so the note holds nothing of any site's: no name, and no error.
+    Every site gets a job's meta, so the note holds nothing about any site: no name, and no error.
     """
 
-    fingerprint: str = ""  # of the job's files
-    why: str = ""  # the job before this one ended, if its journal cannot say: one of the fixed phrases above
+    fingerprint: str = ""  # a hash of the job's files
+    why: str = ""  # why the previous job ended, if its journal cannot say: one of the fixed phrases above
 
     @classmethod
     def of(cls, meta: Mapping[str, Any]) -> Note:
