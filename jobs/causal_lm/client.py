@@ -15,7 +15,7 @@ from nvflare_tensor_stream.mx import set_seed
 
 
 class LossByRound(TrainerCallback):
-    """Sends two losses to the server's TensorBoard: the global model's on held-out text, and that of training."""
+    """Sends two losses to the server's TensorBoard: the global model's on held-out text, and the training loss."""
 
     def on_log(self, args, state, control, logs, **_) -> None:
         for name, tag in (("eval_loss", "loss"), ("train_loss", "train_loss")):
@@ -36,13 +36,13 @@ def main(args: argparse.Namespace, output: str) -> None:
 
     settings = TrainingArguments(
         output,
-        max_steps=args.steps,  # in each round
+        max_steps=args.steps,  # the steps in each round
         learning_rate=args.learning_rate,
         lr_scheduler_type="constant",
         weight_decay=0.01,
         per_device_train_batch_size=args.batch_size,
         per_device_eval_batch_size=args.batch_size,
-        bf16=args.dtype == "bf16" and torch.cuda.is_available(),  # most CPUs emulate it, many times slower
+        bf16=args.dtype == "bf16" and torch.cuda.is_available(),  # most CPUs emulate bf16, many times slower
         dataloader_pin_memory=torch.cuda.is_available(),
         prediction_loss_only=True,
         save_strategy="no",

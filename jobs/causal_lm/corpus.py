@@ -15,7 +15,7 @@ _HELD_OUT_BLOCKS = 32
 
 
 class Endless(IterableDataset):
-    """Shuffled blocks. Each round goes on where the last one stopped, though the Trainer starts afresh."""
+    """Yields shuffled blocks for ever. Each round goes on where the last stopped, though the Trainer starts afresh."""
 
     def __init__(self, blocks: Subset) -> None:
         self._blocks = InfiniteDataLoader(DataLoader(blocks, batch_size=None, shuffle=True))
@@ -30,13 +30,13 @@ def as_batch(blocks: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def site_index(name: str, sites: int) -> int:
-    """Counts from 0 for "site-1". A name that ends in no number is hashed."""
+    """Returns a site's index, which is 0 for "site-1". A name that ends in no number is hashed."""
     number = re.search(r"\d+$", name)
     return (int(number.group()) - 1 if number else zlib.crc32(name.encode())) % sites
 
 
 def documents(folder: str | None, site: str, sites: int) -> list[str]:
-    """The site's files in `folder`, or without one its share of the language reference that ships with Python."""
+    """Returns the texts of the site's files in `folder`, or with no folder its share of Python's language reference."""
     if folder is None:
         from pydoc_data.topics import topics
 
@@ -48,9 +48,9 @@ def documents(folder: str | None, site: str, sites: int) -> list[str]:
 
 
 def text_files(folder: str, site: str) -> list[Path]:
-    """The .txt and .md files below FOLDER/SITE, or if that does not exist, those in FOLDER itself."""
+    """Returns the .txt and .md files below FOLDER/SITE, or if that does not exist, the ones in FOLDER itself."""
     own = Path(folder, site)
-    # Not the folder's subfolders: they may be other sites' text.
+    # FOLDER's other subfolders are not searched, since they may hold other sites' text.
     paths = own.rglob("*") if own.is_dir() else Path(folder).glob("*")
     files = sorted(p for p in paths if p.is_file() and p.suffix.lower() in (".txt", ".md") and p.name[0] != ".")
     if not files:
@@ -59,7 +59,7 @@ def text_files(folder: str, site: str) -> list[Path]:
 
 
 def token_blocks(texts: list[str], tokenizer, length: int) -> tuple[Subset, Subset]:
-    """Blocks to train on, and held-out blocks: a tenth of them, but at least one and at most 32."""
+    """Returns the blocks to train on, and the held-out blocks: a tenth of all, but at least one and at most 32."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     tokens = torch.cat(
         [torch.tensor(tokenizer(text, verbose=False).input_ids + end, dtype=torch.long) for text in texts]

@@ -63,7 +63,7 @@ def parse_args() -> argparse.Namespace:
     add("--export", action="store_true", help="write the job folder instead of simulating")
     add("--export-dir", type=absolute, default="fl_job", metavar="DIR", help=f"export to DIR/{NAME} (fl_job)")
     args = parser.parse_args()
-    del sys.argv[1:]  # or importing NVFlare would act on --export a second time
+    del sys.argv[1:]  # keeps NVFlare's import from acting on --export a second time
 
     if args.lora and args.train_layers:
         parser.error("--lora trains no layer of the model itself; leave out --train-layers")
@@ -90,7 +90,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def check_inputs(args: argparse.Namespace) -> None:
-    """Finds now what would otherwise fail at a site, a minute later."""
+    """Raises now for what would otherwise fail at a site, a minute later."""
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
         raise ValueError(
             "this job needs transformers and accelerate: pip install 'nvflare-tensor-stream[transformers]'"
@@ -118,7 +118,7 @@ def build_recipe(args: argparse.Namespace):
     from nvflare_tensor_stream import StreamingFedAvgRecipe
 
     trainer = {name: getattr(args, name) for name in TRAINER_ARGS.split()}
-    if args.checkpoint:  # as it is, in its own dtype
+    if args.checkpoint:  # a checkpoint is used as it is, in its own dtype
         start = {"model": args.checkpoint}
     else:
         from models import lora_config
@@ -137,7 +137,7 @@ def build_recipe(args: argparse.Namespace):
         command=f"{TORCHRUN} --nproc-per-node {args.ranks}" if args.ranks else "python3 -u",
         train_args=" ".join(flags),
         launch_external_process=True,
-        shutdown_timeout=30 if args.ranks else 0,  # so that the ranks end by themselves
+        shutdown_timeout=30 if args.ranks else 0,  # gives the ranks time to end by themselves
         key_metric="eval_loss",
         codec=args.codec,
         bits=args.bits,

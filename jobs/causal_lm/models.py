@@ -5,12 +5,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 
 def lora_config(rank: int) -> dict:
-    """The server starts the adapter from the same one."""
+    """Returns the LoRA settings. The server makes the first adapter from the same settings."""
     return {"task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
 
 
 def load(name: str, lora: int | None, train_layers: int | None, result_dtype: str | None) -> torch.nn.Module:
-    """The weights are float32 here even in a bf16 job, where small steps would round to nothing."""
+    """Returns the model to train. It is float32 even in a bf16 job, where small steps would round to nothing."""
     if lora:
         import peft
 

@@ -19,11 +19,11 @@ from nvflare_tensor_stream.mx import set_seed
 
 
 def sharded_model(args: argparse.Namespace, device: torch.device) -> torch.nn.Module:
-    """Returns the job's model without values. `client.receive` gives each rank those of its own shards."""
+    """Returns the job's model, sharded and without values. `client.receive` fills each rank's own shards."""
     model = client.load_model(device_map="meta", torch_dtype=torch.float32)  # in bf16, small steps would be lost
     if args.train_layers:
         models.freeze_all_but_last(model, args.train_layers)
-    in_bf16 = args.dtype == "bf16" and device.type == "cuda"  # most CPUs emulate it, many times slower
+    in_bf16 = args.dtype == "bf16" and device.type == "cuda"  # most CPUs emulate bf16, many times slower
     for part in (*models.layers_of(model), model):
         fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if in_bf16 else None, torch.float32))
     return model

@@ -23,7 +23,7 @@ from nvflare_tensor_stream.data import (
 )
 
 HERE = Path(__file__).resolve().parent
-VALIDATION, TEST = 0.1002, 0.1  # of the samples; of the digits that is 180 and 179, a fifth together
+VALIDATION, TEST = 0.1002, 0.1  # shares of the samples: 180 and 179 of the digits, a fifth together
 
 
 class Net(nn.Sequential):
@@ -49,7 +49,7 @@ def argument_parser(description: str) -> argparse.ArgumentParser:
 
 
 def site_splits(args: argparse.Namespace, site: str) -> tuple[Subset, Subset, Subset]:
-    """What this site trains, validates and tests on."""
+    """Returns the samples that this site trains, validates and tests on."""
     if args.data:
         folder = Path(os.path.expanduser(args.data))
         return split(*read_samples(folder / site if (folder / site).is_dir() else folder, args.features, args.classes))
@@ -58,7 +58,7 @@ def site_splits(args: argparse.Namespace, site: str) -> tuple[Subset, Subset, Su
 
 
 def load_splits(features: int = 64, classes: int = 10) -> tuple[Subset, Subset, Subset]:
-    """Of all the digits."""
+    """Returns all the bundled digits, split into training, validation and test sets."""
     pixels, labels = read_samples(HERE / "digits", features, classes)
     return split(pixels / 8 - 1, labels)
 
@@ -68,7 +68,7 @@ def split(samples: torch.Tensor, labels: torch.Tensor) -> tuple[Subset, Subset, 
 
 
 def read_samples(folder: Path, features: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A row of floats and a class for each sample."""
+    """Reads and checks a folder's samples. Returns a row of floats and a class for each sample."""
     samples_file, labels_file = find_file(folder, "features"), find_file(folder, "labels")
     samples, labels = load_tensor_from_file(samples_file), load_tensor_from_file(labels_file)
     if samples.ndim < 2 or len(samples) * TEST < 1:
@@ -107,17 +107,17 @@ def find_file(folder: Path, stem: str) -> Path:
 
 
 def site_index(name: str, sites: int) -> int:
-    """Counts from 0 for "site-1". A name that ends in no number is hashed."""
+    """Returns a site's index, which is 0 for "site-1". A name that ends in no number is hashed."""
     number = re.search(r"\d+$", name)
     return (int(number.group()) - 1 if number else zlib.crc32(name.encode())) % sites
 
 
 def site_share(train: Dataset, index: int, sites: int) -> Subset:
-    """Later sites get more images, and each site has four times its share of some digits."""
+    """Returns one site's images. Later sites get more, and each site has four times its share of some digits."""
     labels, site = train[:][1].unsqueeze(1), torch.arange(sites)
     weights = (1 + 2 * site / sites) * torch.where((labels - site) % min(sites, 10) == 0, 4, 1)
     owners = torch.multinomial(weights, 1, generator=torch.Generator().manual_seed(0)).flatten()
-    owners[:sites] = site  # so that no site is left with nothing
+    owners[:sites] = site  # gives every site at least one image
     return Subset(train, (owners == index).nonzero().flatten().tolist())
 
 
@@ -145,6 +145,6 @@ def evaluate(model: nn.Module, held_out: Dataset) -> dict[str, float]:
 
 
 def save_test_figures(round: int, test: Dataset, received: dict, trained: dict) -> None:
-    """They stay at the site, in its app folder. Each round replaces the last one's."""
+    """Saves the test figures in the site's app folder, where they stay. Each round replaces the last round's."""
     figures = {"round": round, "samples": len(test), "global_model": received, "own_model": trained}
     save_to_json(figures, HERE.parent / "test_figures.json")

@@ -9,13 +9,13 @@ from nvflare_tensor_stream import mx
 
 
 def pack_update(trained: dict, received: dict, residuals: dict, format: str) -> dict:
-    """The change to each tensor. What packing loses is kept in `residuals`, and goes out with the next update."""
+    """Returns each tensor's change, packed if it is large. `residuals` carries packing's loss to the next update."""
     update = {}
     for name, weights in trained.items():
         change = weights - received[name].to(weights.device)
         if change.is_floating_point() and change.numel() >= 1024:
             change += residuals.get(name, 0)
-            # In torch operations, as on a GPU: a model this small gains nothing from compiling the CPU's kernels.
+            # This uses torch operations, as on a GPU: a model this small gains nothing from compiling CPU kernels.
             update[name] = mx.quantize(change, format, scale_rule="best", kernels=False)
             residuals[name] = change - update[name].dequantize(kernels=False)
         else:
