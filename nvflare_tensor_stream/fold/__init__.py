@@ -1,1 +1,1 @@
-"""The weighted mean of a round's results, and the server's optimisers. No NVFlare."""
+"""The weighted mean of a round's results, and the server's optimisers, without NVFlare. Start with `mean.py`."""

@@ -1,4 +1,4 @@
-"""Tensors of any numeric dtype as numbers that can be summed, a piece at a time."""
+"""Turns tensors of any numeric dtype into numbers that can be summed, and back, a piece at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def sum_dtype(spec: Spec) -> np.dtype[Any]:
 
 
 def numbers(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> Values:
-    """It may be a view of `data`."""
+    """Returns a piece's values as an array of `dtype`, which may be a view of `data`."""
     if _torch_only(spec):
         values: Values = torch.from_numpy(data.copy()).view(getattr(torch, spec.dtype)).float().numpy()
         return values.astype(dtype, copy=False)
@@ -26,7 +26,7 @@ def numbers(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> Values:
 
 
 def peak(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """Returns a piece's largest magnitude, or NaN if the piece has a NaN."""
     with np.errstate(all="ignore"):
         values = numbers(spec, data, dtype)
         values = np.abs(values) if dtype.kind == "c" else values
@@ -34,7 +34,7 @@ def peak(spec: Spec, data: Bytes, dtype: np.dtype[Any]) -> float:
 
 
 def check_finite(name: str, spec: Spec, old: Bytes, new: Bytes) -> None:
-    """Raises `PayloadError` if a piece has a NaN or an infinity that it had not."""
+    """Raises `PayloadError` if the `new` piece has a NaN or an infinity that the `old` one did not have."""
     if not np.isfinite(values := numbers(spec, new, dtype := sum_dtype(spec))).all():
         check_values(name, numbers(spec, old, dtype), values)
 
@@ -48,7 +48,7 @@ def subtract(new_spec: Spec, new: Bytes, old_spec: Spec, old: Bytes, dtype: np.d
 
 
 def moved(spec: Spec, data: Bytes, mean: Values) -> Values:
-    """The tensor in `data` plus `mean`, yet to be rounded to its dtype. `mean` is used up."""
+    """Returns the piece in `data` plus `mean`, not yet rounded to its dtype. May overwrite `mean`."""
     if _torch_only(spec):
         mean += numbers(spec, data, mean.dtype)
         return mean

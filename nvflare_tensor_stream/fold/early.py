@@ -27,10 +27,10 @@ from .slots import Operand, Slot, Term, in_batches
 class SettledRound(NamedTuple):
     """What the aggregator has settled for a round."""
 
-    mean: Mean  # of the global model, with no result in it
+    mean: Mean  # starts from the global model, and has no result in it
     output: Output
-    last: Layout | None  # of the round before, which this one is expected to repeat
-    weights: dict[str, float]  # of each site
+    last: Layout | None  # the previous round's layout, which this round is expected to repeat
+    weights: dict[str, float]  # each site's weight
     wanted: Callable[[str], bool]
 
 
@@ -39,7 +39,7 @@ class _SitePart(NamedTuple):
 
     site: str
     result: Announced
-    position: int  # of the tensor that travels for this name
+    position: int  # the index, in the result, of the tensor that travels for this name
     spec: Spec
     weight: float
 
@@ -52,7 +52,7 @@ class _LeftToMean(Exception):
 
 
 class EarlyFold:
-    """It runs on a thread of its own.
+    """Folds a round's uploads as they arrive, on a thread of its own.
 
     `settle` is given each site's outline, and may raise `Halted`. `on_halt` is told why the work ended early.
     """
@@ -67,7 +67,7 @@ class EarlyFold:
         in_thread(lambda: self._run(settle, on_halt))
 
     def hand_over(self) -> Begun | None:
-        """Returns the work that is done, once all results are in. What is left is faster on all the pool's threads."""
+        """Returns the work done so far, once all results are in. The rest is faster on all the pool's threads."""
         self._is_awaited = True
         self._model.arrivals.close()
         self._ended.wait()
@@ -86,7 +86,7 @@ class EarlyFold:
         except (OSError, StorageError):
             self._begun = None
             on_halt("the server's disk is full or has failed")
-        except Exception as error:  # the mean will meet the same, and fail the round for it
+        except Exception as error:  # the mean will meet the same error, and fail the round for it
             self._begun = None
             on_halt(f"the fold met a {type(error).__name__}")
         finally:
@@ -120,7 +120,7 @@ class EarlyFold:
     def _batches(
         self, name: str, slot: Slot, parts: list[_SitePart], round: SettledRound, begun: Begun
     ) -> Iterator[list[Span]]:
-        """Folds a tensor's pieces as they come, and yields each lot once it is written."""
+        """Folds a tensor's pieces as they come, and yields the byte spans of each batch once it is written."""
         mean, pieces, done, is_sifted = round.mean, list(slot.pieces()), 0, False
         if name in round.output.parameters:
             coming = (piece for number, piece in enumerate(pieces) if self._wait(parts, number + 1, len(pieces)))
@@ -142,7 +142,7 @@ class EarlyFold:
     def _wait(self, parts: list[_SitePart], least: int, count: int) -> tuple[int, list[Term]]:
         """Waits until `least` of a tensor's `count` pieces have come from each site. The last needs the checksum too.
 
-        Returns how many have, and the sites' terms as far as they are known.
+        Returns how many pieces have come, and the sites' terms as far as they are known.
         """
 
         def look() -> tuple[int, list[Term]] | None:

@@ -28,22 +28,22 @@ Batch = list[tuple[tuple[str, Slot], Piece]]
 class Output(NamedTuple):
     """How a round's mean becomes its new model."""
 
-    metadata: Mapping[str, str] | None  # with this, the model's file is a checkpoint that is ready to publish
+    metadata: Mapping[str, str] | None  # if given, the model's file is a checkpoint that is ready to publish
     optimizer: Optimizer | None = None
-    parameters: Collection[str] = ()  # those that the optimizer may step
-    state_metadata: Mapping[str, str] | None = None  # likewise for the optimizer's state and the remainders
+    parameters: Collection[str] = ()  # the tensors that the optimizer may step
+    state_metadata: Mapping[str, str] | None = None  # if given, the optimizer's state and remainders are checkpoints
 
 
 class Layout(NamedTuple):
-    """What decides which tensors each of the pass's files has."""
+    """Says which tensors each of the pass's files has: the model, the remainders and the optimizer's state."""
 
     specs: dict[str, Spec]
-    rounded: set[str]  # the narrow tensors that have changed, now or before, and so have a remainder
-    trained: set[str]  # those that the optimizer steps
+    rounded: set[str]  # the bf16 and fp16 tensors that have changed, now or before, and so have a remainder
+    trained: set[str]  # the tensors that the optimizer steps
 
 
 class Folding:
-    """Its tensors can be written in any order, and at different times."""
+    """One pass that writes a round's new model. Its tensors can be written in any order, and at different times."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Folding:
         workers: Workers,
     ) -> None:
         self.layout = layout
-        self.samples = samples  # the pass fills them
+        self.samples = samples  # filled in as the pieces are folded
         self.sources: dict[str, Source] = {}  # the written tensors whose facts are already known
         optimizer, kept = output.optimizer, output.state_metadata
         self._step = optimizer and OptimizerStep(optimizer, layout.specs, layout.trained, folder, kept)

@@ -39,11 +39,11 @@ from .slots import Operand, Slot, Term, in_batches, in_parallel
 
 
 class CheckedResult(NamedTuple):
-    """A result that is known to fit: the tensors that it covers, and those of them that it changes."""
+    """A result that is known to fit the model: the tensors that it covers, and what it adds to the ones it changes."""
 
     slots: dict[str, Slot]
     changes: list[tuple[Slot, Term]]
-    unsettled: set[str]  # it changes a piece of these that has placeholders
+    unsettled: set[str]  # the tensors with a placeholder in a piece that the result changes
     weight: float
 
 
@@ -55,6 +55,8 @@ class Begun(NamedTuple):
 
 
 class Mean:
+    """One round's weighted mean. Each result goes through `check` and `add`, and then `result` writes the new model."""
+
     @collector.paused()
     def __init__(
         self, model: Mapping[str, Any], folder: Folder, ties: Ties | None = None, threads: int | None = None
@@ -74,15 +76,18 @@ class Mean:
         for tied in self.ties:
             for name in tied:
                 self._slots[name].twins = [self._slots[twin].current.data for twin in tied]
-        self.remainders: Mapping[str, Any] = {}  # of the last round; `result` replaces them
-        self.layout: Layout | None = None  # of its result
-        self.samples = UpdateSamples(Sampling({}, []))  # of the updates that its result was made of
+        self.remainders: Mapping[str, Any] = {}  # what the last round's rounding lost; `result` replaces them
+        self.layout: Layout | None = None  # the new model's layout, set by `result`
+        self.samples = UpdateSamples(Sampling({}, []))  # samples of the sites' updates, set by `result`
 
     @collector.paused()
     def check(
         self, params: Mapping[str, Any], wanted: Callable[[str], bool], is_difference: bool, weight: float
     ) -> CheckedResult:
-        """Changes nothing. A packed result is judged by what was noted as it arrived, and any other is read whole."""
+        """Checks that a result fits the model, and returns it ready for `add`. Changes nothing.
+
+        A packed result is judged by what was noted as it arrived, and any other is read whole.
+        """
         if packed := params.packed() if isinstance(params, PackedParams) else None:
             tensors = {k: Operand(spec, at.data, at, at.peak) for k, (spec, at) in packed.items() if wanted(k)}
         else:
@@ -129,7 +134,7 @@ class Mean:
         )
 
     def add(self, update: CheckedResult, site: str = "") -> None:
-        """A tensor that its owner could still change, or that takes up memory, is copied to disk.
+        """Adds a checked result. A tensor that its owner could still change, or that is in memory, is copied to disk.
 
         Results are summed in the order of their sites' names, so the mean's bits do not depend on which came first.
         """
@@ -145,7 +150,7 @@ class Mean:
     def result(self, *output: Any, begun: Begun | None = None) -> MappedWeights:
         """Returns the new global model, in the old one's dtypes. The arguments are the fields of an `Output`.
 
-        What is `begun` is finished if it was made from these very results.
+        The fold in `begun` is finished if it was made from these very results. Otherwise a new one is made.
         """
         how, slots = Output(*output), self._slots
         changed = {name for name, slot in slots.items() if slot.terms}
@@ -170,7 +175,7 @@ class Mean:
         return {name: replace(spec, kind=NUMPY) if spec.kind == SCALAR else spec for name, spec in specs.items()}
 
     def expected_layout(self, output: Output, last: Layout | None) -> Layout:
-        """Returns the layout if the sites change what they changed last time, or at first every tensor."""
+        """Returns the layout that results if the sites change the same tensors as `last` time, or at first all."""
         names = set(self._slots)
         return (
             self._layout(last.rounded & names, last.trained & names)
@@ -179,7 +184,7 @@ class Mean:
         )
 
     def room_for(self, optimizer: Optimizer | None = None) -> int:
-        """Returns about the most bytes of disk that the fold takes."""
+        """Returns roughly the most bytes of disk that the fold takes."""
         nbytes = sum(slot.current.spec.nbytes for slot in self._slots.values())
         return 2 * nbytes * (1 + len(optimizer.buffers if optimizer else ()))
 
@@ -199,7 +204,7 @@ class Mean:
         return Layout(specs, {name for name in narrow if name in changed or name in self.remainders}, trained)
 
     def _new_slots(self, tensors: Mapping[str, Operand], is_difference: bool) -> dict[str, Slot]:
-        """For the buffers that the checkpoint lacked."""
+        """Returns new slots for the buffers that a result has and the checkpoint lacked."""
         if tensors.keys() <= self._slots.keys():
             return {}
         known, slots = [tensor for name, tensor in tensors.items() if name in self._slots], {}
@@ -227,7 +232,10 @@ def _with_numbers_as_tensors(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fitting(name: str, slot: Slot, spec: Spec, is_difference: bool, model: Collection[str]) -> Slot | None:
-    """A placeholder takes the shape that a site gives it. None for a site that left it so."""
+    """Returns the slot for a tensor of this shape, or raises. A placeholder takes the shape that a site gives it.
+
+    Returns None for a tensor that still has the placeholder's shape, once another site has given it a new one.
+    """
     if spec.shape == slot.current.spec.shape:
         return slot
     if slot.replaces and spec.shape == slot.replaces.shape:
@@ -248,7 +256,7 @@ def _ordinary(params: Mapping[str, Any]) -> dict[str, Operand]:
 
 
 def _repeats(tensor: Operand, others: list[Operand]) -> bool:
-    """Tied names arrive in separate memory, unless they stayed packed."""
+    """Tells whether a tensor equals one of `others`. Tied names arrive in separate memory, unless still packed."""
     alike = [other for other in others if other.spec.layout == tensor.spec.layout]
     pieces = list(spans(tensor.spec.count, PIECE_VALUES))
     return any(other.identity == tensor.identity for other in alike) or any(
@@ -257,7 +265,7 @@ def _repeats(tensor: Operand, others: list[Operand]) -> bool:
 
 
 def _peak(current: Operand, workers: Workers) -> float:
-    """A snapshot's is known from when it was sent."""
+    """Returns a snapshot's largest magnitude, which is known from when it was sent, or infinity for other data."""
     known = isinstance(current.data, Snapshot) and Source.of_snapshot(
         current.data, current.spec.form, Detail.RANGE, workers
     )

@@ -27,7 +27,7 @@ Buffers = list[torch.Tensor]
 
 
 def _sgd(weights: torch.Tensor, gradient: torch.Tensor, buffers: Buffers, steps: int, settings: Settings) -> None:
-    momentum: list[Any] = buffers if steps and buffers else [None]  # torch makes the first one itself
+    momentum: list[Any] = buffers if steps and buffers else [None]  # torch makes the first buffer itself
     sgd([weights], [gradient], momentum, foreach=False, **settings)
     if buffers and not steps:
         buffers[0].copy_(momentum[0])
@@ -56,7 +56,7 @@ def _count(steps: int) -> torch.Tensor:
 
 class _Rule(NamedTuple):
     step: Callable[[torch.Tensor, torch.Tensor, Buffers, int, Settings], None]
-    buffers: Callable[[Settings], tuple[str, ...]]  # under the names that torch gives them
+    buffers: Callable[[Settings], tuple[str, ...]]  # gives the state's buffers, under torch's names for them
     defaults: Settings
 
 
@@ -65,7 +65,7 @@ _RULES = {
     "sgd": _Rule(
         _sgd,
         lambda settings: ("momentum_buffer",) if settings["momentum"] else (),
-        # A rate of 1 is plain averaging, where torch's would hardly move the model.
+        # A learning rate of 1 is plain averaging. torch's default would hardly move the model.
         {"lr": 1.0, "momentum": 0, "dampening": 0, "nesterov": False, **_COMMON},
     ),
     "adam": _Rule(
@@ -82,7 +82,10 @@ _RULES = {
 
 
 class Optimizer:
-    """`state` has "step/NAME" and "BUFFER/NAME" for each tensor that has been trained, as arrays that view a file."""
+    """A server optimiser's rule and settings, and its state between rounds.
+
+    `state` has "step/NAME" and "BUFFER/NAME" for each tensor that has been trained, as arrays that view a file.
+    """
 
     def __init__(self, name: Any, arguments: Any) -> None:
         if not isinstance(name, str) or name.lower() not in _RULES:
@@ -95,7 +98,7 @@ class Optimizer:
 
 
 class OptimizerStep:
-    """One round's. It writes a new state, so the old one stays whole until `finish`.
+    """One round's step of the optimiser. It writes a new state, so the old one stays whole until `finish`.
 
     A tensor that no site changed has no gradient. As in torch, it stays as it is, and so does any state that it has.
     """
@@ -125,7 +128,7 @@ class OptimizerStep:
                 self._write(name, first, self._read(name, first, count))
 
     def apply(self, name: str, first: int, old: Values, change: Values) -> Values:
-        """A piece of the new model. `change` is the sites' mean less `old`, and is used up."""
+        """Steps a piece and returns its new values. `change` is the sites' mean minus `old`, and is overwritten."""
         optimizer, dtype = self._optimizer, self._dtypes[name]
         weights, gradient = old.astype(dtype), np.negative(change, out=change).astype(dtype, copy=False)
         buffers = self._read(name, first, len(old))
@@ -140,7 +143,7 @@ class OptimizerStep:
         self._optimizer.state = MappedWeights.of(self._file.places())
 
     def _steps_so_far(self, name: str, spec: Spec) -> int:
-        """A tensor that the workflow has given another shape starts again."""
+        """Returns how often a tensor has been stepped. One that the workflow has reshaped starts again from 0."""
         buffers = [self._old.get(f"{buffer}/{name}") for buffer in self._optimizer.buffers]
         fits = buffers and all(buffer is not None and buffer.shape == spec.shape for buffer in buffers)
         return int(self._old[f"{_STEP}/{name}"]) if fits else 0
@@ -172,7 +175,7 @@ def _settings(name: str, given: Any) -> Settings:
         elif key == "betas":
             pair = isinstance(value, list | tuple) and len(value) == 2
             right, kind = pair and all(_is_below(beta, 1) for beta in value), "two numbers from 0 to below 1"
-        elif key == "eps":  # a weight that no site has moved is divided by it, in fp32
+        elif key == "eps":  # the step of a weight that no site has moved is divided by eps, in fp32
             right, kind = _is_below(value, math.inf) and value >= 1e-37, "a number above 0, of at least 1e-37"
         else:
             right, kind = _is_below(value, math.inf), "a number from 0 up"

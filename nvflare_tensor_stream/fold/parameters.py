@@ -1,4 +1,4 @@
-"""Which of a model's tensors a server optimiser may step.
+"""Decides which of a model's tensors a server optimiser may step.
 
 A buffer, such as a variance or the vectors of a power iteration, is ruined by momentum, while a parameter that is only
 averaged still trains. So whatever is in doubt is averaged.
@@ -14,7 +14,7 @@ from ..checkpoint.names import is_statistic
 from ..tensors.facts import is_signed, is_zero
 from ..tensors.spec import TensorBytes, is_tensor
 
-# What torch's own layers, Keras's and PEFT's call their parameters.
+# This pattern matches the names that torch's own layers, Keras's and PEFT's give their parameters.
 _USUAL = re.compile(
     r"(.*[./])?(weight|bias|kernel|(in|[qkv])_proj_(weight|bias)|(weight|bias)_(ih|hh|hr)(_l\d+(_reverse)?)?"
     r"|weight_orig|weight\.original\d?|lora_embedding_[AB]|lora_magnitude_vector)"
@@ -22,7 +22,11 @@ _USUAL = re.compile(
 
 
 def parameters_of(model: Mapping[str, Any], known: Collection[str] | None, more: Collection[str]) -> set[str]:
-    """`known` are the names that the model's own class gives, if there is one. The job has named `more`."""
+    """Returns the names of the tensors that an optimiser may step.
+
+    `known` has the parameters of the model's class, if it has one. If none of them is in the model, names and shapes
+    decide. `more` has the names that the job adds.
+    """
     tensors = {name: TensorBytes(str(name), value) for name, value in model.items() if is_tensor(value)}
     floats = {name: tensor for name, tensor in tensors.items() if is_float(tensor.spec.dtype)}
     return (floats.keys() & set(known or ()) or _by_rule(floats)) | (floats.keys() & more)

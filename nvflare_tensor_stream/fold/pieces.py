@@ -18,14 +18,14 @@ from .placeholders import fits
 from .samples import Window
 from .slots import Piece, Slot, Term
 
-# A value that shrinks to this share of the old is lost in the rounding of a sum of differences.
+# A value that shrinks to this share of its old size is lost in the rounding of a sum of differences.
 _CANCELLED = 2.0**-19
 
 
 def changed_names(batch: list[tuple[tuple[str, Slot, Term], Piece]]) -> tuple[set[tuple[str, str]], set[str]]:
-    """Returns the tensor and site of each term that changes it, and the tensors with a placeholder in a changed piece.
+    """Returns the (tensor, site) pairs with a change, and the tensors with a placeholder in a changed piece.
 
-    It raises for a value that cannot be summed. What is left as it was may hold anything.
+    Raises `PayloadError` for a value that cannot be summed. A value that is left as it was may be anything.
     """
     changed, unsettled = set(), set()
     for (name, slot, term), piece in batch:
@@ -52,7 +52,7 @@ def _is_unchanged(term: Term, data: Bytes, spec: Spec, old: Bytes | None) -> boo
 
 
 def folded(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> Values | None:
-    """The mean of a piece, or None if no site changed it."""
+    """Returns the mean of a piece, or None if no site changed it."""
     if not slot.terms:
         return None
     spec, (total, moved, exact) = slot.current.spec, _mean_change(slot, old, first, count, window)
@@ -64,6 +64,7 @@ def folded(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> Va
 
 
 def settled(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> Values | None:
+    """Returns what `folded` does, but with each placeholder replaced by the mean of the values that sites gave it."""
     with np.errstate(all="ignore"):
         if (mean := folded(slot, old, first, count, window)) is None:
             return None
@@ -80,27 +81,29 @@ def optimized(
 
 
 def can_overflow(slot: Slot) -> bool:
-    """Tells whether the mean could leave the dtype's range. That of finite values in that dtype cannot."""
+    """Tells whether the mean could leave the dtype's range. A mean of finite values in that same dtype cannot."""
     dtype = slot.current.spec.dtype
     return "float" in dtype and any(term.is_difference or term.tensor.spec.dtype != dtype for term in slot.terms)
 
 
 def is_moved(slot: Slot, pieces: Iterable[Piece]) -> bool:
-    """Tells whether any site changed a value in these pieces. The first usually tells."""
+    """Tells whether any site changed a value in these pieces. Usually only the first piece has to be read."""
     changes = (_change(slot, term, slot.current.read(*piece), *piece) for piece in pieces for term in slot.terms)
     return any(change is not None and change.any() for change in changes)
 
 
 def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window) -> tuple[Values, bool, bool]:
-    """Returns the sites' mean less the global model, whether any site changed the piece, and whether all could cancel.
+    """Returns the sites' mean minus the global model, whether any site changed the piece, and whether all could cancel.
 
-    A lossy result with no mask has taken no weight to zero. Each site's change is sampled on the way.
+    A result could cancel a weight, taking it to zero, unless it is lossy and has no mask. Each site's change is also
+    sampled, through `window`.
     """
     total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
     for term in slot.terms:
         sampled, sample = window(term.site)
         if packed := _packed_difference(slot, term):
-            # Its values exist only as they are added. So the sum so far is set aside at the sampled places.
+            # A packed difference is decoded straight into the sum. To sample it, the sum so far is set aside at the
+            # sampled places.
             others, total[sampled] = total[sampled].copy(), 0
             masked = _add_packed(slot, term, packed, old, first, total)
             sample[:] = total[sampled] / term.weight
@@ -117,9 +120,10 @@ def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window)
 
 
 def _mend_cancelled(slot: Slot, old: Bytes, total: Values, first: int, count: int) -> Bytes:
-    """Where the sites took a weight to zero, or nearly, G plus their mean difference may be a trace of either sign.
+    """Recomputes the mean where the sites took a weight to zero, or nearly, and returns the base to add `total` to.
 
-    There `total` becomes the mean of the values themselves, and the base that is returned is zero.
+    At such a place, the global value plus the mean difference may leave a trace of either sign. So there `total`
+    becomes the mean of the values themselves, and the base is zero.
     """
     spec = slot.current.spec
     before = arithmetic.numbers(spec, old, total.dtype)
@@ -146,7 +150,7 @@ def _packed_difference(slot: Slot, term: Term) -> Packed | None:
 
 
 def _add_packed(slot: Slot, term: Term, packed: Packed, old: Bytes, first: int, total: Values) -> bool:
-    """Adds a piece of a result straight from its frame, and tells whether that has a mask.
+    """Adds a piece of a result to `total` straight from its frame, and tells whether the frame has a mask.
 
     Rounding each result to bf16 or fp16 first would drop whatever part of it is under half of a weight's last place.
     """
@@ -159,7 +163,7 @@ def _add_packed(slot: Slot, term: Term, packed: Packed, old: Bytes, first: int, 
 
 
 def _change(slot: Slot, term: Term, old: Bytes, first: int, count: int) -> Values | None:
-    """One result's difference from the global model in one piece, or None if there is none."""
+    """Returns one result's difference from the global model in one piece, or None if there is none."""
     tensor, spec = term.tensor, slot.current.spec
     data, dtype = tensor.read(first, count), arithmetic.sum_dtype(spec)
     if _is_unchanged(term, data, spec, None if term.is_difference else old):

@@ -1,4 +1,7 @@
-"""Values that no sum of differences can hold: a mask's infinities, or an observer's before it has seen any data."""
+"""Handles placeholders: values that no sum of differences can hold.
+
+Examples are a mask's infinities, and those of a quantisation observer before it has seen any data.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,19 @@ _LARGEST_TERM = 1e34
 
 
 def fits(peak: float, weight: float) -> bool:
+    """Tells whether values of up to `peak` in magnitude can be summed with this weight, without overflow."""
     return peak * max(weight, 1) < _LARGEST_TERM
 
 
 def are_sound(old: Values, new: Values, weight: float) -> bool:
-    """Whether each value can be summed, is left as it was, or takes a placeholder's place."""
+    """Tells whether each value can be summed, is left as it was, or takes a placeholder's place."""
     with np.errstate(all="ignore"):
         peaks = np.abs(new) + np.where(_is_placeholder(old), 0, np.abs(old))
         return bool(((peaks * max(weight, 1) < _LARGEST_TERM) | _same(old, new)).all())
 
 
 def filled(old: Values, mean: Values, results: Iterable[tuple[float, Values]]) -> Values:
-    """`mean`, with each placeholder replaced by the mean of the sites that gave it a value, if any did."""
+    """Returns `mean`, with each placeholder replaced by the mean of the sites that gave it a value, if any did."""
     (at,) = np.nonzero(_is_placeholder(old))
     total, weights = np.zeros(len(at), np.result_type(old, np.float64)), np.zeros(len(at))
     for weight, values in results:

@@ -19,13 +19,13 @@ from ..scratch.folder import Folder
 from ..tensors.spec import NUMPY, Spec
 from . import arithmetic
 
-# Half a unit in the last place is at most 2**14 of these.
+# A remainder is counted in these units. Half a unit in a weight's last place is at most 2**14 of them.
 _UNITS = {"bfloat16": 2.0**-22, "float16": 2.0**-25}
 _MOST_UNITS = 2**15 - 1
 
 
 class Rounding:
-    """One round's. It writes new remainders, so the `old` ones stay whole."""
+    """Rounds one round's new model to its dtypes. The remainders go to a new file, so the `old` ones stay whole."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Rounding:
         self._file = ModelFile(folder, specs, metadata) if specs else None
 
     def rounded(self, name: str, first: int, spec: Spec, values: Values) -> Bytes:
-        """A piece of the new model. `values` is used up."""
+        """Returns a piece of the new model in its dtype, and records what the rounding lost. Overwrites `values`."""
         if name not in self._specs:
             return arithmetic.rounded(spec, values)
         unit, exact = _UNITS[spec.dtype], torch.from_numpy(values)
@@ -56,6 +56,7 @@ class Rounding:
         return new.view(torch.uint8).numpy()
 
     def unchanged(self, name: str, first: int, count: int) -> None:
+        """Carries over the remainders of a piece that no site changed."""
         if name in self._specs:
             self._write(name, first, self._read(name, first, count) if name in self._old else np.zeros(count, np.int16))
 

@@ -17,7 +17,8 @@ from ..options import matcher
 from ..policy.plan import ALWAYS_EXACT
 from ..tensors.spec import is_tensor, is_torch
 
-# A model's sample has about one of this many values, within these limits. Each tensor gives at least the last number.
+# A model's sample takes about one value in `_ONE_IN`, and aims for between `_FEWEST` and `_MOST` values. Each tensor
+# gives about `_OF_A_TENSOR` values or more, or all that it has.
 _ONE_IN, _FEWEST, _MOST, _OF_A_TENSOR = 256, 1 << 13, 1 << 16, 64
 # A site's direction is remembered as this many sums of its values, with random signs. A cosine is then good to 0.02.
 _SUMS = 4096
@@ -25,7 +26,7 @@ _SUMS = 4096
 _is_statistic = matcher(ALWAYS_EXACT)
 
 
-# Is given a site, and returns `UpdateSamples.window` for the piece that is being folded.
+# A window takes a site's name, and returns `UpdateSamples.window` for the piece that is being folded.
 Window = Callable[[str], tuple[slice, Values]]
 
 
@@ -51,7 +52,7 @@ class Sampling:
         self.length = 0
         for name, count in counts.items():
             stride = max(min(count // least, total // wanted), 1)
-            while math.gcd(stride, count) > 1:  # or some columns would never be sampled
+            while math.gcd(stride, count) > 1:  # with a common factor, some columns would never be sampled
                 stride += 1
             self.places[name] = _Places(stride, self.length, self.length + -(-count // stride))
             self.length = self.places[name].stop
@@ -115,9 +116,9 @@ class Bearing(NamedTuple):
     """The size of one site's update, and its cosines. A cosine is None where there is nothing to compare with."""
 
     norm: float | None = None
-    agreement: float | None = None  # with the weighted mean of the others
-    likeness: float | None = None  # the plain mean of those with each of the others
-    consistency: float | None = None  # with the same site's update before
+    agreement: float | None = None  # the cosine with the weighted mean of the other sites' updates
+    likeness: float | None = None  # the plain mean of the cosines with each other site's update
+    consistency: float | None = None  # the cosine with the same site's previous update
 
 
 class Bearings:

@@ -17,14 +17,16 @@ _LEAST_MEAN_PIECE_BYTES = 64 << 10
 
 T = TypeVar("T")
 R = TypeVar("R")
-Piece = tuple[int, int]  # its first value, and how many it has
+Piece = tuple[int, int]  # the index of its first value, and its count of values
 
 
 class Operand(NamedTuple):
+    """A tensor that the fold reads a piece at a time: one of the global model's, or one of a result's."""
+
     spec: Spec
     data: Readable
     identity: Hashable  # equal for the names of a tied tensor
-    peak: float = math.inf  # no less than its largest magnitude
+    peak: float = math.inf  # an upper bound on the tensor's largest magnitude
 
     def read(self, first: int, count: int) -> Bytes:
         return self.data.read(first * self.spec.itemsize, count * self.spec.itemsize)
@@ -41,22 +43,24 @@ class Term(NamedTuple):
 
 @dataclass
 class Slot:
+    """One tensor of the global model, with the terms that the round's results add to it."""
+
     current: Operand
-    weights: list[float] = field(default_factory=list)  # of the results that have the tensor
+    weights: list[float] = field(default_factory=list)  # the weight of each result that has the tensor
     terms: list[Term] = field(default_factory=list)
     twins: list[Readable] = field(default_factory=list)  # the current tensor under its tied names
     replaces: Spec | None = None  # the placeholder of another shape that the global model has
-    is_trained: bool = True  # if not, an optimizer has nothing to step from
+    is_trained: bool = True  # False if an optimizer has no old value to step from
 
     @property
     def weight(self) -> float:
-        return math.fsum(self.weights)  # it does not depend on their order
+        return math.fsum(self.weights)  # an exact sum, so the order does not matter
 
     def pieces(self) -> Iterator[Piece]:
         return spans(self.current.spec.count, PIECE_VALUES)
 
     def gives_the_same(self, other: Slot) -> bool:
-        """Tells whether both are made of the very same stored tensors, with the same weights."""
+        """Tells whether this slot and `other` are made of the very same stored tensors, with the same weights."""
         return self._makeup() == other._makeup()
 
     def _makeup(self) -> tuple[Any, ...]:
@@ -65,7 +69,7 @@ class Slot:
 
 
 def in_batches(pieces: Iterable[tuple[T, Piece]]) -> Iterator[list[tuple[T, Piece]]]:
-    """Yields the pieces in runs that are worth a thread's turn."""
+    """Yields the pieces in batches that are large enough to be worth handing to a thread."""
     batch: list[tuple[T, Piece]] = []
     values = 0
     for each in pieces:
