@@ -1,1 +1,4 @@
-"""`DiskAggregator` and `SafetensorsPersistor`."""
+"""The server's components that average results and save models: `DiskAggregator` and `SafetensorsPersistor`.
+
+Start with `aggregator.py`.
+"""

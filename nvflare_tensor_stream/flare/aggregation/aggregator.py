@@ -1,4 +1,4 @@
-"""`DiskAggregator`."""
+"""`DiskAggregator`, which connects NVFlare's workflows to the mean on disk in `fold/`."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self._is_averaged = matcher(patterns("averaged", averaged or ()))
         self._is_parameter = matcher(patterns("parameters", parameters or ()))
         self._optimizer = None if optimizer is None else Optimizer(optimizer, optimizer_args)
-        self._stepped: set[str] | None = None  # settled by a workflow's first model
+        self._stepped: set[str] | None = None  # what the optimizer may step, found from a workflow's first model
         self._only_averaged: set[str] = set()
         self.parameters = parameters
         self.optimizer, self.optimizer_args, self.averaged = optimizer, optimizer_args, averaged
@@ -93,7 +93,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self.ties = None
         self.remainders = {}
         self._early: EarlyFold | None = None
-        self._layout: Layout | None = None  # of the last round's fold
+        self._layout: Layout | None = None  # the layout of the last round's fold
         self._lock = threading.Lock()
         self.reset_stats()
 
@@ -135,7 +135,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         self._broken: StorageError | None = None
 
     def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:
-        """The entry point of ScatterAndGather."""
+        """Takes a result from ScatterAndGather, and returns whether it was accepted."""
         self.fl_ctx = fl_ctx
         model = FLModelUtils.from_shareable(shareable)
         site = model.meta["client_name"] = fl_ctx.get_peer_context().get_identity_name()
@@ -223,7 +223,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         return lambda name: not (excluded and re.search(excluded, str(name)))
 
     def _setting(self, name: str) -> Any:
-        """FedAvg keeps the recipe's `aggregation_weights` and `exclude_vars`, but tells no aggregator of them."""
+        """Returns our value of a setting, or else the workflow's: FedAvg keeps the recipe's and tells no aggregator."""
         value = getattr(self, name) or getattr(running.controller(self._context()), name, None)
         try:
             check_settings({name: value})
@@ -270,7 +270,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
         return weights
 
     def _output(self) -> Output:
-        """A file that the job will save is written as a checkpoint, so that saving only has to name it."""
+        """Returns how to write the new model. One that will be saved is a checkpoint, so saving only names it."""
         fl_ctx = self._context()
         round = fl_ctx.get_prop(AppConstants.CURRENT_ROUND)
         resumes = (streaming := server_site(fl_ctx)) and streaming.options.resume

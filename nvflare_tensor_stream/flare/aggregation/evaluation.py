@@ -33,12 +33,12 @@ from ..streaming.sender import is_streamed
 
 _EVALUATIONS = (CrossSiteModelEval, GlobalModelEval, CrossSiteEval)
 _COPIED_BYTES = 1 << 20
-# The least that NVFlare can be told to write straight from where it lies.
+# NVFlare writes a value straight from where it lies once it reaches a threshold. This is the lowest that it allows.
 _SEPARATE_BYTES = 1024
 
 
 def missing(fl_ctx: FLContext) -> str | None:
-    """What NVFlare lacks for any of the job's workflows, so that a job does not train and then fail to evaluate."""
+    """Returns what NVFlare lacks for any of the job's evaluations, so that a job does not train and then fail."""
     for workflow in running.workflows(fl_ctx) if server_site(fl_ctx) else ():
         if type(workflow) in _EVALUATIONS:
             if problem := evaluation.VALIDATION_TASK.missing(workflow):
@@ -49,7 +49,7 @@ def missing(fl_ctx: FLContext) -> str | None:
 
 
 def keep_models_on_disk(fl_ctx: FLContext) -> None:
-    """For the workflow that is starting."""
+    """Has the workflow that is starting keep its models on disk, if it is an evaluation whose models are streamed."""
     if not ((site := server_site(fl_ctx)) and sends_views(workflow := running.starting(fl_ctx), fl_ctx)):
         return
     if isinstance(workflow, CrossSiteModelEval):
@@ -60,7 +60,7 @@ def keep_models_on_disk(fl_ctx: FLContext) -> None:
 
 
 def sends_views(workflow: Any, fl_ctx: FLContext) -> bool:
-    """Whether the workflow is one of NVFlare's evaluations, and its models are streamed."""
+    """Tells whether the workflow is one of NVFlare's evaluations, and its models are streamed."""
     site = server_site(fl_ctx)
     if not (site and type(workflow) in _EVALUATIONS):
         return False
@@ -73,7 +73,7 @@ class _Models:
         self._kept: dict[str, DXO] = {}
 
     def save(self, dxo: DXO, path: str) -> bool:
-        """False for anything but a flat dict of tensors."""
+        """Writes NVFlare's file for a model, and keeps views. Returns False for all but a flat dict of tensors."""
         self._kept.pop(path, None)
         if not _is_model(dxo.data):
             return False
@@ -99,7 +99,7 @@ def _is_model(params: Any) -> bool:
 
 
 def _on_disk(params: dict[str, Any], folder: Folder) -> MappedWeights:
-    """A filter may have made tensors in memory."""
+    """Returns the tensors as views of files. Any that are in memory, as a filter's may be, are written to a file."""
     places = dict(zip(params, places_of(params.values()), strict=True))
     loose = {name: TensorBytes(str(name), params[name]) for name, place in places.items() if not place}
     with folder.needing(sum(tensor.nbytes for tensor in loose.values())):
@@ -111,7 +111,7 @@ def _on_disk(params: dict[str, Any], folder: Folder) -> MappedWeights:
 
 
 def _dump(holder: Any, attribute: str, path: str, folder: Folder) -> None:
-    """What `fobs.dumpf` writes. Each large tensor is serialised into a file, from which NVFlare then takes it."""
+    """Writes what `fobs.dumpf` would. Each large tensor is first serialised into a file, for NVFlare to copy from."""
     params = dict(getattr(holder, attribute))
     tensors = {name: TensorBytes(str(name), value) for name, value in params.items()}
     heads = {name: _head(tensor) for name, tensor in tensors.items() if tensor.nbytes >= _SEPARATE_BYTES}
@@ -135,7 +135,7 @@ def _dump(holder: Any, attribute: str, path: str, folder: Folder) -> None:
 
 
 def _head(tensor: TensorBytes) -> bytes:
-    """NVFlare keeps a tensor as a safetensors file, and an array as a .npy file."""
+    """Returns a tensor's file header. NVFlare serialises a tensor as a safetensors file, and an array as .npy."""
     if tensor.spec.kind == TORCH:
         return header_of({evaluation.SERIALISED_TENSOR: tensor.spec})
     stream, dtype = io.BytesIO(), np.lib.format.dtype_to_descr(tensor.tensor.dtype)

@@ -37,7 +37,7 @@ def find(checkpoint: str, request: StartRequest, app: Path) -> tuple[Path, Model
 
 
 def files_to_pack(path: Path, subfolder: str | None) -> dict[Path, str | None]:
-    """Returns each of a checkpoint's files, and its folder in the job. Every site gets the job, so no others go."""
+    """Maps each of a checkpoint's files to its folder in the job. Every site gets the job, so no other file goes."""
     if not path.is_dir():
         return dict.fromkeys((path, *shards_of(path)))
     if (weights := weights_file(folder := path / (subfolder or ""))) is None:

@@ -1,4 +1,4 @@
-"""`SafetensorsPersistor`."""
+"""`SafetensorsPersistor`, which gives a job its first model and saves the global and the best models."""
 
 from __future__ import annotations
 
@@ -122,10 +122,10 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
         self._first = Start({})
         self._latest: dict[str, Any] = {}
         self._checked: dict[str, Any] = {}  # stands in for the last saved model in `check_finite`
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of this round's results
+        self._shapes: dict[str, tuple[int, ...]] = {}  # the shape of each tensor in this round's results
         self._ties: Ties = []
-        self._round: int | None = None  # the one that made the global model
-        self._is_final = False  # the saved folders have the names that `save_pretrained` writes
+        self._round: int | None = None  # the round that made the global model
+        self._is_final = False  # whether the saved folders have the names that `save_pretrained` writes
         self._stopped = False
 
     def check(self) -> None:
@@ -167,7 +167,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             else:
                 evaluation.keep_models_on_disk(fl_ctx)
         elif event == EventType.BEFORE_TASK_DATA_FILTER and (adapter := self._first.description.adapter):
-            config = {**adapter, "inference_mode": False}  # PEFT saves it so that it would not train
+            config = {**adapter, "inference_mode": False}  # PEFT saves a config with training turned off
             add_to_meta(fl_ctx.get_prop(FLContextKey.TASK_DATA), {ADAPTER_KEY: config})
         elif event == AppEventType.AFTER_CONTRIBUTION_ACCEPT:
             try:
@@ -279,11 +279,15 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
             self.system_panic(reason, fl_ctx)
 
     def _save_best(self, fl_ctx: FLContext) -> None:
-        """A round's metrics are of the model that it started with, which is still the global one."""
+        """Saves the global model as the best: a round's metrics are of the model that the round started with."""
         self._save(self.best_global_model_file_name, fl_ctx.get_prop(AppConstants.GLOBAL_MODEL), fl_ctx)
 
     def _save(self, name: str, model: ModelLearnable | None, fl_ctx: FLContext) -> dict[str, Any]:
-        """FedAvg still aggregates the results that it has when a job fails or is aborted. They are not saved."""
+        """Saves a model under `name`, and returns all its weights.
+
+        If the job has failed or been aborted, it saves nothing and returns the latest weights. FedAvg still aggregates
+        the results that it has in such a job.
+        """
         given = model[ModelLearnableKey.WEIGHTS] if model else {}
         try:
             check_not_renamed(self._latest, given)
@@ -335,7 +339,7 @@ def _folder_name(file_name: str) -> str:
 
 
 def _local_names(fl_ctx: FLContext) -> Collection[str]:
-    """Returns the tensors that sites have trained and kept, so that the server's values of them are no one's."""
+    """Returns the names of the tensors that sites train and keep. The server's values of them are no site's."""
     return site.model_notes.local if (site := server_site(fl_ctx)) else ()
 
 

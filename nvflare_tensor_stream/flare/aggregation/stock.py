@@ -1,4 +1,4 @@
-"""What NVFlare's own workflows and aggregators leave to the persistor: names, ties and the best model."""
+"""Does what NVFlare's own workflows and aggregators leave undone: checks names, fills in ties, finds the best model."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ from ..rounds.stopping import drop_unusable_metric, is_selected
 
 
 def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[int, ...]], fl_ctx: FLContext) -> None:
-    """Of the latest result. A job's own workflow or aggregator may expect any names and shapes.
+    """Raises `PayloadError` if the latest result's names or shapes do not fit the `known` model.
 
-    It is checked even if the stock aggregator raised at it, since the tensors before the bad one stay in the sum.
-    `shapes` has those that the round's earlier results gave to placeholders and new names, and is added to.
+    A job's own workflow or aggregator may expect any names and shapes, so it gets no check. The result is checked even
+    if the stock aggregator raised at it, since the tensors before the bad one stay in the sum. `shapes` has the shapes
+    that the round's earlier results gave to placeholders and new names, and is added to.
     """
     workflow = running.controller(fl_ctx)
     aggregator = getattr(workflow, "aggregator", None)
@@ -45,7 +46,7 @@ def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[i
         if is_tensor(known.get(name)) and tuple(known[name].shape) != shape:
             current = TensorBytes(name, known[name])
             wanted = shape if is_placeholder(name, current.spec, current, known) else current.spec.shape
-        if shape != (wanted := shapes.setdefault(name, wanted)):  # the stock aggregator would broadcast it
+        if shape != (wanted := shapes.setdefault(name, wanted)):  # the stock aggregator would broadcast a mismatch
             raise PayloadError(f"{name!r} has shape {shape}, not {wanted}")
 
 
@@ -57,7 +58,7 @@ def complete_ties(ties: Ties, latest: Mapping[str, Any], fl_ctx: FLContext) -> N
 
 
 def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:
-    """Tells whether this round's metrics make the global model the best, under NVFlare's FedAvg. Our loop says so."""
+    """Tells whether this round's metrics make the global model the best. Always False in our loop, which decides."""
     workflow, mean = running.controller(fl_ctx), fl_ctx.get_prop(AppConstants.AGGREGATION_RESULT)
     if not isinstance(mean, FLModel) or ((loop := loop_of(workflow)) and loop.is_running):
         return False
@@ -66,7 +67,7 @@ def is_best_by_stop_condition(fl_ctx: FLContext) -> bool:
 
 
 def _weights(result: Any) -> dict[str, Any]:
-    """The dict itself, of an FLModel or a Shareable. It is empty if the result is not a model."""
+    """Returns the weights dict of an FLModel or a Shareable, not a copy. It is empty if the result is not a model."""
     if isinstance(result, FLModel):
         params = result.params
     else:
