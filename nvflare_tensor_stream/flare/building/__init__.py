@@ -1,1 +1,1 @@
-"""What users call to build a job or a federation."""
+"""What users call to build a job or a federation. Start with `enable.py`, and then read `recipe.py`."""

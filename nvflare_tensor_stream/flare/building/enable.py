@@ -1,4 +1,4 @@
-"""`enable_streaming`."""
+"""`enable_streaming`, which adds the streaming components to an existing recipe or job."""
 
 from __future__ import annotations
 
@@ -69,7 +69,10 @@ def enable_streaming(
 
 
 def streamers_for(recipe: Any, job: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    """The server's and a client's, if the job can take them. Its persistor is told the recipe's exchange format."""
+    """Returns the server's streamer and a client's, or raises `ConfigError` if the job cannot take them.
+
+    It also tells the job's persistor the recipe's exchange format.
+    """
     from ..aggregation.persistor import SafetensorsPersistor
     from ..patches import building, resume
     from ..rounds.supported import unsupported

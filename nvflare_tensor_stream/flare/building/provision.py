@@ -13,7 +13,7 @@ from ... import _JOB_CLASSES, PACKAGE
 from ...errors import ConfigError
 from ...system.documents import read_object
 
-# Single classes, not the package's prefix, which would also admit everything that our modules import.
+# The list names single classes. The package's prefix would also admit everything that our modules import.
 ALLOWED_CLASSES = tuple(f"{PACKAGE}.{name}" for name in _JOB_CLASSES)
 _KEY = "class_allow_list"
 _CLASS_OR_PREFIX = re.compile(r"(?:[A-Za-z_]\w*\.)+(?:[A-Za-z_]\w*)?")
@@ -63,7 +63,7 @@ class AllowListBuilder(Builder):
 
 
 def _implied_list() -> list[str]:
-    """What a site with no list allows. Writing a list replaces that, so it has to be carried over."""
+    """Returns the classes that a site with no list allows. A written list replaces them, so they are carried over."""
     from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
 
     return list(DEFAULT_CLASS_ALLOW_LIST)

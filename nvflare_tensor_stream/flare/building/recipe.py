@@ -1,4 +1,4 @@
-"""`StreamingFedAvgRecipe`."""
+"""`StreamingFedAvgRecipe`, which builds a FedAvg job from our workflow, aggregator, persistor and streamers."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _OF_THE_AGGREGATOR = tuple(
 )
 _OF_THE_PERSISTOR = tuple(inspect.signature(SafetensorsPersistor).parameters)
 _NAMES = (*_STOCK, *OPTION_NAMES, *_OF_THE_AGGREGATOR, *_OF_THE_PERSISTOR, *Quorum._fields)
-# The workflow's arguments that NVFlare's recipe keeps under the same names.
+# NVFlare's recipe keeps these arguments of the workflow as attributes, under the same names.
 _OF_THE_WORKFLOW = (
     *("num_rounds", "save_filename", "stop_cond", "patience", "exclude_vars", "aggregation_weights"),
     "enable_tensor_disk_offload",
@@ -153,7 +153,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         given = {name: value for name, value in arguments.items() if value is not None}
         stock = {name: value for name, value in arguments.items() if name in _STOCK}
         exchange = _one_of(given, "server_expected_format", "exchange_format") or ExchangeFormat.PYTORCH
-        self._local: SafetensorsPersistor | None = None  # while the job may yet have to carry its checkpoint
+        self._local: SafetensorsPersistor | None = None  # the persistor, while its checkpoint may still need packing
         self._is_module = isinstance(model, torch.nn.Module)
         stock |= self._start_from(model, given)
         stock["aggregator"], stock["server_expected_format"] = _aggregator(given), exchange
@@ -163,7 +163,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
             super().__init__(**stock | {"train_script": os.fspath(train_script)})
 
         job, options = building.job_of(self), {name: given[name] for name in OPTION_NAMES if name in given}
-        # The clients get theirs last, since `set_per_site_config` refuses a recipe whose clients have a component.
+        # `finalize` adds the clients' streamer, as `set_per_site_config` refuses clients that have a component.
         server, self._client_streamer = streamers_for(self, job, options)
         job.to_server(server, id=COMPONENT_ID)
 
@@ -189,7 +189,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         server_exec_params: dict[str, Any] | None = None,
         client_exec_params: dict[str, Any] | None = None,
     ) -> Run:
-        """A server on this machine reads the model where it lies."""
+        """Runs the job. A server on this machine reads the model where it lies, so the job need not carry it."""
         persistor = self.model_persistor
         # A POC's server may start after this process has ended, and with it the file that a module was written to.
         is_lasting = isinstance(env, PocEnv) and not (env.docker_image or self._is_module)
@@ -204,7 +204,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
                 raise ConfigError(f"the simulator would delete {path}; copy it elsewhere, or give the job another name")
         try:
             return super().run(env, server_exec_params, client_exec_params)
-        except RuntimeError as error:  # the simulator's gives only an exit status
+        except RuntimeError as error:  # the simulator's error gives only an exit status
             workspace = Path(env.workspace_root, self.name) if isinstance(env, SimEnv) else None
             if any(isinstance(each, Failure) for each in _read_journal(workspace)[1]):
                 raise _unfinished(workspace) from error
@@ -216,7 +216,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
     def trained_model(self, run: Run) -> Path:
         """Waits for the run. Returns the folder that `from_pretrained` opens, or else the checkpoint file.
 
-        It raises unless the job has finished, which neither the simulator nor a download shows.
+        It raises unless the journal shows that the job finished. Neither the simulator nor a download shows that.
         """
         workspace = run.get_result(clean_up=False)
         journal, records = _read_journal(workspace)
@@ -233,7 +233,7 @@ class StreamingFedAvgRecipe(FedAvgRecipe):
         return QuorumFedAvg(persistor_id=persistor_id, model=model_params, aggregator=model_aggregator, **given)
 
     def _start_from(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """The arguments from which NVFlare's recipe gets its first model."""
+        """Returns the arguments from which NVFlare's recipe gets its first model."""
         own = {name: given[name] for name in _OF_THE_PERSISTOR if name in given and name != "exchange_format"}
         if not isinstance(model, str | os.PathLike | torch.nn.Module | None) or "model_persistor" in given:
             _check_stock_model(model, own)
