@@ -15,6 +15,8 @@ _tables: dict[type, dict[tuple[str, str], Callable[..., Any]]] = {}
 
 
 def on(side: str, *events: str) -> Callable[[F], F]:
+    """Returns a decorator that marks a method as the handler of `events` on one side, `SERVER` or `CLIENT`."""
+
     def mark(method: F) -> F:
         method.__dict__.setdefault("events", []).extend((side, event) for event in events)
         return method
@@ -23,13 +25,13 @@ def on(side: str, *events: str) -> Callable[[F], F]:
 
 
 def handlers_of(kind: type) -> dict[tuple[str, str], Callable[..., Any]]:
-    """Those that the class itself defines, by side and event."""
+    """Returns the handlers that a class itself defines, by side and event. Inherited ones are left out."""
     if kind not in _tables:
         _tables[kind] = {key: method for method in vars(kind).values() for key in getattr(method, "events", ())}
     return _tables[kind]
 
 
 def set_round(number: int, fl_ctx: FLContext) -> None:
-    """Puts the round's number into a context. NVFlare would ignore it if an earlier workflow had set it otherwise."""
+    """Puts the round's number into a context, with any flags that it has there. NVFlare ignores a change of flags."""
     how = fl_ctx.get_prop_detail(AppConstants.CURRENT_ROUND) or {"private": True, "sticky": False}
     fl_ctx.set_prop(AppConstants.CURRENT_ROUND, number, private=how["private"], sticky=how["sticky"])

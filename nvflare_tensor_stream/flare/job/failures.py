@@ -25,6 +25,6 @@ def unexplained(code: object) -> str:
 
 
 def stop_job(panic: Callable[[str, FLContext], None], reason: str, fl_ctx: FLContext, *, passing: bool) -> None:
-    """Calls `panic`, and tells its handlers whether the cause is `passing`: another submission may get past it."""
+    """Calls `panic`, and tells its handlers whether the cause is `passing`, so that another submission may succeed."""
     fl_ctx.set_prop(PASSING, passing, private=True, sticky=False)
     panic(reason, fl_ctx)

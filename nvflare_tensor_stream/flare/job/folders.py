@@ -33,7 +33,7 @@ def run_folder(fl_ctx: FLContext) -> Path:
 def working_folder(
     fl_ctx: FLContext, purpose: str, given: str | None, most_bytes: int | None, *, first: bool = False
 ) -> Folder:
-    """A folder of this site and job alone, even where several share a parent. What its dead jobs left is cleared.
+    """Returns a folder for this site and job alone, even in a shared parent. Clears what the site's dead jobs left.
 
     The simulator gives every run in a workspace one name, and may end a client's process between two tasks. So a
     folder of this job's own name is cleared only if the caller knows that it is the `first` to ask in this run.
@@ -48,7 +48,7 @@ def working_folder(
 
 
 def lasting_root(settings: SiteSettings, fl_ctx: FLContext) -> Path:
-    """Returns a folder of a client's that outlasts the job. The simulator empties its workspace for each run."""
+    """Returns a client's folder that outlasts the job. The simulator empties its workspace for each run."""
     if settings.folder:
         return expanded(settings.folder)
     if fl_ctx.get_prop(FLContextKey.SIMULATE_MODE):

@@ -17,7 +17,7 @@ def name_of(fl_ctx: FLContext) -> str:
 
 
 def study_of(fl_ctx: FLContext) -> str:
-    """The server sets it from the submitter's session, whatever the job says."""
+    """Returns the job's study. The server sets it from the submitter's session, whatever the job says."""
     return str(get_job_meta_study(_meta(fl_ctx)))
 
 

@@ -22,10 +22,10 @@ _MOST_NAMES = 100
 
 
 class ModelNotes:
-    """`add` writes a record to the journal."""
+    """Describes the server's model to the sites, and notes what they say of theirs. `add` writes to the journal."""
 
     def __init__(self, add: Callable[[journal.Record], None]) -> None:
-        self.run: str | None = None  # set if the job can resume
+        self.run: str | None = None  # the run's ID, if the job can resume
         self.local_by_site: dict[str, list[str]] = {}
         self._add = add
         self._sent: dict[str, set[str]] = {}
@@ -76,7 +76,7 @@ def _leave_out(names: Collection[str], path: Path) -> None:
     import torch
 
     if path.is_file():
-        saved = torch.load(path, mmap=True, weights_only=False)  # this job wrote it
+        saved = torch.load(path, mmap=True, weights_only=False)  # safe to unpickle: this job wrote the file
         if saved["model"].keys() & names:
             saved["model"] = {name: value for name, value in saved["model"].items() if name not in names}
             with replacing(path) as partial, partial.open("wb") as file:

@@ -1,4 +1,4 @@
-"""What our loop, and resuming it, need to know of each kind of persistor."""
+"""What the server's loop, and resuming a run, need to know of each kind of persistor."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ SAVED, BEST = "saved", "best"
 
 
 class SavesCheckpoints:
-    """A persistor of this kind starts from a checkpoint, and saves files that `read_checkpoint` reads."""
+    """A mixin for a persistor that starts from a checkpoint, and saves files that `read_checkpoint` reads."""
 
     module: Mapping[str, Any] | None  # set if the job was given a module, and so saves .pt files as NVFlare does
 
     def description(self) -> Description | None:
-        """Returns the model's description, once it has loaded the model."""
+        """Returns the model's description, or None until the model is loaded."""
         raise NotImplementedError
 
     def continue_from(self, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
@@ -41,20 +41,20 @@ class SavesCheckpoints:
         raise NotImplementedError
 
     def parameter_names(self) -> Collection[str] | None:
-        """Once it has loaded the model, and only if it knows the model's class."""
+        """Returns the names of the trainable tensors, once the model is loaded, and only if its class is known."""
         raise NotImplementedError
 
     def hub_model(self) -> str | None:
-        """Once it has loaded the model: its name, if its tensors came from the Hub."""
+        """Returns the loaded model's name on the Hub, if its tensors came from there."""
         raise NotImplementedError
 
     def base_model(self) -> str | None:
-        """Once it has made a new adapter: what tells that one's base and scale from another's."""
+        """Returns a hash of a new adapter's base and scale, once the persistor has made the adapter."""
         raise NotImplementedError
 
 
 def check_handled(fl_ctx: FLContext) -> None:
-    """Raises if a persistor failed in an event. They save the best model in one, and NVFlare only logs its failure."""
+    """Raises if a persistor failed in an event, where it saves the best model. NVFlare only logs such a failure."""
     failed = fl_ctx.get_prop(FLContextKey.EXCEPTIONS) or {}
     for persistor in (each for each in running.handlers(fl_ctx) if isinstance(each, ModelPersistor)):
         if error := failed.get(persistor.name):
@@ -102,7 +102,7 @@ def keep_saved_model(fedavg: Any, round: int) -> None:
 
 
 def starts_from_a_file(persistor: Any) -> bool:
-    """Otherwise the first model may be drawn at random, and differ each time the job is submitted."""
+    """Tells whether the first model comes from a file. If not, it may be random, and differ in each submission."""
     if isinstance(persistor, SavesCheckpoints):
         return not persistor.module or bool(persistor.module.get("has_checkpoint"))
     return bool(persistor.source_ckpt_file_full_name)
@@ -113,12 +113,12 @@ def saves_safetensors(persistor: Any) -> bool:
 
 
 def kind_of(persistor: Any) -> str:
-    """Returns the name of the persistor whose files this one writes."""
+    """Returns a persistor's class name, or that of NVFlare's persistor if it writes the same files."""
     return "PTFileModelPersistor" if getattr(persistor, "module", None) else type(persistor).__name__
 
 
 def describe_model(persistor: Any) -> str | None:
-    """What tells the first model from another of the same shapes, where its values cannot."""
+    """Returns a string that tells the first model from others of the same shapes, or None if its values do that."""
     if saves_safetensors(persistor):
         return str(base) if (base := persistor.base_model()) else None
     if starts_from_a_file(persistor):
@@ -131,7 +131,7 @@ def describe_model(persistor: Any) -> str | None:
 
 
 def continue_from(persistor: Any, weights: Mapping[str, Any], round: int, fl_ctx: FLContext) -> None:
-    """A persistor fills in what a partial update lacks from the last model that it saw."""
+    """Makes `weights` the last model that a persistor saw, from which it fills in what a partial update lacks."""
     if isinstance(persistor, SavesCheckpoints):
         persistor.continue_from(weights, round, fl_ctx)
     elif not isinstance(persistor, NPModelPersistor):

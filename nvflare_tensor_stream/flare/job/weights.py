@@ -25,7 +25,7 @@ def count_in(value: Any) -> float | None:
 def weights_before_the_mean(counts: Mapping[str, float | None], fl_ctx: FLContext) -> dict[str, float] | None:
     """Returns each site's weight at BEFORE_AGGREGATION, under NVFlare's ScatterAndGather or Scaffold.
 
-    `counts` has the count that each of the round's results gave.
+    `counts` has the count of steps that each site's result gave in this round.
     """
     workflow = running.controller(fl_ctx)
     aggregator = getattr(workflow, "aggregator", None)  # only some workflows have one

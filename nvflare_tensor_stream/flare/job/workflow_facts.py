@@ -15,21 +15,21 @@ from ...policy.bounds import ADAPTIVE, AVERAGING, MOMENTUM, Bounds
 from ..patches import running
 from .persistors import SavesCheckpoints
 
-# Classes of NVFlare's, by name, since importing some of them takes seconds.
+# NVFlare's classes are given by name, since importing some of them takes seconds.
 _ONE_MODEL = ("BaseFedAvg", "ScatterAndGather")
 _FEDOPT = ("FedOpt", "PTFedOptModelShareableGenerator")
 _AVERAGING_WORKFLOWS = ("FedAvg", "Scaffold", "ScatterAndGather")
 _AVERAGING_PARTS = ("InTimeAccumulateWeightedAggregator", "FullModelShareableGenerator", "DiskAggregator")
 # FedOpt's config names a framework's SGD by a path in one of these packages, or by its bare name.
 _OPTIMIZER_PACKAGES = ("torch", "tensorflow", "keras", "SGD")
-# What a subclass may define and still run NVFlare's own rounds.
+# A subclass may define these attributes and still run NVFlare's own rounds.
 _HARMLESS = ("__init__", "__dict__", "__weakref__", "sample_clients")
 
 
 def has_one_model(workflow: Any) -> bool:
-    """Whether every round sends the same global model, whichever sites it samples.
+    """Tells whether every round sends the same global model, whichever sites it samples.
 
-    Nothing in the models can show that: those of two groups may be as alike as one model in two rounds.
+    The tensors cannot show that: the models of two groups may be as alike as one model in two rounds.
     """
     if isinstance(declared := getattr(workflow, "has_one_model", None), bool):
         return declared
@@ -46,12 +46,12 @@ def runs_as(component: Any, names: Iterable[str]) -> bool:
 
 
 def is_stock(kind: Any) -> bool:
-    """Tells whether a class or a method is NVFlare's own. Our workflow counts too, since its rounds give the same."""
+    """Tells whether a class or a method is NVFlare's own. `QuorumFedAvg` counts, as its rounds give the same models."""
     return kind.__module__.startswith("nvflare.") or (kind.__module__, kind.__name__) == (PACKAGE, "QuorumFedAvg")
 
 
 def folds_on_disk(workflow: Any) -> bool:
-    """Tells whether a workflow's new model is what `DiskAggregator` itself made, which has checked it as it went."""
+    """Tells whether a workflow's new model is exactly what `DiskAggregator` made, and so is checked already."""
     kind, update = type(getattr(workflow, "aggregator", None)), getattr(type(workflow), "update_model", None)
     return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") and (update is None or is_stock(update))
 
@@ -74,7 +74,7 @@ def excluded_by(workflow: Any) -> tuple[str, ...]:
 
 
 def is_aborted(fl_ctx: FLContext) -> bool:
-    """An abort or a failure ends FedAvg's wait, and it may then go on with the few results that it has."""
+    """Tells whether the job was aborted or has failed. FedAvg may then still go on with the few results that it has."""
     signals = fl_ctx.get_run_abort_signal(), getattr(running.controller(fl_ctx), "abort_signal", None)
     return any(signal and signal.triggered for signal in signals)
 
@@ -88,7 +88,7 @@ def key_metrics(fl_ctx: FLContext) -> list[str]:
 
 
 def known_parameters(workflow: Any) -> Collection[str] | None:
-    """The names of the model's trained parameters, if its persistor has the model or its class."""
+    """Returns the names of the model's trained parameters, if the workflow's persistor has the model or its class."""
     import torch
 
     persistor = getattr(workflow, "persistor", None)
@@ -100,7 +100,7 @@ def known_parameters(workflow: Any) -> Collection[str] | None:
 
 
 def hub_model(components: Iterable[Any]) -> str:
-    """The Hub's name of the model whose tensors the job sends first, or else nothing."""
+    """Returns the name on the Hub of the model whose tensors the job sends first, or "" if it is not from the Hub."""
     return next(filter(None, (each.hub_model() for each in components if isinstance(each, SavesCheckpoints))), "")
 
 
@@ -109,10 +109,10 @@ def is_fedopt(component: Any) -> bool:
 
 
 def bounds_for(components: Iterable[Any], disk_optimizer: str | None) -> Bounds:
-    """Returns the errors that the server can bear. The first component is the workflow.
+    """Returns the bounds on lossy errors that the server can bear. The first component is the workflow.
 
     The workflow, the aggregator and the shareable generator make the next model. Code of the user's own in any of them
-    may run an adaptive optimiser, and so is taken to.
+    may run an adaptive optimiser, and so is assumed to.
     """
     workflow, *others = components
     held = (getattr(workflow, name, None) for name in ("aggregator", "shareable_gen"))  # only some workflows have them
