@@ -1,6 +1,6 @@
-"""Our messages on NVFlare's connections.
+"""Carries this package's messages over NVFlare's connections.
 
-They go as plain bytes on the core cell. Its stream layer is less than half as fast, and buffers without bound.
+They go as plain bytes on the core cell. NVFlare's stream layer is less than half as fast, and buffers without bound.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ _TASK_WAITING = "task_waiting"
 
 
 def cell_link(cell: Any, target: str, topic: str) -> Send:
+    """Returns a function that sends a request to `target` and returns the reply, or raises `Retry`."""
+
     def send(request: bytearray, timeout: float) -> Any:
         reply = streaming.call(cell, CHANNEL, topic, target, Message({}, request), timeout)
         code = reply.get_header(MessageHeaderKey.RETURN_CODE)
@@ -33,7 +35,7 @@ def cell_link(cell: Any, target: str, topic: str) -> Send:
 
 
 def serve(cell: Any, topic: str, answer: Callable[[str, Any], bytearray]) -> None:
-    """Calls `answer(origin, request)`. In a secure federation NVFlare has checked the origin against its token."""
+    """Answers requests with `answer(origin, request)`. In a secure federation NVFlare checks the origin's token."""
 
     def on_request(request: Message) -> Message:
         origin = str(request.get_header(MessageHeaderKey.ORIGIN))
@@ -43,7 +45,7 @@ def serve(cell: Any, topic: str, answer: Callable[[str, Any], bytearray]) -> Non
 
 
 def call_clients(cell: Any, targets: list[str]) -> None:
-    """Tells those clients' job cells that a task is waiting. It carries nothing, and is not answered."""
+    """Tells the job cells in `targets` that a task is waiting. The message is empty, and is not answered."""
     if targets:
         pacing.notify(cell, CHANNEL, _TASK_WAITING, targets)
 

@@ -13,20 +13,20 @@ from typing import Any
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 from nvflare.apis.shareable import ReservedHeaderKey, Shareable
 
-# The name of the envelope's one entry, of the header that the server adds to a task, and of the client's greeting.
+# This key names the envelope's one entry, the header that the server adds to a task, and the client's greeting.
 KEY = "nvflare_tensor_stream"
 FAILURE_KEY = "nvflare_tensor_stream_failure"
-# Set beside it if the task would fail in the same way in every submission of the job.
+# This flag is set beside `FAILURE_KEY` if the task would fail in the same way in every submission of the job.
 LASTING_KEY = "nvflare_tensor_stream_lasting"
-# The same for what a site's job process and its trainer say to each other, and for what the server is told of that.
+# This key names what a site's job process and its trainer say to each other, and the figures that the server gets.
 HANDOVER = "nvflare_tensor_stream_handover"
-# In the meta of a task whose model is an adapter: its PEFT config.
+# If a task's model is an adapter, the task's meta has its PEFT config under this key.
 ADAPTER_KEY = "adapter_config"
-# Of all that is said about the model: the server's description, a site's findings, and the same in a trainer's meta.
+# This key names what a site tells the server about its model, and what it and its trainer tell each other in a meta.
 MODEL_KEY = "nvflare_tensor_stream_model"
-# Sent with a site's request for a task: the digest of the description that it has.
+# A site's request for a task has, under this key, the digest of the model's description that the site holds.
 DESCRIBED_KEY = "nvflare_tensor_stream_described"
-# In the meta of a trainer's first task in a resumed job: how many rounds its site had trained in the earlier jobs.
+# In a resumed job, the meta of a trainer's first task says under this key how many rounds its site trained before.
 TRAINED_KEY = "nvflare_tensor_stream_trained"
 
 
@@ -47,7 +47,7 @@ def add_to_meta(task: Shareable, facts: Mapping[str, Any]) -> None:
 
 
 def model_kind(shareable: Shareable) -> str | None:
-    """WEIGHTS or WEIGHT_DIFF. None for anything else, and for values that a filter has encoded or encrypted."""
+    """Returns WEIGHTS or WEIGHT_DIFF, or None for any other kind and for values that a filter encoded or encrypted."""
     try:
         dxo = from_shareable(shareable)
     except ValueError:

@@ -30,7 +30,10 @@ def find_tensors(content: dict[Any, Any]) -> Iterator[tuple[Path, Any]]:
 
 @collector.paused()
 def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
-    """`content` is not changed. A value that cannot be carried is an error that names its key."""
+    """Returns a payload's manifest and its tensors, without changing `content`.
+
+    A value that cannot be carried raises a `PayloadError` that names its key.
+    """
     tag = secrets.token_hex(8)
     tensors: list[TensorBytes] = []
     indices: dict[Path, int] = {}
@@ -63,7 +66,7 @@ def split(content: dict[Any, Any]) -> tuple[Manifest, list[TensorBytes]]:
 
 @collector.paused()
 def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, Any]:
-    """The manifest's skeleton, with each of these numbered tensors in its place."""
+    """Returns the manifest's skeleton, with each of the numbered `tensors` in its place."""
     tree: dict[Any, Any] = {}
     placed = ((manifest.places[index], tensor) for index, tensor in tensors)
     for parents, siblings in groupby(placed, key=lambda item: item[0][:-1]):
@@ -75,7 +78,7 @@ def join(manifest: Manifest, tensors: Iterable[tuple[int, Any]]) -> dict[Any, An
 
 @collector.paused()
 def join_result(result: Result) -> dict[Any, Any]:
-    """Weights that were stored packed stay so, if they are a flat dict of nothing but tensors."""
+    """Rebuilds a result's content. Weights that were stored packed stay so, if they are a flat dict of only tensors."""
     manifest = result.manifest
     weights = {path[-1]: index for index, path in enumerate(manifest.places) if path[:-1] == _WEIGHTS}
     dxo = manifest.skeleton.get("DXO")
@@ -97,7 +100,7 @@ def _check_text(path: Path, leaf: Any) -> None:
 
 
 def _wrapped(tag: bytes, path: Path, value: Any) -> Any:
-    """An unusual value travels as bytes. If NVFlare met one that an end cannot read, it would end the whole job."""
+    """Returns an unusual value as tagged bytes. Sent as it is, a value that one end cannot read would end the job."""
     if type(value) in _PLAIN or type(value).__module__.startswith("nvflare."):
         return value
     if type(value) is int and abs(value) < 1 << 63:
