@@ -1,1 +1,1 @@
-"""What a running job records and shows."""
+"""What a running job records and shows: its journal, log lines and analytics events. Start with `monitor.py`."""

@@ -22,7 +22,7 @@ from ..job.folders import run_folder
 
 
 class AdminService:
-    """`stop` asks the job to end after its current round, and returns whether the job can do that."""
+    """Answers an admin's commands. `stop` asks the job to end after its current round, and returns whether it can."""
 
     def __init__(self, stop: Callable[[FLContext], bool]) -> None:
         self._stop = stop
@@ -31,7 +31,7 @@ class AdminService:
     @on(SERVER, EventType.START_RUN)
     def _start(self, fl_ctx: FLContext) -> None:
         for topic, answer in ((NAME, _read_journal), (STOP, _ask_to_stop)):
-            with contextlib.suppress(RuntimeError):  # an earlier job in this process has registered it
+            with contextlib.suppress(RuntimeError):  # an earlier job in this process has registered the command
                 fl_ctx.get_engine().register_app_command(topic, answer)
 
     @on(SERVER, AppEventType.ROUND_STARTED)

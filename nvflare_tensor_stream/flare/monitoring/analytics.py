@@ -29,18 +29,21 @@ class _Points(NamedTuple):
 
 
 def tag_prefix(task_name: str | None) -> str:
-    """MLflow refuses a whole batch, the trainer's own points too, for one name with an unusual character."""
+    """Returns the prefix of a task's tags, with unusual characters in its name replaced.
+
+    MLflow refuses a whole batch, the trainer's own points too, for one name with such a character.
+    """
     return TAG_PREFIX if task_name is None else f"{TAG_PREFIX}/{re.sub(r'[^A-Za-z0-9_-]', '_', task_name)[:100]}"
 
 
 class Analytics:
-    """What finds no room while a receiver is stuck is dropped. The journal has it all."""
+    """Queues points for the receivers. If a stuck receiver fills the queue, points are dropped; the journal has all."""
 
     def __init__(self, fl_ctx: FLContext) -> None:
         self._engine = fl_ctx.get_engine()
         self._waiting: deque[_Points] = deque()
         self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None  # only while something waits
+        self._thread: threading.Thread | None = None  # runs only while points are waiting
 
     def publish(self, site: str, round: int, scalars: Mapping[str, float]) -> None:
         with self._lock:
@@ -51,7 +54,7 @@ class Analytics:
                 self._thread.start()
 
     def close(self) -> None:
-        """Before the receivers are closed."""
+        """Waits a limited time for the queued points to be delivered. Call it before the receivers are closed."""
         if thread := self._thread:
             thread.join(_LAST_WAIT_SECONDS)
 
@@ -65,7 +68,7 @@ class Analytics:
         for site, round, scalars in iter(self._next, None):
             fl_ctx = self._engine.new_context()
             handlers = running.handlers(fl_ctx)
-            # A W&B run has one step for all its series, which can only go forward. It is the trainer's to move.
+            # A W&B run has one step for all its series, which can only go forward. Only the trainer may move it.
             shared = [each for each in handlers if is_one_of(each, ["WandBReceiver"])]
             _fire([each for each in handlers if each not in shared], site, round, scalars, fl_ctx)
             if shared:
@@ -73,12 +76,12 @@ class Analytics:
 
 
 def _fire(handlers: list[object], site: str, step: int | None, scalars: Mapping[str, float], fl_ctx: FLContext) -> None:
-    """As if the site had sent them: the MLflow and W&B receivers take nothing else, and file them by site."""
+    """Fires scalars as if the site had sent them. MLflow's and W&B's receivers take no others, and file by site."""
     for tag, value in scalars.items():
         steps = {} if step is None else {"global_step": step}
         event = create_analytic_dxo(tag, float(value), AnalyticsDataType.SCALAR, **steps).to_shareable()
         event.set_peer_props({ReservedKey.IDENTITY_NAME: site})
-        event.set_header(FedEventHeader.DIRECTION, "in")  # or NVFlare would send it on to every client
+        event.set_header(FedEventHeader.DIRECTION, "in")  # without this, NVFlare would send the event to every client
         fl_ctx.set_prop(FLContextKey.EVENT_DATA, event, private=True, sticky=False)
         fl_ctx.set_prop(FLContextKey.EVENT_SCOPE, EventScope.FEDERATION, private=True, sticky=False)
         fire_event_to_components(f"fed.{ANALYTIC_EVENT_TYPE}", handlers, fl_ctx)

@@ -30,7 +30,7 @@ from ..messages.bypass import bypassing
 from .analytics import Analytics, tag_prefix
 from .recorder import Recorder
 
-# Not under "nvflare.": the simulator's default output hides most loggers there.
+# The logger is not under "nvflare.", since the simulator's default output hides most loggers there.
 log = logging.getLogger("nvflare_tensor_stream")
 
 _MOST_METRICS = _MOST_NAMES = 100
@@ -56,7 +56,7 @@ def route(me: str, peer: str, sending: bool, task: str) -> str:
 
 
 def numbers_in(metrics: dict[Any, Any]) -> dict[str, float]:
-    """Returns the first of a result's metrics that are finite numbers."""
+    """Returns the metrics that are finite numbers, from among the first `_MOST_METRICS` of a result."""
     values = {}
     for name, value in list(metrics.items())[:_MOST_METRICS]:
         number = value.item() if getattr(value, "shape", None) == () else value
@@ -66,12 +66,15 @@ def numbers_in(metrics: dict[Any, Any]) -> dict[str, float]:
 
 
 class ServerMonitor:
-    """Everything here is derived from what already left a site, after its filters. A failure here fails no task."""
+    """Reports the server's transfers and tasks to the log, the journal and the analytics receivers.
+
+    Everything here is derived from what already left a site, after its filters. A failure here fails no task.
+    """
 
     def __init__(self, options: Options, disk: DiskUse, fl_ctx: FLContext) -> None:
         self.transfers = 0
         self._disk = disk
-        disk.folders.add(Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())))  # it has the saved models
+        disk.folders.add(Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())))  # the saved models' folder
         self._analytics = Analytics(fl_ctx)
         self.recorder = Recorder(run_folder(fl_ctx) / journal.JOURNAL_NAME, options.codec, bool(options.cache))
         self.add = self.recorder.add

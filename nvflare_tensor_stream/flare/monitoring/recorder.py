@@ -20,10 +20,12 @@ from ..job.workflow_facts import key_metrics
 from .timer import RoundTimer
 
 GOOD_CODES = (ReturnCode.OK, ReturnCode.EARLY_TERMINATION)
-_BAD_RESULT = re.compile(r"Result from (\S+) is bad")  # NVFlare's words, which give only a code
+_BAD_RESULT = re.compile(r"Result from (\S+) is bad")  # NVFlare's message, which gives only a return code
 
 
 class Recorder:
+    """Owns a job's journal, notes the failures in it, and decides the job's final status."""
+
     def __init__(self, path: Path, codec: str, cache: bool) -> None:
         self.journal = Journal(path)
         self.add = self.journal.try_adding
@@ -66,7 +68,7 @@ class Recorder:
 
 
 class JobRecorder(FLComponent):
-    """Gives a job that does not stream a journal. The commands `run` and `poc` add it, to judge the job by."""
+    """Gives a journal to a job that does not stream. The commands `run` and `poc` add it, to judge the job by."""
 
     def __init__(self) -> None:
         super().__init__()

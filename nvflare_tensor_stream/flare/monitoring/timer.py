@@ -16,7 +16,7 @@ from ..job.workflow_facts import is_aborted
 
 
 class RoundTimer:
-    """A round lasts until the next one starts, or its workflow ends. One that was cut short is not recorded."""
+    """Times each round, until the next one starts or its workflow ends. A round that was cut short gets no timing."""
 
     def __init__(self, add: Callable[[Record], None]) -> None:
         self._add = add
@@ -50,7 +50,7 @@ class RoundTimer:
 
     @on(SERVER, EventType.END_WORKFLOW)
     def _end(self, fl_ctx: FLContext) -> None:
-        """A part that the workflow did not announce took no time."""
+        """Records the round's timing. A part that the workflow did not announce counts as taking no time."""
         number, self._round, now = self._round, None, time.time()
         if number is not None and not is_aborted(fl_ctx):
             aggregated = self._moments.get("aggregated", now)

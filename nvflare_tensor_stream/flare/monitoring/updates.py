@@ -51,7 +51,7 @@ class UpdateWatch:
             self._samples.take(site, dxo["data"], np.zeros_like(base) if kind == DataKind.WEIGHT_DIFF else base)
 
     def note_fold(self, samples: UpdateSamples, weights: Mapping[str, float]) -> None:
-        """Takes what `DiskAggregator` has found. A value that is not finite there is one that the model had before."""
+        """Takes `DiskAggregator`'s samples and weights. A non-finite value was in the model before, and becomes 0."""
         self._samples, self._weights = samples, weights
         for site in weights:
             sample = samples.of(site)
