@@ -1,1 +1,1 @@
-"""The server's loop over rounds, and resuming it."""
+"""The server's loop over rounds, `QuorumFedAvg`, and resuming a run. Start with `loop.py`."""

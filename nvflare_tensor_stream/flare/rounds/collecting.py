@@ -25,8 +25,8 @@ from ..patches import rounds
 from .outlook import Outlook
 
 _CHECK_SECONDS = 0.01
-# After a rejected result has lost a round, the others get as long again, within these limits. They are often rejected
-# for the same reason, and the job's error then names them all.
+# After a rejected result has lost a round, the other sites get as long again as the round has taken, within these
+# limits. Their results are often rejected for the same reason, and the job's error then names them all.
 _LEAST_GRACE_SECONDS, _MOST_GRACE_SECONDS = 10.0, 120.0
 
 
@@ -42,14 +42,14 @@ class Miss(NamedTuple):
     """Why a site's result cannot be used."""
 
     cause: str
-    lasting: bool = False  # it would be the same in every submission
+    lasting: bool = False  # whether the cause would be the same in every submission
 
 
 class Sites:
-    """What a round asks and tells about its sites. The streaming components know more, and record it."""
+    """The hooks by which a round asks and tells about its sites. In a streamed job, `ServerSite` overrides them."""
 
-    is_asked_to_stop = False  # by an admin, after the current round
-    has_stopped = False  # a loop has done so, and any later one runs no round
+    is_asked_to_stop = False  # an admin has asked the job to stop after the current round
+    has_stopped = False  # a loop has stopped on that request, so any later loop runs no round
 
     def failure_of(self, site: str) -> Miss | None:
         """Returns why a site's last task failed."""
@@ -76,7 +76,7 @@ class Sites:
 
 
 class Collection:
-    """One round's results. `accept` takes a result, or raises to reject it."""
+    """Sends one round's task and collects its results. `accept` takes a result, or raises to reject it."""
 
     def __init__(
         self, fedavg: Any, quorum: Quorum, sampled: list[str], sites: Sites, accept: Callable[[FLModel], Any]
@@ -108,7 +108,7 @@ class Collection:
     def close(self, check_goes_on: Callable[[], None]) -> set[str]:
         """Waits until the round is decided, and returns the sites whose results it has. Raises if they are too few."""
         state = self._wait(check_goes_on)
-        # NVFlare removes a task under the lock that it holds while it passes on a result. So none comes after this.
+        # NVFlare removes a task under the lock that it holds to pass on a result. So no result comes after that.
         self._fedavg.cancel_all_tasks()
         while self._fedavg.get_num_standing_tasks():
             check_goes_on()
@@ -134,7 +134,7 @@ class Collection:
         reached = lost = None
         while not self._broken:
             check_goes_on()
-            # In this order, so that a result that comes in between is counted at least once.
+            # The awaited sites are read before the used ones, so a result that comes between is counted at least once.
             awaited = self._awaited() if self._fedavg.get_num_standing_tasks() else []
             counted, needed, seconds = len(self._used), self._needed(), time.monotonic() - self._started
             reached = seconds if reached is None and counted >= needed else reached
@@ -184,7 +184,7 @@ class Collection:
             if not model.params:
                 raise PayloadError("it has no tensors")
             self._accept(model)
-        except (ConfigError, MemoryError, StorageError) as error:  # a good result must not be left out for these
+        except (ConfigError, MemoryError, StorageError) as error:  # the server's fault, so the round fails
             self._broken = error
             return Miss(explain(error))
         except Exception as error:

@@ -56,11 +56,11 @@ class Contributions:
 
 
 class MemoryAggregator:
-    """FedAvg's running sum. It rejects a result with a new NaN or infinity before any of it is added."""
+    """Keeps FedAvg's running sum in memory. It rejects a result with a new NaN or infinity before adding any of it."""
 
     def __init__(self, fedavg: Any, model: FLModel) -> None:
         self._fedavg = fedavg
-        self._model = model  # the loop updates it in place
+        self._model = model  # the global model, which the loop updates in place
         self.reset_stats()
 
     def reset_stats(self) -> None:

@@ -44,7 +44,7 @@ class History:
         self._follow(folder / HISTORY_NAME)
 
     def check_was_not_aborted(self, folder: Path) -> None:
-        """Raises if `submit` took the last job for killed, and a person had aborted it."""
+        """Raises if `submit` believed that the last job was killed, when in fact a person had aborted it."""
         if self._why != SERVER_KILLED or not (folder / HISTORY_NAME).exists():
             return
         records = list(map(parse_record, lines(folder / HISTORY_NAME)))
@@ -52,6 +52,7 @@ class History:
             raise ConfigError("the job before this one was aborted. To go on with it, submit it again")
 
     def resume(self, folder: Path, round: int) -> None:
+        """Copies the earlier jobs' history beside this job's journal, and continues it in the resume folder."""
         if (folder / HISTORY_NAME).exists():
             shutil.copyfile(folder / HISTORY_NAME, self._journal.path.with_name(HISTORY_NAME))
         self._follow(folder / HISTORY_NAME)

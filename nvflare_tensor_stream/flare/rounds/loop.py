@@ -1,4 +1,4 @@
-"""FedAvg's rounds, written as one loop. It takes its settings from a FedAvg workflow, and fires that one's events."""
+"""FedAvg's rounds, written as one loop. It takes its settings from a FedAvg workflow, and fires FedAvg's events."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Loop:
         given = fedavg.load_model() if fedavg.model is None else fedavg.model
         self._check_goes_on()
         model = given if isinstance(given, FLModel) else FLModel(params=given)
-        # A trainer may set its learning rate by these, so they are the whole run's.
+        # A trainer may set its learning rate by these numbers, so they cover the whole run, even in a resumed job.
         model.start_round, model.total_rounds = fedavg.start_round, fedavg.num_rounds
         numbers = range(fedavg.start_round, fedavg.start_round + fedavg.num_rounds)
         if self.resumption:
@@ -162,7 +162,7 @@ class Loop:
         return mean
 
     def _check(self, model: FLModel) -> None:
-        """Raises if the model has a NaN or an infinity that the one before it had not."""
+        """Raises if the model has a NaN or an infinity that the previous model did not have."""
         if not folds_on_disk(self._fedavg):
             with self._naming_the_round():
                 params = model.params or {}
@@ -176,13 +176,13 @@ class Loop:
             raise PayloadError(f"the model of round {self._fedavg.current_round} is not saved: {error}") from None
 
     def _save(self, model: FLModel) -> None:
-        """Returns only if the model is saved. A persistor may skip the save in a job that has been stopped."""
+        """Saves the model, and raises if the job has been stopped, since a persistor may then have skipped the save."""
         self._check_goes_on()
         self._fedavg.save_model(model)
         self._check_goes_on()
 
     def _keep(self, number: int, model: FLModel, used: set[str], *, stopped: bool) -> None:
-        """Keeps the saved model for `keep_every`, and the round for `resume`. `stopped` is by `stop_cond`."""
+        """Keeps the saved model for `keep_every`, and the round for `resume`. `stopped`: `stop_cond` ended the run."""
         if for_good := self.keep_every is not None and (number + 1) % self.keep_every == 0:
             persistors.keep_saved_model(self._fedavg, number)
         if self.resumption:

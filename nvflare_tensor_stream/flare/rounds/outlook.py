@@ -13,8 +13,8 @@ _CHOICES = ("sample_clients", "should_stop", "is_curr_model_better")
 
 
 class Outlook(NamedTuple):
-    sites: list[str]  # of this round
-    following: list[str]  # of the next one. Empty for the last round, and if there is an `obstacle`
+    sites: list[str]  # this round's sites
+    following: list[str]  # the next round's sites; empty in the last round, and if there is an `obstacle`
     obstacle: str | None  # why no site may see any of the model before the round has ended
 
 

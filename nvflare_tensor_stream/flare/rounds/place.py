@@ -1,4 +1,4 @@
-"""Refuses a resume folder that would go when the job does."""
+"""Refuses a resume folder that would be lost when the job ends or crashes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ def check_place(path: Path, fl_ctx: FLContext) -> None:
         raise ConfigError(f"NVFlare would delete {path} with this job's files; give resume a folder elsewhere")
     if not (mount := mount_of(path)):
         return
-    # A server whose own files are there is no worse off. A launcher mounts only those into a job's container.
+    # A passing mount is allowed if it also has the job's own folder, since the server is then no worse off. A launcher
+    # mounts only the job's own files into its container.
     is_passing = mount.is_in_memory or (mount.is_of_a_container and not simulated)
     if mount.is_of_a_pod or (is_passing and mount != mount_of(run_folder(fl_ctx))):
         where = "in memory" if mount.is_in_memory else "on the container's own disk"

@@ -36,13 +36,13 @@ _ADVICE = "Free some space there, or give resume a folder that the server can wr
 
 
 class KeepsOptimizer:
-    """An aggregator of this kind has no other state between rounds."""
+    """A mixin for an aggregator that can be resumed: between rounds it keeps only an optimizer, ties and remainders."""
 
-    ties: Ties | None  # of the workflow's first model
+    ties: Ties | None  # the tied names in the workflow's first model
     remainders: Mapping[str, Any]  # what rounding the model to its dtype lost
 
     def optimizer_state(self) -> tuple[str | None, Mapping[str, Any]]:
-        """What kind of state it has, if any, and its tensors."""
+        """Returns the kind of the optimizer's state, or None if it has no state, and that state's tensors."""
         raise NotImplementedError
 
     def restore_optimizer(self, state: Mapping[str, Any]) -> None:
@@ -59,7 +59,7 @@ class Resumption:
         self._history = History(journal, self._note.why)
         self._path = expanded(folder)
         self._fedavg = fedavg
-        self._rounds = range(0)  # of the whole run
+        self._rounds = range(0)  # the rounds of the whole run
         self._selectors = resume.selectors(fl_ctx)
         self._folder: RunFolder | None = None
         self._initial: Mapping[str, Any] = {}  # the first model, until a round is kept
@@ -67,7 +67,7 @@ class Resumption:
         self._names: set[str] = set()
         self._as_numpy = False
         self._trained: Counter[str] = Counter()  # how many of the kept rounds used each site's result
-        self._trained_before: Counter[str] = Counter()  # the same, as this job found it
+        self._trained_before: Counter[str] = Counter()  # `_trained` as it was when this job started
 
     def start(self, model: FLModel, rounds: range) -> range:
         """Gives `model` the weights of the last round that was kept, if any, and returns the rounds that are left."""
@@ -153,6 +153,7 @@ class Resumption:
                     self._folder.note(finished=True, fingerprint=self._note.fingerprint)
 
     def _identify(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the run's origin: the facts about the job and its first model that a resuming job must match."""
         tensors = savable(weights)
         layout = Hash(repr(sorted((name, tensor.spec.shape) for name, tensor in tensors.items())).encode())
         values = None
@@ -209,7 +210,9 @@ class Resumption:
         learnable = make_model_learnable(model.params, model.meta)
         fedavg.fl_ctx.set_prop(AppConstants.GLOBAL_MODEL, learnable, private=True, sticky=True)
         roles, trained = {role: role for role in (persistors.SAVED, persistors.BEST)}, state.get("trained")
-        if trained is None:  # the job that wrote it counted no sites, and under a stop condition saved only its best
+        # An older job's record has no count for each site. Under a stop condition, such a job saved only its best
+        # model.
+        if trained is None:
             sites = (client.name for client in fedavg.engine.get_clients())
             trained = dict.fromkeys(sites, last + 1 - self._rounds.start)
             roles |= {persistors.BEST: persistors.SAVED} if state["stop"] and persistors.BEST not in folder else {}
@@ -235,7 +238,7 @@ class Resumption:
         return aggregator.optimizer_state() if isinstance(aggregator, KeepsOptimizer) else (None, {})
 
     def _read_model(self, folder: RunFolder) -> MappedWeights:
-        """Returns the kept model, with the server's values of the sites' local tensors, which lie apart."""
+        """Returns the kept model, with the server's values of the sites' local tensors, which have their own file."""
         weights = self._read(folder, MODEL, self._as_numpy)
         weights.update(self._read(folder, _LOCAL, self._as_numpy) if _LOCAL in folder else {})
         return weights

@@ -35,7 +35,7 @@ class Stopping:
         return bool(fedavg.should_stop(mean.metrics))
 
     def check_is_reported(self, mean: FLModel) -> None:
-        """Raises if the run has never had the metric. Sites may leave out all metrics of the untrained model."""
+        """Raises if the stop metric has never been reported. Sites may leave out all metrics of the untrained model."""
         fedavg = self._fedavg
         if not fedavg.stop_cond or self._is_reported or best_model.has_best(fedavg):
             return
@@ -59,7 +59,7 @@ class Stopping:
 
 
 def drop_unusable_metric(fedavg: Any, mean: FLModel) -> None:
-    """Takes out a stop metric of NaN or infinity that would count as the best value, which no later round beats."""
+    """Removes a stop metric of NaN or infinity if it would count as the best value, which no later round could beat."""
     if mean.metrics and best_model.is_best_so_far(fedavg, mean.metrics):
         name = best_model.stop_metric(fedavg)
         if not math.isfinite(mean.metrics[name]):

@@ -1,4 +1,4 @@
-"""Which jobs can take `resume` and `keep_every`. It goes by class paths, so that it imports nothing."""
+"""Decides which jobs can take `resume` and `keep_every`. It goes by class paths, so it imports no NVFlare."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def unsupported_workflows(option: str, paths: Sequence[str]) -> str | None:
 
 
 def unsupported(option: str, workflows: Sequence[Any], persistor_of: Callable[[Any], Any]) -> str | None:
-    """Returns why a job cannot take the option. One that can take `resume` can take `keep_every` too."""
+    """Returns why a job cannot take the option, or None. A job that can take `resume` can take `keep_every` too."""
     if problem := unsupported_workflows(option, list(map(_class_path, workflows))):
         return problem
     fedavg, persistor = workflows[0], persistor_of(workflows[0])

@@ -1,4 +1,4 @@
-"""`QuorumFedAvg`."""
+"""`QuorumFedAvg`, the workflow that runs FedAvg's rounds through the loop in `loop.py`."""
 
 from __future__ import annotations
 
