@@ -22,7 +22,7 @@ _UNPROVEN = "the server has components of the job's own, so one round first had 
 
 
 class TakesPackedResults:
-    """An aggregator of this kind is given `PackedParams`."""
+    """A mixin for an aggregator that is given results as `PackedParams`, and can fold them as they arrive."""
 
     optimizer: str | None
 

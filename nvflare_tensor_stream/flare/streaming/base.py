@@ -22,7 +22,7 @@ from .server_site import ServerSite
 
 
 class StreamComponent(FLComponent):
-    """Takes the streaming options. One that is set on any of a site's components holds for all of them."""
+    """The base of the streaming components. An option that is set on any of a site's components holds for them all."""
 
     role: ClassVar[str]  # set by each class that has handlers
 
@@ -80,7 +80,7 @@ class StreamComponent(FLComponent):
         return job.add_component(ctx.comp_id or type(self).__name__, self, ctx)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        # A client fires the first of these before any executor starts. The server fires only the second.
+        # A client fires ABOUT_TO_START_RUN before any executor starts. The server fires only START_RUN.
         if event_type in (EventType.ABOUT_TO_START_RUN, EventType.START_RUN) and not self._started:
             self._start_site(fl_ctx)
         if site := self._site:
@@ -94,13 +94,14 @@ class StreamComponent(FLComponent):
             self._site, self._started = None, False
 
     def requires_materialized_task_result(self, task_name: str) -> bool:
-        """Without this, an external trainer's result would go to the server by reference, around us."""
+        """Tells NVFlare to fetch an external trainer's result, which would otherwise bypass us, by reference."""
         return self._site is not None and "sender" in self._acts_as and self._site.options.streams(task_name)
 
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def _start_site(self, fl_ctx: FLContext) -> None:
+        """Merges the options of all this site's streaming components, and gives them one shared site object."""
         unfit = running.RUNNING.missing(fl_ctx) or streaming.STREAMING.missing(fl_ctx)
         if unfit:
             self._started = True
@@ -137,7 +138,7 @@ class StreamComponent(FLComponent):
 
 
 def server_site(fl_ctx: FLContext) -> ServerSite | None:
-    """None if the job does not stream."""
+    """Returns the state that the server's streaming components share, or None if the job does not stream."""
     sites = (handler._site for handler in running.handlers(fl_ctx) if isinstance(handler, StreamComponent))
     return next((site for site in sites if isinstance(site, ServerSite)), None)
 

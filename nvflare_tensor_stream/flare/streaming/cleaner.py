@@ -1,4 +1,4 @@
-"""`ContextCleaner`."""
+"""`ContextCleaner`, the component that frees a task's tensors once the task is over."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class ContextCleaner(StreamComponent):
     @on(CLIENT, EventType.ABOUT_TO_START_RUN)
     @on(SERVER, EventType.START_RUN)
     def _start(self, site: ClientSite | ServerSite, fl_ctx: FLContext) -> None:
-        """Collections pass over what exists now, which is mostly imported code, and so take a tenth of the time."""
+        """Freezes the objects that exist now, mostly imported code, so that collections take a tenth of the time."""
         gc.freeze()
         if isinstance(site, ClientSite) and (problem := cleaning.CLEANING.missing(fl_ctx)):
             self.system_panic(f"on {fl_ctx.get_identity_name()}, {problem}", fl_ctx)
@@ -46,9 +46,9 @@ class ContextCleaner(StreamComponent):
 
     @on(CLIENT, EventType.BEFORE_TASK_DATA_FILTER)
     def _detach_task_data(self, site: ClientSite, fl_ctx: FLContext) -> None:
-        """NVFlare keeps the message that brought a task. The task goes on with a copy, and that one is cleaned.
+        """Gives the task a copy of its data, and cleans the original, which NVFlare keeps with the task's message.
 
-        In a hierarchy, a client that is not a leaf passes the message on to other clients.
+        Only a leaf does this: in a hierarchy, any other client passes the message on to other clients.
         """
         if (pulled := site.pulled(fl_ctx)) and not pulled.detached and fl_ctx.get_prop(ReservedKey.IS_LEAF):
             pulled.detached = True
@@ -63,10 +63,10 @@ class ContextCleaner(StreamComponent):
 
     @on(SERVER, EventType.AFTER_PROCESS_SUBMISSION)
     def _forget_result(self, site: ServerSite, fl_ctx: FLContext) -> None:
-        """A workflow may have kept the result itself, so it is the context that gets a copy to clean."""
+        """Drops the context's hold on a result's tensors. It cleans a copy, as a workflow may keep the original."""
         result = copy.copy(fl_ctx.get_prop(FLContextKey.TASK_RESULT))
         dxo = result.get("DXO") if isinstance(result, dict) else None
-        if isinstance(dxo, dict) and isinstance(dxo.get("data"), PackedParams):  # all tensors; a look would unpack them
+        if isinstance(dxo, dict) and isinstance(dxo.get("data"), PackedParams):  # a read would unpack the tensors
             result["DXO"] = {**dxo, "data": {}}
         fl_ctx.set_prop(FLContextKey.TASK_RESULT, result, private=True, sticky=False)
         with contextlib.suppress(ValueError):  # it is not a DXO
@@ -75,6 +75,7 @@ class ContextCleaner(StreamComponent):
 
     @on(SERVER, EventType.BEFORE_PROCESS_TASK_REQUEST, AppEventType.BEFORE_AGGREGATION)
     def _sweep(self, site: ServerSite, fl_ctx: FLContext) -> None:
+        """Samples the peak memory, releases the transfers of tasks that are over, and collects garbage."""
         memory.peak_bytes()
         for task in site.server.assignments():
             if streaming.standing_task(fl_ctx, task.task_id) is None:
@@ -86,7 +87,7 @@ class ContextCleaner(StreamComponent):
 
     @on(SERVER, AppEventType.ROUND_STARTED)
     def _start_round(self, site: ServerSite, fl_ctx: FLContext) -> None:
-        """Where a workflow has rounds, one collection as each starts frees the most, and holds up no client."""
+        """Collects garbage as a round starts, which is when a collection frees the most and holds up no client."""
         self._end_round(site, fl_ctx)
         self._in_round = True
 

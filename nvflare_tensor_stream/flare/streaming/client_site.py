@@ -55,7 +55,7 @@ _STATE = "nvflare_tensor_stream_task"
 
 @dataclass
 class Pulled:
-    """A task pulled from the server.
+    """The state of a task that was pulled from the server.
 
     Client-to-client workflows fire the same events for tasks of their own, even in this task's context, while it runs.
     So each step is taken once.
@@ -88,7 +88,7 @@ class Caches(NamedTuple):
 
 
 class _Gate(Filter):
-    """NVFlare goes on with a task after an event handler fails, but not after a filter does."""
+    """Fails a task that `stop_task` has marked. NVFlare stops for an error in a filter, but not in a handler."""
 
     def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
         pulled = fl_ctx.get_prop(_STATE)
@@ -98,6 +98,8 @@ class _Gate(Filter):
 
 
 class ClientSite:
+    """The state that a client's streaming components share: the transfer client, the hand-over and the site's model."""
+
     side = CLIENT
 
     def __init__(
@@ -115,13 +117,13 @@ class ClientSite:
         hooks.install(frameworks.IN_PROCESS)
         self._model = ModelAtSite(settings, fl_ctx)
         self._gate = _Gate()
-        self._has_trained = False  # in a run whose first rounds it may have missed
+        self._has_trained = False  # set by the first task of a run whose first rounds this site may have missed
         self._errors = causes.TrainerErrors()
         self._pacing = ClientPacing(fl_ctx) if options.eager else None
 
     @property
     def followers(self) -> list[ClientSite]:
-        """What gets this site's events, after the components."""
+        """The objects that get this site's events, after the components."""
         return [self]
 
     def pulled(self, fl_ctx: FLContext) -> Pulled | None:
@@ -141,7 +143,7 @@ class ClientSite:
             header = expect(headers.pop(KEY, {}), dict, "the task's header")
             problem = header.get("refusal") or self._greeting.mismatch(self._name, "the server", header.get("greeting"))
             if problem:
-                if is_secure():  # it is about the job's configs alone, and would otherwise be told nowhere
+                if is_secure():  # the problem is only about the job's configs, and would otherwise be hidden
                     log.warning(problem)
                 raise ConfigError(str(problem))
             if "past" in header and not self._has_trained:
@@ -156,7 +158,7 @@ class ClientSite:
         return pulled
 
     def stop_task(self, error: Exception, fl_ctx: FLContext) -> None:
-        """The executor will not run, and the server is told why."""
+        """Fails the task before its executor runs, and tells the server why."""
         failure = fl_ctx.get_prop(_STATE).failure = self.report("could not receive", error, fl_ctx)
         if isinstance(error, TaskOver):  # after an abort NVFlare runs no filter, so the gate would log nothing
             log.warning(failure)
@@ -171,7 +173,7 @@ class ClientSite:
         return f"{failed}: {explain(error)}"
 
     def _tell_server(self, lead: str, cause: causes.Cause, fl_ctx: FLContext) -> None:
-        """Sets public properties, which go to the server with the error reply."""
+        """Puts the cause in public properties of the context, which go to the server with the error reply."""
         fl_ctx.set_prop(FAILURE_KEY, lead + cause.told(send_text=self._send_error_text), private=False, sticky=False)
         fl_ctx.set_prop(LASTING_KEY, cause.is_lasting, private=False, sticky=False)
 
@@ -219,7 +221,7 @@ class ClientSite:
         try:
             if isinstance(result, Shareable) and (findings := local.take(result, is_training=is_training)):
                 fl_ctx.set_prop(MODEL_KEY, encode(findings), private=False, sticky=False)
-        except Exception as error:  # NVFlare would log it, and send the result with its local tensors
+        except Exception as error:  # NVFlare would log the error, and send the result with its local tensors
             replace_content(result, {})
             result.set_return_code(ReturnCode.EXECUTION_RESULT_ERROR)
             log.error(self.report("could not keep its local tensors in", error, fl_ctx))

@@ -1,4 +1,4 @@
-"""The server's task data filters run for one site at a time.
+"""Has the server's task data filters run for one site at a time.
 
 The sites of a broadcast share its tensors, and NVFlare filters for each on a thread of its own. A filter that writes in
 place would otherwise mix one site's values into another's, before either could be copied. But a filter may also wait
@@ -21,7 +21,7 @@ class Turn:
     is_cancelled: Callable[[], bool]  # NVFlare fires no event when a filter raises, but it cancels the task
     start: float
     ended: bool = False
-    shared: bool = False  # another site's filters ran during it
+    shared: bool = False  # whether another site's filters ran during this turn
 
 
 class FilterTurns:
@@ -31,6 +31,7 @@ class FilterTurns:
         self._lock = threading.Lock()
 
     def take(self, is_cancelled: Callable[[], bool]) -> Turn:
+        """Waits until no other turn is open, or the oldest has lasted too long, and returns a new turn."""
         with self._lock:
             while True:
                 self._turns = [turn for turn in self._turns if not (turn.ended or turn.is_cancelled())]

@@ -1,4 +1,4 @@
-"""No sleeping between rounds: the server calls a client when it has a task for it.
+"""Cuts the sleep between rounds: the server calls a client when it has a task for it.
 
 A client still asks for a task as often as NVFlare would have it ask, and no more, except when it is called. So a call
 that is lost, or a server that never calls, costs only the usual wait.
@@ -16,7 +16,7 @@ from ...transfer.link.threads import in_thread
 from ..messages import cell
 from ..patches import pacing, streaming
 
-# How often a process looks at its own state, where NVFlare gives no event for a change. No message is sent for this.
+# Where NVFlare gives no event for a change, a process polls its own state at this interval. That sends no message.
 CHECK_SECONDS = 0.01
 _ABORT_CHECK_SECONDS = 0.1
 _WAITED = "nvflare_tensor_stream_waited"
@@ -33,7 +33,7 @@ class ServerPacing:
             in_thread(self._watch)
 
     def note_result(self, client: str) -> None:
-        """A client that has several tasks waiting is called again after each."""
+        """Forgets that a client was called, so that one with several tasks waiting is called again after each."""
         self._called.pop(client, None)
 
     def stop(self) -> None:
@@ -66,7 +66,10 @@ class ClientPacing:
             cell.listen_for_calls(fl_ctx.get_engine().get_cell(), self._called.set)
 
     def _wait(self, fl_ctx: FLContext) -> bool:
-        """Before a request for a task. The simulator asks up to three times in one context, with sleeps of its own."""
+        """Waits until a request for a task is due or the server calls. Returns False if the job is aborted.
+
+        It waits only once in a context: the simulator asks up to three times in one, with sleeps of its own.
+        """
         signal = fl_ctx.get_run_abort_signal()
         while not fl_ctx.get_prop(_WAITED) and (left := self._due - time.monotonic()) > 0:
             if (signal and signal.triggered) or self._called.wait(min(left, _ABORT_CHECK_SECONDS)):

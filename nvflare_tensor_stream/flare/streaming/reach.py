@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _COLLAB = "a Collab job's sites call each other directly"
-# By name, since importing them all would take seconds.
+# The classes are given by name, since importing them all would take seconds.
 _CAUSES = {
     "nvflare.collab.recipe.CollabRecipe": _COLLAB,
     "nvflare.collab.runtime.controller.CollabController": _COLLAB,
@@ -21,7 +21,7 @@ NOTHING_STREAMED = (
 
 
 def out_of_reach(workflows: Iterable[Any]) -> str | None:
-    """A warning, if one of these workflows or recipes is such."""
+    """Returns a warning if the models of one of these workflows or recipes cannot be streamed, or else None."""
     for workflow in workflows:
         for kind in type(workflow).__mro__:
             if cause := _CAUSES.get(f"{kind.__module__}.{kind.__name__}"):

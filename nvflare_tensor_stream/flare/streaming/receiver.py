@@ -1,4 +1,4 @@
-"""`TensorReceiver`."""
+"""`TensorReceiver`, the component that puts streamed tensors back into a task or a result."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class TensorReceiver(StreamComponent):
         client, task_id = fl_ctx.get_peer_context().get_identity_name(), fl_ctx.get_prop(FLContextKey.TASK_ID)
         try:
             replace_content(result, join_result(site.server.take_result(client, task_id, result[KEY])))
-        except Exception as error:  # NVFlare would log it and pass the envelope on
+        except Exception as error:  # NVFlare would log the error and pass the envelope on
             replace_content(result, {})
             result.set_return_code(ReturnCode.EXECUTION_RESULT_ERROR)
             if isinstance(error, TaskOver):

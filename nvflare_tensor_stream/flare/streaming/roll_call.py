@@ -31,14 +31,14 @@ _BY_NVFLARE = "NVFlare reports that it has logged out or stopped answering"
 
 
 class RollCall:
-    """It asks only after sites that have been quiet, so a healthy job has no messages of this kind."""
+    """Asks after quiet sites, and reports the ones that have gone. A healthy job has no messages of this kind."""
 
     def __init__(self, timeout: float, add: Callable[[Record], None], panic: Callable[[str, FLContext], None]) -> None:
         self._timeout = timeout
         self._add = add
         self._stop = partial(stop_job, panic, passing=True)
         self._sites: dict[str, Presence] = {}
-        self._gone: dict[str, str] = {}  # the reasons
+        self._gone: dict[str, str] = {}  # the reason for each site that has gone
         self._announced: set[str] = set()
         self._has_no_result = False
         self._is_on = False
@@ -62,7 +62,7 @@ class RollCall:
 
     @on(SERVER, EventType.CLIENT_DISCONNECTED)
     def _note_gone(self, fl_ctx: FLContext) -> None:
-        """NVFlare would stop a job that has too few sites left, without naming any."""
+        """Records a site that has gone, and stops a job that needs it. NVFlare would stop without naming a site."""
         site = fl_ctx.get_prop(FLContextKey.DISCONNECTED_CLIENT_NAME)
         if site in self._announced:
             return
@@ -86,7 +86,7 @@ class RollCall:
 
     @on(SERVER, AppEventType.BEFORE_AGGREGATION)
     def _check_round(self, fl_ctx: FLContext) -> None:
-        """FedAvg would go on with the mean of no results, which is a model with no tensors."""
+        """Stops the job if sites have gone and none sent a result. FedAvg would go on with a model of no tensors."""
         if self._has_no_result and self._gone:
             self._stop(f"no site has sent a result in this round. {self.name(list(self._gone))}", fl_ctx)
 
@@ -115,7 +115,7 @@ class RollCall:
 
 
 def _ask_after(sites: list[Client], fl_ctx: FLContext) -> Iterator[tuple[str, PresenceReply | None]]:
-    """A job's process is connected to its site's main process, which lists its peers."""
+    """Yields each site's presence, or None for no answer. A site's main process lists the job's among its peers."""
     job = fl_ctx.get_job_id()
     if resume.is_simulated(fl_ctx):
         peers = presence.simulated_peers(fl_ctx)

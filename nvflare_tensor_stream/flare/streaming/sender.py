@@ -1,4 +1,4 @@
-"""`TensorSender`."""
+"""`TensorSender`, the component that takes the tensors out of a task or a result and streams them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _Unfiltered:
     """A task's tensors before the server's filters."""
 
     tensors: list[TensorBytes]
-    digests: dict[Hashable, bytes] | None = None  # by their memory, if the task has filters
+    digests: dict[Hashable, bytes] | None = None  # keyed by each tensor's memory; set only if the task has filters
     turn: Turn | None = None
 
 
@@ -107,7 +107,7 @@ class TensorSender(StreamComponent):
 
     @on(CLIENT, EventType.AFTER_SEND_TASK_RESULT)
     def _restore_result(self, site: ClientSite, fl_ctx: FLContext) -> None:
-        """An executor may keep the Shareable that it returned, so everything is put back."""
+        """Puts back the content of the Shareable that the executor returned, since the executor may have kept it."""
         if returned := fl_ctx.get_prop(_RETURNED):
             result, content = returned
             result.clear()
@@ -116,7 +116,7 @@ class TensorSender(StreamComponent):
 
 
 def is_streamed(fl_ctx: FLContext) -> bool:
-    """`MappedWeights` is a type that NVFlare cannot serialise, so it is handed out only where we do the sending."""
+    """Tells whether the site has a `TensorSender`. Without one, NVFlare would fail to serialise `MappedWeights`."""
     return any(isinstance(handler, TensorSender) for handler in running.handlers(fl_ctx))
 
 
@@ -144,7 +144,7 @@ def _weighing(result: Shareable) -> tuple[float, dict[str, float] | None]:
 
 
 def _carriable(content: dict[Any, Any]) -> list[TensorBytes]:
-    """A filter may yet remove what cannot be carried."""
+    """Returns a payload's tensors, skipping what cannot be carried, since a filter may yet remove it."""
     tensors = []
     with contextlib.suppress(PayloadError):
         for _, tensor in find_tensors(content):
@@ -154,7 +154,7 @@ def _carriable(content: dict[Any, Any]) -> list[TensorBytes]:
 
 
 def _replaced(tensors: list[TensorBytes], unfiltered: list[TensorBytes]) -> set[int]:
-    """The tensors that a filter made. A new view of the workflow's own memory is not one."""
+    """Returns the indices of the tensors that a filter made. A new view of the workflow's own memory is not one."""
     originals = {id(tensor.tensor) for tensor in unfiltered}
     new = {index for index, tensor in enumerate(tensors) if id(tensor.tensor) not in originals}
     memories = {tensor.memory() for tensor in unfiltered} if new else set()

@@ -57,6 +57,8 @@ _LATE = "nvflare_tensor_stream_late"
 
 
 class ServerSite(Sites):
+    """The state that the server's streaming components share: the transfer server, the journal and each site's task."""
+
     side = SERVER
 
     def __init__(
@@ -73,7 +75,7 @@ class ServerSite(Sites):
         self._latest: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
         self._uploaded: dict[str, Assignment] = {}  # each site's last training task whose tensors have arrived
-        self._failures: dict[str, Miss | None] = {}  # of each site's last task
+        self._failures: dict[str, Miss | None] = {}  # why each site's last task failed, if it did
         self.model_notes = ModelNotes(self._monitor.add)
         self.updates = UpdateWatch(self._monitor.add)
         self.filter_turns = FilterTurns()
@@ -114,7 +116,7 @@ class ServerSite(Sites):
 
     @on(SERVER, EventType.BEFORE_TASK_RESULT_FILTER)
     def measure_result(self, fl_ctx: FLContext) -> None:
-        """Records what NVFlare has carried of a result, the first time that it is called for one."""
+        """Records what NVFlare itself carried of a result, the first time that it is called for that result."""
         task = self._latest.get(fl_ctx.get_peer_context().get_identity_name())
         if task and task.task_id == fl_ctx.get_prop(FLContextKey.TASK_ID) and not fl_ctx.get_prop(_MEASURED):
             fl_ctx.set_prop(_MEASURED, True, private=True, sticky=False)
@@ -122,11 +124,11 @@ class ServerSite(Sites):
 
     @property
     def followers(self) -> list[Any]:
-        """What gets this site's events, after the components."""
+        """The objects that get this site's events, after the components."""
         return [self, self._recorder, self._recorder.timer, self.roll_call, self._admin, self.updates]
 
     def ignore(self, client: str, task_id: str) -> None:
-        """This result came late or twice, so it is not a failure to report."""
+        """Marks a result that came late or twice, so that it is not reported as a failure."""
         self._answered[client] = task_id
 
     def _note_transfer(self, task: Assignment, meter: Meter) -> None:
@@ -135,7 +137,7 @@ class ServerSite(Sites):
             self._uploaded[task.client] = task
 
     def note_unused(self, client: str, task_id: str | None = None) -> None:
-        """The client's last training result is known not to have been used."""
+        """Records that the client's last training result was not used."""
         if (task := self._uploaded.get(client)) and task_id in (None, task.task_id):
             self._monitor.unused(self._uploaded.pop(client, task))
 
@@ -152,7 +154,7 @@ class ServerSite(Sites):
         self._recorder.note_result(site, task, round, "it sent no result within round_timeout")
 
     def close_round(self, round: int, used: set[str], left_out: set[str]) -> None:
-        """Ends the transfers of the sites that are late."""
+        """Ends the transfers of the sites that were left out, and records whose results the round used."""
         for site in sorted(left_out):
             self.server.release(site)
             if (task := self._uploaded.get(site)) and task.round == round:
@@ -164,7 +166,7 @@ class ServerSite(Sites):
         self._monitor.add(Stopped(time.time(), round))
 
     def _ask_to_stop(self, fl_ctx: FLContext) -> bool:
-        """Has the job end after its current round, if that is one of our loop. No more of its model goes ahead."""
+        """Has the job end after its current round, and sends no more ahead. Returns False if it has no loop of ours."""
         if can_stop := any(map(loop_of, running.workflows(fl_ctx))):
             self.is_asked_to_stop = True
             self.server.ahead.withdraw()
@@ -283,7 +285,7 @@ class ServerSite(Sites):
     def _mend_saved_models(self, fl_ctx: FLContext) -> None:
         try:
             self.model_notes.mend_stock_files(fl_ctx)
-        except (OSError, RuntimeError) as error:  # torch's, for a full disk
+        except (OSError, RuntimeError) as error:  # torch raises RuntimeError for a full disk
             self._panic(f"cannot take the sites' local tensors out of the saved model: {explain(error)}", fl_ctx)
 
     @on(SERVER, EventType.ABOUT_TO_END_RUN)

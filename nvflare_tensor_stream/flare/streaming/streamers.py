@@ -1,4 +1,4 @@
-"""The three components in one, under the names and with the arguments of NVFlare's own streamers."""
+"""The sender, the receiver and the cleaner in one component, with the names and arguments of NVFlare's streamers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class _OtherOptions(TypedDict, total=False):
-    """What an editor offers for a streamer's further keywords."""
+    """A streamer's other keyword arguments, listed so that an editor can offer them."""
 
     codec: str | None
     bits: float | None
