@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.fold.samples import Bearings
 from nvflare_tensor_stream.journal import Update
@@ -84,7 +85,7 @@ def federate(
     with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as root:
         federation = Federation(Path(root), codec=codec, chunk_bytes=1 << 20, threads=1, timeout=600)
         sums = Folder(Path(root, "sums"))
-        model, remainders = Mean(current(), sums).result({}), {}
+        model, remainders = Mean(current(), sums).result(Output({})), {}
         before = held_out(model)
         counts, bearings, judge, outliers = (
             dict(zip(sites, job.counts or [1] * job.sites, strict=True)),
@@ -102,7 +103,7 @@ def federate(
                     trained = {name: old + factor * (trained[name] - old) for name, old in task.model.items()}
                 result = task.submit(trained)
                 fold.add(fold.check(result, lambda _: True, is_difference=False, weight=counts[site]), site)
-            model, remainders = fold.result({}), fold.remainders
+            model, remainders = fold.result(Output({})), fold.remainders
             found = bearings.of(fold.samples, counts)
             outliers += judge.among(round, {site: Update(None, counts[site], *each) for site, each in found.items()})
         later = [meter.wire_bytes for meter in federation.meters[2 * job.sites :]]

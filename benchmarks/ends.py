@@ -28,6 +28,7 @@ from nvflare.fuel.utils import fobs
 from nvflare_tensor_stream.checkpoint.files import write_checkpoint
 from nvflare_tensor_stream.flare.messages.cell import cell_link, serve
 from nvflare_tensor_stream.flare.messages.payload import join, join_result, split
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder
@@ -128,7 +129,7 @@ def _server(job: Job, url: str, folder: Path, pipe: Connection) -> None:
             if mean:
                 mean.add(mean.check(model, lambda _: True, is_difference=False, weight=1))
         if mean:
-            model = mean.result({})
+            model = mean.result(Output({}))
             write_checkpoint(folder / "model.safetensors", model, {})
         del manifest, tensors, sent, mean
         collector.collect()

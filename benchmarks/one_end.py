@@ -24,6 +24,7 @@ import psutil
 import torch
 
 from nvflare_tensor_stream.flare.messages.payload import join, join_result, split
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import Options
 from nvflare_tensor_stream.scratch.folder import Folder
@@ -97,7 +98,7 @@ def measure(codec: str, rank: int = 0) -> dict[tuple[str, int], float]:
         server, sums = Server(Folder(root / "server"), options, _ignore, _ignore), Folder(root / "sums")
         real = Client(Folder(root / "a"), options)
         sites = {cores: Client(Folder(root / str(cores)), replace(options, threads=cores)) for cores in CORES}
-        model = Mean({name: noise.initial(name, shape) for name, shape in shapes.items()}, sums).result(None)
+        model = Mean({name: noise.initial(name, shape) for name, shape in shapes.items()}, sums).result(Output(None))
         for round in range(ROUNDS):
             manifest, tensors = split({"DXO": {"data": model}})
             task = Assignment("a", "a", "task", "train", round, training=True, packed=True)
@@ -114,7 +115,7 @@ def measure(codec: str, rank: int = 0) -> dict[tuple[str, int], float]:
                     mean.add(mean.check(result, lambda _: True, is_difference=False, weight=1))
                 folded = None
                 with timed(cores, seconds["fold", cores]):
-                    folded = mean.result(None)  # a checkpoint would wait for the disk
+                    folded = mean.result(Output(None))  # a checkpoint would wait for the disk
             model = folded
     rates = {key: Case.mib * MIB / statistics.median(times[2:]) / 1e9 for key, times in seconds.items()}
     figures = (f"{work} {rates[work, 1]:.2f} and {rates[work, 2]:.2f}" for work in WORKS)

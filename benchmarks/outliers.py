@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from nvflare_tensor_stream.fold import mean as means
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.samples import Sampling
 from nvflare_tensor_stream.reporting.outliers import LARGE, OPPOSED
 from nvflare_tensor_stream.scratch.folder import Folder
@@ -111,7 +112,7 @@ def _sampling_seconds(codec: str, mib: int) -> float:
     model, seconds = random_model(count=49, size=(mib << 18) // 49), {True: [], False: []}
     with tempfile.TemporaryDirectory(prefix="tensor-stream-bench-") as root:
         federation, sums = Federation(Path(root), codec=codec, chunk_bytes=1 << 20), Folder(Path(root, "sums"))
-        model = means.Mean(model, sums).result({})
+        model = means.Mean(model, sums).result(Output({}))
         tasks = [federation.fetch(site, model, audience="ab", packed=True) for site in "ab"]
         results = [task.submit(moved(task.model, seed, 0.001)) for seed, task in enumerate(tasks)]
         for is_sampled in [True, False] * 15:
@@ -120,7 +121,7 @@ def _sampling_seconds(codec: str, mib: int) -> float:
                 fold.add(fold.check(result, lambda _: True, is_difference=False, weight=1), site)
             with mock.patch.object(means, "Sampling", Sampling if is_sampled else lambda *_: Sampling({}, [])):
                 start = time.perf_counter()
-                fold.result({})
+                fold.result(Output({}))
                 seconds[is_sampled].append(time.perf_counter() - start)
     return max(median(seconds[True]) - median(seconds[False]), 0)
 

@@ -90,7 +90,10 @@ def test_each_argument_reaches_its_part(tmp_path):
         None, checkpoint="/on/server", dtype="bfloat16", exchange_format="numpy", **EVERY_OPTION, **optimizer, **stock
     )
     server, client = exported(recipe, tmp_path)
-    assert server["TensorServerStreamer"] == EVERY_OPTION == {**client["TensorClientStreamer"], "resume": "/data/run 7"}
+    assert server["TensorServerStreamer"] == EVERY_OPTION
+    assert client["TensorClientStreamer"] == {
+        k: v for k, v in EVERY_OPTION.items() if k not in ("resume", "keep_every")
+    }
     assert server["SafetensorsPersistor"] == {
         "checkpoint": "/on/server",
         "exchange_format": "numpy",
@@ -175,6 +178,7 @@ def test_nvflares_helpers_work_on_it(tmp_path, evaluate):
         ({"key_metric": "neg_loss"}, "max"),
         ({"key_metric": "loss", "stop_cond": "val_loss > 1"}, "min"),
         ({"key_metric": "loss", "stop_cond": "loss > 1"}, "max"),
+        ({"key_metric": "loss", "stop_cond": ""}, "min"),
         ({}, "max"),
     ],
 )

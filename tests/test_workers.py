@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.fold.optimizers import Optimizer
 from nvflare_tensor_stream.options import Options
@@ -92,7 +93,7 @@ def test_any_number_of_threads_gives_the_same_bits_and_bytes(tmp_path, codec):
             trained["long"] += 0.02 * torch.outer(model["long"][:, 0], model["long"][0])
             mean = Mean(model, Folder(federation.root / "sums"), threads=threads)
             mean.add(mean.check(task.submit({**trained, "twin": trained["long"].clone()}), lambda _: True, False, 1))
-            model = mean.result({}, optimizer, model)
+            model = mean.result(Output({}, optimizer, model))
             history.append([task.model, dict(model), dict(task.down.frame_bytes), dict(task.up.frame_bytes)])
         return history
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import numpy as np
 
 from ..codecs.base import Readable
-from ..errors import PayloadError
+from ..errors import ConfigError, PayloadError
 from ..options import matcher
 from ..tensors.spec import TORCH, Spec
 
@@ -64,10 +64,10 @@ def check_not_renamed(known: Collection[str], given: Collection[str]) -> None:
         raise _other_names(new, known, given, f"The server's names have the prefix {prefix!r}. {_fix(new)}")
 
 
-def is_placeholder(name: str, spec: Spec, data: Readable, names: Collection[str]) -> bool:
+def awaits_its_shape(name: str, spec: Spec, data: Readable, names: Collection[str]) -> bool:
     """Tells whether a tensor only stands in for one whose shape a site will find out, as a quantisation observer's can.
 
-    A placeholder is empty, or is one value: a non-finite one, or the initial scale or zero point of a torch quantiser.
+    Such a tensor is empty, or is one value: a non-finite one, or the initial scale or zero point of a torch quantiser.
     """
     if spec.count != 1:
         return not spec.count
@@ -81,6 +81,12 @@ def is_placeholder(name: str, spec: Spec, data: Readable, names: Collection[str]
 def is_statistic(name: str) -> bool:
     """Tells whether a name is one that torch or Keras gives to a running statistic or to a quantiser's state."""
     return _is_statistic(str(name))
+
+
+def check_local(patterns: Iterable[str], names: Collection[str]) -> None:
+    """Raises `ConfigError` if one of the patterns in `local` matches no tensor, which is most likely a misspelling."""
+    if unmatched := [pattern for pattern in patterns if not any(map(matcher([pattern]), names))]:
+        raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
 
 
 def examples(names: Iterable[str]) -> str:

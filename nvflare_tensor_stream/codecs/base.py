@@ -96,9 +96,10 @@ def spans(total: int, step: int) -> Iterator[tuple[int, int]]:
 class Codec(ABC):
     """Turns each piece of one tensor into a frame, and back.
 
-    A codec is given differences and knows nothing of their base; `differences.py` does the rest. For an exact
-    codec the values are unsigned integers of the element's width, and for a lossy one they are float32. `first` is
-    the position of a piece's first value in the flattened tensor.
+    `encode` and `decode` work on a piece's difference from its base, which `differences.py` takes and adds back. For an
+    exact codec the values are unsigned integers of the element's width, and for a lossy one they are float32. `first`
+    is the position of a piece's first value in the flattened tensor. An exact codec that gains from seeing the base
+    itself, as the default does, overrides `encode_exactly` and `decode_exactly`.
 
     After `prepare` a codec keeps no state between pieces: any number of threads encode or decode them, in any order.
     Decoding gives the same bits on every machine. A frame or preamble may be anything that a peer sent, and the codec

@@ -14,8 +14,6 @@ The codes of a piece are that stream, the stacks, a header byte for each block, 
 from __future__ import annotations
 
 import functools
-import hashlib
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,8 +26,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..errors import BaseMismatch
-from ..mx import vectors
-from ..mx.compiler import compiled
+from ..mx.compiler import READ, WRITE, buffers_of, compiled_variant
 from ..mx.vectors import F32, I8, I16, I32, I64, Buffer, Variable, Vector, constant, joined
 from .base import PIECE_VALUES, Bytes
 
@@ -375,24 +372,14 @@ def _pop_row(kind: _Float, stream: _WordWriter, row: ir.Value, header: Vector, o
     return steps
 
 
-_READ, _WRITE = types.Array(types.uint8, 1, "C", readonly=True), types.Array(types.uint8, 1, "C")
-_compiling = threading.Lock()
-
-
 @functools.cache
 def _kernel(loop: str, element: str) -> Callable[..., tuple[int, int]]:
-    with _compiling:
-        return _compile(f"{loop}_{element}")
+    variant = f"{loop}_{element}"
 
-
-@functools.cache
-def _compile(variant: str) -> Callable[..., Any]:
     def run(blocks: Any, end: Any, shuffles: Any, source: Any, base: Any, out: Any) -> Any:
         return _emit(variant, blocks, end, (shuffles, source, base, out))
 
-    # numba names its cache files after the function, and watches only this file for changes.
-    run.__qualname__ = f"{variant}_{hashlib.sha256(inspect.getsource(vectors).encode()).hexdigest()[:12]}"
-    return compiled((types.int64, types.int64, _READ, _READ, _READ, _WRITE))(run)
+    return compiled_variant(run, f"rice_{variant}", (types.int64, types.int64, READ, READ, READ, WRITE))
 
 
 def _type_loop(typing_context: Any, variant: Any, blocks: Any, end: Any, arrays: Any) -> Any:
@@ -402,9 +389,7 @@ def _type_loop(typing_context: Any, variant: Any, blocks: Any, end: Any, arrays:
     emit, result = _emit_encode if loop == "encode" else _emit_decode, types.UniTuple(types.int64, 2)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = cgutils.unpack_tuple(builder, args[3])
-        given = [context.make_array(kind)(context, builder, value) for kind, value in zip(arrays, values, strict=True)]
-        buffers = [Buffer(builder, array.data, array.nitems) for array in given]
+        buffers = buffers_of(context, builder, arrays, args[3])
         return context.make_tuple(builder, result, emit(builder, _FLOATS[element], args[1], args[2], *buffers))
 
     return result(variant, blocks, end, arrays), generate

@@ -100,7 +100,7 @@ class EarlyFold:
         self._begun = begun = Begun(mean.begin(layout, round.output), {})
         seen: set[Hashable] = set()
         for name in parts:
-            if self._is_awaited and model.is_sent:
+            if self._is_awaited and model.goes_ahead:
                 return
             terms = self._wait(parts[name], 0, 1)[1]
             slot = mean.empty_slot(name, [part.weight for part in parts[name]])

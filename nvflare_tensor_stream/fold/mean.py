@@ -147,19 +147,19 @@ class Mean:
             bisect.insort(slot.terms, term, key=lambda each: each.site)
 
     @collector.paused()
-    def result(self, *output: Any, begun: Begun | None = None) -> MappedWeights:
-        """Returns the new global model, in the old one's dtypes. The arguments are the fields of an `Output`.
+    def result(self, output: Output, begun: Begun | None = None) -> MappedWeights:
+        """Returns the new global model, in the old one's dtypes.
 
         The fold in `begun` is finished if it was made from these very results. Otherwise a new one is made.
         """
-        how, slots = Output(*output), self._slots
+        slots = self._slots
         changed = {name for name, slot in slots.items() if slot.terms}
         with keeping_files_open():
-            known = (name for name in changed - self._unsettled if slots[name].is_trained and name in how.parameters)
+            known = (name for name in changed - self._unsettled if slots[name].is_trained and name in output.parameters)
             self.layout = self._layout(changed, {name for name in known if is_moved(slots[name], slots[name].pieces())})
         alike = begun and begun.folding.layout == self.layout
         if not (begun and alike and all(slots[name].gives_the_same(slot) for name, slot in begun.slots.items())):
-            begun = Begun(self.begin(self.layout, how), {})
+            begun = Begun(self.begin(self.layout, output), {})
         left = ((name, slot) for name, slot in slots.items() if name not in begun.slots)
         begun.folding.write(in_batches((each, piece) for each in left for piece in each[1].pieces()), self._unsettled)
         (weights, self.remainders), self.samples = begun.folding.finish(), begun.folding.samples
@@ -176,12 +176,10 @@ class Mean:
 
     def expected_layout(self, output: Output, last: Layout | None) -> Layout:
         """Returns the layout that results if the sites change the same tensors as `last` time, or at first all."""
-        names = set(self._slots)
-        return (
-            self._layout(last.rounded & names, last.trained & names)
-            if last
-            else self._layout(names, names & {*output.parameters})
-        )
+        held = set(self._slots)
+        if last:
+            return self._layout(last.rounded & held, last.trained & held)
+        return self._layout(held, held & {*output.parameters})
 
     def room_for(self, optimizer: Optimizer | None = None) -> int:
         """Returns roughly the most bytes of disk that the fold takes."""
@@ -240,7 +238,7 @@ def _fitting(name: str, slot: Slot, spec: Spec, is_difference: bool, model: Coll
         return slot
     if slot.replaces and spec.shape == slot.replaces.shape:
         return None
-    if is_difference or slot.replaces or not names.is_placeholder(name, slot.current.spec, slot.current.data, model):
+    if is_difference or slot.replaces or not names.awaits_its_shape(name, slot.current.spec, slot.current.data, model):
         raise PayloadError(f"{name!r} has shape {spec.shape}, not {slot.current.spec.shape}")
     zeros = Operand(replace(slot.current.spec, shape=spec.shape), Zeros(), None, 0)
     return Slot(zeros, replaces=slot.current.spec, is_trained=False)

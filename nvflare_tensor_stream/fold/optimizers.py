@@ -111,7 +111,6 @@ class OptimizerStep:
         folder: Folder,
         metadata: Mapping[str, str] | None,
     ) -> None:
-        self.trained = trained
         self._optimizer, self._old = optimizer, optimizer.state
         self._dtypes = {name: _state_dtype(spec) for name, spec in model.items()}
         self._steps = {name: self._steps_so_far(name, spec) for name, spec in model.items()}

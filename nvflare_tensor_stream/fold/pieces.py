@@ -98,7 +98,7 @@ def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window)
     A result could cancel a weight, taking it to zero, unless it is lossy and has no mask. Each site's change is also
     sampled, through `window`.
     """
-    total, moved, exact = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
+    total, moved, could_cancel = np.zeros(count, arithmetic.sum_dtype(slot.current.spec)), False, True
     for term in slot.terms:
         sampled, sample = window(term.site)
         if packed := _packed_difference(slot, term):
@@ -108,7 +108,7 @@ def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window)
             masked = _add_packed(slot, term, packed, old, first, total)
             sample[:] = total[sampled] / term.weight
             total[sampled] += others
-            moved, exact = True, exact and masked
+            moved, could_cancel = True, could_cancel and masked
         elif (change := _change(slot, term, old, first, count)) is not None:
             total += change * term.weight
             moved = True
@@ -116,7 +116,7 @@ def _mean_change(slot: Slot, old: Bytes, first: int, count: int, window: Window)
                 with np.errstate(over="ignore"):
                     sample[:] = change[sampled]
     total /= slot.weight
-    return total, moved, exact
+    return total, moved, could_cancel
 
 
 def _mend_cancelled(slot: Slot, old: Bytes, total: Values, first: int, count: int) -> Bytes:

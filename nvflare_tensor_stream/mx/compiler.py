@@ -17,31 +17,26 @@ from numba.extending import intrinsic
 
 from . import formats, loops, vectors
 
-_READ = types.Array(types.uint8, 1, "C", readonly=True)
-_WRITE = types.Array(types.uint8, 1, "C")
+READ = types.Array(types.uint8, 1, "C", readonly=True)
+WRITE = types.Array(types.uint8, 1, "C")
 # This table says whether each loop reads or writes each of its buffers, in order.
 _BUFFERS = {
-    "encode": (_READ, _WRITE, _WRITE),
-    "decode": (_READ, _READ, _WRITE),
-    "add": (_READ, _READ, _READ, _READ, _WRITE),
-    "subtract": (_READ, _READ, _WRITE),
-    "settle": (_READ, _READ, _READ, _WRITE),
-    "apply": (_READ, _READ, _WRITE),
+    "encode": (READ, WRITE, WRITE),
+    "decode": (READ, READ, WRITE),
+    "add": (READ, READ, READ, READ, WRITE),
+    "subtract": (READ, READ, WRITE),
+    "settle": (READ, READ, READ, WRITE),
+    "apply": (READ, READ, WRITE),
 }
 # This table says how many numbers a loop returns. The other loops return nothing.
 _RESULTS = {"subtract": 3, "settle": 1}
 _compiling = threading.Lock()
+_variants: dict[str, Callable[..., Any]] = {}
 
 
 @functools.cache
 def kernel(loop: str, format: str, dtype: str, rule: str = "best") -> Callable[..., Any]:
     """Returns a compiled loop, which takes a block count and its buffers as byte arrays, and releases the GIL."""
-    with _compiling:
-        return _compile(loop, format, dtype, rule)
-
-
-@functools.cache
-def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any]:
     variant = f"{loop}.{format}.{dtype}.{rule}"
 
     def three(blocks: Any, a: Any, b: Any, c: Any) -> Any:
@@ -54,10 +49,18 @@ def _compile(loop: str, format: str, dtype: str, rule: str) -> Callable[..., Any
         return _emit(variant, blocks, (a, b, c, d, e))
 
     function: Any = {3: three, 4: four, 5: five}[len(_BUFFERS[loop])]
-    # numba names cache files after the function and numbers a function's variants without a lock, so two
-    # processes could file different code under one number. With its own name, each function has just one variant.
-    function.__qualname__ = f"{variant.replace('.', '_')}_{_fingerprint()}"
-    return compiled((types.intp, *_BUFFERS[loop]))(function)
+    return compiled_variant(function, variant.replace(".", "_"), (types.intp, *_BUFFERS[loop]))
+
+
+def compiled_variant(function: Any, name: str, signature: Any) -> Callable[..., Any]:
+    """Compiles a function that emits one variant of a loop, once for each name, however many threads ask."""
+    with _compiling:
+        if name not in _variants:
+            # numba names cache files after the function and numbers a function's variants without a lock, so two
+            # processes could file different code under one number. With its own name, each has just one variant.
+            function.__qualname__ = f"{name}_{_fingerprint()}"
+            _variants[name] = compiled(signature)(function)
+        return _variants[name]
 
 
 def compiled(signature: Any, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -75,11 +78,18 @@ def compiled(signature: Any, **options: Any) -> Callable[[Callable[..., Any]], C
 
 @functools.cache
 def _fingerprint() -> str:
-    """Returns a hash of the CPU's name and the modules that shape the code, since numba watches only this file."""
+    """Returns a hash of the CPU's name and the modules that shape the code, as numba watches only one file."""
     digest = hashlib.sha256(llvmlite.binding.get_host_cpu_name().encode())
     for module in (formats, loops, vectors):
         digest.update(Path(str(module.__file__)).read_bytes())
     return digest.hexdigest()[:12]
+
+
+def buffers_of(context: Any, builder: Any, kinds: Any, arrays: Any) -> list[vectors.Buffer]:
+    """Returns a `Buffer` for each array in a tuple, which numba hands to an intrinsic with the arrays' types."""
+    values = cgutils.unpack_tuple(builder, arrays)
+    given = [context.make_array(kind)(context, builder, value) for kind, value in zip(kinds, values, strict=True)]
+    return [vectors.Buffer(builder, array.data, array.nitems) for array in given]
 
 
 def _type_loop(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> Any:
@@ -89,9 +99,7 @@ def _type_loop(typing_context: Any, variant: Any, blocks: Any, arrays: Any) -> A
     result = types.UniTuple(types.float64, _RESULTS[loop]) if loop in _RESULTS else types.none
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = cgutils.unpack_tuple(builder, args[2])
-        given = [context.make_array(kind)(context, builder, value) for kind, value in zip(arrays, values, strict=True)]
-        buffers = [vectors.Buffer(builder, array.data, array.nitems) for array in given]
+        buffers = buffers_of(context, builder, arrays, args[2])
         sums = getattr(loops, loop)(builder, formats.FORMATS[format], formats.DTYPES[dtype], rule, args[1], *buffers)
         if sums is None:
             return context.get_dummy_value()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 BLOCK = 32
 # An E8M0 scale byte b stands for 2 ** (b - 127); 255 is NaN.
 SCALE_BIAS = 127
@@ -81,3 +83,24 @@ def packed_size(format: str, count: int) -> int:
     if count < 0:
         raise ValueError(f"a count of values cannot be negative, got {count}")
     return block_count(count) * (get_format(format).block_bytes + 1)
+
+
+def element_values(spec: Format) -> np.ndarray:
+    """Returns the value of every code."""
+    codes = np.arange(1 << spec.bits)
+    if spec.integer:
+        return codes.astype(np.int8) / 2**spec.mantissa_bits
+    negative, magnitude = np.divmod(codes, 1 << (spec.bits - 1))
+    exponent, mantissa = np.divmod(magnitude, 1 << spec.mantissa_bits)
+    significand = (exponent > 0) + mantissa / 2**spec.mantissa_bits
+    values = significand * 2.0 ** (np.maximum(exponent - 1, 0) + spec.min_exponent)
+    if spec.infinity is not None:
+        values[magnitude == spec.infinity] = np.inf
+    if spec.first_nan is not None:
+        values[magnitude >= spec.first_nan] = np.nan
+    return np.where(negative, -values, values)
+
+
+def scale_values() -> np.ndarray:
+    """Returns the value of every scale byte."""
+    return np.append(2.0 ** (np.arange(NAN_SCALE) - SCALE_BIAS), np.nan)

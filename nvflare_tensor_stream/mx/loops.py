@@ -1,7 +1,7 @@
 """The kernels' loops, emitted as vector code: one block of 32 values is one vector.
 
 Each loop handles whole blocks and checks no bounds; `kernels.py` does that. A block is read before any of it is
-written, so an output may be the same array as an input. `reference.py` states the same arithmetic plainly.
+written, so an output may be the same array as an input. `tests/mx/reference.py` states the arithmetic plainly.
 """
 
 from __future__ import annotations

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format
-from .reference import element_values, scale_values
+from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Dtype, Format, element_values, scale_values
 from .utils import pack_uint4, unpack_uint4
 
 _SLICE_BLOCKS = 1 << 16

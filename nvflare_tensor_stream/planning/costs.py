@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from ..codecs import COMPACT, FINE, LOSSLESS, RAW, TABLE
 from ..system.units import seconds_on_link
-from .sizes import WIDTHS, ModelSize
+from .sizes import DTYPE_BYTES, ModelSize
 
 PLAIN = "nvflare"
-CODECS = (LOSSLESS, RAW, FINE, "mxfp4", COMPACT)
+PLANNED_CODECS = (LOSSLESS, RAW, FINE, "mxfp4", COMPACT)
 LEAST, LIKELY, MOST = range(3)
 _MIB = 1 << 20
 
@@ -79,7 +79,7 @@ class PlannedJob:
     @property
     def width(self) -> int:
         """The bytes of a value."""
-        return WIDTHS.get(self.model.dtype, 4)
+        return DTYPE_BYTES.get(self.model.dtype, 4)
 
     @property
     def widening(self) -> int:
@@ -138,9 +138,9 @@ def costs(job: PlannedJob, codec: str, case: int = LIKELY) -> Costs:
 
 def recommended(job: PlannedJob) -> str:
     """Returns the most exact codec whose job takes little longer than the fastest's: 15%, or 2 s a round."""
-    seconds = {codec: costs(job, codec).job_seconds for codec in CODECS}
+    seconds = {codec: costs(job, codec).job_seconds for codec in PLANNED_CODECS}
     fastest = min(seconds.values())
-    return next(codec for codec in CODECS if seconds[codec] <= max(1.15 * fastest, fastest + 2 * job.rounds))
+    return next(codec for codec in PLANNED_CODECS if seconds[codec] <= max(1.15 * fastest, fastest + 2 * job.rounds))
 
 
 def stock_server_bytes(job: PlannedJob) -> float:
@@ -229,14 +229,15 @@ def _site_work(job: PlannedJob) -> float:
 
 def _server_state(job: PlannedJob) -> float:
     """Returns the bytes of the optimiser's buffers, in fp32, and of what rounding to 16 bits has lost."""
-    return job.trained * job.model.named_bytes / job.width * (4 * _BUFFERS[job.optimizer] + 2 * (job.width == 2))
+    remainder = 2 if job.width == 2 else 0
+    return job.trained * job.model.named_bytes / job.width * (4 * _BUFFERS[job.optimizer] + remainder)
 
 
 def _room(job: PlannedJob, codec: str, case: int) -> tuple[float, float, float, float]:
     """Returns the server's memory and disk, and then a site's memory and disk."""
-    memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + _CODEC_BYTES * (codec != RAW)
-    memory += _TRANSFORMERS_BYTES * job.model.of_transformers
-    site = _SITE_BYTES + (job.ranks > 1) * job.ranks * _BYTES_A_RANK
+    memory = _SERVER_BYTES + _BYTES_A_SITE * job.sites + (0 if codec == RAW else _CODEC_BYTES)
+    memory += _TRANSFORMERS_BYTES if job.model.of_transformers else 0
+    site = _SITE_BYTES + (job.ranks * _BYTES_A_RANK if job.ranks > 1 else 0)
     return memory, _on_disk(job, _server_disk(job, codec, case)), site, _on_disk(job, _site_disk(job))
 
 
@@ -246,10 +247,10 @@ def _server_disk(job: PlannedJob, codec: str, case: int) -> float:
     # The server holds the saved models and the next one, the starting checkpoint if it had to be converted, and the old
     # and the new state.
     nbytes: float = (job.saved_models(case) + job.kept_models + 1) * model.named_bytes
-    nbytes += model.rewritten * model.nbytes + 2 * _server_state(job)
+    nbytes += (model.nbytes if model.rewritten else 0) + 2 * _server_state(job)
     step = _update_bytes(job, FINE if job.new_adapter and TABLE[codec].lossy else codec, MOST)
     # The sites' replica is the saved model itself. With a lossy codec it is separate, and has the next one beside it.
-    nbytes += (model.nbytes + trained) * TABLE[codec].lossy + step * (codec != RAW)
+    nbytes += (model.nbytes + trained if TABLE[codec].lossy else 0) + (0 if codec == RAW else step)
     result = job.widening * model.nbytes if job.widening > 1 else step
     return nbytes + job.sites * result
 
@@ -257,13 +258,13 @@ def _server_disk(job: PlannedJob, codec: str, case: int) -> float:
 def _site_disk(job: PlannedJob) -> float:
     """Returns the bytes of a site's copy of the model, what it fetches ahead, and an external trainer's result."""
     model = job.model
-    result = job.external * job.widening * model.nbytes * (job.trained if job.widening == job.ranks == 1 else 1)
-    return (1 + job.trained) * model.named_bytes + result
+    result = job.widening * model.nbytes * (job.trained if job.widening == job.ranks == 1 else 1)
+    return (1 + job.trained) * model.named_bytes + (result if job.external else 0)
 
 
 def _plain_room(job: PlannedJob, case: int) -> tuple[float, float, float, float]:
     nbytes = _scale(job, case) * job.model.named_bytes
     server = _SERVER_BYTES + (_STOCK_COPIES + _PLAIN_COPIES_A_SITE[case] * job.widening * job.sites) * nbytes
-    server += _TRANSFORMERS_BYTES * job.model.of_transformers
+    server += _TRANSFORMERS_BYTES if job.model.of_transformers else 0
     disk = _on_disk(job, job.saved_models(case) * job.model.named_bytes)
     return server, disk, _SITE_BYTES + (_PLAIN_SITE_COPIES[case] + (job.ranks > 1)) * nbytes, 0  # rank 0 gathers one

@@ -11,10 +11,10 @@ from typing import Any
 from ..codecs import LOSSLESS, TABLE
 from ..system.units import duration, rate, size
 from . import costs
-from .costs import CODECS, LEAST, LIKELY, MOST, PLAIN, Costs, PlannedJob
+from .costs import LEAST, LIKELY, MOST, PLAIN, PLANNED_CODECS, Costs, PlannedJob
 from .reading import SIZE, Lora
 
-_WAYS = (PLAIN, *CODECS)
+_WAYS = (PLAIN, *PLANNED_CODECS)
 # A range is shown only if its top is more than this many times its bottom. Ranges of disk are always shown.
 _NOTABLE = 1.25
 
@@ -42,7 +42,7 @@ class Forecast:
             "lines": self.lines(),
             "rank_bytes": round(costs.rank_bytes(self.job)),
             "resume_folder_bytes": round(costs.resume_folder_bytes(self.job)),
-            "server_pod_bytes": {codec: round(costs.server_pod_bytes(self.job, codec)) for codec in CODECS},
+            "server_pod_bytes": {codec: round(costs.server_pod_bytes(self.job, codec)) for codec in PLANNED_CODECS},
             "assumptions": list(self.assumptions()),
         }
 
@@ -62,7 +62,10 @@ class Forecast:
         yield self._table("Time", {label: f"{name}_seconds" for label, name in periods.items()}, duration)
         room = ("Server memory", "Server disk", "Site memory", "Site disk")
         yield self._table("Room", {label: f"{label.lower().replace(' ', '_')}_bytes" for label in room}, size)
-        yield ["In a pod", "Server disk"], [[each, size(costs.server_pod_bytes(self.job, each))] for each in CODECS]
+        yield (
+            ["In a pod", "Server disk"],
+            [[each, size(costs.server_pod_bytes(self.job, each))] for each in PLANNED_CODECS],
+        )
 
     def recommendation(self) -> str:
         codec = costs.recommended(self.job)

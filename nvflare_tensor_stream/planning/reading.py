@@ -16,7 +16,7 @@ from ..options import is_hub_name
 from ..system.documents import read_object
 from ..system.paths import expanded
 from ..system.units import is_quantity, parse_count, parse_size
-from .sizes import ALL_LINEAR, WIDTHS, ModelSize, TensorSize, typical_adapter, typical_model
+from .sizes import ALL_LINEAR, DTYPE_BYTES, ModelSize, TensorSize, typical_adapter, typical_model
 
 SIZE, PATH, HUB = "size", "path", "hub"
 _LEAST_VALUES, _MOST_VALUES = 1000, 1e14
@@ -69,7 +69,7 @@ def read_model(source: str, dtype: str | None, lora: Lora | None) -> ModelSize:
 
 
 def _of_size(text: str, dtype: str) -> ModelSize:
-    values = parse_count(text) or (parse_size(text) or 0) / WIDTHS[dtype]
+    values = parse_count(text) or (parse_size(text) or 0) / DTYPE_BYTES[dtype]
     if not _LEAST_VALUES <= values <= _MOST_VALUES:
         raise ConfigError(f"expected a size from 1k to 100T parameters, not {text}. B stands for billions, as in 7B")
     return typical_model(round(values), dtype)
@@ -142,7 +142,7 @@ def _as_transformers_has_it(file: Path, dtype: str | None) -> tuple[ModelSize | 
         module = without_weights(file.parent, Choice(str(listed[0]), False, {}, None))
     saved = str(dtype or config.get("dtype") or config.get("torch_dtype"))
     tensors = _tensors_of(module.state_dict(keep_vars=True))
-    return ModelSize([tensor.converted(saved if saved in WIDTHS else None) for tensor in tensors]), module
+    return ModelSize([tensor.converted(saved if saved in DTYPE_BYTES else None) for tensor in tensors]), module
 
 
 def _tensors_of(state: Mapping[str, Any]) -> list[TensorSize]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..policy.plan import MIN_LOSSY_VALUES
 
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 ALL_LINEAR = "all-linear"
 # A typical transformer has 12 d² parameters in a layer of width d, and a width of 128 times its depth.
 _LAYER_SQUARES, _WIDTH_OVER_DEPTH, _TENSORS_A_LAYER = 12, 128, 12
@@ -24,9 +24,9 @@ class TensorSize(NamedTuple):
     zero: bool = False  # whether the tensor starts as zeros, as half of a LoRA adapter does
 
     def converted(self, dtype: str | None) -> TensorSize:
-        if dtype is None or self.dtype not in WIDTHS:
+        if dtype is None or self.dtype not in DTYPE_BYTES:
             return self
-        return self._replace(dtype=dtype, nbytes=self.values * WIDTHS[dtype])
+        return self._replace(dtype=dtype, nbytes=self.values * DTYPE_BYTES[dtype])
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ class ModelSize:
     @property
     def quantisable(self) -> ModelSize:
         """The part that a lossy codec can take."""
-        return ModelSize([t for t in self.tensors if WIDTHS.get(t.dtype) in (2, 4) and t.values >= MIN_LOSSY_VALUES])
+        return ModelSize(
+            [t for t in self.tensors if DTYPE_BYTES.get(t.dtype) in (2, 4) and t.values >= MIN_LOSSY_VALUES]
+        )
 
     def converted(self, dtype: str | None) -> ModelSize:
         tensors = [tensor.converted(dtype) for tensor in self.tensors]
@@ -72,7 +74,7 @@ class ModelSize:
 def typical_model(values: int, dtype: str) -> ModelSize:
     largest, count = round(_LARGEST_SHARE * values), _TENSORS_A_LAYER * _depth(values)
     each, rest = divmod(values - largest, count)
-    return ModelSize([TensorSize(n, dtype, n * WIDTHS[dtype]) for n in (largest + rest, *[each] * count)])
+    return ModelSize([TensorSize(n, dtype, n * DTYPE_BYTES[dtype]) for n in (largest + rest, *[each] * count)])
 
 
 def typical_adapter(base_values: int, rank: int, targets: Sequence[str]) -> ModelSize:

@@ -137,18 +137,18 @@ def plan_replica(old: ReplicaFacts | None, tensor: Wanted, step: Reason, *, held
     Only the first site to ask for a new G changes the replica. `step` is the kind of G's last step, and `held_by_all`
     says that every site of the round has G already, as after an evaluation.
     """
-    whole = Plan(Method.FRAMES, Reason.NO_BASE, RAW)
+    reset = Plan(Method.FRAMES, Reason.NO_BASE, RAW)  # R becomes G, with no step; `plan_download` picks how it travels
     if old is None:
-        return whole if tensor.keeps else None
+        return reset if tensor.keeps else None
     lossy = old.quantisable and tensor.quantisable
     if old.source == tensor.facts.digest and (lossy or old.digest == old.source):
         return Plan(Method.HELD, base=old.digest)
     if lossy and not old.frozen:
         plan = _coded(tensor.codec, step, old.digest)
-        return whole if held_by_all else plan if plan.lossy else whole._replace(reason=plan.reason)
+        return reset if held_by_all else plan if plan.lossy else reset._replace(reason=plan.reason)
     if old.frozen or tensor.by_exact_steps:
-        return whole if tensor.facts.digest in tensor.holds else _exact_step(old, tensor)
-    return whole if tensor.keeps else None
+        return reset if tensor.facts.digest in tensor.holds else _exact_step(old, tensor)
+    return reset if tensor.keeps else None
 
 
 def plan_download(replica: ReplicaFacts | None, tensor: Wanted) -> Plan:

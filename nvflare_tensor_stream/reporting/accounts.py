@@ -10,11 +10,11 @@ from ..journal import Bypass, Handover, Record, Started, Timing, Transfer
 
 PARTS = ("waiting", "download", "handover", "training", "upload", "aggregation", "saving")
 FIRST_MODEL, CODED, CATCH_UP, FRAMING, UNRECORDED = "first_model", "coded", "catch_up", "framing", "unrecorded"
-LARGE = "large"
+LARGE_UPDATES = "large"
 _DESCRIPTIONS = {
     FIRST_MODEL: "First model",
     CODED: "Updates, in the codec",
-    LARGE: "Large updates, in mxint8",
+    LARGE_UPDATES: "Large updates, in mxint8",
     CATCH_UP: "Updates that a site had missed",
     FRAMING: "Headers and repeats",
     UNRECORDED: "Not in this journal",

@@ -108,11 +108,11 @@ def metric_by_site(job: Summary, name: str) -> str:
 def updates_by_site(job: Summary, figure: str) -> str:
     """Plots one field of the sites' updates, with a ring around each point that the verdict names for it."""
     points, kind = job.updates_by_site(figure), {"update_norm": LARGE, "agreement": OPPOSED}.get(figure)
-    named, alarms = {(each.site, each.round) for each in job.outliers if each.kind == kind}, Counter[str]()
-    alarms.update(each.site for each in job.outliers)
+    named = {(each.site, each.round) for each in job.outliers if each.kind == kind}
+    alarms = Counter(each.site for each in job.outliers)
     values = [y for own in points.values() for _, y in own]
     with _axes("round", {"update_norm": "norm", "agreement": "cosine"}.get(figure, "share")) as axes:
-        _draw(axes, _of_sites(points, lambda site: alarms[site] + points[site][-1][1] / (max(values) or 1) / 2))
+        _draw(axes, _of_sites(points, lambda site: (alarms[site], points[site][-1][1])))
         if rings := [point for site, own in points.items() for point in own if (site, point[0]) in named]:
             axes.plot(*zip(*_thinned(rings), strict=True), "o", color=_ALARM, fillstyle="none", markersize=11, zorder=4)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -151,7 +151,7 @@ def _by_direction(jobs: Mapping[str, Summary], figure: Callable[[Totals], float 
     ]
 
 
-def _of_sites(points: Mapping[str, Sequence[tuple[int, float]]], standing_out: Callable[[str], float]) -> list[_Line]:
+def _of_sites(points: Mapping[str, Sequence[tuple[int, float]]], standing_out: Callable[[str], Any]) -> list[_Line]:
     """Returns a line for each site. With more sites than colours, three that stand out are named and the rest grey."""
     named = list(points) if len(points) <= len(COLOURS) else sorted(points, key=standing_out, reverse=True)[:3]
     others = [site for site in points if site not in named]

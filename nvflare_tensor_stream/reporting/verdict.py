@@ -10,7 +10,7 @@ from ..journal import CIPHERTEXTS, TENSORS
 from ..system.text import printable
 from ..system.units import duration, rate, size
 from . import outliers
-from .accounts import CODED, FIRST_MODEL, LARGE
+from .accounts import CODED, FIRST_MODEL, LARGE_UPDATES
 from .savings import savings
 from .summary import Summary
 from .totals import Totals
@@ -129,7 +129,7 @@ def _codec(summary: Summary) -> Iterator[str]:
         ways = (f"{own:.2f} {way}" for way in ("down", "up") if (own := total.direction(way).bits))
         coded = f", on the {size(total.bytes_by_reason.get(CODED, 0))} that it coded" if is_partial else ""
         yield f"compact spent {bits:.2f} bits a value ({', '.join(ways)}){coded}."
-    if (large := total.bytes_by_reason.get(LARGE, 0) / max(total.wire_bytes, 1)) >= _NOTABLE:
+    if (large := total.bytes_by_reason.get(LARGE_UPDATES, 0) / max(total.wire_bytes, 1)) >= _NOTABLE:
         yield (
             f"{large:.0%} of the bytes were updates too large for {summary.codec}, which went in mxint8. That is usual "
             "in the first rounds of a new adapter, of training from scratch, or after a resume."

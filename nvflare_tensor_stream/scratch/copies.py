@@ -31,7 +31,7 @@ class Copies:
     def __init__(self, folder: Folder, run: str) -> None:
         self.folder = folder
         self.run = run
-        self.trained: dict[str, Blob] = {}  # the copies from the last training task
+        self.trained: dict[str, Blob] = {}  # the tensors that the last training task brought, before training
         self.evaluated: dict[str, Blob] = {}  # the copies from the last non-training task, until training resumes
         self.changing: set[str] = set()  # the tensors that the last training changed, which are not worth keeping
         self.drifted: dict[str, bytes] = {}  # the hash of the cached form of each frozen tensor that rounding moves

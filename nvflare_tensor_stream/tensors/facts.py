@@ -82,7 +82,7 @@ def inspect(source: Readable, form: Form, workers: Workers, detail: Detail = Det
 
 
 def sketch_of(form: Form, offset: int, piece: Bytes) -> Values:
-    from ..codecs import sketch  # this import loads numba, which an exact codec never needs
+    from ..codecs import sketch  # this import loads numba, which takes time, and `raw` never needs
 
     return sketch.sketch_of(form, offset, piece)
 

@@ -13,6 +13,7 @@ from nvflare.app_opt.pt.recipes.fedopt import FedOptRecipe
 from nvflare_tensor_stream import DiskAggregator
 from nvflare_tensor_stream.checkpoint.files import ModelFile
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.fold.optimizers import Optimizer
 from nvflare_tensor_stream.policy.bounds import MOMENTUM
@@ -135,7 +136,7 @@ def test_streamed_results_are_optimized_and_what_they_froze_is_not(tmp_path, cod
             task = federation.fetch(site, model, audience="ab", packed=True, round=round)
             task.model["w0"] += change
             total.add(total.check(task.submit(task.model), lambda _: True, False, 1))
-        model = total.result({}, optimizer, model)
+        model = total.result(Output({}, optimizer, model))
         weights["w0"].grad = -change
         reference.step()
     # Every update is the same, and so is what a codec loses of it.

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file, save_model
 
 from nvflare_tensor_stream import DiskAggregator
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.scratch.folder import Folder
 
@@ -113,7 +114,7 @@ def test_tied_names_stay_bit_identical_with_a_lossy_codec(tmp_path, codec, retur
             trained = task.model["a"] + 0.01 * torch.randn(300, 200)
             other = {"one name": {}, "one tensor": {"b": trained.view_as(trained)}, "copies": {"b": trained.clone()}}
             mean.add(mean.check(task.submit({"a": trained, **other[returned]}), bool, False, 0.3 * weight))
-        before, model = model, mean.result(None)
+        before, model = model, mean.result(Output(None))
         assert torch.equal(model["a"], model["b"]) and not torch.equal(model["a"], before["a"])
 
 

@@ -25,6 +25,7 @@ from nvflare_tensor_stream.flare.job.workflow_facts import has_one_model
 from nvflare_tensor_stream.flare.messages.envelope import FAILURE_KEY
 from nvflare_tensor_stream.flare.streaming import roll_call
 from nvflare_tensor_stream.flare.streaming.base import server_site
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.journal import Closed, Ended, Failure, Gone, Transfer, Unused
 from nvflare_tensor_stream.policy import presence
 from nvflare_tensor_stream.policy.presence import Presence, PresenceReply
@@ -441,7 +442,7 @@ def test_the_mean_has_the_same_bits_in_whatever_order_results_come(tmp_path):
         total = Mean({"w": arithmetic.noise("start")}, Folder(tmp_path))
         for site in sites:
             total.add(total.check({"w": arithmetic.noise(site)}, bool, True, arithmetic.WEIGHTS[site]), site)
-        return total.result(None, None)["w"].clone()
+        return total.result(Output(None))["w"].clone()
 
     assert torch.equal(mean(SITES), mean(SITES[::-1]))
 

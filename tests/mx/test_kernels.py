@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nvflare_tensor_stream
-from nvflare_tensor_stream.mx import kernels, reference
+from nvflare_tensor_stream.mx import kernels
 from nvflare_tensor_stream.mx.formats import DTYPES, FORMATS, block_count, packed_size
 from nvflare_tensor_stream.options import LOSSY_CODECS
 
+from . import reference
 from .samples import assert_same_bits, awkward, floats, raw, seeded, seeds
 
 each_format = pytest.mark.parametrize("format", FORMATS)

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvflare_tensor_stream import mx
-from nvflare_tensor_stream.mx import reference, tensor, torch_ops
+from nvflare_tensor_stream.mx import tensor, torch_ops
 from nvflare_tensor_stream.mx.formats import BLOCK, DTYPES, FORMATS, SCALE_RULES, packed_size
 
 from ..ends import assert_same
 from ..gpu import CUDA, on_a_gpu
+from . import reference
 from .samples import assert_same_bits, awkward, floats, raw, seeded, seeds
 
 GFLOAT = {

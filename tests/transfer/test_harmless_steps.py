@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nvflare_tensor_stream.codecs.base import PIECE_VALUES
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.options import LOSSY_CODECS
 from nvflare_tensor_stream.scratch.folder import Folder
@@ -114,7 +115,7 @@ def test_zeros_survive_the_fold(tmp_path, dtype, codec, packed):
             trained = moved(task.model, 20 * round + weight, sigma=0.03)
             result = task.submit({name: trained[name] * kept[name] for name in model} if round else trained)
             mean.add(mean.check(result, lambda _: True, is_difference=False, weight=weight))
-        model = mean.result({})
+        model = mean.result(Output({}))
         assert not round or not any(model[name][~kept[name]].any() for name in model)
         assert codec == "raw" or task.up.wire_bytes < 0.7 / dtype.itemsize * task.up.raw_bytes
 
@@ -124,7 +125,7 @@ def test_the_fold_keeps_a_weight_that_is_clamped_far_below_its_old_value(tmp_pat
     mean = Mean(model, Folder(tmp_path))
     for weight in (3, 7, 11):
         mean.add(mean.check({"w": torch.full_like(model["w"], 1e-12)}, lambda _: True, False, weight))
-    torch.testing.assert_close(mean.result({})["w"], torch.full_like(model["w"], 1e-12), rtol=1e-6, atol=0)
+    torch.testing.assert_close(mean.result(Output({}))["w"], torch.full_like(model["w"], 1e-12), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("pieces", [3, 20])

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from nvflare_tensor_stream.checkpoint.files import read_checkpoint, write_checkpoint
 from nvflare_tensor_stream.checkpoint.weights import MappedWeights
 from nvflare_tensor_stream.errors import PayloadError
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.scratch.folder import DiskFile, Folder
 from nvflare_tensor_stream.system import collector
@@ -39,7 +40,7 @@ def fold(folder, model, weighted):
     mean = Mean(model, Folder(folder / "sums"))
     for params, weight in weighted:
         mean.add(mean.check(params, lambda _: True, is_difference=False, weight=weight))
-    return mean.result({})
+    return mean.result(Output({}))
 
 
 def both_means(tmp_path, dtype):
@@ -148,7 +149,7 @@ def test_a_packed_result_is_rejected_whole(tmp_path, value):
     with pytest.raises(PayloadError, match="'w2' has a value that is not finite, or too large"):
         mean.check(task.submit(trained), lambda _: True, is_difference=False, weight=1)
     mean.add(mean.check(good[0], lambda _: True, is_difference=False, weight=1))
-    assert_same(dict(mean.result({})), dict(fold(tmp_path, model, [good])))
+    assert_same(dict(mean.result(Output({}))), dict(fold(tmp_path, model, [good])))
 
 
 @pytest.mark.slow

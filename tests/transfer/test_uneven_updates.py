@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.convergence import UNEVEN, federate, lost
+from nvflare_tensor_stream.fold.folding import Output
 from nvflare_tensor_stream.fold.mean import Mean
 from nvflare_tensor_stream.scratch.folder import Folder
 
@@ -22,8 +23,8 @@ def test_every_group_of_weights_keeps_its_gain(name, codec):
 def test_a_result_is_not_rounded_to_a_narrow_dtype_before_it_is_averaged(tmp_path, dtype):
     """The mean of one rounded result would be that result, and would leave nothing for the next round."""
     federation, sums = Federation(tmp_path, codec="compact"), Folder(tmp_path / "sums")
-    model = Mean(random_model(dtype=dtype, count=1), sums).result({})
+    model = Mean(random_model(dtype=dtype, count=1), sums).result(Output({}))
     task, mean = federation.fetch("a", model, packed=True), Mean(model, sums)
     mean.add(mean.check(task.submit(moved(task.model, 0)), lambda _: True, is_difference=False, weight=1), "a")
-    mean.result({})
+    mean.result(Output({}))
     assert (mean.remainders["w0"] != 0).mean() > 0.05

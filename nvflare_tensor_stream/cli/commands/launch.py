@@ -70,7 +70,7 @@ def _path_on_server(text: str) -> str:
 
 def launch(args: argparse.Namespace, execute: Callable[[JobFolder, Workspace, Processes, Display], Outcome]) -> int:
     """Stages the job in a workspace, has `execute` run it, and shows the results. Raises if the job failed."""
-    _changes(args)
+    _changes(args)  # refuses flags that do not go together, before a workspace is claimed
     source = find_job(args.job)
     root = choose_workspace(args.workspace, source, args.workspace_suffix)
     if args.resume:
@@ -111,9 +111,9 @@ def prepare(
 
 
 def _changes(args: argparse.Namespace) -> Changes:
-    codec = args.codec or (None if args.bits is None else COMPACT)
-    Options.merge([{"codec": codec, "bits": args.bits}])
-    return Changes(args.clients, args.rounds, codec, args.bits, args.resume, args.data, args.keep_every)
+    changes = Changes(args.clients, args.rounds, args.codec, args.bits, args.resume, args.data, args.keep_every)
+    Options.merge([{"codec": changes.codec, "bits": changes.bits}])
+    return changes
 
 
 def _check_sites_fit(count: int) -> None:
@@ -135,7 +135,8 @@ def show_results(name: str, folder: Path, outcome: Outcome, display: Display, jo
     best, last = find_model(results, job.best_model if job else BEST_MODEL), find_model(results)
     model, pretrained = (best, "best_model") if best and job and job.stops_early else (last, "model")
     if last and (kept := kept_models(last)):
-        display.say(f"Kept {rounds_in_words(list(kept))}, such as {shown(kept[min(kept)])}")
+        lead = ", such as" if len(kept) > 1 else ":"
+        display.say(f"Kept {rounds_in_words(list(kept))}{lead} {shown(kept[min(kept)])}")
     if best and best != model:
         display.say(f"Best model: {shown(best)}")
     if model and any(model.with_name(pretrained).glob("*.safetensors")):

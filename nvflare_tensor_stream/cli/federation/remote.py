@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint.contents import ADAPTER_CONFIG, point_at_base
-from ...journal import HISTORY_NAME, JOURNAL_NAME
+from ...journal import HISTORY_NAME, JOURNAL_NAME, Resumed, parse_record
 from ...submission import MOST_JOURNAL_BYTES, NAME, Note
 from ..following.logs import last_output
 from ..following.watch import SERVER
@@ -117,7 +117,7 @@ class RemoteJob:
             text = self._read(JOURNAL_NAME, self._journal_offset)
         self._journal_offset += len(text)
         *whole, self._rest = (self._rest + text).split("\n")
-        if not self._download and any('"kind": "resumed"' in line for line in whole):
+        if not self._download and any(isinstance(parse_record(line), Resumed) for line in whole):
             self._read(HISTORY_NAME, 0)
         return whole
 

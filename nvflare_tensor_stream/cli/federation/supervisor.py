@@ -65,7 +65,9 @@ class Supervisor(Follower):
                 continue
             went_back = watch.first_round is not None and watch.first_round <= furthest
             kept = -1 if watch.last_kept is None else watch.last_kept
-            idle, furthest = 0 if kept > furthest and not went_back else idle + 1, max(furthest, kept)
+            got_further = kept > furthest and not went_back
+            idle = 0 if got_further else idle + 1
+            furthest = max(furthest, kept)
             if idle >= self._attempts:
                 lack = "went back to an earlier round, or finished none" if went_back else "finished no round"
                 self._display.say(f"Giving up: {counted(idle, 'submission')} in a row {lack}.", "yellow")

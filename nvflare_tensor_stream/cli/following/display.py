@@ -30,6 +30,7 @@ from ...journal import (
 from ...reporting import verdict, wording
 from ...reporting.metrics import mean_of, of_the_model
 from ...reporting.outliers import Outlier, Outliers
+from ...reporting.totals import in_order
 from ...system.text import printable
 from ...system.units import duration, size
 
@@ -186,9 +187,9 @@ class Display:
             stage = f"round {self._round.number}" if self._round else self.stage
             grid.add_row(self._spinner, name, Text(stage), "", Text(clock, "dim"))
         # Transfers come first, so that they are the ones in view when there are many sites.
-        sites = sorted(self._sites.items(), key=lambda item: isinstance(item[1], str))
-        for site, state in sorted(sites[:_MAX_SITE_ROWS], key=lambda item: (len(item[0]), item[0])):
-            if isinstance(state, str):
+        sites = sorted(self._sites, key=lambda site: isinstance(self._sites[site], str))
+        for site in in_order(sites[:_MAX_SITE_ROWS]):
+            if isinstance(state := self._sites[site], str):
                 grid.add_row("", Text(printable(site)), Text(printable(state), "red" if state == "failed" else "dim"))
             else:
                 bar = ProgressBar(state.raw_bytes, state.done_bytes, width=_BAR_WIDTH)

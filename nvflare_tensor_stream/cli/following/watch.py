@@ -129,8 +129,11 @@ class JobWatch:
 
     def is_lasting(self) -> bool:
         """Tells whether the server stopped the job for a cause that would recur, such as a setting or a full disk."""
-        fatal = next((each for each in self._failures if each.fatal), None)
-        return fatal is not None and not (len(self._failures) > 1 if fatal.passing is None else fatal.passing)
+        if not (fatal := next((each for each in self._failures if each.fatal), None)):
+            return False
+        if fatal.passing is None:  # an older journal does not say, but a site's failure would have its own record
+            return len(self._failures) == 1
+        return not fatal.passing
 
     def cause(self) -> str | None:
         """Returns the likeliest cause of a failure, or None. It may also show a traceback that was never logged."""

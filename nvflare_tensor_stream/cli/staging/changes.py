@@ -45,6 +45,10 @@ class Changes:
     data: str | None = None
     keep_every: int | None = None
 
+    def __post_init__(self) -> None:
+        if self.codec is None and self.bits is not None:  # only this codec takes `bits`
+            object.__setattr__(self, "codec", COMPACT)
+
 
 @dataclass(frozen=True)
 class JobFolder:
@@ -262,15 +266,14 @@ def _set_options(config: SiteConfig, changes: Changes) -> None:
 
     The job's own `bits` stays only if it still applies.
     """
-    codec = changes.codec or (None if changes.bits is None else COMPACT)
     if not _adds_streaming(changes):
         return
-    given = {"codec": codec, "bits": changes.bits}
+    given = {"codec": changes.codec, "bits": changes.bits}
     given |= {name: getattr(changes, name) for name in LOOP_OPTIONS if config.side == "server"}
     options = {name: value for name, value in given.items() if value is not None}
     for args in map(config.written_args, ours := streaming_components(config)):
         args.update(options)
-        if codec not in (None, COMPACT):
+        if changes.codec not in (None, COMPACT):
             args.pop("bits", None)
     if not ours:
         streamer = {"id": "tensor_stream", "path": f"{PACKAGE}.{BUNDLES[config.side]}"}

@@ -157,7 +157,8 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
     def accept_model(self, model: FLModel) -> None:
         """Takes a result whole, or raises and takes none of it.
 
-        NVFlare calls this under its workflow lock, so the arithmetic is left for `aggregate_model`.
+        NVFlare calls this under its workflow lock, so it does no arithmetic. `aggregate_model` folds the results, or
+        finishes the fold that `fold_ahead` began while they were arriving.
         """
         self._take(model, steps_of(model))
 
@@ -261,7 +262,7 @@ class DiskAggregator(ModelAggregator, TakesPackedResults, KeepsOptimizer):
 
     def _fold(self, mean: Mean, begun: Begun | None) -> MappedWeights:
         with self._folder().needing(mean.room_for(self._optimizer)):
-            weights = mean.result(*self._output(), begun=begun)
+            weights = mean.result(self._output(), begun)
             if self._optimizer and mean.layout:
                 self._note_only_averaged(set(mean.changed_floats()) - mean.layout.trained)
         self.remainders, self._layout = mean.remainders, mean.layout

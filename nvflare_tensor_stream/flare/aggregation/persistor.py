@@ -29,7 +29,7 @@ from ...checkpoint.adapters import PREFIX
 from ...checkpoint.contents import BASE
 from ...checkpoint.files import as_arrays, describe_model, read_checkpoint, write_checkpoint
 from ...checkpoint.kept import kept_models
-from ...checkpoint.names import check_not_renamed, examples
+from ...checkpoint.names import check_local, check_not_renamed
 from ...checkpoint.pickled import write_state_dict
 from ...checkpoint.request import StartRequest
 from ...checkpoint.start import Start, read_start
@@ -259,8 +259,7 @@ class SafetensorsPersistor(PTFileModelPersistor, SavesCheckpoints):
                 raise ConfigError(f"this job would save over its own checkpoint {path}; start from a copy elsewhere")
             first = read_start(path, cast(Any, self._found)[1], _scratch(fl_ctx), self._request)
             names = [*first.places, *(PREFIX + name for name in first.description.base)]
-            if unmatched := [pattern for pattern in self.local or () if not any(map(matcher([pattern]), names))]:
-                raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
+            check_local(self.local or (), names)
             folders = map(_folder_name, (GLOBAL_MODEL, BEST_MODEL))
             if first.folder and (taken := [name for name in folders if (app / name).exists()]):
                 self.log_warning(fl_ctx, f"the job has its own {app / taken[0]}, so results are saved only as files")

@@ -12,7 +12,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.app_constant import AppConstants
 
-from ...checkpoint.names import is_placeholder, joining
+from ...checkpoint.names import awaits_its_shape, joining
 from ...checkpoint.ties import Ties, are_equal, left_out, still_tied
 from ...errors import PayloadError
 from ...tensors.spec import TensorBytes, describe, is_tensor
@@ -45,7 +45,7 @@ def check_result(known: Mapping[str, Any], ties: Ties, shapes: dict[str, tuple[i
         shape = wanted = tuple(tensor.shape)
         if is_tensor(known.get(name)) and tuple(known[name].shape) != shape:
             current = TensorBytes(name, known[name])
-            wanted = shape if is_placeholder(name, current.spec, current, known) else current.spec.shape
+            wanted = shape if awaits_its_shape(name, current.spec, current, known) else current.spec.shape
         if shape != (wanted := shapes.setdefault(name, wanted)):  # the stock aggregator would broadcast a mismatch
             raise PayloadError(f"{name!r} has shape {shape}, not {wanted}")
 

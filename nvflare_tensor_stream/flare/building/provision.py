@@ -25,7 +25,7 @@ class AllowListBuilder(Builder):
     Entries already there stay. In project.yml it goes after StaticFileBuilder and before SignatureBuilder.
     """
 
-    __module__ = "nvflare_tensor_stream"
+    __module__ = PACKAGE
 
     def __init__(self, extra: Sequence[str] | None = None) -> None:
         entries = [extra] if isinstance(extra, str) else extra or []

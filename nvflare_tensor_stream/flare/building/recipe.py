@@ -277,8 +277,9 @@ def _check_names(arguments: dict[str, Any]) -> None:
 
 def _best_value(metric: Any, stop_cond: Any) -> str | None:
     """Returns "min" or "max" for `key_metric`, or None where NVFlare works it out from a stop condition on it."""
-    named, sign, *_ = *str(stop_cond).split(), ""
-    if not (metric and isinstance(metric, str)) or (named == metric and sign.startswith(("<", ">"))):
+    words = stop_cond.split() if isinstance(stop_cond, str) else []
+    is_compared = len(words) > 1 and words[0] == metric and words[1].startswith(("<", ">"))
+    if is_compared or not (metric and isinstance(metric, str)):
         return None
     if mode := best_value(metric):
         return mode

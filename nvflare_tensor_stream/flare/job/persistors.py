@@ -117,7 +117,7 @@ def kind_of(persistor: Any) -> str:
     return "PTFileModelPersistor" if getattr(persistor, "module", None) else type(persistor).__name__
 
 
-def describe_model(persistor: Any) -> str | None:
+def model_identity(persistor: Any) -> str | None:
     """Returns a string that tells the first model from others of the same shapes, or None if its values do that."""
     if saves_safetensors(persistor):
         return str(base) if (base := persistor.base_model()) else None

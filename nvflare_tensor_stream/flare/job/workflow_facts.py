@@ -39,7 +39,7 @@ def has_one_model(workflow: Any) -> bool:
 def runs_as(component: Any, names: Iterable[str]) -> bool:
     """Tells whether a component is of one of these classes of NVFlare's or ours, with no code of the user's own."""
     kinds = type(component).__mro__
-    known = [kind for kind in kinds if is_stock(kind) or kind.__module__.partition(".")[0] == PACKAGE]
+    known = list(filter(is_known, kinds))
     own = (kind for kind in kinds if kind not in (*known, ABC, object))
     methods = (name for kind in own for name, value in vars(kind).items() if hasattr(value, "__get__"))
     return any(kind.__name__ in names for kind in known) and all(name in _HARMLESS for name in methods)
@@ -50,22 +50,30 @@ def is_stock(kind: Any) -> bool:
     return kind.__module__.startswith("nvflare.") or (kind.__module__, kind.__name__) == (PACKAGE, "QuorumFedAvg")
 
 
+def is_known(kind: Any) -> bool:
+    """Tells whether a class or a method is NVFlare's or ours, and so has no code of the user's own."""
+    return kind.__module__.partition(".")[0] in ("nvflare", PACKAGE)
+
+
+def _is_disk_aggregator(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator")
+
+
 def folds_on_disk(workflow: Any) -> bool:
     """Tells whether a workflow's new model is exactly what `DiskAggregator` made, and so is checked already."""
     kind, update = type(getattr(workflow, "aggregator", None)), getattr(type(workflow), "update_model", None)
-    return (kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") and (update is None or is_stock(update))
+    return _is_disk_aggregator(kind) and (update is None or is_stock(update))
 
 
 def has_disk_aggregator(workflow: Any) -> bool:
     """Tells whether a workflow's aggregator is `DiskAggregator`, or of a subclass."""
-    kinds = type(getattr(workflow, "aggregator", None)).__mro__
-    return any((kind.__module__, kind.__name__) == (PACKAGE, "DiskAggregator") for kind in kinds)
+    return any(map(_is_disk_aggregator, type(getattr(workflow, "aggregator", None)).__mro__))
 
 
 def excluded_by(workflow: Any) -> tuple[str, ...]:
     """Returns the `exclude_vars` of a workflow, if its aggregator is known to leave those tensors out of the mean."""
     aggregator = getattr(workflow, "aggregator", None)
-    is_ours = (type(aggregator).__module__, type(aggregator).__name__) == (PACKAGE, "DiskAggregator")
+    is_ours = _is_disk_aggregator(type(aggregator))
     if not (is_ours or is_stock(type(workflow if aggregator is None else aggregator))):
         return ()
     given = getattr(aggregator, "exclude_vars", None)

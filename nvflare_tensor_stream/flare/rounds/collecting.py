@@ -45,7 +45,7 @@ class Miss(NamedTuple):
     lasting: bool = False  # whether the cause would be the same in every submission
 
 
-class Sites:
+class RoundHooks:
     """The hooks by which a round asks and tells about its sites. In a streamed job, `ServerSite` overrides them."""
 
     is_asked_to_stop = False  # an admin has asked the job to stop after the current round
@@ -79,9 +79,9 @@ class Collection:
     """Sends one round's task and collects its results. `accept` takes a result, or raises to reject it."""
 
     def __init__(
-        self, fedavg: Any, quorum: Quorum, sampled: list[str], sites: Sites, accept: Callable[[FLModel], Any]
+        self, fedavg: Any, quorum: Quorum, sampled: list[str], hooks: RoundHooks, accept: Callable[[FLModel], Any]
     ) -> None:
-        self._fedavg, self._quorum, self._sampled, self._sites, self._accept = fedavg, quorum, sampled, sites, accept
+        self._fedavg, self._quorum, self._sampled, self._hooks, self._accept = fedavg, quorum, sampled, hooks, accept
         self._round: int = fedavg.current_round
         self._meta: dict[str, Any] = {}
         self._started = time.monotonic()
@@ -118,7 +118,7 @@ class Collection:
             raise self._broken
         if len(self._used) < self._needed():
             raise self._failure(timed_out=state == RoundState.TIMED_OUT)
-        self._sites.close_round(self._round, self._used, left_out := {*self._sampled} - self._used)
+        self._hooks.close_round(self._round, self._used, left_out := {*self._sampled} - self._used)
         if left_out:
             self._fedavg.info(f"round {self._round} goes on without {', '.join(sorted(left_out))}")
         return self._used
@@ -164,7 +164,7 @@ class Collection:
         self._fedavg.fire_event(AppEventType.BEFORE_CONTRIBUTION_ACCEPT, fl_ctx)
         miss: Miss | None
         if failed := (code := result.get_return_code()) != ReturnCode.OK:
-            miss = self._sites.failure_of(site) or Miss(unexplained(code))
+            miss = self._hooks.failure_of(site) or Miss(unexplained(code))
         else:
             miss = self._offer(site, result)
         fl_ctx.set_prop(AppConstants.AGGREGATION_ACCEPTED, miss is None, private=True, sticky=False)
@@ -190,7 +190,7 @@ class Collection:
         except Exception as error:
             cause = f"its result was rejected: {explain(error).removeprefix(f'rejected the result of {site}: ')}"
             self._fedavg.error(f"{site}: {cause}")
-            self._sites.note_rejected(site, self._fedavg.task_name, self._round, cause)
+            self._hooks.note_rejected(site, self._fedavg.task_name, self._round, cause)
             self._has_rejected = True
             return Miss(cause)
         return None
@@ -199,9 +199,9 @@ class Collection:
         missing, needed = sorted({*self._sampled} - self._used), self._needed()
         causes = [f"{site}: {miss.cause}" for site, miss in sorted(self._missed.items())]
         if gone := [site for site in missing if site not in self._missed and site not in self._awaited()]:
-            causes.append(self._sites.name_gone(gone))
+            causes.append(self._hooks.name_gone(gone))
         for site in self._awaited() if timed_out else ():
-            self._sites.note_too_late(site, self._fedavg.task_name, self._round)
+            self._hooks.note_too_late(site, self._fedavg.task_name, self._round)
         passing = len(self._sampled) - sum(miss.lasting for miss in self._missed.values()) >= needed
         if len(self._missed) == len(causes) == 1 and not (self._quorum.min_responses or timed_out):
             return RoundFailed(causes[0], passing=passing)

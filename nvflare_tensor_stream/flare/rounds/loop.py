@@ -25,7 +25,7 @@ from ..job.events import set_round
 from ..job.failures import explain, stop_job
 from ..job.workflow_facts import folds_on_disk, is_aborted
 from ..patches import rounds
-from .collecting import Collection, RoundFailed, Sites
+from .collecting import Collection, RoundFailed, RoundHooks
 from .contributions import MemoryAggregator, describe_mean, hide_weights
 from .outlook import Outlook, obstacle_to_sending_ahead
 from .resume import Resumption
@@ -33,16 +33,16 @@ from .stopping import Stopping
 
 
 class Loop:
-    """Runs a workflow's rounds. A job that streams sets `sites`, and by its options `resumption` and `keep_every`."""
+    """Runs a workflow's rounds. A job that streams sets `hooks`, and by its options `resumption` and `keep_every`."""
 
     def __init__(self, fedavg: Any, quorum: Quorum) -> None:
-        self.sites = Sites()
+        self.hooks = RoundHooks()
         self.resumption: Resumption | None = None
         self.keep_every: int | None = None
         self.is_running = False
         self._fedavg = fedavg
         self._quorum = quorum
-        self._checked: dict[Any, Any] | None = None  # stands in for the last model in `check_finite`
+        self._checked: dict[Any, Any] | None = None  # what `check_finite` kept of the last model, to compare the next
         self._promised: list[str] = []  # sites that will be in the next round, unless they go
 
     def run(self) -> None:
@@ -50,10 +50,11 @@ class Loop:
         with self._running():
             model, numbers = self._start()
             aggregator, stopping = fedavg.aggregator or MemoryAggregator(fedavg, model), Stopping(fedavg)
-            for number in () if self.sites.has_stopped else numbers:
+            for number in () if self.hooks.has_stopped else numbers:
                 self._announce(model, number)
                 sites = fedavg.sample_clients(fedavg.num_clients)
-                with self.sites.sending_ahead(fedavg, self._look_ahead(sites, number == numbers[-1])):
+                with self.hooks.sending_ahead(fedavg, self._look_ahead(sites, number == numbers[-1])):
+                    # With sending ahead, the fold begins on other threads while the results are being collected.
                     used = self._collect(model, sites, aggregator)
                     mean = self._fold(aggregator, len(used))
                 is_last = stopping.judge(mean)  # the metrics are of the model that was sent, so it may be the best
@@ -64,8 +65,8 @@ class Loop:
                 stopping.check_is_reported(mean)
                 if is_last:
                     break
-                if self.sites.is_asked_to_stop and number != numbers[-1]:
-                    self.sites.note_stopped(number)
+                if self.hooks.is_asked_to_stop and number != numbers[-1]:
+                    self.hooks.note_stopped(number)
                     break
                 if fedavg.memory_gc_rounds and (number + 1) % fedavg.memory_gc_rounds == 0:
                     cleanup_memory()
@@ -145,7 +146,7 @@ class Loop:
         """Sends the model, and gives the aggregator each result. Returns the sites whose results it accepted."""
         self._check_goes_on()
         aggregator.reset_stats()
-        collection = Collection(self._fedavg, self._quorum, sites, self.sites, aggregator.accept_model)
+        collection = Collection(self._fedavg, self._quorum, sites, self.hooks, aggregator.accept_model)
         collection.send(model)
         return collection.close(self._check_goes_on)
 
@@ -162,7 +163,7 @@ class Loop:
         return mean
 
     def _check(self, model: FLModel) -> None:
-        """Raises if the model has a NaN or an infinity that the previous model did not have."""
+        """Raises if the model has a NaN or an infinity that the last one lacked. `DiskAggregator` checks its own."""
         if not folds_on_disk(self._fedavg):
             with self._naming_the_round():
                 params = model.params or {}

@@ -162,7 +162,7 @@ class Resumption:
             values = Hash(b"".join(digests)).hexdigest()
         fl_ctx, persistor = self._fedavg.fl_ctx, self._fedavg.persistor
         job = f"{job_facts.name_of(fl_ctx)!r} of the study {job_facts.study_of(fl_ctx)!r}"
-        model = {"layout": layout.hexdigest(), "values": values, "model": persistors.describe_model(persistor)}
+        model = {"layout": layout.hexdigest(), "values": values, "model": persistors.model_identity(persistor)}
         return {**model, "persistor": persistors.kind_of(persistor), "job": job}
 
     def _check_is_this_job(self, folder: RunFolder, last: int) -> None:

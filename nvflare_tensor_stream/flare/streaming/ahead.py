@@ -1,4 +1,9 @@
-"""Decides for each round whether its model may be sent ahead, and records why not."""
+"""Decides for each round whether its model may be sent ahead, and records why not.
+
+Sending ahead moves the next model down while the results are still going up. `flare/rounds/outlook.py` says which sites
+come next. `fold/early.py` averages each piece once every site has sent it, `transfer/server/next_model.py` encodes it,
+and `transfer/client/prefetch.py` fetches it. The next task finds by their digests that the sites hold its tensors.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +14,10 @@ from typing import Any
 
 from nvflare.apis.fl_context import FLContext
 
-from ... import PACKAGE
 from ...options import Options, matches
 from ...transfer.server.ahead import Ahead
 from ...transfer.server.next_model import NextModel
-from ..job.workflow_facts import is_stock
+from ..job.workflow_facts import is_known
 from ..patches import best_model, running, streaming
 from ..rounds.outlook import Outlook
 
@@ -45,11 +49,12 @@ def sending_ahead(
             ahead.begin_round(outlook.sites, (), lambda: False), lambda _: False, lambda _: None
         )
     else:
-        trusted = all(map(_is_known, (fedavg, *running.handlers(fedavg.fl_ctx))))
+        # A component of the user's own could change the model when an event is fired.
+        trusted = all(is_known(type(each)) for each in (fedavg, *running.handlers(fedavg.fl_ctx)))
 
         def may_send() -> bool:
-            if not (allowed := trusted if ahead.is_borne_out is None else ahead.is_borne_out):
-                note_off(_UNPROVEN if ahead.is_borne_out is None else _CHANGED)
+            if not (allowed := trusted if ahead.has_foreseen_rightly is None else ahead.has_foreseen_rightly):
+                note_off(_UNPROVEN if ahead.has_foreseen_rightly is None else _CHANGED)
             return allowed
 
         model = ahead.begin_round(outlook.sites, takers, may_send)
@@ -68,8 +73,3 @@ def _obstacle(options: Options, task: str, fl_ctx: FLContext) -> str | None:
     if streaming.filters(fl_ctx, task, results=False) or streaming.filters(fl_ctx, task, results=True):
         return "the server has a filter, which has to see the whole model first"
     return None
-
-
-def _is_known(component: Any) -> bool:
-    """Tells whether a component is NVFlare's or ours. Any other could change the model when an event is fired."""
-    return is_stock(type(component)) or type(component).__module__.partition(".")[0] == PACKAGE

@@ -11,7 +11,7 @@ from nvflare.apis.dxo_filter import DXOFilter
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 
-from ... import mx
+from ... import PACKAGE, mx
 from ...errors import PayloadError
 from ..patches.building import keep_out_of_custom
 
@@ -23,7 +23,7 @@ class MXUnpackFilter(DXOFilter):
     received before anything is allocated, so a result grows at most eightfold.
     """
 
-    __module__ = "nvflare_tensor_stream"
+    __module__ = PACKAGE
 
     def __init__(self) -> None:
         super().__init__(supported_data_kinds=[DataKind.WEIGHTS, DataKind.WEIGHT_DIFF], data_kinds_to_filter=None)

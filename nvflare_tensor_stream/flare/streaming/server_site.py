@@ -40,7 +40,7 @@ from ..monitoring.monitor import ServerMonitor, log
 from ..monitoring.recorder import GOOD_CODES
 from ..monitoring.updates import UpdateWatch
 from ..patches import resume, running, streaming
-from ..rounds.collecting import Miss, Sites
+from ..rounds.collecting import Miss, RoundHooks
 from ..rounds.loop import give_loop, loop_of
 from ..rounds.outlook import NO_LOOP, Outlook
 from ..rounds.resume import Resumption
@@ -56,7 +56,7 @@ _MEASURED = "nvflare_tensor_stream_measured"
 _LATE = "nvflare_tensor_stream_late"
 
 
-class ServerSite(Sites):
+class ServerSite(RoundHooks):
     """The state that the server's streaming components share: the transfer server, the journal and each site's task."""
 
     side = SERVER
@@ -204,7 +204,7 @@ class ServerSite(Sites):
         if self.options.for_the_loop:
             self._prepare_loop(fl_ctx)
         for loop in filter(None, map(loop_of, running.workflows(fl_ctx))):
-            loop.sites = self
+            loop.hooks = self
         for direction, topic in TOPICS.items():
             serve(fl_ctx.get_engine().get_cell(), topic, partial(self.server.answer, direction))
 

@@ -75,7 +75,10 @@ class TensorClientStreamer(TensorReceiver, TensorSender, ContextCleaner):
 
 @lists_options
 class TensorServerStreamer(TensorClientStreamer):
-    """The server's sender, receiver and cleaner. No client waits for another, so the last argument changes nothing."""
+    """The server's sender, receiver and cleaner. A client has the same three classes, which act for either end.
+
+    No client waits for another, so `wait_send_task_data_all_clients_timeout` changes nothing.
+    """
 
     __module__ = PACKAGE
 

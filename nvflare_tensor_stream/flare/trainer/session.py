@@ -21,7 +21,7 @@ from nvflare.client import api as flare
 from nvflare.client.config import ConfigKey, TransferType
 
 from ...checkpoint.converted import put_all
-from ...checkpoint.names import examples
+from ...checkpoint.names import check_local
 from ...checkpoint.weights import MappedWeights
 from ...errors import ConfigError
 from ...models import building, scattering
@@ -29,7 +29,7 @@ from ...models.binding import Binding, bind, fits
 from ...models.gathering import gather
 from ...models.materialising import materialise
 from ...models.ranks import Ranks
-from ...options import matcher, patterns
+from ...options import patterns
 from ...tensors.spec import is_sharded, is_tensor, widened
 from ...wire.description import Description
 from ..messages.envelope import ADAPTER_KEY
@@ -114,9 +114,8 @@ class TrainerSession:
         if self._task and self._task.params is task.params:
             raise ConfigError("receive was called twice; answer each task with send")
         binding = bind(model, task.params or {}, is_adapter=ADAPTER_KEY in task.meta)
-        names = binding.state().keys() if local else ()
-        if unmatched := [pattern for pattern in local if not any(map(matcher([pattern]), names))]:
-            raise ConfigError(f"local has {examples(unmatched)}, which matches none of {examples(names)}")
+        if local:
+            check_local(local, binding.state())
         fit.FIT.keep_local(local)
         materialise(binding, task.params or {})
         fit.FIT.meet(model)

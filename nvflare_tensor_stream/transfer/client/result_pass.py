@@ -19,7 +19,7 @@ from ..encoding import Encoding, Loss, step_size
 from .download import Received
 
 # A tensor up to this size is encoded whole before any of it is sent, so a plan that fails costs no bytes.
-_MOST_AHEAD_BYTES = 8 << 20
+_MOST_BUFFERED_BYTES = 8 << 20
 
 
 class Settings(NamedTuple):
@@ -44,7 +44,7 @@ def start_pass(tensor: ResultTensor, settings: Settings) -> Pass:
         current = Pass(tensor, settings)
         if current.entry.plan.codec == RAW:
             return current
-        if tensor.form.nbytes <= _MOST_AHEAD_BYTES:
+        if tensor.form.nbytes <= _MOST_BUFFERED_BYTES:
             current.frames = iter(list(current.frames))
             again = current.plan_again()
         else:

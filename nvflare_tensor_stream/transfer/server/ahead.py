@@ -17,7 +17,7 @@ from .sources import Assignment
 class Ahead:
     def __init__(self, replicas: Replicas, options: Options) -> None:
         # This says whether tasks have carried the models that the fold made. It starts as None, and False is final.
-        self.is_borne_out: bool | None = None
+        self.has_foreseen_rightly: bool | None = None
         self._replicas, self._options = replicas, options
         self._next: NextModel | None = None
         self._foreseen: dict[str, bytes] = {}  # the digests that the current task's tensors should have
@@ -69,8 +69,8 @@ class Ahead:
     def compare(self, download: ServedDownload) -> None:
         """Notes whether a finished download of a training task had the model that the fold made."""
         sent = {each.key.name: each.source.facts.digest for each in download.sent.values()}
-        if (known := sent.keys() & self._foreseen.keys()) and self.is_borne_out is not False:
-            self.is_borne_out = all(sent[name] == self._foreseen.get(name) for name in known)
+        if (known := sent.keys() & self._foreseen.keys()) and self.has_foreseen_rightly is not False:
+            self.has_foreseen_rightly = all(sent[name] == self._foreseen.get(name) for name in known)
 
     def _close(self, is_over: Callable[[Stream], bool]) -> list[Stream]:
         with self._lock:

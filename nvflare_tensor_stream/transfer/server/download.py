@@ -173,7 +173,7 @@ class ServedDownload:
         if self._workers.takes(source.form.nbytes) and not source.busy:
             key, tensor, to = self._request(index, source, holds)
             if key in self._replicas:
-                self._replicas.advance_ahead(key, source, tensor, to)
+                self._replicas.prepare_answer(key, source, tensor, to)
         return self._attempts(index, source, holds, again)
 
     def _request(self, index: int, source: Source, holds: list[bytes]) -> tuple[Key, Wanted, Recipient]:

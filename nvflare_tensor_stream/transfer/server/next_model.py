@@ -59,7 +59,7 @@ class NextModel:
         self.feed = Feed()
         self.download: ServedDownload | None = None  # any one site's download of this round's task
         self.digests: dict[str, bytes] = {}  # the digest of each tensor that the fold has made, by its name in the task
-        self.is_sent = False
+        self.goes_ahead = False
         self._replicas, self._workers, self._may_send = replicas, workers, may_send
         self._indices: dict[str, int] = {}
         self._firsts: dict[Hashable, Offer] = {}  # the first offer of each value, by its digest and form
@@ -72,8 +72,8 @@ class NextModel:
         ):
             raise Halted("the server has too little disk to spare")
         self._indices = {spec.name: index for index, spec in enumerate(self.download.manifest.specs)}
-        self.is_sent = self._may_send()
-        self.feed.is_ended = not self.is_sent
+        self.goes_ahead = self._may_send()
+        self.feed.is_ended = not self.goes_ahead
 
     def end(self) -> None:
         self.feed.is_ended, self.download = True, None
@@ -93,7 +93,7 @@ class NextModel:
             _take_all(batches)
             return None
         source = download.next_source(index, data)
-        if self.is_sent and spec.nbytes >= MIN_HELD_BYTES:
+        if self.goes_ahead and spec.nbytes >= MIN_HELD_BYTES:
             with contextlib.ExitStack() as offers:
                 self._offer(_TensorOffers(download, index, source, self.feed, offers), batches, results, is_new)
         _take_all(batches)

@@ -1,9 +1,12 @@
 """The server's one record of what the sites hold, and the step from one round's copy to the next.
 
-For each tensor the server has the exact value G and one replica R. A round encodes one step, R -> R', for all sites,
-and writes R' over R. What the step loses stays in G - R', and so is part of the next step. A site that holds R gets
-the step, and a site that sat out gets the steps that it missed. Any other gets R' exactly, and is up to date again.
-While R is G itself and G lies in a file, that file serves as the replica.
+For each tensor the server has the exact value G, and one replica R of what the sites hold. A round encodes one step,
+R -> R', for all sites. A site that holds R gets the step, and a site that sat out gets the steps that it missed. Any
+other gets R' exactly, and is up to date again.
+
+With an exact codec, R is the last round's G, and that model's file serves as the replica if it has one. With a lossy
+codec, R is only near G and has its own file, in which R' is written over R. What the step loses stays in G - R', and
+so is part of the next step.
 
 A step that was made to be sent ahead is a draft. It changes nothing here until a task turns out to need that very step.
 """
@@ -104,7 +107,7 @@ class Replicas:
     def __contains__(self, key: Key) -> bool:
         return key in self._replicas
 
-    def advance_ahead(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> None:
+    def prepare_answer(self, key: Key, source: Source, tensor: Wanted, to: Recipient) -> None:
         """Does the slow part of `answer`, unless another site's download is already doing it."""
         if (lock := self._lock(key)).acquire(blocking=False):
             try:

@@ -85,7 +85,7 @@ class _Measured(NamedTuple):
         self.peaks.append(peak(data, self.element))
 
 
-def _kept_packed(entry: Entry, base: Snapshot | None, base_peak: float, space: Space) -> _Arrival:
+def _kept_lossy(entry: Entry, base: Snapshot | None, base_peak: float, space: Space) -> _Arrival:
     """Keeps a lossy tensor's frames as they came, once each is known to decode."""
     form, peaks = entry.form, []
     codec, spool = codec_for(entry.plan.codec, form, entry.preamble), Spool(space, form)
@@ -98,7 +98,7 @@ def _kept_packed(entry: Entry, base: Snapshot | None, base_peak: float, space: S
     return _Arrival(Stored(form, Packed(codec, spool, base), 0.0, changed=True), put, peaks=peaks)
 
 
-def _kept_exactly(entry: Entry, base: Snapshot | None, digest: bytes, space: Space) -> _Arrival:
+def _kept_exact(entry: Entry, base: Snapshot | None, digest: bytes, space: Space) -> _Arrival:
     """Keeps an exact tensor's frames as they came. Each is decoded once, for the checksum."""
     form, peaks = entry.form, list[float]()
     checked, spool = Checked(base, digest, form) if base else None, Spool(space, form)
@@ -267,11 +267,11 @@ class ReceivedUpload:
         base, form, digest, base_peak = found
         if self._file is None and (base is None or isinstance(base, Snapshot)) and form == entry.form:
             if entry.plan.lossy:
-                return _kept_packed(entry, base, base_peak, self._space)
+                return _kept_lossy(entry, base, base_peak, self._space)
             if base and entry.plan.method == Method.HELD:
                 return _Arrival(Stored(entry.form, base, base_peak, False), expected=lambda: entry.plan.base)
             if entry.plan.method == Method.FRAMES and entry.plan.codec != RAW and form.element in FLOATS:
-                return _kept_exactly(entry, base, digest, self._space)
+                return _kept_exact(entry, base, digest, self._space)
         checked = Checked(base, digest, form) if base else None
         arrival = self._dense(entry, checked and as_base(checked, form, entry.form))
         arrival.base = checked

@@ -8,28 +8,17 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format, block_count, get_dtype, get_format
-
-
-def element_values(spec: Format) -> np.ndarray:
-    """Returns the value of every code."""
-    codes = np.arange(1 << spec.bits)
-    if spec.integer:
-        return codes.astype(np.int8) / 2**spec.mantissa_bits
-    negative, magnitude = np.divmod(codes, 1 << (spec.bits - 1))
-    exponent, mantissa = np.divmod(magnitude, 1 << spec.mantissa_bits)
-    significand = (exponent > 0) + mantissa / 2**spec.mantissa_bits
-    values = significand * 2.0 ** (np.maximum(exponent - 1, 0) + spec.min_exponent)
-    if spec.infinity is not None:
-        values[magnitude == spec.infinity] = np.inf
-    if spec.first_nan is not None:
-        values[magnitude >= spec.first_nan] = np.nan
-    return np.where(negative, -values, values)
-
-
-def scale_values() -> np.ndarray:
-    """Returns the value of every scale byte."""
-    return np.append(2.0 ** (np.arange(NAN_SCALE) - SCALE_BIAS), np.nan)
+from nvflare_tensor_stream.mx.formats import (
+    BLOCK,
+    NAN_SCALE,
+    SCALE_BIAS,
+    Format,
+    block_count,
+    element_values,
+    get_dtype,
+    get_format,
+    scale_values,
+)
 
 
 def encode(format: str, dtype: str, values: np.ndarray, rule: str) -> tuple[np.ndarray, np.ndarray]:
