@@ -1,7 +1,8 @@
-"""Handles what surrounds every codec: the difference of a piece from its base, and the piece's exact zeros.
+"""Handles what surrounds a codec: the difference of a piece from its base, and the piece's exact zeros.
 
 A lossy codec is given the arithmetic difference, so that weights themselves are never quantised. With no base, the
-tensor is its own difference. numba is loaded only when a compiled loop is needed.
+tensor is its own difference. An exact codec gets the piece and its base, in `Codec.encode_exactly`. numba is loaded
+only when a compiled loop is needed.
 """
 
 from __future__ import annotations

@@ -75,7 +75,7 @@ class Plan(NamedTuple):
     method: Method
     reason: Reason = Reason.SPARED
     codec: str = ""
-    base: bytes = b""  # the digest of the site's copy that this builds on, if any
+    base: bytes = b""  # the digest of the site's copy that this is a difference from, if any
     # For a COPY, `ref` is the earlier tensor's index. Otherwise, in an upload, it is the base's index in the task.
     ref: Annotated[int, Meta(ge=NO_REF)] = NO_REF
 
@@ -101,7 +101,7 @@ class Terms(NamedTuple):
     most_step: float = 0.0  # the largest norm of a step that the job's codec may carry
     most_large_step: float = 0.0  # the largest norm of a step that mxint8 may carry
     same_zeros: bool = False  # the server's exact tensor is known to be zero wherever the site's copy is
-    exact: bool = False  # the site's copy is the server's exact tensor, so an XOR can be taken from it
+    exact: bool = False  # the site's copy is the server's exact tensor, so an exact codec can build on it
 
 
 class Entry(NamedTuple):
@@ -111,7 +111,7 @@ class Entry(NamedTuple):
     form: Form
     plan: Plan
     preamble: bytes = b""
-    keep: bool = False  # the server's next version of this tensor will be a difference from this one
+    keep: bool = False  # the job's lossy codec takes differences from this tensor, in both directions
     terms: Terms = Terms()  # set only in a download
     earlier: tuple[tuple[str, bytes], ...] = ()  # in a download, the codec and preamble of each step before this one
 

@@ -105,7 +105,7 @@ class Collection:
         # NVFlare would count a site's error towards a quorum, so it is told to wait for all, and `close` ends the task.
         self._fedavg.broadcast(task, self._fedavg.fl_ctx, self._sampled, len(self._sampled))
 
-    def close(self, check_goes_on: Callable[[], None]) -> set[str]:
+    def wait(self, check_goes_on: Callable[[], None]) -> set[str]:
         """Waits until the round is decided, and returns the sites whose results it has. Raises if they are too few."""
         state = self._wait(check_goes_on)
         # NVFlare removes a task under the lock that it holds to pass on a result. So no result comes after that.

@@ -148,7 +148,7 @@ class Loop:
         aggregator.reset_stats()
         collection = Collection(self._fedavg, self._quorum, sites, self.hooks, aggregator.accept_model)
         collection.send(model)
-        return collection.close(self._check_goes_on)
+        return collection.wait(self._check_goes_on)
 
     def _fold(self, aggregator: Any, count: int) -> FLModel:
         fedavg = self._fedavg

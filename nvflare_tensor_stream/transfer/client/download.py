@@ -49,7 +49,7 @@ class Received(NamedTuple):
     keep: bool  # the job's lossy codec takes differences from this tensor, in both directions
 
     @property
-    def base(self) -> Blob | None:
+    def lossy_base(self) -> Blob | None:
         """The stored copy, if the job's lossy codec can take a difference from it."""
         return self.copy if self.keep else None
 

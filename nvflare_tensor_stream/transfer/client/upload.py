@@ -42,7 +42,7 @@ class Outgoing(NamedTuple):
     manifest: Manifest
     tensors: Sequence[TensorBytes]
     kind: str | None  # WEIGHTS or DIFFERENCES for a model that may be quantised, and None for anything else
-    steps: float = 1.0  # the training steps, by which the server weighs the result
+    steps: float = 1.0  # NVFlare's NUM_STEPS_CURRENT_ROUND: the count by which the server weighs the result
     metrics: dict[str, float] | None = None
 
 
@@ -124,7 +124,7 @@ class Upload:
             elif not (sent.plan.method == Method.ZERO and self._differences):
                 copies.changing.add(name)
                 given = self._received.get(name)
-                if not (given and (given.base or (given.exact_base and self._settings.options.codec != RAW))):
+                if not (given and (given.lossy_base or (given.exact_base and self._settings.options.codec != RAW))):
                     copies.trained.pop(name, None)
         copies.save()
 
@@ -146,7 +146,7 @@ class Upload:
         facts = None if new else inspect(source, spec.form, self._settings.workers)
         known = Returned(facts, reason)
         if base:
-            stored, exact = base.base is not None, base.exact_base is not None
+            stored, exact = base.lossy_base is not None, base.exact_base is not None
             known = known._replace(given=base.digest, ref=base.position, stored=stored, exact_base=exact)
         if not (self._training or index in self._refused) and (kept := self._copies.trained.get(spec.name)):
             known = known._replace(replica=kept.digest)
@@ -155,13 +155,13 @@ class Upload:
     def _objection(self, spec: Spec, source: Readable, base: Received | None) -> Reason:
         """Returns what rules out quantising an eligible tensor, as far as is known before a pass over it, or CODED."""
         given = self._received.get(spec.name)
-        if self._differences and given and given.base and given.spec.shape == spec.shape:
+        if self._differences and given and given.lossy_base and given.spec.shape == spec.shape:
             base = given
-            if lands_on_zero(source, spec.form, Unchecked(given.base.extent), given.spec.form):
+            if lands_on_zero(source, spec.form, Unchecked(given.lossy_base.extent), given.spec.form):
                 return Reason.MASK
         if not is_signed(source, spec.form):
             return Reason.SIGN
-        return Reason.CODED if base and base.base else Reason.NO_BASE
+        return Reason.CODED if base and base.lossy_base else Reason.NO_BASE
 
     def _attempts(self, current: Pass, start: bytes) -> Iterator[Attempt]:
         """Yields attempts to send a tensor until one holds. It runs on the sending thread, in the stream's order."""

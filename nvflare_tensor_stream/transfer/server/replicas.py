@@ -5,8 +5,7 @@ R -> R', for all sites. A site that holds R gets the step, and a site that sat o
 other gets R' exactly, and is up to date again.
 
 With an exact codec, R is the last round's G, and that model's file serves as the replica if it has one. With a lossy
-codec, R is only near G and has its own file, in which R' is written over R. What the step loses stays in G - R', and
-so is part of the next step.
+codec, R is only near G and has a file of its own. What the step loses stays in G - R', and joins the next step.
 
 A step that was made to be sent ahead is a draft. It changes nothing here until a task turns out to need that very step.
 """
