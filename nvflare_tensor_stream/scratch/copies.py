@@ -50,8 +50,8 @@ class Copies:
         space.find_gaps()
         return space
 
-    def add(self, blobs: Mapping[str, Blob], *, training: bool) -> list[DiskFile]:
-        """Records copies at once, so a download that is cut short is not lost. Returns the large files they replace."""
+    def add(self, blobs: Mapping[str, Blob], *, training: bool) -> None:
+        """Records copies at once, so a download that is cut short is not lost. Deletes the large files they replace."""
         replaced = {name: self.replaceable(name, training=training) for name in blobs}
         (self.trained if training else self.evaluated).update(blobs)
         if self._index is None:
@@ -60,17 +60,18 @@ class Copies:
             line = _line({TRAINED if training else EVALUATED: _rows(blobs)})
             self.folder.lengthen(self._index, len(line))
             self._index.write(self._index.nbytes - len(line), line)
-        alone = {name: old.file for name, old in replaced.items() if old and old.nbytes >= OWN_FILE_BYTES}
-        return [file for name, file in alone.items() if file is not blobs[name].extent.file]
+        for name, old in replaced.items():
+            if old and old.nbytes >= OWN_FILE_BYTES and old.file is not blobs[name].extent.file:
+                self.folder.delete(old.file)
 
     def lend(self, files: Iterable[DiskFile]) -> None:
         """Keeps these files for as long as the current task lasts, whatever the index says."""
         self._lent.update((file.name, file) for file in files)
 
-    def take_back(self) -> list[DiskFile]:
-        """Ends the loans of a task that is over. Returns those of the lent files that the next sweep deletes."""
-        lent, self._lent, held = self._lent, {}, {blob.extent.file.name for blob in self._blobs()}
-        return [file for name, file in lent.items() if name not in held]
+    def take_back(self) -> None:
+        """Ends the loans of a task that is over, and deletes the files that only that task needed."""
+        self._lent = {}
+        self.sweep()
 
     def replaceable(self, name: str, *, training: bool) -> Extent | None:
         """Returns the copy that a new one makes needless, or None. Only training may replace what training needs."""

@@ -6,7 +6,6 @@ import os
 import resource
 import shutil
 import stat
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,6 @@ from nvflare_tensor_stream import TensorStreamError
 from nvflare_tensor_stream.flare.messages.envelope import HANDOVER, content_of
 from nvflare_tensor_stream.flare.trainer.handover.job_side import give, take
 from nvflare_tensor_stream.flare.trainer.handover.trainer_side import TrainerSide
-from nvflare_tensor_stream.scratch import pages
 from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.quota import Quota
 from nvflare_tensor_stream.transfer.client.client import Client
@@ -242,16 +240,6 @@ def test_a_forked_child_that_alone_keeps_a_view_keeps_its_values(tmp_path):
     child.join()
 
 
-def test_a_replaced_copy_that_nobody_views_takes_the_result(tmp_path):
-    site, model = Site(tmp_path, codec="zstd"), big_model()
-    first = file_of(site.fetch(model)["w0"])
-    site.send(moved(model, 1))
-    gc.collect()
-    result = site.hand_back(moved(site.fetch(moved(model, 1)), 2))["DXO"]["data"]
-    assert file_of(result["w0"]) == first
-    assert_same(result, moved(moved(model, 1), 2))
-
-
 @pytest.mark.parametrize("external", [True, False])
 def test_a_tensor_that_the_trainer_writes_in_place_comes_in_memory_until_it_stops(tmp_path, external):
     site, model, viewed = Site(tmp_path, external), big_model(), []
@@ -266,8 +254,7 @@ def test_a_tensor_that_the_trainer_writes_in_place_comes_in_memory_until_it_stop
 
 
 @pytest.mark.parametrize(("codec", "models"), [("raw", 0), ("mxfp4", 1)])
-def test_the_files_are_private_and_gone_after_the_task(tmp_path, monkeypatch, codec, models):
-    monkeypatch.setattr(pages, "KEPT_SECONDS", 0.01)
+def test_the_files_are_private_and_gone_after_the_task(tmp_path, codec, models):
     site, model = Site(tmp_path, codec=codec), big_model()
     for round in range(3):
         result = site.hand_back(moved(site.fetch(model), round))
@@ -277,8 +264,7 @@ def test_the_files_are_private_and_gone_after_the_task(tmp_path, monkeypatch, co
         assert site.disk_bytes() == pytest.approx(models * nbytes(model), abs=4096)
     del result, site.data
     gc.collect()
-    while any(f"{site.path}/" in line for line in Path("/proc/self/maps").read_text().splitlines()):
-        time.sleep(0.01)
+    assert f"{site.path}/" not in Path("/proc/self/maps").read_text()
 
 
 def test_the_cap_counts_the_result_and_the_trainer_lives_on(tmp_path):

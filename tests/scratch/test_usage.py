@@ -9,7 +9,6 @@ from nvflare_tensor_stream.scratch.folder import Folder
 from nvflare_tensor_stream.scratch.usage import DiskUse
 
 from ..ends import Federation, moved
-from ..handover.test_files import Site, big_model
 
 MIB = 1 << 20
 
@@ -32,18 +31,3 @@ def test_a_chunk_that_replaces_many_tensors_keeps_few_of_the_old_ones(tmp_path):
     for round in range(2):
         federation.fetch("a", moved(model, round, 0.001), audience="a", round=round)
     assert 13 * MIB <= federation.meters[-1].site_disk_bytes < 13.1 * MIB
-
-
-def test_the_last_tasks_deleted_files_are_gone_before_the_trainer_writes_its_result(tmp_path):
-    def deleted_but_mapped():
-        with open("/proc/self/maps") as maps:
-            return [line for line in maps if f"{tmp_path}/a/" in line and "(deleted)" in line]
-
-    site, model = Site(tmp_path), big_model()
-    files = [site.client.folder.create(2 * MIB) for _ in range(4)]
-    site.client.pages.keep(files)
-    for file in files:
-        site.client.folder.delete(file)
-    assert len(deleted_but_mapped()) == 4
-    site.federation.fetch("a", model)
-    assert deleted_but_mapped() == []

@@ -1,6 +1,6 @@
 """Decides for each round whether its model may be sent ahead, and records why not.
 
-Sending ahead moves the next model down while the results are still going up. The loop's `Outlook` names the next round's
+Sending ahead moves the next model down while the results are still going up. The loop's `Outlook` names the next
 sites. `fold/early.py` averages each piece once every site has sent it, `transfer/server/next_model.py` encodes it,
 and `transfer/client/prefetch.py` fetches it. The next task finds by their digests that the sites hold its tensors.
 """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,6 @@ from ...scratch.buffers import Buffers
 from ...scratch.cache_rules import JobCache
 from ...scratch.copies import Copies
 from ...scratch.folder import DiskFile, Folder
-from ...scratch.pages import WarmPages
 from ...system import collector, memory
 from ...system.workers import workers
 from ...wire.calls import DOWN, UP, Finish, Verdict
@@ -47,7 +45,6 @@ class Client:
         self.cache: JobCache | None = None
         self.hub_cache: Callable[[str], Sequence[LocalModel]] | None = None  # what the site has of a named model
         self.buffers = Buffers()
-        self.pages = WarmPages()
         self.pool, self.prefetch_pool = Pool(), Pool()
         self.prefetch: Prefetch | None = None  # set from an upload's start until the next download
         self.windows = {DOWN: Window(LEAN_CHUNK_BYTES), UP: Window(MAX_CHUNK_BYTES)}
@@ -58,7 +55,6 @@ class Client:
         if self._copies is None or self._copies.run != ticket.run:
             self._copies = Copies(self.folder, ticket.run)
         self._copies.take_back()
-        self._copies.sweep()
         self.windows[UP].most_chunk_bytes = min(max(ticket.message_bytes, LEAN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         for window in self.windows.values():
             window.most_slack_bytes = ticket.slack_bytes or MOST_BYTES
@@ -67,12 +63,10 @@ class Client:
     def end_task(self) -> None:
         """Deletes the files that only the last task needed, and whatever its trainer left in the folder."""
         if self._copies:
-            self.pages.keep(self._copies.take_back())
-            self._copies.sweep()
+            self._copies.take_back()
 
     def close(self) -> None:
         self.buffers.take([])
-        self.pages.keep([])
         if self.prefetch:
             self.prefetch.cancel()
         self.pool.close()
@@ -98,7 +92,6 @@ class ClientTask:
         self._on_progress = on_progress
         self._received: dict[str, Received] = {}
         self._source: tuple[Manifest, Send] | None = None  # the download's manifest, and how its calls were sent
-        self.spare_files: list[DiskFile] = []
         self._stamps: dict[Path, tuple[int, int]] = {}
 
     def download(self, manifest: Manifest, send: Send, *, external: bool = False) -> tuple[list[Any], Meter]:
@@ -108,20 +101,18 @@ class ClientTask:
             client, training = self._client, self._ticket.training
             prefetch, client.prefetch = client.prefetch, None
             ahead = prefetch.finish() if prefetch else {}
-            recipient = TaskUse(external, training, sum(blob.extent.nbytes for blob in ahead.values()))
+            recipient = TaskUse(external, sum(blob.extent.nbytes for blob in ahead.values()))
             keeps_bases = self._make_room(manifest.distinct_bytes) and options.codec != RAW
-            places = Destinations(manifest, client.folder, client.buffers, client.pages, recipient)
+            places = Destinations(manifest, client.folder, client.buffers, recipient)
             download = Download(manifest, training, self._copies, places, workers(options.threads), ahead, keeps_bases)
             if (models := self._first_models()) or client.cache:
                 download.look_up(client.cache.open() if client.cache else None, models, caller)
             download.run(caller, options, meter)
-            client.pages.release(math.inf)  # the trainer's result may need the room of these pages
             meter.error = self._finish(caller, meter).error
             tensors = places.tensors()
         if prefetch:
             meter.absorb(prefetch.meter, 0)
         self._received, self._source = download.received(), (manifest, send)
-        self.spare_files = places.spare
         self._stamps = _stamps(file.path for file in places.files())
         return tensors, meter
 

@@ -12,7 +12,6 @@ from ...errors import TensorStreamError
 from ...scratch.blobs import OWN_FILE_BYTES, Extent, Space
 from ...scratch.buffers import Buffers
 from ...scratch.folder import DiskFile, Folder, Use
-from ...scratch.pages import WarmPages
 from ...scratch.views import bytes_of, tensors_of
 from ...system import memory
 from ...system.units import size
@@ -23,7 +22,6 @@ Place = Memory | Extent
 
 class TaskUse(NamedTuple):
     external: bool  # the task is for a trainer in a process of its own
-    training: bool
     present_bytes: int  # the size of the task's tensors that came ahead, and so need no more room
 
 
@@ -34,9 +32,7 @@ class Destinations:
     the folder has no room for another copy of the model.
     """
 
-    def __init__(
-        self, manifest: Manifest, folder: Folder, buffers: Buffers, pages: WarmPages, recipient: TaskUse
-    ) -> None:
+    def __init__(self, manifest: Manifest, folder: Folder, buffers: Buffers, recipient: TaskUse) -> None:
         specs, ties = manifest.specs, manifest.ties
         in_files = set(manifest.distinct)
         if recipient.external:
@@ -49,9 +45,6 @@ class Destinations:
                 in_files = set()
         self._manifest = manifest
         self._buffers = buffers
-        self._pages = pages
-        self._recipient = recipient
-        self.spare: list[DiskFile] = []  # replaced copies, in which an external trainer can put its result
         self._in_files = in_files
         self._space = Space(folder, Use.KEPT)
         self._memory = buffers.take(
@@ -65,7 +58,6 @@ class Destinations:
         if index not in self._in_files:
             return Memory(self._memory[index])
         if index not in self._new:
-            self._pages.release(self._manifest.specs[index].nbytes)
             self._new[index] = self._space.take_aligned(self._manifest.specs[index].nbytes)
         self._extents[index] = self._new[index]
         return self._new[index]
@@ -76,14 +68,6 @@ class Destinations:
 
     def adopt(self, index: int, copy: Extent) -> None:
         self._extents[index] = copy
-
-    def retire(self, files: Iterable[DiskFile]) -> None:
-        """Deletes the files of replaced copies, or keeps them as spares for an external trainer's result."""
-        for file in files:
-            if self._recipient.external and self._recipient.training:
-                self.spare.append(file)
-            else:
-                self._space.folder.delete(file)
 
     def current(self, index: int) -> Place:
         return self._extents.get(index) or self.new(index)

@@ -121,7 +121,7 @@ class Download:
             self._copies.trained, self._copies.evaluated = self._kept, {}
         else:
             self._copies.evaluated = self._kept
-        self._copies.lend([*self._places.files(), *self._places.spare])
+        self._copies.lend(self._places.files())
         self._copies.save()
 
     def received(self) -> dict[str, Received]:
@@ -204,7 +204,7 @@ class Download:
             else:
                 self._writes.append((name, blob, job))
         if written:
-            self._places.retire(self._copies.add(written, training=self._training))
+            self._copies.add(written, training=self._training)
 
     def _wants(self, most: int) -> list[Any]:
         indices = [self._unasked.popleft() for _ in range(min(most, len(self._unasked)))]

@@ -158,7 +158,7 @@ class JobSide:
 def give(task: Shareable, client: Client, transfers: ClientTask) -> Shareable:
     """Puts a task's tensors in files, and returns what goes to the trainer in place of the task."""
     (manifest, tensors), outgoing = split(content_of(task)), with_content(task)
-    outgoing.set_header(HANDOVER, {"spare": [file.name for file in transfers.spare_files]})
+    outgoing.set_header(HANDOVER, True)
     if tensors:
         extents = put_in_files(manifest, tensors, client.folder, workers(client.options.threads))
         replace_content(outgoing, references(manifest, extents))

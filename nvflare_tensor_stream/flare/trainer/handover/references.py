@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -16,7 +14,6 @@ from ....errors import PeerError
 from ....options import Options
 from ....scratch.blobs import Extent, Space
 from ....scratch.folder import DiskFile, Folder, Use, keeping_files_open
-from ....scratch.snapshots import may_be_viewed
 from ....scratch.views import extents_behind
 from ....system.workers import Workers
 from ....tensors.spec import TensorBytes
@@ -31,12 +28,9 @@ _NO_LIMITS = Options(max_bytes=1 << 60, max_tensors=1 << 30)
 
 
 def put_in_files(
-    manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers, spare: Sequence[str] = ()
+    manifest: Manifest, tensors: Sequence[TensorBytes], folder: Folder, workers: Workers
 ) -> dict[int, Extent]:
-    """Returns each distinct tensor's place in the folder, after writing the tensors that are not there unchanged.
-
-    The files named in `spare` are written over, which is faster than making new ones, or else deleted.
-    """
+    """Returns each distinct tensor's place in the folder, after writing the tensors that are not there unchanged."""
     distinct = list(manifest.distinct)
     found = extents_behind([tensors[index].flat for index in distinct], folder)
     extents = {index: extent for index, extent in zip(distinct, found, strict=True) if extent}
@@ -48,34 +42,17 @@ def put_in_files(
                 extents[index].write(offset, tensors[index].read(offset, length))
 
     with folder.needing(sum(tensors[index].nbytes for index in unwritten)):
-        in_use = {extent.file.name for extent in extents.values()}
-        sizes = {index: tensors[index].nbytes for index in unwritten}
-        extents |= allocate(sizes, folder, [name for name in spare if name not in in_use])
+        extents |= allocate({index: tensors[index].nbytes for index in unwritten}, folder)
         for _ in workers.map(write, unwritten, lambda index: tensors[index].nbytes):
             pass
     return extents
 
 
-def allocate(sizes: dict[int, int], folder: Folder, spare: Sequence[str]) -> dict[int, Extent]:
-    """Returns a place of each size, in one of the `spare` files or else in a new one."""
-    extents, space = _reused(sizes, spare, folder), Space(folder, Use.KEPT)
-    homeless = {index: nbytes for index, nbytes in sizes.items() if index not in extents}
-    folder.check_room(sum(homeless.values()))
-    return extents | {index: space.take_aligned(nbytes) for index, nbytes in homeless.items()}
-
-
-def _reused(sizes: dict[int, int], spare: Sequence[str], folder: Folder) -> dict[int, Extent]:
-    wanting, extents = defaultdict(list), {}
-    for index, nbytes in sizes.items():
-        wanting[nbytes].append(index)
-    for name in spare:
-        with contextlib.suppress(FileNotFoundError):
-            file = _file(name, folder)
-            if wanting[file.nbytes] and not may_be_viewed(file):
-                extents[wanting[file.nbytes].pop()] = Extent(file, 0, file.nbytes)
-            else:
-                folder.delete(file)
-    return extents
+def allocate(sizes: dict[int, int], folder: Folder) -> dict[int, Extent]:
+    """Returns a place of each size, in new files."""
+    folder.check_room(sum(sizes.values()))
+    space = Space(folder, Use.KEPT)
+    return {index: space.take_aligned(nbytes) for index, nbytes in sizes.items()}
 
 
 def references(manifest: Manifest, extents: dict[int, Extent]) -> dict[str, Any]:

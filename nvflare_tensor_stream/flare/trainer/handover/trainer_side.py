@@ -57,7 +57,7 @@ class TrainerSide:
 
     def __init__(self) -> None:
         self._buffers = Buffers()
-        self._header: dict[str, Any] | None = None  # the task's hand-over header, if its result goes through files
+        self._by_files = False  # the current task's result is to go back through files
 
     def introduce(self, cell: Any, address: str) -> None:
         """Shows the job process that both see one folder, by making a file in it. Until then no task comes by file."""
@@ -66,18 +66,17 @@ class TrainerSide:
             self._introduce(lambda **fields: decode(send(bytearray(encode(fields)), _REPLY_SECONDS), dict, "a reply"))
 
     def from_shareable(self, shareable: Shareable) -> FLModel:
-        self._header = shareable.get_header(HANDOVER)
+        self._by_files = bool(shareable.get_header(HANDOVER))
         if HANDOVER in shareable:
             shareable = with_content(shareable, self._task(*resolve(shareable, self._folder)))
         return FLModelUtils.from_shareable(shareable)
 
     def allocate(self, sizes: dict[int, int]) -> dict[int, Extent] | None:
-        if self._header is None:
+        if not self._by_files:
             return None
-        spare, self._header["spare"] = self._header["spare"], []
         with self._folder.needing(sum(sizes.values())):
             self._folder.note_foreign_files()
-            return allocate_in(sizes, self._folder, spare)
+            return allocate_in(sizes, self._folder)
 
     def to_shareable(self, model: FLModel) -> Shareable:
         """Returns a model as a result, with its tensors in files if the task's header asks for that.
@@ -85,7 +84,7 @@ class TrainerSide:
         A failure goes to the job process as the result, so the trainer lives on and the server learns the cause.
         """
         result, start, problem = FLModelUtils.to_shareable(model), time.monotonic(), None
-        if self._header is None:
+        if not self._by_files:
             return result
         try:
             manifest, tensors = split(content_of(result))
@@ -93,7 +92,7 @@ class TrainerSide:
             self._buffers.start_keeping()
             if tensors:
                 self._folder.note_foreign_files()
-                extents = put_in_files(manifest, tensors, self._folder, self._workers, self._header["spare"])
+                extents = put_in_files(manifest, tensors, self._folder, self._workers)
                 result = with_content(result, references(manifest, extents))
         except TensorStreamError as error:
             result, problem = with_content(result, {}), error
