@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import sys
@@ -74,35 +73,9 @@ class MappedFile:
             if not (status := os.fstat(descriptor)).st_size:
                 return np.empty(0, np.uint8), None
             mapping = _Mapping(descriptor, status.st_size, protection, owner)
-            if self._descriptor is None:
-                _try_to_lock(descriptor, fcntl.LOCK_SH)
         finally:
             os.close(descriptor)
-        if self._descriptor is None and status.st_dev not in _locks_last:
-            _locks_last[status.st_dev] = _can_lock(self.path, fcntl.LOCK_SH) and not _can_lock(self.path, fcntl.LOCK_EX)
         return np.asarray(mapping), mapping
-
-
-def may_be_viewed(file: DiskFile) -> bool:
-    """Tells whether any process may still have a view of a file, made without `hold`, which a write would change.
-
-    Linux keeps a lock for as long as a mapping that was made under it, also in forked children.
-    """
-    with contextlib.suppress(OSError):
-        return not (_locks_last.get(file.path.stat().st_dev) and _can_lock(file.path, fcntl.LOCK_EX))
-    return True
-
-
-def _can_lock(path: Path, kind: int) -> bool:
-    with path.open("rb", buffering=0) as file:
-        return _try_to_lock(file.fileno(), kind)
-
-
-def _try_to_lock(descriptor: int, kind: int) -> bool:
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 class _Mapping:
@@ -120,7 +93,6 @@ class _Mapping:
 
 _views: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
-_locks_last: dict[int, bool] = {}  # by device: whether a mapping was seen to keep its lock there
 
 
 class Snapshot(NamedTuple):

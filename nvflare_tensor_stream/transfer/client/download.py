@@ -17,7 +17,6 @@ from ...scratch.blobs import OWN_FILE_BYTES, Blob, Extent, Unchecked
 from ...scratch.cache import Cache
 from ...scratch.copies import Copies
 from ...scratch.folder import keeping_files_open
-from ...scratch.snapshots import may_be_viewed
 from ...system.workers import PoolJob, Workers
 from ...tensors.facts import first_bytes, inspect
 from ...tensors.spec import Spec
@@ -240,9 +239,9 @@ class Download:
         return blob
 
     def _room_for(self, spec: Spec) -> Extent:
-        """Returns a place for a new copy. The old copy is written over, unless a trainer may still view it."""
+        """Returns a place for a new copy. A small old one is written over, but not a large one: it may be viewed."""
         old = self._copies.replaceable(spec.name, training=self._training)
-        if old and old.nbytes >= OWN_FILE_BYTES and may_be_viewed(old.file):
+        if old and old.nbytes >= OWN_FILE_BYTES:
             self._copies.folder.delete(old.file)
         elif old and old.nbytes == spec.nbytes:
             return old
