@@ -15,7 +15,7 @@ poc: .venv/installed
 
 # Simulations mostly sleep, so more workers than cores finish sooner.
 test: lint
-	$(BIN)/pytest -q -n 3 --dist loadgroup
+	$(BIN)/pytest -q -n 4 --dist loadgroup
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --dist loadgroup -m "not job and not slow"
