@@ -65,13 +65,13 @@ class Site:
         self.data = DXO("WEIGHTS", content["params"], content["meta"]).to_shareable()
         if data_filter:
             data_filter(self.data["DXO"]["data"])
-        return self.trainer.from_shareable(self.cross(give(self.data, self.client, self.task.client)))
+        return self.trainer.from_shareable(self.cross(give(self.data, self.client)))
 
     def fetch(self, params):
         """With the names that a lossy codec knows for weights."""
         self.task = self.federation.fetch("a", params, audience=["a"])
         self.data = DXO("WEIGHTS", vars(self.task).pop("model")).to_shareable()
-        return self.trainer.from_shareable(self.cross(give(self.data, self.client, self.task.client))).params
+        return self.trainer.from_shareable(self.cross(give(self.data, self.client))).params
 
     def hand_back(self, params, **fields):
         result = self.cross(self.trainer.to_shareable(FLModel(params=params, **fields)))
@@ -134,7 +134,7 @@ def test_a_task_and_a_result_without_tensors_cross_as_they_are(tmp_path):
     site.receive(big_model(), training=False)
     assert from_shareable(site.hand_back(None, metrics={"loss": 0.5})).data == {"loss": 0.5}
     task = DXO("METRICS", {"loss": 1.0}).to_shareable()
-    assert content_of(give(task, site.client, site.task.client)) == content_of(task)
+    assert content_of(give(task, site.client)) == content_of(task)
 
 
 @pytest.mark.parametrize("size", [1000, LARGE])

@@ -139,7 +139,7 @@ class JobSide:
                 raise ConfigError(f"the trainer cannot go on with its schedule in a resumed job, since {_NOT_LOADED}")
             if task.obstacle:
                 _to_arrays(shareable, task.converted, fl_ctx)
-            outgoing = shareable if task.obstacle else give(shareable, self._client, task.transfers)
+            outgoing = shareable if task.obstacle else give(shareable, self._client)
             _add_seconds(task, time.monotonic() - start)
             with memory.watching(pid, self._note_trainer_bytes):
                 result = run(outgoing)
@@ -155,7 +155,7 @@ class JobSide:
         self._client.trainer_peak_bytes = max(self._client.trainer_peak_bytes, nbytes)
 
 
-def give(task: Shareable, client: Client, transfers: ClientTask) -> Shareable:
+def give(task: Shareable, client: Client) -> Shareable:
     """Puts a task's tensors in files, and returns what goes to the trainer in place of the task."""
     (manifest, tensors), outgoing = split(content_of(task)), with_content(task)
     outgoing.set_header(HANDOVER, True)
