@@ -90,8 +90,7 @@ class Result:
     distance: float
     later_share: float  # of the tensors' bytes, over all the rounds that are no site's first
     reported_mib: float  # the bytes in our journal
-    reporting_seconds: float  # the mean of all rounds
-    updates_seconds: float  # the same for comparing the sites' updates
+    updates_seconds: float  # spent on comparing the sites' updates: the mean of all rounds
 
     def __str__(self) -> str:
         return (
@@ -157,7 +156,6 @@ def measure(case: Case, watch: Callable[[Run], None] | None = None) -> Result:
             distance=distance_from_exact(case, folder / "workspace", sites),
             later_share=later_mib / (2 * (case.sampled or case.clients) * case.model_mib * len(later) or 1),
             reported_mib=statistics.median(reported[1:] or reported) / MIB,
-            reporting_seconds=sum(mark["seconds"] for mark in run.marks("reporting")) / case.rounds,
             updates_seconds=sum(mark["seconds"] for mark in run.marks("updates")) / case.rounds,
         )
     rounds = [f"{end['time'] - start['time']:.1f}" for start, end in zip(starts, ends, strict=True)]

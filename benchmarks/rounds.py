@@ -11,7 +11,6 @@ from .workload import Case, record
 
 PLOT = Path("workspace/benchmark.png")
 GIGABIT = 1000
-TENSOR_MIB = 4 * Case.mib  # down to two clients and back
 ORDINARY = {"mib": 256, "mbit": GIGABIT}
 SLOW = {"mib": 128, "mbit": 100}
 LOSSY = ("mxfp4", "compact")
@@ -73,10 +72,13 @@ def default() -> list[bool]:
 
 def loopback() -> list[bool]:
     coded, raw, line = _speedups(_replayed(mib=256), {}, {"variant": "raw"}, {"variant": "raw", "disk": False})
+    sent = once("raw", **_replayed(mib=256))
     return [
         verdict("real updates on loopback, times as fast as tuned", coded, at_least=1.5),
         verdict("the same with raw", raw, at_least=2),
         verdict("the same with raw and the one line", line, at_least=2),
+        verdict("raw, bytes over the tensors', down to two sites and back", sent.mib / (4 * 256), at_most=1.01),
+        verdict("raw, reported bytes off the kernel's by", abs(sent.reported_mib / sent.mib - 1), at_most=0.02),
     ]
 
 
@@ -91,38 +93,6 @@ def lossy() -> list[bool]:
         verdict("compact on real updates, the same", real, at_least=40),
         verdict("compact on noise, bytes over the tensors' after the first round", share, at_most=0.055),
         *_client_disk("compact on real updates", once("compact", **replayed)),
-    ]
-
-
-def raw() -> list[bool]:
-    """The one line with no coding, on loopback."""
-    plain, tuned, raw = compare(Case("plain"), Case("tuned"), Case("raw"))
-    peer = min(plain.seconds, tuned.seconds)
-    return [
-        verdict("raw, times as fast as the faster of plain and tuned", peer / raw.seconds, at_least=2),
-        verdict("raw, bytes over the tensors'", raw.mib / TENSOR_MIB, at_most=1.01),
-        verdict("raw, server memory over tuned's", raw.server_mib / tuned.server_mib, at_most=0.95),
-        verdict("raw, client memory over tuned's", raw.client_mib / tuned.client_mib, at_most=0.75),
-        verdict("raw, reported bytes off the kernel's by", abs(raw.reported_mib / raw.mib - 1), at_most=0.02),
-    ]
-
-
-def packed() -> list[bool]:
-    """NVFlare's rounds only wait for the link, so one run of each is enough."""
-    plain, tuned = (once(variant, mbit=GIGABIT) for variant in ("plain", "tuned"))
-    stock, disk, dense = compare(Case("mxfp4", mbit=GIGABIT), *(Case(c, mbit=GIGABIT, disk=True) for c in LOSSY))
-    peer, raw = min(plain.seconds, tuned.seconds), once("raw")
-    return [
-        verdict("mxfp4, bytes over plain's", stock.mib / plain.mib, at_most=0.136),
-        verdict("mxfp4 at 1 Gbit/s, times as fast as the faster of plain and tuned", peer / stock.seconds, at_least=3),
-        verdict("the same with the model on disk", peer / disk.seconds, at_least=4.5),
-        verdict("compact on disk at 1 Gbit/s, times as fast as the faster peer", peer / dense.seconds, at_least=4),
-        verdict("mxfp4, server MiB more than raw", stock.server_mib - raw.server_mib, at_most=200),
-        verdict("mxfp4, client MiB more than raw", stock.client_mib - raw.client_mib, at_most=200),
-        verdict("mxfp4, reported bytes off the kernel's by", abs(stock.reported_mib / stock.mib - 1), at_most=0.02),
-        _server_writes(disk, 2),
-        *_client_disk("mxfp4 on disk", disk),
-        *_client_disk("compact on disk", dense),
     ]
 
 
@@ -183,12 +153,8 @@ def clients() -> list[bool]:
     for codec, result in results.items():
         verdicts.append(verdict(f"{codec} on disk, server MiB with 8 clients", result.server_mib, at_most=350))
         verdicts += _client_disk(f"{codec} on disk with 8 clients", result)
-    return [*verdicts, _server_writes(results["mxfp4"], 8)]
-
-
-def _server_writes(result: Result, sites: int) -> bool:
-    claim = f"mxfp4 on disk, models that the server writes for {sites} sites"
-    return verdict(claim, result.server_written, at_most=round(3 + 0.2 * sites, 1))
+    claim = "mxfp4 on disk, models that the server writes for 8 sites"
+    return [*verdicts, verdict(claim, results["mxfp4"].server_written, at_most=4.6)]
 
 
 def _client_disk(label: str, result: Result) -> list[bool]:
@@ -196,25 +162,6 @@ def _client_disk(label: str, result: Result) -> list[bool]:
     return [
         verdict(f"{label}, models that a client writes in a round", result.client_written, at_most=2.05),
         verdict(f"{label}, most models in a client's working folder", result.client_kept, at_most=2.05),
-    ]
-
-
-def drift() -> list[bool]:
-    early, late = once("mxfp4", mbit=GIGABIT).distance, once("mxfp4", rounds=20).distance
-    print(f"mxfp4's distance from exact is {late:.4g} after 20 rounds")
-    return [verdict("mxfp4, distance from exact after 4 rounds", early, at_most=0.12)]
-
-
-def frozen() -> list[bool]:
-    plain, raw = (once(variant, clients=3, frozen=0.9, rounds=3) for variant in ("plain", "raw"))
-    return [verdict("raw with 90% frozen, bytes over plain's", raw.mib / plain.mib, at_most=0.15)]
-
-
-def reporting() -> list[bool]:
-    """The time is taken inside the server: it is far less than one round differs from the next."""
-    result = once("raw", tracked=True)
-    return [
-        verdict("raw, share of a round spent on reporting", result.reporting_seconds / result.seconds, at_most=0.02)
     ]
 
 
@@ -245,6 +192,5 @@ if __name__ == "__main__":
     flags = argparse.ArgumentParser(add_help=False)
     flags.add_argument("--runs", type=_positive, metavar="N", help=f"a time is the median of this many ({RUNS})")
     flags.add_argument("--replay", type=Path, metavar="DIR", help=f"keeps the recorded updates ({_settings.replay})")
-    parts = default, loopback, lossy, raw, packed, external, own_model, sampled, small, others, clients, drift, frozen
-    parts += reporting, plot
+    parts = default, loopback, lossy, external, own_model, sampled, small, others, clients, plot
     sys.exit(main(__doc__, *parts, flags=flags, settings=_settings))

@@ -52,7 +52,7 @@ class Case:
     external: bool = False  # each trainer is a process of its own
     own_model: bool = False  # the trainers copy the model into one of their own, as with load_state_dict
     optimizer: str | None = None  # DiskAggregator's
-    tracked: bool = False  # with a TensorBoard receiver, and with the time spent on reporting noted
+    tracked: bool = False  # with a TensorBoard receiver, and with the time spent on comparing updates noted
     replay: Path | None = None  # the absolute path of the recordings, whose model and updates replace the noise
     dtype: str = "float32"  # of a replayed model
 

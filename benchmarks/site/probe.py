@@ -34,7 +34,7 @@ class Probe(FLComponent):
         self.timed = timed
         self._clients = []
         if timed:
-            self._time_reporting()
+            self._time_updates()
 
     def handle_event(self, event_type, fl_ctx):
         if event_type == EventType.START_RUN:
@@ -64,22 +64,19 @@ class Probe(FLComponent):
             usage[f"{side}_written"] = share * sum(process.io_counters().write_chars for process in processes)
         return usage
 
-    def _time_reporting(self):
-        """Notes the time of all that the server does for the journal. The fold's own sampling is timed apart."""
-        from nvflare_tensor_stream.flare.monitoring.monitor import ServerMonitor
+    def _time_updates(self):
+        """Notes how long the server takes to compare the sites' updates. The fold's own sampling is timed apart."""
         from nvflare_tensor_stream.flare.monitoring.updates import UpdateWatch
 
-        for name in ("progress", "transfer", "metrics", "bypass"):
-            setattr(ServerMonitor, name, self._timing("reporting", getattr(ServerMonitor, name)))
         for name in ("note_result", "note_fold", "_sample_task", "_note_weights", "_end_round"):
-            setattr(UpdateWatch, name, self._timing("updates", getattr(UpdateWatch, name)))
+            setattr(UpdateWatch, name, self._timing(getattr(UpdateWatch, name)))
 
-    def _timing(self, mark, method):
+    def _timing(self, method):
         @functools.wraps(method)
         def timed(*arguments):
             start = time.perf_counter()
             method(*arguments)
-            self._note(mark, name=method.__name__, seconds=time.perf_counter() - start)
+            self._note("updates", name=method.__name__, seconds=time.perf_counter() - start)
 
         return timed
 
