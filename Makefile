@@ -34,7 +34,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	$(BIN)/python -m pip install -q torch==2.13.0 -e '.[bench]'
 	$(BIN)/python -m benchmarks.rounds
 
