@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .flare.streaming.sender import TensorSender
     from .flare.streaming.streamers import TensorClientStreamer, TensorServerStreamer
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 PACKAGE = __name__
 _HOMES = {
