@@ -255,7 +255,9 @@ def _follow(run: Run, mbit: int, watch: Callable[[Run], None] | None) -> None:
             if not run.marks("gathered"):
                 with contextlib.suppress(psutil.Error):
                     children = run.process.children(recursive=True)
-                    run.clients |= {child.pid for child in children if "simulator_worker" in " ".join(child.cmdline())}
+                    workers = [child for child in children if "simulator_worker" in " ".join(child.cmdline())]
+                    # A trainer has its site's command line for a moment after it is forked.
+                    run.clients |= {worker.pid for worker in workers if worker.parent() not in workers}
                     run.trainers = {pid: {each.pid for each in psutil.Process(pid).children()} for pid in run.clients}
             if watch:
                 watch(run)
