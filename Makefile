@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-lowest lint poc bench
+.PHONY: demo test test-all test-fast test-lowest lint poc bench
 
 demo: .venv/installed
 	$(BIN)/nvflare-tensor-stream run digits
@@ -13,8 +13,12 @@ demo: .venv/installed
 poc: .venv/installed
 	$(BIN)/nvflare-tensor-stream poc digits
 
+# mypy uses one core, so the tests run beside it.
+test: .venv/installed-dev
+	$(MAKE) --no-print-directory -j2 lint test-all
+
 # Simulations mostly sleep, so more workers than cores finish sooner.
-test: lint
+test-all: .venv/installed-dev
 	$(BIN)/pytest -q -n 4 --dist loadgroup
 
 test-fast: .venv/installed-dev
@@ -43,8 +47,9 @@ bench: .venv/installed-dev
 	$(BIN)/python -m pip install -q torch==2.13.0 -e .
 	touch $@
 
-# Most of the libraries' modules are never imported, so each is compiled on its first use.
+# uv is much quicker than pip, but pip fetches torch, since only pip's settings may name a build for this machine.
 .venv/installed-dev: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q --no-compile torch==2.13.0 -e '.[dev]'
+	$(BIN)/python -m pip install -q --no-compile --no-deps torch==2.13.0 uv
+	$(BIN)/uv pip install -q --python $(BIN)/python torch==2.13.0 -e '.[dev]'
 	touch .venv/installed $@
